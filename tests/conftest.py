@@ -1,0 +1,13 @@
+import os
+from pathlib import Path
+
+import pytest
+
+
+@pytest.fixture(scope="session")
+def reference_data():
+    """The folder with ggml's decoded blocks and llama.cpp's conversions of tiny models."""
+    folder = os.environ.get("TORCH_GGUF_TEST_DATA")
+    if not folder:
+        pytest.skip("TORCH_GGUF_TEST_DATA does not name the folder of reference data")
+    return Path(folder)
