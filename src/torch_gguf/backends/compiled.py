@@ -1,0 +1,70 @@
+"""The torch decoders under `torch.compile`, for devices and installs that have no kernels of ours."""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from torch_gguf.backends import panels
+from torch_gguf.backends.decoders import decode, table_on
+from torch_gguf.formats import Format
+
+FUSED_TOKENS = 4  # The fused product decodes the matrix once per token; beyond this, decoding it to memory is cheaper.
+
+# Dynamo counts every format, dtype and device as a recompilation of one function, and stops at eight.
+_allow_every_variant = torch._dynamo.config.patch(recompile_limit=4096, accumulated_recompile_limit=4096)
+
+
+def _compile(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    return torch.no_grad()(_allow_every_variant(torch.compile(function, fullgraph=True)))
+
+
+def _any_size(tensor: Tensor, *dims: int) -> Tensor:
+    """Lets one graph serve every size of `dims`, while the layout of a block stays constant."""
+    tensor = tensor.detach()  # Dynamo also specializes on the shape of a view's base.
+    for dim in dims:
+        torch._dynamo.maybe_mark_dynamic(tensor, dim)
+    return tensor
+
+
+@_compile
+def _decode(blocks: Tensor, format: Format, table: Tensor | None, dtype: torch.dtype) -> Tensor:
+    return decode(blocks, format, table).to(dtype)
+
+
+@_compile
+def _decode_and_dot(x: Tensor, blocks: Tensor, format: Format, table: Tensor | None) -> Tensor:
+    """A multiply and sum, which Inductor fuses with the decoder; it would not fuse a matmul."""
+    weights = decode(blocks, format, table)
+    return (weights * x.view(weights.shape[1:])).sum((2, 3))
+
+
+def dequantize(blocks: Tensor, format: Format, dtype: torch.dtype) -> Tensor:
+    each = _any_size(blocks.view(-1, format.block_bytes), 0)
+    return _decode(each, format, table_on(blocks.device, format), dtype).reshape(len(blocks), -1)
+
+
+def gather(blocks: Tensor, ids: Tensor, format: Format, dtype: torch.dtype) -> Tensor:
+    return dequantize(blocks.index_select(0, ids), format, dtype)
+
+
+def linear(x: Tensor, blocks: Tensor, bias: Tensor | None, format: Format, fast: bool) -> Tensor:
+    if x.shape[:-1].numel() > FUSED_TOKENS:
+        return panels.linear(dequantize, x, blocks, bias, format)
+    each = _any_size(blocks.view(len(blocks), -1, format.block_bytes), 0, 1)
+    table = table_on(blocks.device, format)
+    tokens = x.float().view(-1, each.shape[1], format.block_size)
+    out = torch.stack([_decode_and_dot(_any_size(token, 0), each, format, table).sum(1) for token in tokens])
+    return (out if bias is None else out + bias).to(x.dtype).view(*x.shape[:-1], -1)
+
+
+def linear_backward(grad: Tensor, blocks: Tensor, format: Format) -> Tensor:
+    return panels.linear_backward(dequantize, grad, blocks, format)
+
+
+def experts(x: Tensor, blocks: Tensor, ids: Tensor, format: Format, fast: bool) -> Tensor:
+    return panels.by_expert(lambda rows, matrix: linear(rows, matrix, None, format, fast), x, blocks, ids)
+
+
+def experts_backward(grad: Tensor, blocks: Tensor, ids: Tensor, format: Format) -> Tensor:
+    return panels.by_expert(lambda rows, matrix: linear_backward(rows, matrix, format), grad, blocks, ids)

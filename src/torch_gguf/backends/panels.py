@@ -1,0 +1,44 @@
+"""Products built on any decoder: decode a panel of rows, and hand it to torch's matmul."""
+
+from collections.abc import Callable, Iterator
+
+import torch
+from torch import Tensor
+
+from torch_gguf.formats import Format
+
+Dequantize = Callable[[Tensor, Format, torch.dtype], Tensor]
+
+PANEL_WEIGHTS = 1 << 21  # 8 MB of float32: enough rows for an efficient matmul, and small beside any model
+
+
+def row_panels(blocks: Tensor, format: Format) -> Iterator[slice]:
+    step = max(1, PANEL_WEIGHTS // format.columns(blocks.shape[1]))
+    return (slice(start, start + step) for start in range(0, len(blocks), step))
+
+
+def linear(dequantize: Dequantize, x: Tensor, blocks: Tensor, bias: Tensor | None, format: Format) -> Tensor:
+    wide = x.to(torch.promote_types(x.dtype, torch.float32))
+    out = x.new_empty(*x.shape[:-1], len(blocks))
+    with torch.autocast(x.device.type, enabled=False):
+        for rows in row_panels(blocks, format):
+            product = wide @ dequantize(blocks[rows], format, wide.dtype).T
+            out[..., rows] = product if bias is None else product + bias[rows]
+    return out
+
+
+def linear_backward(dequantize: Dequantize, grad: Tensor, blocks: Tensor, format: Format) -> Tensor:
+    wide = grad.to(torch.promote_types(grad.dtype, torch.float32))
+    out = wide.new_zeros(len(grad), format.columns(blocks.shape[1]))
+    for rows in row_panels(blocks, format):
+        out.addmm_(wide[:, rows], dequantize(blocks[rows], format, wide.dtype))
+    return out.to(grad.dtype)
+
+
+def by_expert(product: Callable[[Tensor, Tensor], Tensor], x: Tensor, blocks: Tensor, ids: Tensor) -> Tensor:
+    """Calls `product(inputs, matrix)` once for each chosen expert."""
+    choices, order = ids.flatten().sort(stable=True)
+    chosen, counts = choices.unique_consecutive(return_counts=True)
+    inputs = x.expand(*ids.shape, -1).flatten(0, 1)[order].split(counts.tolist())
+    products = torch.cat([product(rows, blocks[expert]) for expert, rows in zip(chosen.tolist(), inputs, strict=True)])
+    return products[order.argsort()].unflatten(0, ids.shape)

@@ -1,0 +1,65 @@
+"""Which back end serves a device."""
+
+import functools
+import importlib
+import importlib.util
+import os
+import warnings
+from typing import Any
+
+import torch
+
+from torch_gguf.backends import Backend
+
+NAMES = ("native", "triton", "compiled", "reference")
+_PREFERRED = {"cpu": "native", "cuda": "triton"}
+
+
+def backend_for(device: torch.device, dtype: torch.dtype) -> Backend:
+    return _backend(device.type, dtype, os.environ.get("TORCH_GGUF_BACKEND"))
+
+
+def describe_backend(device: torch.device | str) -> str:
+    name = _choose(torch.device(device).type, torch.float32, os.environ.get("TORCH_GGUF_BACKEND"))
+    return f"native ({_load(name).instruction_set()})" if name == "native" else name
+
+
+@functools.cache
+def _backend(device_type: str, dtype: torch.dtype, forced: str | None) -> Backend:
+    return _load(_choose(device_type, dtype, forced))
+
+
+def _load(name: str) -> Any:
+    return importlib.import_module(f"torch_gguf.backends.{name}")
+
+
+def _choose(device_type: str, dtype: torch.dtype, forced: str | None) -> str:
+    if forced:
+        if forced not in NAMES:
+            raise ValueError(f"TORCH_GGUF_BACKEND is {forced!r}; it must be one of {', '.join(NAMES)}")
+        if obstacle := _obstacle(forced, device_type, dtype):
+            raise RuntimeError(f"TORCH_GGUF_BACKEND={forced} cannot run: {obstacle}")
+        return forced
+    if dtype == torch.float64:
+        return "reference"
+    name = _PREFERRED.get(device_type, "compiled")
+    if obstacle := _obstacle(name, device_type, dtype):
+        if name == "native" and (isa := os.environ.get("TORCH_GGUF_ISA")):
+            raise RuntimeError(f"TORCH_GGUF_ISA={isa} cannot run: {obstacle}")
+        # Inductor writes Triton for CUDA, so without Triton only the eager decoders are left.
+        name = "compiled" if name == "native" else "reference"
+        warnings.warn(f"torch_gguf is using its much slower {name} back end: {obstacle}", stacklevel=1)
+    return name
+
+
+def _obstacle(name: str, device_type: str, dtype: torch.dtype) -> str | None:
+    if dtype == torch.float64 and name != "reference":
+        return "only the reference back end computes in float64"
+    if name == "native":
+        return _load(name).unavailable_reason() if device_type == "cpu" else f"it takes CPU tensors, not {device_type}"
+    if name == "triton":
+        if importlib.util.find_spec("triton") is None:
+            return "the triton package is not installed"
+        if device_type != "cuda" and not (device_type == "cpu" and _load(name).INTERPRETED):
+            return f"it takes CUDA tensors, or CPU tensors with TRITON_INTERPRET=1, and these are on {device_type}"
+    return None
