@@ -1,0 +1,99 @@
+"""Operations with no packed form: reads see dequantized values, and writes raise."""
+
+import warnings
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+_warned: set[str] = set()
+
+
+def refuse_write(operation: object) -> RuntimeError:
+    return RuntimeError(
+        f"{operation} would write to a GGUFTensor, whose packed values cannot change in place; "
+        "write to the plain tensor that .dequantize() returns"
+    )
+
+
+def warn_once(operation: str) -> None:
+    if operation not in _warned:
+        _warned.add(operation)
+        warnings.warn(f"{operation} has no packed form, so it dequantizes the whole GGUFTensor", stacklevel=2)
+
+
+def run(func: Any, args: Any, kwargs: dict[str, Any], packed: type[Tensor] | None = None) -> Any:
+    """Runs an aten operator on the values of any `packed` or `DequantizedView` arguments."""
+    # Inference mode skips the step that splits operators like `reshape` into ones that have handlers.
+    if torch._C._dispatch_has_kernel_for_dispatch_key(func.name(), "CompositeImplicitAutograd"):
+        return func._op_dk(torch._C.DispatchKey.CompositeImplicitAutograd, *args, **kwargs)
+
+    from_packed = (DequantizedView, packed or DequantizedView)
+    is_view = False
+    for position, argument in enumerate(func._schema.arguments):
+        value = args[position] if position < len(args) else kwargs.get(argument.name)
+        if argument.alias_info and any(isinstance(leaf, from_packed) for leaf in tree_leaves(value)):
+            if argument.alias_info.is_write:
+                raise refuse_write(func)
+            is_view = True
+
+    if packed:
+        warn_once(str(func.overloadpacket))
+        args, kwargs = tree_map_only(packed, lambda tensor: tensor.dequantize(), (args, kwargs))
+    args, kwargs = tree_map_only(DequantizedView, lambda view: view.dense, (args, kwargs))
+    result = func(*args, **kwargs)
+    return tree_map_only(Tensor, DequantizedView, result) if is_view else result
+
+
+class DequantizedView(Tensor):
+    """The values of a view that cuts across blocks, such as `weight[:, :3]`.
+
+    They are a copy, so a write would never reach the weight. Unlike a plain tensor, this one says so.
+    """
+
+    dense: Tensor
+
+    def __new__(cls, dense: Tensor) -> Any:
+        view: Any = Tensor._make_wrapper_subclass(
+            cls, dense.shape, dense.stride(), dtype=dense.dtype, device=dense.device
+        )
+        view.dense = dense
+        return view
+
+    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+
+    @classmethod
+    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        if any(kind is not cls and hasattr(kind, "from_blocks") for kind in types):
+            return NotImplemented  # Let the packed argument's handlers go first.
+        return run(func, args, kwargs or {})
+
+    def dequantize(self) -> Tensor:
+        return self.dense.clone()
+
+    def numpy(self, *, force: bool = False) -> Any:
+        return read_only_array(self.dense, force)
+
+    def tolist(self) -> Any:
+        return self.dense.tolist()
+
+    def __repr__(self, *, tensor_contents: Any = None) -> str:
+        return repr(self.dense)
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return self.dequantize().__reduce_ex__(protocol)
+
+    def __tensor_flatten__(self) -> tuple[list[str], None]:
+        return ["dense"], None
+
+    @staticmethod
+    def __tensor_unflatten__(inner: dict[str, Tensor], *_: Any) -> Tensor:
+        return DequantizedView(inner["dense"])
+
+
+def read_only_array(values: Tensor, force: bool) -> Any:
+    """`Tensor.numpy` promises shared memory, so an array of copied values must not take writes."""
+    array = values.numpy(force=force)
+    array.flags.writeable = False
+    return array

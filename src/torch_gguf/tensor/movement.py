@@ -1,0 +1,161 @@
+"""Copies, casts and row operations, which move packed bytes without decoding them."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils._pytree import tree_map_only
+
+from torch_gguf import ops
+from torch_gguf.tensor.fallback import read_only_array, refuse_write, warn_once
+from torch_gguf.tensor.packed import GGUFTensor, implements, wrap
+
+aten = torch.ops.aten
+
+
+def _on_blocks(func: Any, w: GGUFTensor, *args: Any, **kwargs: Any) -> Any:
+    return tree_map_only(Tensor, lambda blocks: wrap(blocks, w._encoding), func(w.blocks, *args, **kwargs))
+
+
+def _keeps_rows_whole(w: Any, dim: int) -> bool:
+    return isinstance(w, GGUFTensor) and not w._encoding.transposed and dim % w.dim() < w.dim() - 1
+
+
+implements(aten.detach.default, aten.alias.default, aten._pin_memory.default)(_on_blocks)
+
+
+@implements(aten.clone.default, aten._to_copy.default)
+def _copy(
+    func: Any, w: GGUFTensor, *, dtype: Any = None, memory_format: Any = None, layout: Any = None, **placement: Any
+) -> Any:
+    """A cast between floating dtypes changes only what the blocks decode to."""
+    encoding = w._encoding._replace(dtype=dtype or w.dtype)
+    if encoding.dtype not in ops.FLOAT_DTYPES or (encoding.transposed and memory_format == torch.contiguous_format):
+        return NotImplemented
+    if dtype not in (None, w.dtype) and placement.get("device") in (None, w.device) and not placement.get("pin_memory"):
+        return wrap(w.blocks.detach(), encoding)
+    order = torch.contiguous_format if memory_format == torch.contiguous_format else torch.preserve_format
+    return wrap(func(w.blocks, memory_format=order, **placement), encoding)
+
+
+@implements(aten.copy_.default)
+def _copy_into(func: Any, target: Tensor, source: Tensor, non_blocking: bool = False) -> Any:
+    if not (isinstance(target, GGUFTensor) and isinstance(source, GGUFTensor)):
+        return NotImplemented
+    ours, theirs = target._encoding, source._encoding
+    if (ours.format, ours.transposed) != (theirs.format, theirs.transposed):
+        raise RuntimeError(f"cannot copy {source} into {target}: their blocks differ; assign the tensor instead")
+    target.blocks.copy_(source.blocks, non_blocking)
+    return target
+
+
+@implements(Tensor.data.__set__)  # type: ignore[attr-defined]
+def _set_data(func: Any, target: GGUFTensor, source: Tensor) -> None:
+    if not isinstance(source, GGUFTensor):
+        raise refuse_write("assigning a plain tensor to .data")
+    func(target, source)
+    target.blocks, target._encoding = source.blocks, source._encoding
+
+
+# A wrapper has no memory of its own, and accelerate takes tensors with equal pointers for one tied weight.
+@implements(Tensor.data_ptr, Tensor.is_pinned, Tensor.is_shared)
+def _ask_blocks(func: Any, w: GGUFTensor, *args: Any) -> Any:
+    return func(w.blocks, *args)
+
+
+@implements(Tensor.nbytes.__get__)  # type: ignore[attr-defined]
+def _nbytes(func: Any, w: GGUFTensor) -> int:
+    return w.blocks.nbytes
+
+
+@implements(Tensor.share_memory_, Tensor.record_stream)
+def _tell_blocks(func: Any, w: GGUFTensor, *args: Any) -> GGUFTensor | None:
+    return None if func(w.blocks, *args) is None else w
+
+
+@implements(Tensor.tolist)
+def _tolist(func: Any, w: GGUFTensor) -> Any:
+    warn_once("tolist")
+    return w.dequantize().tolist()
+
+
+@implements(Tensor.numpy)
+def _numpy(func: Any, w: GGUFTensor, *, force: bool = False) -> Any:
+    warn_once("numpy")
+    return read_only_array(w.dequantize(), force)
+
+
+@implements(aten.select.int, aten.index_select.default, aten.unbind.int)
+def _along_dim(func: Any, w: Any, dim: int = 0, *args: Any) -> Any:
+    return _on_blocks(func, w, dim, *args) if _keeps_rows_whole(w, dim) else NotImplemented
+
+
+@implements(aten.slice.Tensor)
+def _slice(func: Any, w: GGUFTensor, dim: int = 0, start: Any = None, end: Any = None, step: int = 1) -> Any:
+    if not start and step == 1 and (end is None or end >= w.shape[dim]):
+        return _on_blocks(aten.alias.default, w)
+    return _along_dim(func, w, dim, start, end, step)
+
+
+@implements(aten.split.Tensor, aten.split_with_sizes.default)
+def _split(func: Any, w: GGUFTensor, sizes: Any, dim: int = 0) -> Any:
+    return _on_blocks(func, w, sizes, dim) if _keeps_rows_whole(w, dim) else NotImplemented
+
+
+@implements(aten.index.Tensor)
+def _index(func: Any, w: Any, indices: list[Tensor | None]) -> Any:
+    masks = (torch.bool, torch.uint8)
+    indexed = sum(index.dim() if index is not None and index.dtype in masks else 1 for index in indices)
+    return _on_blocks(func, w, indices) if indexed < w.dim() and _keeps_rows_whole(w, 0) else NotImplemented
+
+
+@implements(aten.cat.default)
+def _cat(func: Any, parts: list[Any], dim: int = 0) -> Any:
+    if all(_keeps_rows_whole(part, dim) and part._encoding == parts[0]._encoding for part in parts):
+        return wrap(func([part.blocks for part in parts], dim), parts[0]._encoding)
+    return NotImplemented
+
+
+@implements(aten.stack.default)
+def _stack(func: Any, parts: list[Any], dim: int = 0) -> Any:
+    return torch.cat([part.unsqueeze(dim) for part in parts], dim)
+
+
+@implements(aten.view.default, aten._unsafe_view.default, aten.expand.default)
+def _reshape(func: Any, w: GGUFTensor, shape: list[int], **options: Any) -> Any:
+    stand_in = torch.empty_strided(w.shape, w.stride(), device="meta")
+    shape = func(stand_in, shape, **options).shape
+    if w._encoding.transposed or not shape or shape[-1] != w.shape[-1]:
+        return NotImplemented
+    return _on_blocks(func, w, [*shape[:-1], w.blocks.shape[-1]], **options)
+
+
+@implements(aten.unsqueeze.default)
+def _unsqueeze(func: Any, w: GGUFTensor, dim: int) -> Any:
+    return NotImplemented if w._encoding.transposed or dim in (-1, w.dim()) else _on_blocks(func, w, dim)
+
+
+@implements(aten.squeeze.default, aten.squeeze.dim, aten.squeeze.dims)
+def _squeeze(func: Any, w: GGUFTensor, *dims: Any) -> Any:
+    return NotImplemented if w._encoding.transposed else _on_blocks(func, w, *dims)
+
+
+@implements(aten.permute.default)
+def _permute(func: Any, w: GGUFTensor, order: list[int]) -> Any:
+    """Stays packed while the dimension that the blocks run along ends up last or last but one."""
+    last = w.dim() - 1
+    stored = [dim % w.dim() for dim in order]
+    if w._encoding.transposed:
+        stored = [{last: last - 1, last - 1: last}.get(dim, dim) for dim in stored]
+    if last not in stored[-2:]:
+        return NotImplemented
+    transposed = stored[-1] != last
+    stored.remove(last)
+    return wrap(func(w.blocks, [*stored, last]), w._encoding._replace(transposed=transposed))
+
+
+@implements(aten.transpose.int, aten.t.default)
+def _transpose(func: Any, w: GGUFTensor, first: int = 0, second: int = -1) -> Any:
+    order = list(range(w.dim()))
+    order[first], order[second] = order[second], order[first]
+    return _permute(aten.permute.default, w, order)

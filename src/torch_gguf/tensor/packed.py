@@ -1,0 +1,157 @@
+"""The tensor subclass, its pickled form, and the tables in which it looks operations up."""
+
+import copy
+from collections.abc import Callable, Sequence
+from typing import Any, Literal, NamedTuple
+
+import torch
+from torch import Tensor
+
+from torch_gguf import ops
+from torch_gguf.formats import Format, get_format
+from torch_gguf.tensor import fallback
+
+Precision = Literal["exact", "fast"]
+Handler = Callable[..., Any]
+
+PICKLE_VERSION = 1
+
+_handlers: dict[Any, Handler] = {}
+
+
+def implements(*operations: Any) -> Callable[[Handler], Handler]:
+    """Registers `handler(operation, *args, **kwargs)` for torch functions or aten operators.
+
+    A handler returns `NotImplemented` for arguments that it cannot serve from packed bytes.
+    """
+
+    def register(handler: Handler) -> Handler:
+        _handlers.update(dict.fromkeys(operations, handler))
+        return handler
+
+    return register
+
+
+class Encoding(NamedTuple):
+    """All that a `GGUFTensor` is, besides its bytes."""
+
+    format: str
+    dtype: torch.dtype
+    precision: Precision
+    transposed: bool = False  # The last two dimensions are swapped, so blocks run along the last but one.
+
+
+class GGUFTensor(Tensor):
+    """A floating-point tensor that is stored as GGUF blocks.
+
+    Products, embedding, copies and row operations use the packed bytes. Other operations that only read see
+    dequantized values and warn once. Operations that write raise, except for copying packed bytes in.
+    """
+
+    blocks: Tensor
+    _encoding: Encoding
+
+    def __new__(cls, data: Tensor, requires_grad: bool = False, **attributes: Any) -> Any:
+        """Makes a parameter, as `nn.Parameter` does: accelerate calls `type(parameter)(data, **vars(parameter))`."""
+        return torch.nn.Parameter(data, requires_grad)
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        pass
+
+    @staticmethod
+    def from_blocks(
+        blocks: Tensor, format: str | Format, dtype: torch.dtype = torch.float32, precision: Precision = "exact"
+    ) -> "GGUFTensor":
+        """Wraps uint8 `[..., row_bytes]` without copying it. `dtype` is the type that its values decode to."""
+        format = get_format(format)
+        if not isinstance(blocks, Tensor) or blocks.dtype != torch.uint8:
+            raise TypeError(f"blocks must be a uint8 tensor, not {getattr(blocks, 'dtype', '')} {type(blocks)}")
+        if blocks.dim() == 0:
+            raise ValueError("blocks must have the shape [..., row_bytes], not that of a scalar")
+        if dtype not in ops.FLOAT_DTYPES:
+            raise TypeError(f"dtype must be float32, bfloat16, float16 or float64, not {dtype}")
+        if precision not in ("exact", "fast"):
+            raise ValueError(f"precision must be 'exact' or 'fast', not {precision!r}")
+        return wrap(blocks.contiguous(), Encoding(format.name, dtype, precision))
+
+    @property
+    def format(self) -> Format:
+        return get_format(self._encoding.format)
+
+    @property
+    def precision(self) -> Precision:
+        return self._encoding.precision
+
+    def dequantize(self) -> Tensor:
+        """The values, as a plain tensor of this dtype."""
+        values = ops.dequantize(self.blocks, self._encoding.format, self._encoding.dtype)
+        return values.mT if self._encoding.transposed else values
+
+    def __repr__(self, *, tensor_contents: Any = None) -> str:
+        return (
+            f"GGUFTensor({self.format.name}, shape={tuple(self.shape)}, dtype={self.dtype}, "
+            f"device='{self.device}', precision='{self.precision}')"
+        )
+
+    @classmethod
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        with torch._C.DisableTorchFunctionSubclass():
+            result = _handlers[func](func, *args, **kwargs) if func in _handlers else NotImplemented
+            return func(*args, **kwargs) if result is NotImplemented else result
+
+    @classmethod
+    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        kwargs = kwargs or {}
+        result = _handlers[func](func, *args, **kwargs) if func in _handlers else NotImplemented
+        return fallback.run(func, args, kwargs, GGUFTensor) if result is NotImplemented else result
+
+    def __tensor_flatten__(self) -> tuple[list[str], Encoding]:
+        return ["blocks"], self._encoding
+
+    @staticmethod
+    def __tensor_unflatten__(
+        inner: dict[str, Tensor], encoding: Encoding, shape: Sequence[int] | None, strides: Sequence[int] | None
+    ) -> "GGUFTensor":
+        return wrap(inner["blocks"], encoding, shape, strides)
+
+    def _stable_hash_for_caching(self) -> str:
+        """Lets AOTAutograd reuse its cache across processes."""
+        return repr((self._encoding, self.shape, self.stride(), self.device, self.requires_grad))
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
+        twin = wrap(self.blocks.clone(), self._encoding)
+        attributes = {name: value for name, value in vars(self).items() if name not in vars(twin)}
+        vars(twin).update(copy.deepcopy(attributes, memo))
+        return twin.requires_grad_(self.requires_grad)
+
+    def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
+        return rebuild, (PICKLE_VERSION, self.blocks, *self._encoding, isinstance(self, torch.nn.Parameter))
+
+
+def wrap(
+    blocks: Tensor, encoding: Encoding, shape: Sequence[int] | None = None, strides: Sequence[int] | None = None
+) -> GGUFTensor:
+    if shape is None or strides is None:
+        format = get_format(encoding.format)
+        shape = [*blocks.shape[:-1], format.columns(blocks.shape[-1])]
+        # Strides mirror the blocks', so that torch knows which reshapes are views.
+        strides = [*(stride // format.block_bytes * format.block_size for stride in blocks.stride()[:-1]), 1]
+        if encoding.transposed:
+            shape[-2:], strides[-2:] = shape[:-3:-1], strides[:-3:-1]
+    tensor: Any = Tensor._make_wrapper_subclass(GGUFTensor, shape, strides, dtype=encoding.dtype, device=blocks.device)
+    tensor.blocks, tensor._encoding = blocks, encoding
+    return tensor
+
+
+def rebuild(version: int, *state: Any) -> Tensor:
+    """Unpickles a `GGUFTensor`. Saved files refer to this function by its module and name, so it must stay here."""
+    if version != PICKLE_VERSION:
+        raise ValueError(f"this GGUFTensor was saved in version {version} of the pickled form; upgrade torch_gguf")
+    blocks, format, dtype, precision, transposed, is_parameter = state
+    tensor = GGUFTensor.from_blocks(blocks, format, dtype, precision)
+    tensor = tensor.mT.detach() if transposed else tensor
+    return torch.nn.Parameter(tensor, requires_grad=False) if is_parameter else tensor
+
+
+torch.serialization.add_safe_globals([rebuild])

@@ -1,0 +1,70 @@
+"""Products and embedding lookups on packed bytes."""
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from torch_gguf import ops
+from torch_gguf.tensor.packed import GGUFTensor, implements
+
+aten = torch.ops.aten
+
+
+def linear(x: Tensor, weight: GGUFTensor, bias: Tensor | None = None) -> Tensor:
+    """`x @ weight.T + bias`, in the dtype of `x` or of autocast."""
+    if torch._C._is_any_autocast_enabled() and x.dtype != torch.float64 and x.is_floating_point():
+        device = x.device.type
+        if torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device):
+            x = x.to(torch.get_autocast_dtype(device))
+    format, _, precision, transposed = weight._encoding
+    if bias is not None:
+        bias = bias.to(x.dtype)
+    if transposed:
+        out = ops.linear_backward(x, weight.blocks, format)
+    elif bias is None or bias.shape == weight.blocks.shape[:1]:
+        return ops.linear(x, weight.blocks, bias, format, precision == "fast")
+    else:
+        out = ops.linear(x, weight.blocks, None, format, precision == "fast")
+    return out if bias is None else out + bias
+
+
+def _is_packed_matrix(tensor: Any) -> bool:
+    return isinstance(tensor, GGUFTensor) and tensor.dim() == 2
+
+
+def _is_plain(tensor: Any) -> bool:
+    return isinstance(tensor, Tensor) and not isinstance(tensor, GGUFTensor)
+
+
+@implements(F.linear, aten.linear.default)
+def _linear(func: Any, input: Tensor, weight: Any, bias: Tensor | None = None) -> Any:
+    return linear(input, weight, bias) if _is_packed_matrix(weight) and _is_plain(input) else NotImplemented
+
+
+# At the aten level, matmul would already have expanded the weight for a batched input.
+@implements(torch.matmul, Tensor.matmul, Tensor.__matmul__, aten.matmul.default, aten.mm.default, aten.mv.default)
+def _matmul(func: Any, input: Any, other: Any, out: Tensor | None = None) -> Any:
+    if out is None and _is_packed_matrix(other) and _is_plain(input):
+        return linear(input, other.t())
+    if out is None and _is_packed_matrix(input) and _is_plain(other):
+        return linear(other, input) if other.dim() == 1 else linear(other.mT, input).mT.contiguous()
+    return NotImplemented
+
+
+@implements(aten.addmm.default)
+def _addmm(func: Any, bias: Tensor, left: Any, right: Any, *, beta: float = 1, alpha: float = 1) -> Any:
+    if beta == alpha == 1 and _is_packed_matrix(right) and _is_plain(left):
+        return linear(left, right.t(), bias)
+    product = _matmul(func, left, right)
+    if product is NotImplemented:
+        return product
+    return alpha * product if beta == 0 else alpha * product + beta * bias
+
+
+@implements(aten.embedding.default)
+def _embedding(func: Any, weight: Any, ids: Tensor, *gradient_options: Any) -> Any:
+    if not _is_packed_matrix(weight) or weight._encoding.transposed:
+        return NotImplemented
+    return ops.embedding(ids, weight.blocks, weight._encoding.format, weight._encoding.dtype)
