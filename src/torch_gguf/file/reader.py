@@ -1,0 +1,78 @@
+"""`GGUFFile`: the header of a model, gathered from all of its shards."""
+
+import os
+import re
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from torch_gguf.errors import GGUFError
+from torch_gguf.file.header import TensorInfo
+from torch_gguf.file.shard import Shard
+
+SPLIT_KEYS = _INDEX, _COUNT, _TENSOR_COUNT = "split.no", "split.count", "split.tensors.count"
+_SHARD_NAME = re.compile(r"(?P<stem>.*)-\d{5}(?P<of>-of-)(?P<count>\d{5})(?P<suffix>\.gguf)", re.IGNORECASE)
+
+
+def shard_names(name: str) -> list[str]:
+    """The names of all the shards that belong with this one, in order; just `name` if it is not a shard's."""
+    match = _SHARD_NAME.fullmatch(name)
+    if not match or not int(match["count"]):
+        return [name]
+    numbers = range(1, int(match["count"]) + 1)
+    return [f"{match['stem']}-{number:05}{match['of']}{match['count']}{match['suffix']}" for number in numbers]
+
+
+class GGUFFile:
+    """The metadata and the list of tensors of a GGUF file, or of the split model that it is a shard of.
+
+    Opening checks the header and reads no weights. A fault in the file raises `GGUFError`.
+
+    Attributes:
+        metadata: each key's value, as a number, a string or a list.
+        tensors: each tensor's `name`, `format`, `shape` and `nbytes`, by name and in the file's order.
+        path: the file, or the first shard.
+        version: the version of the GGUF format.
+    """
+
+    def __init__(self, path: str | os.PathLike[str]) -> None:
+        self._shards = _open_shards(Shard(Path(path)))
+        first = self._shards[0]
+        self.path: Path = first.path
+        self.version: int = first.header.version
+        self.metadata: dict[str, Any] = first.header.metadata
+        self.tensors: dict[str, TensorInfo] = {}
+        for shard in self._shards:
+            if repeated := self.tensors.keys() & shard.header.tensors.keys():
+                raise GGUFError(f"{shard.path}: duplicate tensor {min(repeated)!r}, also in an earlier shard")
+            self.tensors |= shard.header.tensors
+        if len(self._shards) > 1 and self.metadata.get(_TENSOR_COUNT, len(self.tensors)) != len(self.tensors):
+            raise GGUFError(f"{self.path}: the shards do not hold the number of tensors in {_TENSOR_COUNT}")
+
+    def __repr__(self) -> str:
+        return f"<GGUFFile {str(self.path)!r}: {len(self.metadata)} keys, {len(self.tensors)} tensors>"
+
+
+def map_stored(file: GGUFFile) -> dict[str, torch.Tensor]:
+    """Every tensor as the file stores it. Writing to one changes neither the file nor any other map."""
+    return {name: tensor for shard in file._shards for name, tensor in shard.map().items()}
+
+
+def _open_shards(given: Shard) -> list[Shard]:
+    metadata = given.header.metadata
+    count = metadata.get(_COUNT, 1)
+    if count in (0, 1):  # merging shards leaves a count of 0
+        return [given]
+    paths = [given.path.with_name(name) for name in shard_names(given.path.name)]
+    if len(paths) != count or given.path not in paths:
+        raise GGUFError(f"{given.path}: one of {count!r:.20} shards, but not named NAME-00001-of-0000N.gguf to match")
+    shards = []
+    for index, path in enumerate(paths):
+        if not path.is_file():
+            raise GGUFError(f"{given.path}: the shard {path.name} is missing")
+        shard = given if path == given.path else Shard(path)
+        if [shard.header.metadata.get(key) for key in SPLIT_KEYS] != [index, count, metadata.get(_TENSOR_COUNT)]:
+            raise GGUFError(f"{path}: not shard {index + 1} of the model that {given.path.name} belongs to")
+        shards.append(shard)
+    return shards

@@ -1,0 +1,71 @@
+"""One file on disk: its header, and its tensors as views of a copy-on-write memory map."""
+
+import mmap
+import os
+import sys
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+
+from torch_gguf.errors import GGUFError
+from torch_gguf.file.header import TensorInfo, parse_header
+from torch_gguf.formats import Format
+
+_MAP_NORESERVE = 0x4000  # Linux's flag, which the mmap module has only from Python 3.13
+
+
+class Shard:
+    """Holds the file open only while it parses, and for as long as mapped tensors live."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        with path.open("rb") as file:
+            self._identity = _identify(file.fileno())
+            if not self._identity.size:
+                raise GGUFError(f"{path}: the file is empty")
+            with mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
+                try:
+                    self.header = parse_header(data)
+                except GGUFError as error:
+                    raise GGUFError(f"{path}: {error}") from None
+
+    def map(self) -> dict[str, torch.Tensor]:
+        """Every tensor in a new map: plain types as themselves, block formats as uint8 `[..., row_bytes]`."""
+        with self.path.open("rb") as file:
+            if _identify(file.fileno()) != self._identity:
+                raise GGUFError(f"{self.path}: the file has changed since its header was read")
+            data = _map_copy_on_write(file.fileno())
+        return {name: _view(data, self.header.data_start, info) for name, info in self.header.tensors.items()}
+
+
+class _Identity(NamedTuple):
+    inode: int
+    size: int
+    modified: int
+
+
+def _identify(descriptor: int) -> _Identity:
+    status = os.fstat(descriptor)
+    return _Identity(status.st_ino, status.st_size, status.st_mtime_ns)
+
+
+def _map_copy_on_write(descriptor: int) -> mmap.mmap:
+    if sys.platform == "linux":  # which otherwise refuses a writable map that is larger than memory
+        return mmap.mmap(descriptor, 0, flags=mmap.MAP_PRIVATE | _MAP_NORESERVE)
+    return mmap.mmap(descriptor, 0, access=mmap.ACCESS_COPY)
+
+
+def _view(data: mmap.mmap, data_start: int, info: TensorInfo) -> torch.Tensor:
+    if isinstance(info.format, Format):
+        dtype, shape = torch.uint8, (*info.shape[:-1], info.format.row_bytes(info.shape[-1]))
+    else:
+        dtype, shape = info.format.dtype, info.shape
+    if not info.nbytes:
+        return torch.empty(shape, dtype=dtype, device="cpu")
+    # Each tensor gets its own storage, or pickling one of them would copy the whole file.
+    start = data_start + info.offset
+    stored = torch.frombuffer(data, dtype=torch.uint8, count=info.nbytes, offset=start)
+    if start % dtype.itemsize:  # a file may be aligned less strictly than torch's kernels need
+        stored = stored.clone()
+    return stored.view(dtype).view(shape)

@@ -1,0 +1,116 @@
+"""Writes a GGUF file one tensor at a time, and replaces the target only once the whole file is on disk."""
+
+import contextlib
+import os
+import secrets
+import shutil
+import struct
+from collections.abc import Callable, Iterator, Mapping
+from pathlib import Path
+from typing import Any, BinaryIO, NamedTuple
+
+import numpy as np
+import torch
+
+from torch_gguf.file.header import ALIGNMENT_KEY, MAGIC, MAX_DIMENSIONS, align, alignment_of, stored_bytes
+from torch_gguf.file.reader import SPLIT_KEYS
+from torch_gguf.file.values import ValueType, element_type_of, type_of
+from torch_gguf.formats import Format, PlainType
+
+_VERSION = 3
+
+
+class PendingTensor(NamedTuple):
+    """A tensor whose bytes are made only when their turn comes, so that one at a time is in memory."""
+
+    format: Format | PlainType
+    shape: tuple[int, ...]
+    stored: Callable[[], torch.Tensor]  # blocks, or plain values
+
+
+def write_file(path: str | os.PathLike[str], metadata: Mapping[str, Any], tensors: Mapping[str, PendingTensor]) -> None:
+    # The result is one file, even if the metadata came from shards.
+    metadata = {key: value for key, value in metadata.items() if key not in SPLIT_KEYS}
+    alignment = alignment_of(metadata)
+    if ALIGNMENT_KEY in metadata:
+        metadata[ALIGNMENT_KEY] = alignment  # readers accept only uint32 here
+    header = _encode_header(metadata, tensors, alignment)
+    with _replacing(Path(path)) as file:
+        file.write(header)
+        for name, tensor in tensors.items():
+            file.write(bytes(-file.tell() % alignment))
+            stored = tensor.stored().detach().cpu().contiguous()
+            if stored.nbytes != stored_bytes(tensor.format, tensor.shape):
+                raise ValueError(f"the bytes of {name!r} are not a {tensor.format.name} tensor of shape {tensor.shape}")
+            if stored.nbytes:
+                file.write(stored.as_strided([stored.numel()], [1]).view(torch.uint8).numpy().data)
+        file.write(bytes(-file.tell() % alignment))
+
+
+def check_target(path: Path) -> None:
+    if path.exists() and not path.is_file():
+        raise OSError(f"cannot write {path}: it is a folder or a device, not a file")
+    if not path.parent.is_dir():
+        raise FileNotFoundError(f"cannot write {path}: there is no folder {path.parent}")
+
+
+@contextlib.contextmanager
+def _replacing(path: Path) -> Iterator[BinaryIO]:
+    """A new file that takes the place of `path` on success. Maps of the old file keep the old contents.
+
+    A link is replaced, not followed: in the Hub's cache it leads to a blob that is named after its contents.
+    """
+    check_target(path)
+    temporary = path.with_name(f".{path.name[:50]}.{secrets.token_hex(4)}.part")
+    try:
+        with temporary.open("xb") as file:
+            if path.exists():
+                shutil.copymode(path, temporary)
+            yield file
+            file.flush()
+            os.fsync(file.fileno())
+        temporary.replace(path)
+    finally:
+        temporary.unlink(missing_ok=True)
+
+
+def _encode_header(metadata: Mapping[str, Any], tensors: Mapping[str, PendingTensor], alignment: int) -> bytes:
+    parts = [MAGIC, struct.pack("<IQQ", _VERSION, len(tensors), len(metadata))]
+    for key, value in metadata.items():
+        try:
+            stored_as = type_of(value)
+            parts += [_encode_string(key), struct.pack("<I", stored_as), _encode_values([value], stored_as)]
+        except (TypeError, ValueError, OverflowError) as error:
+            kind = TypeError if isinstance(error, TypeError) else ValueError
+            raise kind(f"cannot store the metadata key {key!r}: {error}") from None
+    offset = 0
+    for name, (format, shape, _) in tensors.items():
+        if len(shape) > MAX_DIMENSIONS:
+            raise ValueError(f"{name!r} has {len(shape)} dimensions; the limit is {MAX_DIMENSIONS}")
+        entry = struct.pack(f"<I{len(shape)}QIQ", len(shape), *reversed(shape), format.type_id, offset)
+        parts += [_encode_string(name), entry]
+        offset = align(offset + stored_bytes(format, shape), alignment)
+    return b"".join(parts)
+
+
+def _encode_string(text: str) -> bytes:
+    if not isinstance(text, str):
+        raise TypeError(f"expected a string, not {text!r:.50}")
+    encoded = text.encode(errors="surrogateescape")
+    return struct.pack("<Q", len(encoded)) + encoded
+
+
+def _encode_array(values: Any) -> bytes:
+    stored_as = element_type_of(values)
+    return struct.pack("<IQ", stored_as, len(values)) + _encode_values(list(values), stored_as)
+
+
+def _encode_values(values: list, stored_as: ValueType) -> bytes:
+    if stored_as is ValueType.STRING:
+        return b"".join(map(_encode_string, values))
+    if stored_as is ValueType.ARRAY:
+        return b"".join(map(_encode_array, values))
+    numbers = np.array(values, stored_as.dtype)
+    if numbers.dtype.kind != "f" and numbers.tolist() != values:  # a list that was edited after loading
+        raise ValueError(f"the values do not fit the list's type, {stored_as.name}")
+    return numbers.tobytes()

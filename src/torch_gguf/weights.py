@@ -1,0 +1,58 @@
+"""Loading and saving the tensors of a GGUF file by name, with no model around them."""
+
+import functools
+import os
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+
+from torch_gguf.file import GGUFFile, PendingTensor, write_file
+from torch_gguf.file.reader import map_stored
+from torch_gguf.formats import PLAIN_TYPES, Format
+from torch_gguf.tensor import GGUFTensor
+
+_PLAIN_TYPE_OF = {plain.dtype: plain for plain in PLAIN_TYPES.values()}
+
+
+def load_file(path: str | os.PathLike[str], device: torch.device | str | int = "cpu") -> dict[str, torch.Tensor]:
+    """The tensors of a file or a split model: a `GGUFTensor` for each block format, plain tensors for the rest.
+
+    On the CPU they are views of a copy-on-write memory map. Nothing is read until it is used, and writing to a tensor
+    never changes the file.
+    """
+    return {name: tensor.to(device) for name, tensor in map_tensors(GGUFFile(path)).items()}
+
+
+def save_file(tensors: Mapping[str, torch.Tensor], path: str | os.PathLike[str], metadata: Mapping[str, Any]) -> None:
+    """Writes `tensors` as they are: packed ones byte for byte, and plain ones in their dtype.
+
+    `metadata` must hold "general.architecture". An existing file is replaced only once the new one is complete, so it
+    is safe to save over the file that the tensors are mapped from.
+    """
+    if not isinstance(metadata.get("general.architecture"), str):
+        raise ValueError('metadata must hold a string under "general.architecture"')
+    write_file(path, metadata, {name: _pending(name, tensor) for name, tensor in tensors.items()})
+
+
+def map_tensors(file: GGUFFile, **options: Any) -> dict[str, torch.Tensor]:
+    """Every tensor in a new map of `file`. `options` go to `GGUFTensor.from_blocks`."""
+    tensors = map_stored(file)
+    for name, info in file.tensors.items():
+        if isinstance(info.format, Format):
+            tensors[name] = GGUFTensor.from_blocks(tensors[name], info.format, **options)
+    return tensors
+
+
+def stored(tensor: torch.Tensor) -> torch.Tensor:
+    """What a file holds of a tensor: its blocks if it is packed, or else itself."""
+    return tensor.blocks if isinstance(tensor, GGUFTensor) else tensor
+
+
+def _pending(name: str, tensor: torch.Tensor) -> PendingTensor:
+    if not isinstance(tensor, torch.Tensor):
+        raise TypeError(f"{name!r} is a {type(tensor).__name__}, not a tensor")
+    format = tensor.format if isinstance(tensor, GGUFTensor) else _PLAIN_TYPE_OF.get(tensor.dtype)
+    if format is None:
+        raise TypeError(f"GGUF has no type for {name!r}, which is {tensor.dtype}")
+    return PendingTensor(format, tuple(tensor.shape), functools.partial(stored, tensor))
