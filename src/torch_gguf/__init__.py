@@ -1,0 +1,39 @@
+"""GGUF as a first-class quantized weight in PyTorch and transformers."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from torch_gguf.errors import GGUFError
+from torch_gguf.file import GGUFFile
+from torch_gguf.nn import QuantLinear
+from torch_gguf.tensor import GGUFTensor
+from torch_gguf.weights import load_file, save_file
+
+if TYPE_CHECKING:
+    from torch_gguf.hf.loader import from_pretrained
+    from torch_gguf.hf.tokenizer import load_tokenizer
+
+__all__ = [
+    "GGUFError",
+    "GGUFFile",
+    "GGUFTensor",
+    "QuantLinear",
+    "from_pretrained",
+    "load_file",
+    "load_tokenizer",
+    "save_file",
+]
+
+# These need transformers, which takes seconds to import.
+_IMPORTED_ON_USE = {"from_pretrained": "hf.loader", "load_tokenizer": "hf.tokenizer"}
+
+if not TYPE_CHECKING:  # a visible __getattr__ would make type checkers accept any name
+
+    def __getattr__(name: str) -> Any:
+        if name not in _IMPORTED_ON_USE:
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        return getattr(importlib.import_module(f"{__name__}.{_IMPORTED_ON_USE[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})

@@ -1,0 +1,124 @@
+"""`from_pretrained`: a stock transformers model whose weights stay packed, in the file's memory map."""
+
+import collections
+import copy
+import os
+from typing import Any
+
+import torch
+from transformers import PreTrainedConfig, PreTrainedModel
+
+from torch_gguf.errors import GGUFError
+from torch_gguf.file import GGUFFile
+from torch_gguf.hf.architectures import architecture_of_file, model_class_of
+from torch_gguf.hf.config import read_config
+from torch_gguf.hf.parameters import read_parameters
+from torch_gguf.hf.quantizer import PackedConfig
+from torch_gguf.hf.settings import naming
+from torch_gguf.hf.source import HUB_OPTIONS, find_file
+from torch_gguf.tensor import GGUFTensor
+from torch_gguf.weights import map_tensors
+
+
+def from_pretrained(
+    source: str | os.PathLike[str],
+    gguf_file: str | None = None,
+    *,
+    dtype: torch.dtype | str | None = None,
+    device_map: Any = None,
+    attn_implementation: str | None = None,
+    config: PreTrainedConfig | None = None,
+    model_class: type[PreTrainedModel] | None = None,
+    precision: str = "fast",
+    dequantize: bool = False,
+    **options: Any,
+) -> Any:
+    """Loads a GGUF model as a stock transformers class, without unpacking its weights.
+
+    Args:
+        source: a file, any shard, a folder or a Hub repository. A tag picks one of several: `"org/repo:Q4_K_M"`.
+        gguf_file: the name of the file in the folder or repository, instead of a tag.
+        dtype: of the activations. By default float32 on the CPU and bfloat16 on a GPU, but an F16 or BF16 file keeps
+            its own.
+        device_map, attn_implementation: as in transformers.
+        config: replaces the config that the file describes.
+        model_class: replaces the class that the file calls for, say with the base model that has no head.
+        precision: "fast" lets kernels round activations to int8, as llama.cpp does; "exact" does not.
+        dequantize: unpacks every weight, which gives an ordinary dense model.
+        options: the Hub's `revision`, `token`, `cache_dir`, `subfolder`, `local_files_only` and `force_download`;
+            attributes of the config to override; and other arguments of transformers' `from_pretrained`.
+
+    Raises:
+        GGUFError: if the file is damaged, lacks a tensor, or holds a tensor or a setting that would go unused.
+    """
+    _check_arguments(config, model_class, precision, options)
+    file = GGUFFile(find_file(source, gguf_file, **{name: options.pop(name) for name in HUB_OPTIONS & options.keys()}))
+    tensors = map_tensors(file, precision=precision)
+    with naming(file.path):
+        architecture = architecture_of_file(file.metadata)
+        config = copy.deepcopy(config) if config else read_config(architecture, file.metadata, tensors)
+        dtype = _choose_dtype(options.pop("torch_dtype", dtype), device_map, tensors)
+        config.update({name: options.pop(name) for name in list(options) if hasattr(config, name)})
+        parameters = read_parameters(architecture, copy.deepcopy(config), tensors)
+
+    packed = {name: tensor for name, tensor in parameters.items() if isinstance(tensor, GGUFTensor)}
+    config.__dict__.pop("quantization_config", None)  # a config that was taken from another model brings its own
+    if dequantize:
+        parameters |= {name: tensor.to(dtype).dequantize() for name, tensor in packed.items()}
+    elif packed:
+        formats = {name: tensor.format.name for name, tensor in packed.items()}
+        config.quantization_config = vars(PackedConfig(formats=formats, precision=precision))
+    if attn_implementation:
+        options["attn_implementation"] = attn_implementation
+    options.setdefault("use_kernels", False)  # loading a local file should fetch no code from the Hub
+
+    model_class = model_class or model_class_of(architecture)
+    wants_report = options.pop("output_loading_info", False)
+    model, report = model_class.from_pretrained(
+        None,
+        config=config,
+        state_dict=parameters,
+        dtype=dtype,
+        device_map=device_map,
+        output_loading_info=True,
+        **options,
+    )
+    if missing := sorted(report["missing_keys"]):
+        raise GGUFError(f"{file.path}: {model_class.__name__} needs weights that the file lacks: {missing[:4]}")
+    model.name_or_path = model.config.name_or_path = os.fspath(source)
+    return (model, report) if wants_report else model
+
+
+def _check_arguments(config: Any, model_class: Any, precision: str, options: dict[str, Any]) -> None:
+    """Before the download, which may take an hour."""
+    if precision not in ("fast", "exact"):
+        raise ValueError(f"precision must be 'fast' or 'exact', not {precision!r}")
+    if config is not None and not isinstance(config, PreTrainedConfig):
+        raise TypeError(f"config must be a transformers config, not a {type(config).__name__}")
+    if model_class is not None and not (isinstance(model_class, type) and issubclass(model_class, PreTrainedModel)):
+        raise TypeError(f"model_class must be a concrete transformers class such as LlamaModel, not {model_class!r}")
+    if options.get("quantization_config") is not None:
+        raise ValueError("a GGUF model is quantized already, and takes no quantization_config")
+
+
+def _choose_dtype(dtype: torch.dtype | str | None, device_map: Any, tensors: dict[str, torch.Tensor]) -> torch.dtype:
+    if dtype not in (None, "auto"):
+        chosen = getattr(torch, dtype, None) if isinstance(dtype, str) else dtype
+        if not isinstance(chosen, torch.dtype) or not chosen.is_floating_point:
+            raise ValueError(f"dtype must be a floating-point dtype, its name or 'auto', not {dtype!r}")
+        return chosen
+    weights: collections.Counter[torch.dtype] = collections.Counter()
+    for tensor in tensors.values():
+        weights[tensor.dtype] += tensor.numel()
+    commonest = max(weights, key=weights.__getitem__)
+    if commonest in (torch.float16, torch.bfloat16):  # any other dtype would copy the whole model out of the map
+        return commonest
+    return torch.bfloat16 if _uses_cuda(device_map) else torch.float32
+
+
+def _uses_cuda(device_map: Any) -> bool:
+    if isinstance(device_map, dict):
+        return any(map(_uses_cuda, device_map.values()))
+    if device_map in ("auto", "balanced", "balanced_low_0", "sequential") or isinstance(device_map, int):
+        return torch.cuda.is_available()
+    return str(device_map).startswith("cuda")
