@@ -10,6 +10,7 @@ from torch_gguf.tensor import GGUFTensor
 from torch_gguf.weights import load_file, save_file
 
 if TYPE_CHECKING:
+    from torch_gguf.hf.compiled import compile
     from torch_gguf.hf.loader import from_pretrained
     from torch_gguf.hf.tokenizer import load_tokenizer
 
@@ -18,6 +19,7 @@ __all__ = [
     "GGUFFile",
     "GGUFTensor",
     "QuantLinear",
+    "compile",
     "from_pretrained",
     "load_file",
     "load_tokenizer",
@@ -25,7 +27,7 @@ __all__ = [
 ]
 
 # These need transformers, which takes seconds to import.
-_IMPORTED_ON_USE = {"from_pretrained": "hf.loader", "load_tokenizer": "hf.tokenizer"}
+_IMPORTED_ON_USE = {"compile": "hf.compiled", "from_pretrained": "hf.loader", "load_tokenizer": "hf.tokenizer"}
 
 if not TYPE_CHECKING:  # a visible __getattr__ would make type checkers accept any name
 

@@ -1,0 +1,3 @@
+from torch_gguf.cli import main
+
+raise SystemExit(main())

@@ -1,0 +1,36 @@
+"""The `torch-gguf` command. Each subcommand is a module with `add_arguments` and `run`."""
+
+import argparse
+import os
+import sys
+from collections.abc import Sequence
+
+from torch_gguf.cli import convert, generate, info, inspect
+from torch_gguf.cli.terminal import printable
+
+_COMMANDS = {"generate": generate, "inspect": inspect, "convert": convert, "info": info}
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    parser = argparse.ArgumentParser(prog="torch-gguf", description="Run, inspect and write GGUF models with PyTorch.")
+    parser.add_argument("--traceback", action="store_true", help="show where an error came from, for a bug report")
+    subparsers = parser.add_subparsers(dest="command", required=True)
+    for name, command in _COMMANDS.items():
+        command.add_arguments(subparsers.add_parser(name, help=command.__doc__, description=command.__doc__))
+    options = parser.parse_args(arguments)
+    try:
+        _COMMANDS[options.command].run(options)
+        sys.stdout.flush()
+    except BrokenPipeError:  # the reader, such as `head`, has had enough
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # or the flush at exit would fail again
+        return 141
+    except KeyboardInterrupt:
+        print(file=sys.stderr)
+        return 130
+    except Exception as error:
+        if options.traceback:
+            raise
+        message = " ".join(line.strip() for line in str(error).split("\n") if line.strip()) or type(error).__name__
+        print(f"torch-gguf: error: {printable(message)}", file=sys.stderr)
+        return 1
+    return 0

@@ -1,0 +1,94 @@
+"""Compiles a module once for all the modules that differ from it only in the values of their weights.
+
+`torch.compile` would check its guards and unwrap every packed weight on each call of each layer, and would give up
+after eight mixes of formats. Here `fingerprint` stands in for the guards, and is checked once per generation.
+"""
+
+import copy
+import functools
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch._inductor.compile_fx import compile_fx
+from torch._subclasses import FakeTensorMode
+from torch.fx.experimental.proxy_tensor import make_fx
+from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv, StatelessSymbolicContext
+
+from torch_gguf.tensor import GGUFTensor
+from torch_gguf.weights import stored
+
+Function = Callable[..., Sequence[Tensor]]
+
+_INDUCTOR_OPTIONS = {
+    "size_asserts": False,
+    "alignment_asserts": False,
+    "pattern_matcher": False,  # setting it up takes seconds, and no pattern applies
+    "cpp.min_chunk_size": 8192,  # waking the other threads costs more than a shorter loop
+}
+# What every module has, and the one attribute in which layers differ without computing differently.
+_IRRELEVANT = {*vars(nn.Module()), "layer_idx"} - {"training"}
+
+
+def weights_of(module: nn.Module) -> list[Tensor]:
+    return [*module.parameters(), *module.buffers()]
+
+
+def fingerprint(module: nn.Module) -> Hashable:
+    """All that a trace of `module` depends on, such as the formats of its weights and which adapters are active."""
+    settings = [
+        (type(part), [item for item in vars(part).items() if item[0] not in _IRRELEVANT and _is_setting(item[1])])
+        for part in module.modules()
+    ]
+    layouts = [
+        (data.shape, data.stride(), data.device, weight.dtype, _encoding(weight))
+        for weight in weights_of(module)
+        for data in [stored(weight)]
+    ]
+    return repr(settings), tuple(layouts)
+
+
+def compile_module(
+    module: nn.Module, inputs: Sequence[Tensor], varying: dict[int, int], substitutes: dict[int, Any]
+) -> Function:
+    """A function of `*stored weights, *inputs`, in which input `i` may change in size along dimension `varying[i]`.
+
+    The trace runs on a copy of `module`, in which each object whose id is in `substitutes` is replaced.
+    """
+    weights = weights_of(module)
+
+    def call(*tensors: Tensor) -> Sequence[Tensor]:
+        stand_ins = {id(weight): _like(weight, data) for weight, data in zip(weights, tensors, strict=False)}
+        return copy.deepcopy(module, stand_ins | substitutes)(*tensors[len(weights) :])
+
+    mode = FakeTensorMode(shape_env=ShapeEnv(), allow_non_fake_inputs=True)
+    fakes = [_fake(mode, stored(weight).detach(), None) for weight in weights]
+    fakes += [_fake(mode, tensor, varying.get(index)) for index, tensor in enumerate(inputs)]
+    with torch.no_grad(), mode:
+        graph = make_fx(call, tracing_mode="real")(*fakes)
+    with torch.no_grad(), torch._guards.tracing(torch._guards.TracingContext(mode)):
+        return compile_fx(graph, fakes, config_patches=_INDUCTOR_OPTIONS)  # type: ignore[return-value]
+
+
+def bind(function: Function, module: nn.Module) -> functools.partial:
+    return functools.partial(function, *(stored(weight).detach() for weight in weights_of(module)))
+
+
+def _is_setting(value: Any) -> bool:
+    return isinstance(value, bool | int | float | str | list | tuple | set | dict)
+
+
+def _encoding(weight: Tensor) -> tuple[str, str] | None:
+    return (weight.format.name, weight.precision) if isinstance(weight, GGUFTensor) else None
+
+
+def _like(weight: Tensor, data: Tensor) -> Tensor:
+    if isinstance(weight, GGUFTensor):
+        return GGUFTensor.from_blocks(data, weight.format, dtype=weight.dtype, precision=weight.precision)
+    return data
+
+
+def _fake(mode: FakeTensorMode, tensor: Tensor, varying: int | None) -> Tensor:
+    sizes = [DimDynamic.DYNAMIC if dim == varying else DimDynamic.STATIC for dim in range(tensor.dim())]
+    return mode.from_tensor(tensor, symbolic_context=StatelessSymbolicContext(dynamic_sizes=sizes))
