@@ -1,0 +1,142 @@
+// Formats that look up runs of four or eight weights in a grid. A lane holds two 16-bit indices at a time.
+#pragma once
+
+#include "formats/reader.h"
+
+namespace tg::TG_ISA {
+
+// Two consecutive bytes, one in each half.
+template <class In, class Offset>
+TG_INLINE Words index_pair(In in, Offset) {
+  return pick(in, PER_BYTE(i % 2 ? kNoByte : Offset{}(g) + i / 2));
+}
+
+// The two lowest Width-bit fields of `bits`, as the bits above the low byte of each half.
+template <int Width>
+TG_INLINE Words index_tops(Words bits) {
+  return (bits << 8 | bits << (24 - Width)) & ((1 << Width) - 1) * 0x01000100u;
+}
+
+template <class F, class First>
+TG_INLINE Words grid_entries(Reader<F, First> in, Words indices) {
+  return lookup_halves<F::codebook_entries>(in.entries, indices);
+}
+
+// Two bytes of seven signs each gain the eighth, which makes the number of minus signs even.
+TG_INLINE Words with_parity(Words signs) {
+  static constexpr auto parity = tabulate<uint8_t, 16>([](int nibble) { return (0x6996 >> nibble & 1) << 7; });
+  return signs | lookup(load_table(&parity, 0), (signs ^ signs >> 4) & 0x0f0f);
+}
+
+// A group's signs, from a word that holds four runs of seven signs and then a 4-bit scale.
+template <class In>
+TG_INLINE Words packed_signs(In in, Words word) {
+  const Words own = word >> constant(in, PER_GROUP(14 * (g % 2)));
+  return with_parity((own & 0x007f) | (own << 1 & 0x7f00));
+}
+
+TG_INLINE Floats odd_multiple(Floats unit, Words scale) { return unit * to_floats(scale + scale + 1); }
+
+// In IQ2 and IQ3, a sign bit chooses the negative half of the levels.
+
+template <class In>
+TG_INLINE Quad iq2_codes(In in, Words indices, Words signs) {
+  return lookup(in.levels, sequence<2>(grid_entries(in, indices)) | sequence<1, 3>(signs));
+}
+
+template <class In>
+TG_INLINE Quad iq3_codes(In in, Words first_indices, Words last_indices, Words signs) {
+  const Words a = grid_entries(in, first_indices), b = grid_entries(in, last_indices);
+  const Quad levels{spread<4, 0, 0>(a), spread<4, 16, 0>(a), spread<4, 0, 0>(b), spread<4, 16, 0>(b)};
+  return lookup(in.levels, levels | sequence<1, 3>(signs));
+}
+
+// In IQ1 a weight is -1, 0 or 1, plus or minus 1/8: in eighths, 8 * level + (0 or 2) - 9. Each byte of `first_minus`
+// and `last_minus` has the sign of eight weights' shift in its bit 1.
+template <class In>
+TG_INLINE Quad iq1_codes(In in, Words indices, Words first_minus, Words last_minus) {
+  const Words bit = field_mask(1, 1), first = (first_minus & bit) ^ bit, last = (last_minus & bit) ^ bit;
+  return sequence<2, 3>(grid_entries(in, indices)) | Quad{first, first, last, last};
+}
+
+struct IQ1_S : Format<256, 2048, 8> {
+  static constexpr int d = 0, qs = d + 2, qh = qs + 32, block_bytes = qh + 16;
+  static constexpr Coding coding{.largest = 18, .zero = 9, .scale_span = 32, .activation_span = 128};
+  static TG_INLINE Groups unpack(auto in) {
+    const Words word = number<2>(in, PER_GROUP(qh + 2 * (g / 2)));  // four index tops, a scale and a sign
+    const Words tops = index_tops<3>(word >> constant(in, PER_GROUP(6 * (g % 2))));
+    const Words minus = pick(in, PER_BYTE(qh + 2 * (g / 2) + 1)) >> 6;
+    return {iq1_codes(in, index_pair(in, PER_GROUP(qs + 2 * g)) | tops, minus, minus),
+            odd_multiple(float16<d>(in) * 0.125f, word >> 12 & 7)};
+  }
+};
+
+struct IQ1_M : Format<256, 2048, 8> {
+  static constexpr int qs = 0, qh = qs + 32, scales = qh + 16, block_bytes = scales + 8;
+  static constexpr Coding coding{.largest = 18, .zero = 9, .scale_span = 16, .activation_span = 128};
+  static TG_INLINE Groups unpack(auto in) {
+    const Words high = pick(in, PER_BYTE(qh + g));  // each nibble: an index top and a sign
+    const Words tops = (high & 0x00000700) | (high >> 4 & 0x07000000);
+    const Words scale = number<2>(in, PER_GROUP(scales + 2 * (g / 4))) >> constant(in, PER_GROUP(3 * (g % 4))) & 7;
+    // The block's float16 is spread over the top nibbles of the four words of scales.
+    const uint64_t pieces = (read<uint64_t>(in.strip + scales) >> 12) & 0x000f000f000f000f;
+    const auto d = static_cast<uint16_t>(pieces * 0x0001001001001000 >> 48);
+    return {iq1_codes(in, index_pair(in, PER_GROUP(qs + 2 * g)) | tops, high >> 2, high >> 6),
+            odd_multiple(repeat_float16(&d) * 0.125f, scale)};
+  }
+};
+
+struct IQ2_XXS : Format<256, 256, 8> {
+  static constexpr int d = 0, qs = d + 2, block_bytes = qs + 64;
+  static constexpr Coding coding{.largest = 86, .zero = 43, .scale_span = 32, .activation_span = 128};
+  static TG_INLINE Groups unpack(auto in) {
+    const Words indices = index_pair(in, PER_GROUP(qs + 8 * (g / 2) + 2 * (g % 2)));
+    const Words word = number<4>(in, PER_GROUP(qs + 8 * (g / 2) + 4));
+    return {iq2_codes(in, indices, packed_signs(in, word)), odd_multiple(float16<d>(in) * 0.125f, word >> 28)};
+  }
+};
+
+struct IQ2_XS : Format<256, 512, 8> {
+  static constexpr int d = 0, qs = d + 2, scales = qs + 64, block_bytes = scales + 8;
+  static constexpr Coding coding{.largest = 86, .zero = 43, .scale_span = 16, .activation_span = 128};
+  static TG_INLINE Groups unpack(auto in) {
+    const Words halves = number<4>(in, PER_GROUP(qs + 4 * g));  // each half: a 9-bit index and seven signs
+    const Words signs = with_parity((halves >> 9 & 0x007f) | (halves >> 17 & 0x7f00));
+    return {iq2_codes(in, halves & 0x01ff01ff, signs),
+            odd_multiple(float16<d>(in) * 0.125f, field<4, scales>(in, PER_GROUP(g)))};
+  }
+};
+
+struct IQ2_S : Format<256, 1024, 8> {
+  static constexpr int d = 0, qs = d + 2, signs = qs + 32, qh = signs + 32, scales = qh + 8, block_bytes = scales + 8;
+  static constexpr Coding coding = IQ2_XS::coding;
+  static TG_INLINE Groups unpack(auto in) {
+    const Words indices = index_pair(in, PER_GROUP(qs + 2 * g)) | index_tops<2>(field<4, qh>(in, PER_GROUP(g)));
+    return {iq2_codes(in, indices, number<2>(in, PER_GROUP(signs + 2 * g))),
+            odd_multiple(float16<d>(in) * 0.125f, field<4, scales>(in, PER_GROUP(g)))};
+  }
+};
+
+struct IQ3_XXS : Format<256, 256, 4> {
+  static constexpr int d = 0, qs = d + 2, signs = qs + 64, block_bytes = signs + 32;
+  static constexpr Coding coding{.largest = 124, .zero = 62, .scale_span = 32, .activation_span = 128};
+  static TG_INLINE Groups unpack(auto in) {
+    const Words first = index_pair(in, PER_GROUP(qs + 4 * g)), last = index_pair(in, PER_GROUP(qs + 4 * g + 2));
+    const Words word = number<4>(in, PER_GROUP(signs + 4 * (g / 2)));
+    return {iq3_codes(in, first, last, packed_signs(in, word)), odd_multiple(float16<d>(in) * 0.25f, word >> 28)};
+  }
+};
+
+struct IQ3_S : Format<256, 512, 4> {
+  static constexpr int d = 0, qs = d + 2, qh = qs + 64, signs = qh + 8, scales = signs + 32, block_bytes = scales + 4;
+  static constexpr Coding coding{.largest = 30, .zero = 15, .scale_span = 32, .activation_span = 128};
+  static TG_INLINE Groups unpack(auto in) {
+    const Words tops = field<4, qh>(in, PER_GROUP(g));
+    const Words first = index_pair(in, PER_GROUP(qs + 4 * g)) | index_tops<1>(tops);
+    const Words last = index_pair(in, PER_GROUP(qs + 4 * g + 2)) | index_tops<1>(tops >> 2);
+    return {iq3_codes(in, first, last, number<2>(in, PER_GROUP(signs + 2 * g))),
+            odd_multiple(float16<d>(in), field<4, scales>(in, PER_GROUP(g / 2)))};
+  }
+};
+
+}  // namespace tg::TG_ISA

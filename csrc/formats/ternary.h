@@ -1,0 +1,36 @@
+// Formats whose weights are -d, 0 or d.
+#pragma once
+
+#include "formats/k_quants.h"
+
+namespace tg::TG_ISA {
+
+// A byte is a base-3 fraction. Multiplying by a power of three, modulo 256, brings one digit to the front.
+TG_INLINE Words leading_trits(Words packed, Words power) {
+  const auto tripled = [&](Words a) { return multiply_halves(multiply_halves(a, power) & 0x00ff00ff, 0x00030003); };
+  return (tripled(packed) >> 8 & 0x00030003) | (tripled(packed >> 8) & 0x03000300);
+}
+
+// Runs of 32, 16 and 4 bytes hold five, five and four planes of digits.
+struct TQ1_0 : Format<256> {
+  static constexpr int qs = 0, qh = qs + 48, d = qh + 4, block_bytes = d + 2;
+  static constexpr Coding coding{.largest = 2, .zero = 1, .scale_span = 128, .activation_span = 128};
+  static constexpr uint32_t power(int digit) { return digit ? 3 * power(digit - 1) : 0x00010001; }
+
+  template <int Step>
+  static TG_INLINE Words trits(auto in) {
+    const Words packed = number<4>(in, PER_GROUP(g == 15 ? qh : qs + 4 * Step + (g < 10 ? 16 * (g % 2) : 32)));
+    return leading_trits(packed, constant(in, PER_GROUP(power(g == 15 ? Step : g < 10 ? g / 2 : g - 10))));
+  }
+  static TG_INLINE Groups unpack(auto in) {
+    return {{trits<0>(in), trits<1>(in), trits<2>(in), trits<3>(in)}, float16<d>(in)};
+  }
+};
+
+struct TQ2_0 : Format<256> {
+  static constexpr int qs = 0, d = qs + 64, block_bytes = d + 2;
+  static constexpr Coding coding{.largest = 3, .zero = 1, .scale_span = 128, .activation_span = 128};
+  static TG_INLINE Groups unpack(auto in) { return {two_bit_planes<qs>(in), float16<d>(in)}; }
+};
+
+}  // namespace tg::TG_ISA

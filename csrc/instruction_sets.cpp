@@ -1,0 +1,115 @@
+#include "instruction_sets.h"
+
+#include <cstdlib>
+#include <cstring>
+#include <stdexcept>
+#include <string>
+
+#if defined(TG_HAS_avx2) && defined(_MSC_VER)
+#include <intrin.h>
+#elif defined(TG_HAS_avx2)
+#include <cpuid.h>
+#elif defined(TG_HAS_neon) && defined(__APPLE__)
+#include <sys/sysctl.h>
+#elif defined(TG_HAS_neon)
+#include <sys/auxv.h>
+#endif
+
+namespace tg {
+
+// clang-format off
+namespace scalar { extern const InstructionSet instruction_set; }
+namespace avx2 { extern const InstructionSet instruction_set; }
+namespace avx512 { extern const InstructionSet instruction_set; }
+namespace neon { extern const InstructionSet instruction_set; }
+// clang-format on
+
+namespace {
+
+#if defined(TG_HAS_avx2)
+
+struct Cpuid {
+  unsigned eax, ebx, ecx, edx;
+};
+
+#if defined(_MSC_VER)
+Cpuid cpuid(int leaf) {
+  Cpuid result;
+  __cpuidex(reinterpret_cast<int*>(&result), leaf, 0);
+  return result;
+}
+uint64_t saved_registers() { return _xgetbv(0); }
+#else
+Cpuid cpuid(int leaf) {
+  Cpuid result;
+  __cpuid_count(leaf, 0, result.eax, result.ebx, result.ecx, result.edx);
+  return result;
+}
+uint64_t saved_registers() {
+  uint32_t low, high;
+  __asm__ volatile("xgetbv" : "=a"(low), "=d"(high) : "c"(0));
+  return low;
+}
+#endif
+
+bool has_all(uint64_t bits, uint64_t wanted) { return (bits & wanted) == wanted; }
+
+bool has_avx2() {
+  constexpr unsigned kFma = 1u << 12, kXgetbv = 1u << 27, kAvx = 1u << 28, kF16c = 1u << 29, kAvx2 = 1u << 5;
+  constexpr unsigned kYmmState = 0x06;
+  return cpuid(0).eax >= 7 && has_all(cpuid(1).ecx, kFma | kXgetbv | kAvx | kF16c) && has_all(cpuid(7).ebx, kAvx2) &&
+         has_all(saved_registers(), kYmmState);
+}
+
+bool has_avx512() {
+  constexpr unsigned kF = 1u << 16, kDq = 1u << 17, kBw = 1u << 30, kVl = 1u << 31, kVbmi = 1u << 1, kVnni = 1u << 11;
+  constexpr unsigned kZmmState = 0xe0;
+  return has_avx2() && has_all(cpuid(7).ebx, kF | kDq | kBw | kVl) && has_all(cpuid(7).ecx, kVbmi | kVnni) &&
+         has_all(saved_registers(), kZmmState);
+}
+
+#elif defined(TG_HAS_neon) && defined(__APPLE__)
+
+bool has_dot_product() {
+  int present = 0;
+  size_t size = sizeof present;
+  return sysctlbyname("hw.optional.arm.FEAT_DotProd", &present, &size, nullptr, 0) == 0 && present;
+}
+
+#elif defined(TG_HAS_neon)
+
+bool has_dot_product() { return getauxval(AT_HWCAP) & HWCAP_ASIMDDP; }
+
+#endif
+
+std::vector<const InstructionSet*> detect() {
+  std::vector<const InstructionSet*> sets{&scalar::instruction_set};
+#if defined(TG_HAS_avx2)
+  if (has_avx2()) sets.push_back(&avx2::instruction_set);
+  if (has_avx512()) sets.push_back(&avx512::instruction_set);
+#elif defined(TG_HAS_neon)
+  if (has_dot_product()) sets.push_back(&neon::instruction_set);
+#endif
+  return sets;
+}
+
+// Filled when the library loads: a lazy initialization would take a lock that a fork could inherit.
+const std::vector<const InstructionSet*> kUsable = detect();
+
+}  // namespace
+
+const std::vector<const InstructionSet*>& usable_instruction_sets() { return kUsable; }
+
+const InstructionSet& chosen_instruction_set() {
+  const char* forced = std::getenv("TORCH_GGUF_ISA");
+  if (!forced || !*forced) return *kUsable.back();
+  for (const InstructionSet* set : kUsable) {
+    if (std::strcmp(set->name, forced) == 0) return *set;
+  }
+  std::string usable;
+  for (const InstructionSet* set : kUsable) usable += (usable.empty() ? "" : ", ") + std::string(set->name);
+  throw std::runtime_error("TORCH_GGUF_ISA=" + std::string(forced) +
+                           " is not an instruction set that this processor can run; it can run " + usable);
+}
+
+}  // namespace tg

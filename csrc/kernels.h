@@ -1,0 +1,75 @@
+// What one instruction set offers for one format. Kernels neither allocate nor start threads; operations.cpp does.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+namespace tg {
+
+enum class Dtype { kFloat32, kBfloat16, kFloat16 };
+
+// Every format is read in strips of 256 columns, as 16 groups of 16.
+constexpr int kGroupSize = 16;
+constexpr int kGroups = 16;
+constexpr int kStripSize = kGroups * kGroupSize;
+constexpr int kSteps = kGroupSize / 4;  // a dot-product instruction takes four bytes of a group at a time
+constexpr int kCacheLine = 64;
+
+// A strip of weights or activations as one byte per value. Each 32-bit lane belongs to one group, so four dot-product
+// instructions leave each group's sum in its own lane, beside its scale.
+struct alignas(kCacheLine) Strip {
+  uint32_t codes[kSteps][kGroups];
+  float scales[kGroups];
+  // Weights: the float added to each value of the group. Activations: the sum of the group's codes, as a float if the
+  // format has offsets, and otherwise as an integer times minus the format's zero.
+  uint32_t offsets[kGroups];
+};
+
+// A codebook, shrunk so that lookups can stay in registers. An entry holds 2-bit or 4-bit indices into `levels`.
+struct alignas(kCacheLine) Codebook {
+  uint16_t entries[2048 + 1];  // a 32-bit gather reads one entry too many
+  int8_t levels[16];           // for grids, the second half is the negative of the first
+};
+
+// Consecutive packed rows. Memory is readable to the end of the last row's last strip, even if that strip is partial.
+struct Tile {
+  const uint8_t* blocks;
+  int rows;
+  int64_t row_bytes;
+  int64_t columns;
+  const Codebook* codebook;
+};
+
+constexpr int kTileRows = 64;  // the most rows in a tile, and the distance between tokens in a product's `out`
+constexpr int kFewTokens = 4;  // up to here, codes go from the unpacker to the dot products in registers
+
+struct Layout {
+  const char* name;
+  int block_size;
+  int block_bytes;
+  int codebook_entries;
+  int codes_per_entry;
+};
+
+struct Kernels {
+  Layout layout;
+  // Writes the tile's values to `out[rows][columns]`.
+  void (*dequantize)(const Tile& tile, Dtype dtype, void* out);
+  // Rounds one token to int8, in strips that lie `stride` apart.
+  void (*quantize)(const void* x, Dtype dtype, int64_t columns, Strip* out, int64_t stride);
+  // From `x[strips][tokens]` to `out[tokens][kTileRows]`.
+  void (*multiply)(const Tile& tile, const Strip* x, int tokens, float* out);
+  // From `x[tokens][columns]` to `out[tokens][kTileRows]`.
+  void (*multiply_exact)(const Tile& tile, const float* x, int tokens, float* out);
+};
+
+struct InstructionSet {
+  const char* name;
+  const Kernels* formats;  // in the same order in every instruction set
+  int format_count;
+  void (*to_floats)(const void* in, Dtype dtype, int64_t count, float* out);
+  // Rounds `in + bias` to `dtype`; `bias` may be null.
+  void (*from_floats)(const float* in, const float* bias, int64_t count, Dtype dtype, void* out);
+};
+
+}  // namespace tg

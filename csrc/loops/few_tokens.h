@@ -1,0 +1,54 @@
+// The int8 product for a few tokens: one pass over the weights, which never leave the registers.
+#pragma once
+
+#include "formats/reader.h"
+
+namespace tg::TG_ISA {
+
+constexpr int kPrefetchDistance = 2048;
+
+// Adds each group's product with one token's activations to that group's lane.
+template <Coding coding>
+TG_INLINE Floats add_products(const Groups& weights, const Strip& x, int first, Floats sum) {
+  const Words offsets = load_words(x.offsets + first);
+  Dot<coding.largest> dot{coding.zero ? offsets : Words(0)};
+  TG_UNROLL
+  for (int step = 0; step < kSteps; ++step) dot.add(weights.codes[step], load_words(x.codes[step] + first));
+  const Floats product = coding.has_offset
+                             ? multiply_add(to_floats(dot.result()), weights.scale, weights.offset * as_floats(offsets))
+                             : to_floats(dot.result()) * weights.scale;
+  return multiply_add(product, load_floats(x.scales + first), sum);
+}
+
+template <class F, int Tokens>
+TG_NOINLINE void multiply_few(const Tile& tile, const Strip* x, float* __restrict out) {
+  const Source<F> source(*tile.codebook);
+  for (int row = 0; row < tile.rows; ++row) {
+    Floats sums[Tokens] = {};
+    const uint8_t* strip = tile.blocks + row * tile.row_bytes;
+    const Strip* activations = x;
+    for (int64_t left = tile.columns / kGroupSize; left > 0;
+         left -= kGroups, strip += kStripBytes<F>, activations += Tokens) {
+      TG_UNROLL
+      for (int line = 0; line < kStripBytes<F>; line += kCacheLine) prefetch(ahead(strip, kPrefetchDistance + line));
+      for_each_part([&](auto first) {
+        constexpr bool kMayEndEarly = F::block_size < kStripSize;
+        if (kMayEndEarly && first >= left) return;
+        Groups weights = source.unpack(strip, first);
+        if (kMayEndEarly && first + kLanes > left) {
+          // The lanes past the end hold the next row, whose scales need not be finite.
+          const Words live = Words(0) - ((per_lane(first, PER_GROUP(g)) - static_cast<uint32_t>(left)) >> 31);
+          weights.scale = as_floats(as_words(weights.scale) & live);
+          weights.offset = as_floats(as_words(weights.offset) & live);
+        }
+        TG_UNROLL
+        for (int token = 0; token < Tokens; ++token)
+          sums[token] = add_products<F::coding>(weights, activations[token], first, sums[token]);
+      });
+    }
+    TG_UNROLL
+    for (int token = 0; token < Tokens; ++token) out[token * kTileRows + row] = sum_lanes(sums[token]);
+  }
+}
+
+}  // namespace tg::TG_ISA

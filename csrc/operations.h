@@ -1,0 +1,44 @@
+// Whole operations on packed matrices: they split the work into tiles, own the scratch memory and use the threads.
+// No result depends on the number of threads.
+#pragma once
+
+#include "format.h"
+#include "threads.h"
+
+namespace tg {
+
+struct Machine {
+  const InstructionSet& set;
+  Threads threads;
+};
+
+// `count` matrices of `rows` by `columns`, one after another, at any address. Nothing past their end is read.
+struct Weights {
+  const BlockFormat& format;
+  const uint8_t* blocks;
+  int64_t rows;
+  int64_t columns;
+  int64_t count = 1;
+};
+
+// The dense side of a product. `x` has `tokens` rows, and `out` has the same dtype.
+struct Operands {
+  const void* x;
+  void* out;
+  int64_t tokens;
+  Dtype dtype;
+  bool fast;  // whether `x` may be rounded to int8
+};
+
+void dequantize(const Machine& machine, const Weights& weights, Dtype dtype, void* out);
+
+// Decodes the rows `ids`. Throws std::out_of_range for an id that is no row.
+void gather(const Machine& machine, const Weights& weights, std::span<const int64_t> ids, Dtype dtype, void* out);
+
+// `out = x @ W.T + bias`, where `bias` is null or has the dtype of `x`.
+void linear(const Machine& machine, const Weights& weights, const Operands& operands, const void* bias);
+
+// `out[i] = W[ids[i]] @ x[i / (ids.size() / tokens)]`. Throws std::out_of_range for an id that is no matrix.
+void experts(const Machine& machine, const Weights& weights, const Operands& operands, std::span<const int64_t> ids);
+
+}  // namespace tg

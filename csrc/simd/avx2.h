@@ -1,0 +1,138 @@
+// The vector layer for AVX2 with FMA and F16C.
+#pragma once
+
+#include "simd/x86.h"
+
+namespace tg::avx2 {
+
+constexpr char kName[] = "avx2";
+constexpr int kLanes = 8;
+constexpr int kTileVectors = 2, kTileTokens = 3;
+constexpr int kFullRangeZero = 0;
+
+struct Words {
+  __m256i v;
+  Words() = default;
+  TG_INLINE Words(__m256i vector) : v(vector) {}
+  TG_INLINE Words(uint32_t each) : v(_mm256_set1_epi32(static_cast<int>(each))) {}
+};
+struct Floats {
+  __m256 v;
+  Floats() = default;
+  TG_INLINE Floats(__m256 vector) : v(vector) {}
+  TG_INLINE Floats(float each) : v(_mm256_set1_ps(each)) {}
+};
+using Quad = Array<Words, 4>;
+using Table = Words;
+
+TG_INLINE __m128i low(Words a) { return _mm256_castsi256_si128(a.v); }
+TG_INLINE __m128i high(Words a) { return _mm256_extracti128_si256(a.v, 1); }
+TG_INLINE __m128i to_halves(Words a) { return _mm_packus_epi32(low(a), high(a)); }
+
+TG_INLINE Words load_words(const void* from) { return load_256(from); }
+TG_INLINE Words load_halves(const void* from) { return _mm256_cvtepu16_epi32(load_128(from)); }
+TG_INLINE Words load_signed_bytes(const void* from) { return _mm256_cvtepi8_epi32(_mm_loadu_si64(from)); }
+TG_INLINE Words repeat_segment(const void* from) { return _mm256_broadcastsi128_si256(load_128(from)); }
+TG_INLINE void store(void* to, Words a) { store_256(to, a.v); }
+TG_INLINE void store_halves(void* to, Words a) { store_128(to, to_halves(a)); }
+TG_INLINE void store_bytes(void* to, Words a) {
+  const __m128i halves = _mm_packs_epi32(low(a), high(a));
+  _mm_storeu_si64(to, _mm_packs_epi16(halves, halves));
+}
+
+template <class Address>
+TG_INLINE Words load_segments(Address address) {
+  return _mm256_inserti128_si256(_mm256_castsi128_si256(load_128(address(0))), load_128(address(1)), 1);
+}
+template <class Address>
+TG_INLINE void store_segments(Words a, Address address) {
+  store_128(address(0), low(a));
+  store_128(address(1), high(a));
+}
+TG_INLINE Quad transpose(Quad q) {
+  const __m256i a = _mm256_unpacklo_epi32(q[0].v, q[1].v), b = _mm256_unpacklo_epi32(q[2].v, q[3].v);
+  const __m256i c = _mm256_unpackhi_epi32(q[0].v, q[1].v), d = _mm256_unpackhi_epi32(q[2].v, q[3].v);
+  return {_mm256_unpacklo_epi64(a, b), _mm256_unpackhi_epi64(a, b), _mm256_unpacklo_epi64(c, d),
+          _mm256_unpackhi_epi64(c, d)};
+}
+
+TG_INLINE Words operator&(Words a, Words b) { return _mm256_and_si256(a.v, b.v); }
+TG_INLINE Words operator|(Words a, Words b) { return _mm256_or_si256(a.v, b.v); }
+TG_INLINE Words operator^(Words a, Words b) { return _mm256_xor_si256(a.v, b.v); }
+TG_INLINE Words operator+(Words a, Words b) { return _mm256_add_epi32(a.v, b.v); }
+TG_INLINE Words operator-(Words a, Words b) { return _mm256_sub_epi32(a.v, b.v); }
+TG_INLINE Words operator<<(Words a, int bits) { return _mm256_slli_epi32(a.v, bits); }
+TG_INLINE Words operator>>(Words a, int bits) { return _mm256_srli_epi32(a.v, bits); }
+TG_INLINE Words operator>>(Words a, Words bits) { return _mm256_srlv_epi32(a.v, bits.v); }
+TG_INLINE Words max_signed(Words a, Words b) { return _mm256_max_epi32(a.v, b.v); }
+TG_INLINE uint32_t largest_lane(Words a) {
+  __m128i v = _mm_max_epu32(low(a), high(a));
+  v = _mm_max_epu32(v, _mm_srli_si128(v, 8));
+  return static_cast<uint32_t>(_mm_cvtsi128_si32(_mm_max_epu32(v, _mm_srli_si128(v, 4))));
+}
+TG_INLINE Words add_bytes(Words a, Words b) { return _mm256_add_epi8(a.v, b.v); }
+TG_INLINE Words multiply_halves(Words a, Words b) { return _mm256_mullo_epi16(a.v, b.v); }
+TG_INLINE Words move_field(Words a, Words from, int to) { return a >> from << to; }
+
+TG_INLINE Table load_table(const void* from, int added) { return add_bytes(repeat_segment(from), in_each_byte(added)); }
+TG_INLINE Words lookup(Table table, Words indices) { return _mm256_shuffle_epi8(table.v, indices.v); }
+
+template <int Count>
+TG_INLINE Words lookup_halves(const uint16_t* table, Words indices) {
+  const auto entries = [=](Words at) { return _mm256_i32gather_epi32(reinterpret_cast<const int*>(table), at.v, 2); };
+  return _mm256_blend_epi16(entries(indices & 0xffff), _mm256_slli_epi32(entries(indices >> 16), 16), 0xaa);
+}
+
+// There is no shift by bytes. A single bit is tested where it lies; wider fields are pulled apart in two halvings.
+template <int Width, int First, int To>
+TG_INLINE Words spread(Words a) {
+  if constexpr (Width == 1) {
+    static constexpr auto source = tabulate<uint8_t, 32>([](int i) { return i % 16 / 4 * 4 + First / 8; });
+    const Words bits = 0x08040201u << First % 8;
+    return Words(_mm256_cmpeq_epi8((lookup(a, load_words(&source)) & bits).v, bits.v)) & field_mask(1, To);
+  } else {
+    static constexpr auto source =
+        tabulate<uint8_t, 32>([](int i) { return i % 2 ? 0x80 : i % 16 / 4 * 4 + (First + i % 4 * Width) / 8; });
+    Words pairs = lookup(a, load_words(&source));
+    if constexpr (Width == 2) pairs = _mm256_blend_epi16(pairs.v, (pairs >> 4).v, 0xaa);
+    return (pairs << To | pairs << (To + 8 - Width) & 0xff00ff00) & field_mask(Width, To);
+  }
+}
+
+// `maddubs` saturates at 16 bits, so sums stay that narrow only for as many steps as the largest code allows.
+template <int Largest>
+struct Dot {
+  static constexpr int kNarrowSteps = Largest == kFullRange ? 1 : 32767 / (2 * 127 * Largest);
+  Words sum, narrow = 0;
+  int steps = 0;  // known at compile time once the caller's loop is unrolled
+
+  TG_INLINE void add(Words codes, Words x) {
+    const __m256i pairs = Largest == kFullRange
+                              ? _mm256_maddubs_epi16(_mm256_abs_epi8(codes.v), _mm256_sign_epi8(x.v, codes.v))
+                              : _mm256_maddubs_epi16(codes.v, x.v);
+    narrow = steps ? _mm256_add_epi16(narrow.v, pairs) : pairs;
+    if (++steps == kNarrowSteps) sum = result(), steps = 0;
+  }
+  TG_INLINE Words result() const { return steps ? sum + _mm256_madd_epi16(narrow.v, _mm256_set1_epi16(1)) : sum; }
+};
+
+TG_INLINE Floats as_floats(Words a) { return _mm256_castsi256_ps(a.v); }
+TG_INLINE Words as_words(Floats a) { return _mm256_castps_si256(a.v); }
+TG_INLINE Floats to_floats(Words a) { return _mm256_cvtepi32_ps(a.v); }
+TG_INLINE Words round_to_words(Floats a) { return _mm256_cvtps_epi32(a.v); }
+TG_INLINE Floats operator+(Floats a, Floats b) { return _mm256_add_ps(a.v, b.v); }
+TG_INLINE Floats operator*(Floats a, Floats b) { return _mm256_mul_ps(a.v, b.v); }
+TG_INLINE Floats operator/(Floats a, Floats b) { return _mm256_div_ps(a.v, b.v); }
+TG_INLINE Floats multiply_add(Floats a, Floats b, Floats c) { return _mm256_fmadd_ps(a.v, b.v, c.v); }
+TG_INLINE float sum_lanes(Floats a) {
+  __m128 v = _mm_add_ps(_mm256_castps256_ps128(a.v), _mm256_extractf128_ps(a.v, 1));
+  v = _mm_add_ps(v, _mm_movehl_ps(v, v));
+  return _mm_cvtss_f32(_mm_add_ss(v, _mm_movehdup_ps(v)));
+}
+TG_INLINE Floats from_float16(Words a) { return _mm256_cvtph_ps(to_halves(a)); }
+TG_INLINE Floats repeat_float16(const void* from) { return _mm256_cvtph_ps(_mm_set1_epi16(read<int16_t>(from))); }
+TG_INLINE Words to_float16(Floats a) { return _mm256_cvtepu16_epi32(_mm256_cvtps_ph(a.v, _MM_FROUND_TO_NEAREST_INT)); }
+
+}  // namespace tg::avx2
+
+#include "simd/narrow_gathers.h"

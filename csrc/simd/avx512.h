@@ -1,0 +1,184 @@
+// The vector layer for AVX-512 with VNNI and VBMI: Ice Lake, Zen 4 and later. One vector covers a whole strip.
+#pragma once
+
+#include "simd/x86.h"
+
+namespace tg::avx512 {
+
+constexpr char kName[] = "avx512";
+constexpr int kLanes = 16;
+constexpr int kTileVectors = 4, kTileTokens = 3;
+constexpr int kFullRangeZero = 128;
+
+struct Words {
+  __m512i v;
+  Words() = default;
+  TG_INLINE Words(__m512i vector) : v(vector) {}
+  TG_INLINE Words(uint32_t each) : v(_mm512_set1_epi32(static_cast<int>(each))) {}
+};
+struct Floats {
+  __m512 v;
+  Floats() = default;
+  TG_INLINE Floats(__m512 vector) : v(vector) {}
+  TG_INLINE Floats(float each) : v(_mm512_set1_ps(each)) {}
+};
+using Quad = Array<Words, 4>;
+using Table = Words;
+
+TG_INLINE Words load_words(const void* from) { return _mm512_loadu_si512(from); }
+TG_INLINE Words load_halves(const void* from) { return _mm512_cvtepu16_epi32(load_256(from)); }
+TG_INLINE Words load_signed_bytes(const void* from) { return _mm512_cvtepi8_epi32(load_128(from)); }
+TG_INLINE Words repeat_segment(const void* from) { return _mm512_broadcast_i32x4(load_128(from)); }
+TG_INLINE void store(void* to, Words a) { _mm512_storeu_si512(to, a.v); }
+TG_INLINE void store_halves(void* to, Words a) { store_256(to, _mm512_cvtepi32_epi16(a.v)); }
+TG_INLINE void store_bytes(void* to, Words a) { store_128(to, _mm512_cvtepi32_epi8(a.v)); }
+
+template <class Address>
+TG_INLINE Words load_segments(Address address) {
+  __m512i v = _mm512_castsi128_si512(load_128(address(0)));
+  v = _mm512_inserti32x4(v, load_128(address(1)), 1);
+  v = _mm512_inserti32x4(v, load_128(address(2)), 2);
+  return _mm512_inserti32x4(v, load_128(address(3)), 3);
+}
+template <class Address>
+TG_INLINE void store_segments(Words a, Address address) {
+  store_128(address(0), _mm512_castsi512_si128(a.v));
+  store_128(address(1), _mm512_extracti32x4_epi32(a.v, 1));
+  store_128(address(2), _mm512_extracti32x4_epi32(a.v, 2));
+  store_128(address(3), _mm512_extracti32x4_epi32(a.v, 3));
+}
+TG_INLINE Quad transpose(Quad q) {
+  const __m512i a = _mm512_unpacklo_epi32(q[0].v, q[1].v), b = _mm512_unpacklo_epi32(q[2].v, q[3].v);
+  const __m512i c = _mm512_unpackhi_epi32(q[0].v, q[1].v), d = _mm512_unpackhi_epi32(q[2].v, q[3].v);
+  return {_mm512_unpacklo_epi64(a, b), _mm512_unpackhi_epi64(a, b), _mm512_unpacklo_epi64(c, d),
+          _mm512_unpackhi_epi64(c, d)};
+}
+
+TG_INLINE Words operator&(Words a, Words b) { return _mm512_and_si512(a.v, b.v); }
+TG_INLINE Words operator|(Words a, Words b) { return _mm512_or_si512(a.v, b.v); }
+TG_INLINE Words operator^(Words a, Words b) { return _mm512_xor_si512(a.v, b.v); }
+TG_INLINE Words operator+(Words a, Words b) { return _mm512_add_epi32(a.v, b.v); }
+TG_INLINE Words operator-(Words a, Words b) { return _mm512_sub_epi32(a.v, b.v); }
+TG_INLINE Words operator<<(Words a, int bits) { return _mm512_slli_epi32(a.v, bits); }
+TG_INLINE Words operator>>(Words a, int bits) { return _mm512_srli_epi32(a.v, bits); }
+TG_INLINE Words operator>>(Words a, Words bits) { return _mm512_srlv_epi32(a.v, bits.v); }
+TG_INLINE Words max_signed(Words a, Words b) { return _mm512_max_epi32(a.v, b.v); }
+TG_INLINE uint32_t largest_lane(Words a) { return _mm512_reduce_max_epu32(a.v); }
+TG_INLINE Words add_bytes(Words a, Words b) { return _mm512_add_epi8(a.v, b.v); }
+TG_INLINE Words multiply_halves(Words a, Words b) { return _mm512_mullo_epi16(a.v, b.v); }
+TG_INLINE Words move_field(Words a, Words from, int to) { return _mm512_rorv_epi32(a.v, (from - to).v); }
+
+template <int Width, int First, int To>
+TG_INLINE Words spread(Words a) {
+  static constexpr auto starts = tabulate<uint8_t, 64>([](int i) { return i / 4 * 32 + First + i % 4 * Width - To; });
+  return Words(_mm512_multishift_epi64_epi8(load_words(&starts).v, a.v)) & field_mask(Width, To);
+}
+
+TG_INLINE Table load_table(const void* from, int added) { return add_bytes(repeat_segment(from), in_each_byte(added)); }
+TG_INLINE Words lookup(Table table, Words indices) { return _mm512_shuffle_epi8(table.v, indices.v); }
+
+// A tree of 64-entry permutes.
+template <int Count>
+TG_INLINE Words lookup_halves(const uint16_t* table, Words indices) {
+  if constexpr (Count == 64) {
+    return _mm512_permutex2var_epi16(load_words(table).v, indices.v, load_words(table + 32).v);
+  } else {
+    const __mmask32 upper = _mm512_test_epi16_mask(indices.v, _mm512_set1_epi16(Count / 2));
+    return _mm512_mask_blend_epi16(upper, lookup_halves<Count / 2>(table, indices).v,
+                                   lookup_halves<Count / 2>(table + Count / 2, indices).v);
+  }
+}
+
+template <int Largest>
+struct Dot {
+  Words sum;
+  TG_INLINE void add(Words codes, Words x) { sum = _mm512_dpbusd_epi32(sum.v, codes.v, x.v); }
+  TG_INLINE Words result() const { return sum; }
+};
+
+TG_INLINE Floats as_floats(Words a) { return _mm512_castsi512_ps(a.v); }
+TG_INLINE Words as_words(Floats a) { return _mm512_castps_si512(a.v); }
+TG_INLINE Floats to_floats(Words a) { return _mm512_cvtepi32_ps(a.v); }
+TG_INLINE Words round_to_words(Floats a) { return _mm512_cvtps_epi32(a.v); }
+TG_INLINE Floats operator+(Floats a, Floats b) { return _mm512_add_ps(a.v, b.v); }
+TG_INLINE Floats operator*(Floats a, Floats b) { return _mm512_mul_ps(a.v, b.v); }
+TG_INLINE Floats operator/(Floats a, Floats b) { return _mm512_div_ps(a.v, b.v); }
+TG_INLINE Floats multiply_add(Floats a, Floats b, Floats c) { return _mm512_fmadd_ps(a.v, b.v, c.v); }
+TG_INLINE float sum_lanes(Floats a) { return _mm512_reduce_add_ps(a.v); }
+TG_INLINE Floats from_float16(Words a) { return _mm512_cvtph_ps(_mm512_cvtepi32_epi16(a.v)); }
+TG_INLINE Floats repeat_float16(const void* from) { return _mm512_cvtph_ps(_mm256_set1_epi16(read<int16_t>(from))); }
+TG_INLINE Words to_float16(Floats a) { return _mm512_cvtepu16_epi32(_mm512_cvtps_ph(a.v, _MM_FROUND_TO_NEAREST_INT)); }
+
+}  // namespace tg::avx512
+
+#include "simd/segments.h"
+
+namespace tg::avx512 {
+
+// Windows at multiples of 64 serve several fields with one load, so they are chosen when they are as few.
+template <class Source>
+constexpr Windows<64> cover_strip(Source source, int count, int extent) {
+  const auto tight = cover<64>(source, count, extent), shared = cover<64>(source, count, extent, 64);
+  return shared.count == tight.count ? shared : tight;
+}
+
+// A gather by full-width permutes: one over the first two windows, and a masked one for each further window.
+struct Permutes {
+  Windows<64> windows;
+  uint8_t indices[64] = {};
+  uint64_t masks[16] = {};
+
+  template <class Source>
+  constexpr Permutes(Windows<64> chosen, Source source) : windows(chosen) {
+    for (int i = 0; i < 64; ++i) {
+      const int window = windows.holding(source(i));
+      if (window < 0) continue;
+      indices[i] = static_cast<uint8_t>(source(i) - windows.starts[window] + (window == 1 ? 64 : 0));
+      masks[window] |= uint64_t{1} << i;
+    }
+  }
+};
+
+template <int Extent, Permutes plan>
+TG_INLINE Words permute(const uint8_t* from) {
+  const auto window = [=](int i) {
+    if constexpr (Extent < 64)
+      return _mm512_maskz_loadu_epi8((uint64_t{1} << Extent) - 1, from);
+    else
+      return load_words(from + plan.windows.starts[i]).v;
+  };
+  constexpr uint64_t wanted = [] {
+    uint64_t all = 0;
+    for (const uint64_t mask : plan.masks) all |= mask;
+    return all;
+  }();
+  const __m512i indices = load_words(plan.indices).v;
+  __m512i v = plan.windows.count == 1 ? _mm512_maskz_permutexvar_epi8(wanted, indices, window(0))
+                                      : _mm512_maskz_permutex2var_epi8(wanted, window(0), indices, window(1));
+  TG_UNROLL
+  for (int i = 2; i < plan.windows.count; ++i) v = _mm512_mask_permutexvar_epi8(v, plan.masks[i], indices, window(i));
+  return v;
+}
+
+template <int Extent, class Source>
+TG_INLINE Words gather(const uint8_t* from, Constant<0> first, Source source) {
+  constexpr auto byte = [](int i) { return Source{}(i / 4, i % 4); };
+  if constexpr (cover<16>(byte, 64, Extent).count == 1)
+    return gather_by_shuffles<Extent>(from, first, source);
+  else
+    return permute<Extent, Permutes(cover_strip(byte, 64, Extent), byte)>(from);
+}
+
+template <int Extent, class Start>
+TG_INLINE Quad gather_quad(const uint8_t* from, Constant<0> first, Start start) {
+  constexpr auto windows = cover_strip([](int i) { return Start{}(i / 16) + i % 16; }, kStripSize, Extent);
+  if constexpr (windows.count > 3) {
+    return gather_by_transposing(from, first, start);
+  } else {
+    constexpr auto step = [](int s) { return [s](int i) { return Start{}(i / 4) + 4 * s + i % 4; }; };
+    return {permute<Extent, Permutes(windows, step(0))>(from), permute<Extent, Permutes(windows, step(1))>(from),
+            permute<Extent, Permutes(windows, step(2))>(from), permute<Extent, Permutes(windows, step(3))>(from)};
+  }
+}
+
+}  // namespace tg::avx512
