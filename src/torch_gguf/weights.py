@@ -55,4 +55,6 @@ def _pending(name: str, tensor: torch.Tensor) -> PendingTensor:
     format = tensor.format if isinstance(tensor, GGUFTensor) else _PLAIN_TYPE_OF.get(tensor.dtype)
     if format is None:
         raise TypeError(f"GGUF has no type for {name!r}, which is {tensor.dtype}")
+    if isinstance(tensor, GGUFTensor) and tensor._encoding.transposed:
+        raise ValueError(f"{name!r} is a transposed view, but a file's blocks run along rows; save the original")
     return PendingTensor(format, tuple(tensor.shape), functools.partial(stored, tensor))

@@ -1,6 +1,7 @@
 """`compile`: makes `generate` decode through a compiled step over a static cache."""
 
 import warnings
+from collections import deque
 from typing import Any, TypeVar
 
 from torch import nn
@@ -9,8 +10,8 @@ from transformers.cache_utils import DynamicLayer
 from transformers.utils import output_capturing
 
 from torch_gguf.hf.architectures import architecture_of_model
-from torch_gguf.hf.compiled.cuda_graphs import GraphedStep
 from torch_gguf.hf.compiled.generation import Generation, find_cache
+from torch_gguf.hf.compiled.step import DEVICE_TYPES, Step
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -36,10 +37,10 @@ def compile(model: Model) -> Model:
 class _Decoder:
     def __init__(self, model: PreTrainedModel) -> None:
         self.model = model
-        self.idle: list[GraphedStep] = []
+        self.idle: deque[Step] = deque(maxlen=1)
 
     def __getstate__(self) -> dict[str, Any]:
-        return {"model": self.model, "idle": []}
+        return {"model": self.model, "idle": deque(maxlen=1)}
 
     def applies(self, arguments: dict[str, Any], settings: GenerationConfig) -> bool:
         if settings.disable_compile:
@@ -55,6 +56,8 @@ class _Decoder:
 def _lasting_obstacle(model: Any) -> str | None:
     if len(set(getattr(model, "hf_device_map", {}).values())) > 1:
         return "it is spread over several devices"
+    if model.device.type not in DEVICE_TYPES:
+        return f"it is on {model.device.type}, and only {' and '.join(DEVICE_TYPES)} are supported"
     if getattr(model.config, "sliding_window", None):
         return "it has sliding-window attention"
     if model.config.rope_parameters["rope_type"] in ("dynamic", "longrope"):

@@ -5,8 +5,9 @@ from then on the cache holds views of them. So `generate` builds no masks, the l
 the cache remains an ordinary one for whoever reads it.
 """
 
-import contextlib
 import operator
+import weakref
+from collections import deque
 from collections.abc import Sequence
 from typing import Any
 
@@ -14,7 +15,6 @@ import torch
 from torch import Tensor
 from transformers.modeling_outputs import CausalLMOutputWithPast
 
-from torch_gguf.hf.compiled.cuda_graphs import GraphedStep
 from torch_gguf.hf.compiled.program import build_program
 from torch_gguf.hf.compiled.step import Step
 
@@ -24,12 +24,13 @@ _HANDLED = {"input_ids", "attention_mask", "position_ids", "use_cache", "logits_
 
 
 class Generation:
-    """Stands in for the model's forward. `idle` passes a step's CUDA graphs on from one generation to the next."""
+    """Stands in for the model's forward. `idle` passes a step, with its recordings, on to a later generation."""
 
-    def __init__(self, model: Any, idle: list[GraphedStep]) -> None:
+    step: Step
+    borrowed: Tensor  # the step's keys and values
+
+    def __init__(self, model: Any, idle: deque[Step]) -> None:
         self.model, self.idle = model, idle
-        self.step: Step | None = None
-        self.cache: Any = None
         self.views: Sequence[Tensor] = ()
 
     def __call__(self, **inputs: Any) -> Any:
@@ -37,33 +38,31 @@ class Generation:
         if not (_is_one_plain_token(inputs) and cache and (length := cache.get_seq_length())):
             return self.model(**inputs)
         states = [state for layer in cache.layers for state in (layer.keys, layer.values)]
-        if not (self.step and length < self.step.capacity and all(map(operator.is_, states, self.views))):
-            self.step, self.cache = self._take_step(states[0]), cache
+        if not (self.views and length < self.step.capacity and all(map(operator.is_, states, self.views))):
+            self._borrow_step(states[0])
             self.step.load(states, inputs.get("attention_mask"))
 
         ids, positions = inputs["input_ids"], inputs.get("position_ids")
-        logits = self.step(ids, torch.full_like(ids, length) if positions is None else positions, length + 1)
-        self.views = self.step.states[..., : length + 1, :].unbind()
+        logits = self.step(ids, torch.full_like(ids, length) if positions is None else positions, length)
+        self.views = self.borrowed[..., : length + 1, :].unbind()
         for layer, keys, values in zip(cache.layers, self.views[0::2], self.views[1::2], strict=True):
             layer.keys, layer.values = keys, values
         return CausalLMOutputWithPast(logits=logits)
 
-    def __del__(self) -> None:
-        """`generate` drops this object as it returns, which is the only sign that the buffers are free."""
-        if isinstance(self.step, GraphedStep):
-            for layer in self.cache.layers:  # the caller may keep the cache
-                layer.keys, layer.values = layer.keys.clone(), layer.values.clone()
-            self.idle[:] = [self.step]
-
-    def _take_step(self, keys: Tensor) -> Step:
+    def _borrow_step(self, keys: Tensor) -> None:
         program = build_program(self.model, keys)
         capacity = max(_SMALLEST_CAPACITY, 1 << keys.shape[2].bit_length())
-        if not keys.is_cuda:
-            return Step(program, keys, capacity)
-        with contextlib.suppress(IndexError):  # popping is what keeps two threads from sharing a step
-            if (step := self.idle.pop()).program.identity == program.identity and step.capacity >= capacity:
-                return step
-        return GraphedStep(program, keys, capacity)
+        try:
+            step = self.idle.pop()
+        except IndexError:
+            step = None
+        if not (step and step.capacity >= capacity and step.program.identity == program.identity):
+            with torch.inference_mode(False):  # a later generation may run outside it
+                step = Step(program, keys, capacity)
+        # The caller may keep the cache after `generate` returns. A second storage over the same memory dies with the
+        # last view of it, and only then is the step free.
+        self.step, self.borrowed = step, torch.from_dlpack(step.states)
+        weakref.finalize(self.borrowed.untyped_storage(), self.idle.append, step).atexit = False
 
 
 def find_cache(arguments: dict[str, Any]) -> Any:

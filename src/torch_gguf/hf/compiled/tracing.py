@@ -11,19 +11,19 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch._inductor.compile_fx import compile_fx
+from torch._inductor.compile_fx import compile_fx, compile_fx_inner
 from torch._subclasses import FakeTensorMode
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv, StatelessSymbolicContext
 
+from torch_gguf.hf.compiled.cpu_tape import make_recordable
 from torch_gguf.tensor import GGUFTensor
 from torch_gguf.weights import stored
 
 Function = Callable[..., Sequence[Tensor]]
 
 _INDUCTOR_OPTIONS = {
-    "size_asserts": False,
-    "alignment_asserts": False,
+    "cpp_wrapper": False,  # a tape could not see into it
     "pattern_matcher": False,  # setting it up takes seconds, and no pattern applies
     "cpp.min_chunk_size": 8192,  # waking the other threads costs more than a shorter loop
 }
@@ -67,12 +67,21 @@ def compile_module(
     fakes += [_fake(mode, tensor, varying.get(index)) for index, tensor in enumerate(inputs)]
     with torch.no_grad(), mode:
         graph = make_fx(call, tracing_mode="real")(*fakes)
-    with torch.no_grad(), torch._guards.tracing(torch._guards.TracingContext(mode)):
-        return compile_fx(graph, fakes, config_patches=_INDUCTOR_OPTIONS)  # type: ignore[return-value]
+    # A hit in AOTAutograd's cache would skip `_generate_code`. Inductor's own cache still spares the work.
+    uncached = torch._functorch.config.patch(enable_autograd_cache=False)
+    with torch.no_grad(), uncached, torch._guards.tracing(torch._guards.TracingContext(mode)):
+        return compile_fx(graph, fakes, _generate_code, _INDUCTOR_OPTIONS)  # type: ignore[return-value]
 
 
 def bind(function: Function, module: nn.Module) -> functools.partial:
     return functools.partial(function, *(stored(weight).detach() for weight in weights_of(module)))
+
+
+def _generate_code(*args: Any, **kwargs: Any) -> Any:
+    compiled: Any = compile_fx_inner(*args, **kwargs)
+    if "cuda" not in compiled.device_types:
+        make_recordable(compiled.current_callable.__globals__)
+    return compiled
 
 
 def _is_setting(value: Any) -> bool:
