@@ -1,6 +1,7 @@
 """Operations with no packed form: reads see dequantized values, and writes raise."""
 
 import warnings
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
@@ -21,6 +22,13 @@ def warn_once(operation: str) -> None:
     if operation not in _warned:
         _warned.add(operation)
         warnings.warn(f"{operation} has no packed form, so it dequantizes the whole GGUFTensor", stacklevel=2)
+
+
+def mode_of_result(func: Any, args: Any) -> AbstractContextManager[None]:
+    """A view of an ordinary tensor must be an ordinary tensor, even when it is taken in inference mode."""
+    if func.is_view and torch.is_inference_mode_enabled() and not args[0].is_inference():
+        return torch.inference_mode(False)
+    return nullcontext()
 
 
 def run(func: Any, args: Any, kwargs: dict[str, Any], packed: type[Tensor] | None = None) -> Any:
@@ -67,7 +75,8 @@ class DequantizedView(Tensor):
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         if any(kind is not cls and hasattr(kind, "from_blocks") for kind in types):
             return NotImplemented  # Let the packed argument's handlers go first.
-        return run(func, args, kwargs or {})
+        with mode_of_result(func, args):
+            return run(func, args, kwargs or {})
 
     def dequantize(self) -> Tensor:
         return self.dense.clone()

@@ -103,8 +103,9 @@ class GGUFTensor(Tensor):
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         kwargs = kwargs or {}
-        result = _handlers[func](func, *args, **kwargs) if func in _handlers else NotImplemented
-        return fallback.run(func, args, kwargs, GGUFTensor) if result is NotImplemented else result
+        with fallback.mode_of_result(func, args):
+            result = _handlers[func](func, *args, **kwargs) if func in _handlers else NotImplemented
+            return fallback.run(func, args, kwargs, GGUFTensor) if result is NotImplemented else result
 
     def __tensor_flatten__(self) -> tuple[list[str], Encoding]:
         return ["blocks"], self._encoding

@@ -1,0 +1,59 @@
+"""Dequantizes all rows of a matrix, or chosen ones."""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from torch_gguf.backends.triton.instructions import narrow
+from torch_gguf.backends.triton.launch import launch
+from torch_gguf.backends.triton.layout import UNIT, decode_tile, layout_of, table_on
+from torch_gguf.formats import Format
+
+
+@triton.jit(do_not_specialize=["stored_rows", "rows"])
+def decode_kernel(
+    blocks: tl.tensor,
+    table: tl.tensor,
+    ids: tl.tensor,
+    out: tl.tensor,
+    stored_rows: tl.tensor,
+    rows: tl.tensor,
+    columns: tl.tensor,
+    row_stride: tl.tensor,
+    LAYOUT: tl.constexpr,
+    ROWS: tl.constexpr,
+    UNITS: tl.constexpr,
+) -> None:
+    tiles_per_row = tl.cdiv(columns, 32 * UNITS)
+    row = (tl.program_id(0) // tiles_per_row).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
+    first_unit = tl.program_id(0) % tiles_per_row * UNITS
+    source = tl.minimum(row, rows - 1)
+    if ids is not None:
+        source = tl.load(ids + source)
+        known = (source >= 0) & (source < stored_rows)
+        tl.device_assert(known, "index out of range for a packed weight")
+        source = tl.where(known, source, 0)
+    unit = tl.minimum(first_unit + tl.arange(0, UNITS)[None, :], columns // 32 - 1)
+    values = decode_tile(blocks + source * row_stride, unit, table, LAYOUT)
+    column = first_unit.to(tl.int64) * 32 + tl.arange(0, 32 * UNITS)[None, :]
+    tl.store(out + row * columns + column, narrow(values, out.dtype.element_ty), (row < rows) & (column < columns))
+
+
+def rows(
+    blocks: Tensor, ids: Tensor | None, format: Format, dtype: torch.dtype, tile: tuple[int, int, int] = (4, 32, 4)
+) -> Tensor:
+    """The rows of `blocks` may be strided, so a range of columns needs no copy."""
+    rows, columns = len(blocks if ids is None else ids), format.columns(blocks.shape[1])
+    out = blocks.new_empty((rows, columns), dtype=dtype)
+    ROWS, UNITS, warps = tile
+    launch(
+        decode_kernel,
+        (triton.cdiv(rows, ROWS) * triton.cdiv(columns, UNIT * UNITS),),
+        blocks.device,
+        *(blocks, table_on(blocks.device, format), ids, out, len(blocks), rows, columns, blocks.stride(0)),
+        *(layout_of(blocks, format), ROWS, UNITS),
+        num_warps=warps,
+        debug=ids is not None,
+    )
+    return out

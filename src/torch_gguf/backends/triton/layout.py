@@ -1,0 +1,98 @@
+"""What a kernel is told about a packed weight, and how it gets from there to floats."""
+
+import functools
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from torch_gguf.backends.triton import unpack
+from torch_gguf.backends.triton.fields import Unit
+from torch_gguf.backends.triton.instructions import pick_bytes
+from torch_gguf.formats import Format, codebook
+
+UNIT = 32
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Layout:
+    """The compile-time constant that specializes a kernel for a format."""
+
+    format: Format
+    unpack: Any
+    block_bytes: int
+    units_per_block: int
+    aligned_rows: bool  # Every row starts on a multiple of 4 bytes.
+
+    def __repr__(self) -> str:
+        return self.format.name + ("" if self.aligned_rows else "_skewed")
+
+    @property
+    def cache_key(self) -> str:
+        """Triton's disk cache cannot see that a kernel calls `unpack`, so name its source here."""
+        return f"{self} {self.format.fields} {self.unpack.cache_key}"
+
+
+@functools.cache
+def _layout(format: Format, aligned_rows: bool) -> Layout:
+    return Layout(format, getattr(unpack, format.name.lower()), format.block_bytes, format.block_size // UNIT, aligned_rows)
+
+
+def layout_of(blocks: Tensor, format: Format) -> Layout:
+    return _layout(format, (blocks.data_ptr() | blocks.stride(-2)) % 4 == 0)
+
+
+def aligned(blocks: Tensor, format: Format) -> Tensor:
+    """Loads rely on blocks being as aligned as their size allows, which only a view into a byte buffer breaks."""
+    return blocks.clone() if blocks.data_ptr() % math.gcd(format.block_bytes, 16) else blocks
+
+
+@functools.cache
+def table_on(device: torch.device, format: Format) -> Tensor | None:
+    """The codebook, as words."""
+    table = codebook(format)
+    if table is None:
+        return None
+    if format.name.startswith("IQ1"):
+        table = (table[:, :4] + 1) << 3 | table[:, 4:] + 1  # Halved, random lookups touch fewer cache lines.
+    return torch.tensor(table.reshape(-1).view(np.int32), device=device)
+
+
+@triton.jit
+def unpack_units(row: tl.tensor, unit: tl.tensor, table: tl.tensor, LAYOUT: tl.constexpr) -> unpack.Unpacked:
+    """Unpacks the units `[1, units]` of the rows that start at the pointers `[rows, 1]`."""
+    block = unit // LAYOUT.units_per_block * LAYOUT.block_bytes
+    if not LAYOUT.aligned_rows:
+        skew = row.to(tl.int64).to(tl.int32) & 3
+        row, block = row - skew, block + skew
+    return LAYOUT.unpack(Unit(row, block, unit % LAYOUT.units_per_block, table, LAYOUT))
+
+
+@triton.jit
+def code_as_float(w: unpack.Unpacked, i: tl.constexpr) -> tl.tensor:
+    """`code - zero` of weight `i`. As the low byte of 2 ** 23, a code skips the slow conversion unit."""
+    biased = pick_bytes(w.codes[i // 4] ^ -0x7F7F7F80, 0x4B000000, 0x7440 + i % 4)
+    return biased.to(tl.float32, bitcast=True) - (w.zero + (2.0**23 + 128))
+
+
+@triton.jit
+def decode_tile(row: tl.tensor, unit: tl.tensor, table: tl.tensor, LAYOUT: tl.constexpr) -> tl.tensor:
+    """The float32 weights `[rows, 32 * units]`."""
+    w = unpack_units(row, unit, table, LAYOUT)
+    parts = []
+    for i in tl.static_range(32):
+        value = w.scales[i * len(w.scales) // 32] * code_as_float(w, i)
+        if len(w.offsets) > 0:
+            value -= w.offsets[i * len(w.offsets) // 32]
+        parts += [value]
+    for _ in tl.static_range(5):
+        joined = []
+        for i in tl.static_range(len(parts) // 2):
+            joined += [tl.join(parts[i], parts[i + len(parts) // 2])]
+        parts = joined
+    return parts[0].reshape(row.shape[0], 32 * unit.shape[1])

@@ -1,0 +1,352 @@
+"""One unpack function per block format, from a unit's bytes to its codes and scales.
+
+Codes stay four to a 32-bit word, so that one instruction works on four weights.
+"""
+
+from typing import NamedTuple
+
+import triton
+import triton.language as tl
+
+from torch_gguf.backends.triton.fields import Unit, as_half, byte, half, load, short, words
+from torch_gguf.backends.triton.instructions import parity, pick_bytes
+
+EACH_BYTE = tl.constexpr(0x01010101)
+
+
+class Unpacked(NamedTuple):
+    """32 weights, each `scale * (code - zero) - offset`."""
+
+    codes: tl.tuple  # eight words of four int8
+    zero: tl.tensor
+    scales: tl.tuple  # one float32 for the unit, or one for each half
+    offsets: tl.tuple  # as many, or none
+
+
+@triton.jit
+def plane(packed: tl.tuple, shift: tl.tensor, MASK: tl.constexpr) -> tl.tuple:
+    """The bits `MASK` of every byte, after a shift."""
+    return [word >> shift & MASK * EACH_BYTE for word in packed]
+
+
+@triton.jit
+def nibbles(packed: tl.tuple) -> tl.tuple:
+    return plane(packed, 0, 15) + plane(packed, 4, 15)
+
+
+@triton.jit
+def spread(bits: tl.tensor, i: tl.constexpr, PLACE: tl.constexpr) -> tl.tensor:
+    """The four bits of nibble `i`, one to a byte, at bit `PLACE`."""
+    return (bits >> 4 * i & 15) * (0x00204081 << PLACE) & EACH_BYTE << PLACE
+
+
+@triton.jit
+def topped(low: tl.tuple, high: tl.tuple, PLACE: tl.constexpr) -> tl.tuple:
+    return [low[i] | high[i] << PLACE for i in (0, 1, 2, 3, 4, 5, 6, 7)]
+
+
+@triton.jit
+def q1_0(u: Unit) -> Unpacked:
+    (bits,) = words(u, "qs", 1, u.index)
+    return Unpacked([spread(bits, i, 1) for i in (0, 1, 2, 3, 4, 5, 6, 7)], 1, (half(u, "d"),), ())
+
+
+@triton.jit
+def q2_0(u: Unit) -> Unpacked:
+    qs = words(u, "qs", 2, u.index)
+    codes = []
+    for i in tl.static_range(8):
+        pairs = pick_bytes(qs[i // 4], 0, 0x4440 + i % 4) * 0x1001
+        codes += [(pairs | pairs << 6) & 3 * EACH_BYTE]
+    return Unpacked(codes, 1, (half(u, "d"),), ())
+
+
+@triton.jit
+def q4_0(u: Unit) -> Unpacked:
+    return Unpacked(nibbles(words(u, "qs", 4)), 8, (half(u, "d"),), ())
+
+
+@triton.jit
+def q4_1(u: Unit) -> Unpacked:
+    (dm,) = words(u, "d", 1)
+    return Unpacked(nibbles(words(u, "qs", 4)), 0, (as_half(dm),), (as_half(dm >> 16) * -1.0,))
+
+
+@triton.jit
+def five_bits(u: Unit) -> tl.tuple:
+    packed = words(u, "qh", 5)
+    low = nibbles(packed[1:])
+    return [low[i] | spread(packed[0], i, 4) for i in (0, 1, 2, 3, 4, 5, 6, 7)]
+
+
+@triton.jit
+def q5_0(u: Unit) -> Unpacked:
+    return Unpacked(five_bits(u), 16, (half(u, "d"),), ())
+
+
+@triton.jit
+def q5_1(u: Unit) -> Unpacked:
+    (dm,) = words(u, "d", 1)
+    return Unpacked(five_bits(u), 0, (as_half(dm),), (as_half(dm >> 16) * -1.0,))
+
+
+@triton.jit
+def q8_0(u: Unit) -> Unpacked:
+    return Unpacked(words(u, "qs", 8), 0, (half(u, "d"),), ())
+
+
+@triton.jit
+def two_bits(u: Unit, FIELD: tl.constexpr) -> tl.tuple:
+    """32 bytes hold four units, as four planes."""
+    return plane(words(u, FIELD, 8, u.index // 4), u.index % 4 * 2, 3)
+
+
+@triton.jit
+def q2_k(u: Unit) -> Unpacked:
+    (dm,) = words(u, "d", 1)
+    d, dmin, s = as_half(dm), as_half(dm >> 16), short(u, "scales", u.index)
+    return Unpacked(two_bits(u, "qs"), 0, (d * (s & 15), d * (s >> 8 & 15)), (dmin * (s >> 4 & 15), dmin * (s >> 12)))
+
+
+@triton.jit
+def q3_k(u: Unit) -> Unpacked:
+    codes = topped(two_bits(u, "qs"), plane(words(u, "hmask", 8), u.index, 1), 2)
+    low = short(u, "scales", u.index % 4) >> u.index // 4 * 4 & 0x0F0F
+    high = short(u, "scales", 4 + u.index % 2) >> u.index // 2 * 2 & 0x0303
+    d, s = half(u, "d"), low | high << 4
+    return Unpacked(codes, 4, (d * ((s & 255) - 32), d * ((s >> 8) - 32)), ())
+
+
+@triton.jit
+def with_six_bit_scales(u: Unit, codes: tl.tuple) -> Unpacked:
+    """Four scales and four minima fill six bits of a byte each; the spare bits top up the other four's nibbles."""
+    dm, scales, minima, rest = words(u, "d", 4)
+    pair = pick_bytes(scales, minima, 0x40 + u.index % 4 * 0x11)
+    later = pick_bytes(rest, rest >> 4, 0x40 + u.index % 4 * 0x11) & 0x0F0F | pair >> 2 & 0x3030
+    pair = tl.where(u.index < 4, pair, later)
+    return Unpacked(codes, 0, (as_half(dm) * (pair & 63),), (as_half(dm >> 16) * (pair >> 8 & 63),))
+
+
+@triton.jit
+def four_bits(u: Unit) -> tl.tuple:
+    """32 bytes hold two units, as two planes."""
+    return plane(words(u, "qs", 8, u.index // 2), u.index % 2 * 4, 15)
+
+
+@triton.jit
+def q4_k(u: Unit) -> Unpacked:
+    return with_six_bit_scales(u, four_bits(u))
+
+
+@triton.jit
+def q5_k(u: Unit) -> Unpacked:
+    return with_six_bit_scales(u, topped(four_bits(u), plane(words(u, "qh", 8), u.index, 1), 4))
+
+
+@triton.jit
+def q6_k(u: Unit) -> Unpacked:
+    low = plane(words(u, "ql", 8, u.index // 4 * 2 + u.index % 2), u.index // 2 % 2 * 4, 15)
+    d, s = half(u, "d"), short(u, "scales", u.index)
+    return Unpacked(topped(low, two_bits(u, "qh"), 4), 32, (d * s.to(tl.int8), d * (s >> 8).to(tl.int8)), ())
+
+
+@triton.jit
+def q8_k(u: Unit) -> Unpacked:
+    (d,) = words(u, "d", 1)
+    return Unpacked(words(u, "qs", 8, u.index), 0, (d.to(tl.float32, bitcast=True),), ())
+
+
+@triton.jit
+def entry_of_four(u: Unit, index: tl.tensor) -> tl.tensor:
+    return load(u.table + index, 4)[0]
+
+
+@triton.jit
+def entry_of_eight(u: Unit, index: tl.tensor) -> tl.tuple:
+    return load(u.table.to(tl.pointer_type(tl.int64)) + index, 8)
+
+
+@triton.jit
+def nudged(u: Unit, index: tl.tensor, downward: tl.tensor) -> tl.tuple:
+    """IQ1's `grid ± 1/8`, in eighths above -9/8. An entry holds two words of `grid + 1`, at bits 3 and 0."""
+    entry, nudge = entry_of_four(u, index), tl.where(downward != 0, 0, 2 * EACH_BYTE)
+    return entry & 24 * EACH_BYTE | nudge, entry << 3 & 24 * EACH_BYTE | nudge
+
+
+@triton.jit
+def iq1_s(u: Unit) -> Unpacked:
+    (qs,) = words(u, "qs", 1, u.index)
+    qh = short(u, "qh", u.index)
+    codes = []
+    for i in tl.static_range(4):
+        codes += nudged(u, pick_bytes(qs, qh >> 3 * i & 7, 0x5540 + i), qh & 0x8000)
+    return Unpacked(codes, 9, (half(u, "d") * (qh >> 11 & 14 | 1) * 0.125,), ())
+
+
+@triton.jit
+def iq1_m(u: Unit) -> Unpacked:
+    (qs,) = words(u, "qs", 1, u.index)
+    qh = short(u, "qh", u.index)
+    codes = []
+    for i in tl.static_range(4):
+        codes += nudged(u, pick_bytes(qs, qh >> 4 * i & 7, 0x5540 + i), qh & 8 << 4 * i)
+    low, high = words(u, "scales", 2)
+    tops = pick_bytes(low, high, 0x7531) >> 4 & 15 * EACH_BYTE  # d is scattered over the top nibbles of four shorts
+    d = as_half(pick_bytes(tops | tops >> 4, 0, 0x20)) * 0.125
+    s = tl.where(u.index < 4, low, high) >> u.index // 2 % 2 * 16 + u.index % 2 * 6
+    return Unpacked(codes, 9, (d * (s << 1 & 14 | 1), d * (s >> 2 & 14 | 1)), ())
+
+
+@triton.jit
+def with_signs(magnitudes: tl.tuple, signs: tl.tensor) -> tl.tuple:
+    """Negates those of eight bytes whose bit is set. No magnitude is zero, so adding one never carries."""
+    low, high = spread(signs, 0, 0), spread(signs, 1, 0)
+    return (magnitudes[0] ^ low * 255) + low, (magnitudes[1] ^ high * 255) + high
+
+
+@triton.jit
+def with_parity(signs: tl.tensor) -> tl.tensor:
+    """Seven signs are stored, and the eighth makes the number of negatives even."""
+    return (signs & 127) + (parity(signs & 127) << 7)
+
+
+@triton.jit
+def odd_scale(d: tl.tensor, nibble: tl.tensor) -> tl.tensor:
+    return d * (nibble << 1 & 30 | 1)
+
+
+@triton.jit
+def iq2_xxs(u: Unit) -> Unpacked:
+    qs, rest = words(u, "qs", 2, u.index)
+    codes = []
+    for i in tl.static_range(4):
+        codes += with_signs(entry_of_eight(u, qs >> 8 * i & 255), with_parity(rest >> 7 * i))
+    return Unpacked(codes, 0, (odd_scale(half(u, "d") * 0.125, rest >> 28),), ())
+
+
+@triton.jit
+def iq2_xs(u: Unit) -> Unpacked:
+    qs = words(u, "qs", 2, u.index)
+    codes = []
+    for i in tl.static_range(4):
+        entry = qs[i // 2] >> i % 2 * 16
+        codes += with_signs(entry_of_eight(u, entry & 511), with_parity(entry >> 9))
+    d, s = half(u, "d") * 0.125, byte(u, "scales", u.index)
+    return Unpacked(codes, 0, (odd_scale(d, s), odd_scale(d, s >> 4)), ())
+
+
+@triton.jit
+def iq2_s(u: Unit) -> Unpacked:
+    (qs,) = words(u, "qs", 1, u.index)
+    (signs,) = words(u, "signs", 1, u.index)
+    qh = byte(u, "qh", u.index)
+    codes = []
+    for i in tl.static_range(4):
+        codes += with_signs(entry_of_eight(u, pick_bytes(qs, qh >> 2 * i & 3, 0x5540 + i)), signs >> 8 * i)
+    d, s = half(u, "d") * 0.125, byte(u, "scales", u.index)
+    return Unpacked(codes, 0, (odd_scale(d, s), odd_scale(d, s >> 4)), ())
+
+
+@triton.jit
+def iq3_xxs(u: Unit) -> Unpacked:
+    qs = words(u, "qs", 2, u.index)
+    (rest,) = words(u, "signs", 1, u.index)
+    codes = []
+    for i in tl.static_range(4):
+        pair = qs[i // 2] >> i % 2 * 16
+        magnitudes = entry_of_four(u, pair & 255), entry_of_four(u, pair >> 8 & 255)
+        codes += with_signs(magnitudes, with_parity(rest >> 7 * i))
+    return Unpacked(codes, 0, (odd_scale(half(u, "d") * 0.25, rest >> 28),), ())
+
+
+@triton.jit
+def iq3_s(u: Unit) -> Unpacked:
+    qs = words(u, "qs", 2, u.index)
+    (signs,) = words(u, "signs", 1, u.index)
+    qh = byte(u, "qh", u.index)
+    entries = [
+        entry_of_four(u, pick_bytes(qs[i // 4], qh >> i & 1, 0x5540 + i % 4)) for i in (0, 1, 2, 3, 4, 5, 6, 7)
+    ]
+    codes = []
+    for i in tl.static_range(4):
+        codes += with_signs((entries[2 * i], entries[2 * i + 1]), signs >> 8 * i)
+    return Unpacked(codes, 0, (odd_scale(half(u, "d"), byte(u, "scales", u.index // 2) >> u.index % 2 * 4),), ())
+
+
+@triton.jit
+def look_up_four(table: tl.tuple, indices: tl.tensor, choice: tl.tensor) -> tl.tensor:
+    return pick_bytes(pick_bytes(table[0], table[1], indices), pick_bytes(table[2], table[3], indices), choice)
+
+
+@triton.jit
+def look_up_nibbles(u: Unit, packed: tl.tuple) -> tl.tuple:
+    """Like `nibbles`, through a table of 16 that stays in registers: look in both its halves, then choose."""
+    table = [tl.load(u.table + i) for i in (0, 1, 2, 3)]
+    low, high = [], []
+    for i in tl.static_range(len(packed)):
+        indices, choice = packed[i] & 0x77777777, packed[i] >> 1 & 0x44444444 | 0x32103210
+        first, second = look_up_four(table, indices, choice), look_up_four(table, indices >> 16, choice >> 16)
+        low += [pick_bytes(first, second, 0x6420)]
+        high += [pick_bytes(first, second, 0x7531)]
+    return low + high
+
+
+@triton.jit
+def iq4_nl(u: Unit) -> Unpacked:
+    return Unpacked(look_up_nibbles(u, words(u, "qs", 4)), 0, (half(u, "d"),), ())
+
+
+@triton.jit
+def iq4_xs(u: Unit) -> Unpacked:
+    head, low = words(u, "d", 2)
+    s = low >> 4 * u.index & 15 | head >> 12 + 2 * u.index & 48
+    return Unpacked(look_up_nibbles(u, words(u, "qs", 4, u.index)), 0, (as_half(head) * (s - 32),), ())
+
+
+@triton.jit
+def trits(packed: tl.tensor, place: tl.tensor) -> tl.tensor:
+    """A byte is a base-3 fraction: multiplying by three brings its next digit to the top."""
+    power = pick_bytes(0x1B090301, 81, 0x5550 + place)
+    even, odd = (packed & 0x00FF00FF) * power, pick_bytes(packed, 0, 0x4341) * power
+    return pick_bytes((even & 0x00FF00FF) * 3, (odd & 0x00FF00FF) * 3, 0x7351)
+
+
+@triton.jit
+def tq1_0(u: Unit) -> Unpacked:
+    """Five units share 32 bytes, five half units share the next 16, and the last half unit is in `qh`."""
+    early, last = u.index < 5, u.index == 7
+    place = tl.where(early, u.index, 2 * u.index - 10)
+    codes = [trits(word, place) for word in words(u, "qs", 4, tl.where(early, 0, 2))]
+    second = words(u, "qs", 4, tl.where(early, 1, 2))
+    (qh,) = words(u, "qh", 1)
+    for i in tl.static_range(4):
+        codes += [trits(tl.where(last, qh, second[i]), tl.where(last, i, tl.where(early, place, place + 1)))]
+    return Unpacked(codes, 1, (half(u, "d"),), ())
+
+
+@triton.jit
+def tq2_0(u: Unit) -> Unpacked:
+    return Unpacked(two_bits(u, "qs"), 1, (half(u, "d"),), ())
+
+
+@triton.jit
+def mxfp4(u: Unit) -> Unpacked:
+    e = byte(u, "e")  # The scale is 2 ** (e - 128), which is subnormal for the lowest two.
+    scale = tl.where(e < 2, e + 1 << 21, e - 1 << 23).to(tl.float32, bitcast=True)
+    return Unpacked(look_up_nibbles(u, words(u, "qs", 4)), 0, (scale,), ())
+
+
+@triton.jit
+def halved_e4m3(bits: tl.tensor) -> tl.tensor:
+    """Unsigned E4M3 is a float16 moved down 7 bits, with its bias 8 lower. ggml reads NaN as 0."""
+    return as_half(tl.where(bits == 127, 0, bits & 127) << 7) * 128.0
+
+
+@triton.jit
+def nvfp4(u: Unit) -> Unpacked:
+    qs, d = words(u, "qs", 4, u.index), short(u, "d", u.index)
+    codes = look_up_nibbles(u, qs[:2]) + look_up_nibbles(u, qs[2:])
+    return Unpacked(codes, 0, (halved_e4m3(d & 255), halved_e4m3(d >> 8)), ())
+
+
+q8_1 = q8_0
