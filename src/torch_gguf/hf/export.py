@@ -48,7 +48,7 @@ def write_model(
     metadata = {
         "general.architecture": architecture.name,
         "general.type": "model",
-        "general.name": Path(model.name_or_path).name or architecture.name,
+        "general.name": Path(model.name_or_path or "").name or architecture.name,
         "general.file_type": FILE_TYPES[preset],
         "general.quantization_version": _QUANTIZATION_VERSION,
         **model_keys,

@@ -17,6 +17,7 @@ from torch_gguf.hf.quantizer import PackedConfig
 from torch_gguf.hf.settings import naming
 from torch_gguf.hf.source import HUB_OPTIONS, find_file
 from torch_gguf.tensor import GGUFTensor
+from torch_gguf.tensor.packed import Precision
 from torch_gguf.weights import map_tensors
 
 
@@ -29,7 +30,7 @@ def from_pretrained(
     attn_implementation: str | None = None,
     config: PreTrainedConfig | None = None,
     model_class: type[PreTrainedModel] | None = None,
-    precision: str = "fast",
+    precision: Precision = "fast",
     dequantize: bool = False,
     **options: Any,
 ) -> Any:
@@ -72,9 +73,9 @@ def from_pretrained(
         options["attn_implementation"] = attn_implementation
     options.setdefault("use_kernels", False)  # loading a local file should fetch no code from the Hub
 
-    model_class = model_class or model_class_of(architecture)
+    chosen: Any = model_class or model_class_of(architecture)
     wants_report = options.pop("output_loading_info", False)
-    model, report = model_class.from_pretrained(
+    model, report = chosen.from_pretrained(
         None,
         config=config,
         state_dict=parameters,
@@ -84,7 +85,7 @@ def from_pretrained(
         **options,
     )
     if missing := sorted(report["missing_keys"]):
-        raise GGUFError(f"{file.path}: {model_class.__name__} needs weights that the file lacks: {missing[:4]}")
+        raise GGUFError(f"{file.path}: {chosen.__name__} needs weights that the file lacks: {missing[:4]}")
     model.name_or_path = model.config.name_or_path = os.fspath(source)
     return (model, report) if wants_report else model
 

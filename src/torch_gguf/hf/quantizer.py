@@ -13,6 +13,7 @@ from transformers.utils.quantization_config import QuantizationConfigMixin
 from torch_gguf.formats import get_format
 from torch_gguf.nn import QuantLinear
 from torch_gguf.tensor import GGUFTensor
+from torch_gguf.tensor.packed import Precision
 
 _METHOD = "torch_gguf"
 
@@ -21,7 +22,7 @@ _METHOD = "torch_gguf"
 @dataclass(kw_only=True)
 class PackedConfig(QuantizationConfigMixin):
     formats: dict[str, str]  # of each packed parameter
-    precision: str
+    precision: Precision
     quant_method: Any = _METHOD
 
     def to_dict(self) -> dict[str, Any]:
@@ -65,7 +66,7 @@ class PackedQuantizer(HfQuantizer):
         return model
 
 
-def _placeholder(parameter: Tensor, format: str, precision: str) -> GGUFTensor:
+def _placeholder(parameter: Tensor, format: str, precision: Precision) -> GGUFTensor:
     *leading, columns = parameter.shape
     blocks = torch.empty(*leading, get_format(format).row_bytes(columns), dtype=torch.uint8, device="meta")
     return GGUFTensor.from_blocks(blocks, format, dtype=parameter.dtype, precision=precision)

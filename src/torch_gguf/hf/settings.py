@@ -61,9 +61,9 @@ class Settings:
         return values
 
     def require(self, key: str, supported: Any) -> None:
-        """Refuses a key that is present with any value but the one that transformers implements."""
+        """Refuses a key that is present with any value but the one that is implemented."""
         if (value := self.get(key, type(supported), supported)) != supported:
-            raise self.error(key, f"is {value!r:.50}, but transformers can only express {supported!r} for this model")
+            raise self.error(key, f"is {value!r:.50}, but only {supported!r} is supported for this model")
 
     def unread(self) -> dict[str, Any]:
         return {key: value for key, value in self._values.items() if key not in self._read}

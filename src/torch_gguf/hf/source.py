@@ -51,8 +51,10 @@ def _files_on_hub(repository: str, local_files_only: bool = False, **hub: Any) -
     revision, token = hub.get("revision"), hub.get("token")
 
     def cached() -> list[str]:
-        options = {"revision": revision, "cache_dir": hub.get("cache_dir"), "ignore_patterns": "*"}
-        return _files_in(Path(huggingface_hub.snapshot_download(repository, local_files_only=True, **options)))
+        snapshot = huggingface_hub.snapshot_download(
+            repository, revision=revision, cache_dir=hub.get("cache_dir"), local_files_only=True, ignore_patterns="*"
+        )
+        return _files_in(Path(snapshot))
 
     if local_files_only or huggingface_hub.is_offline_mode():
         return cached()

@@ -61,7 +61,7 @@ class _Tape(TorchDispatchMode):
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         call = functools.partial(func, *args, **(kwargs or {}))
         result = call()
-        if func is ops.linear and (direct := _native_linear(*args, out=result)):
+        if func is ops.linear and (direct := _native_linear(result, *args)):
             self.calls.append(direct)
             self.buffers.append((args, result))
         elif func._schema.is_mutable:
@@ -76,7 +76,7 @@ def _call_into(outputs: list[Any], call: Callable[[], Any]) -> None:
         output.copy_(value)
 
 
-def _native_linear(x: Tensor, blocks: Tensor, bias: Tensor | None, format: str, fast: bool, out: Tensor) -> Any:
+def _native_linear(out: Tensor, x: Tensor, blocks: Tensor, bias: Tensor | None, format: str, fast: bool) -> Any:
     inputs = (x, blocks) if bias is None else (x, blocks, bias)
     if backend_for(x.device, x.dtype) is native and all(tensor.is_contiguous() for tensor in inputs):
         operands = x.data_ptr(), out.data_ptr(), x.numel() // x.shape[-1], native._DTYPE_CODES[x.dtype], fast

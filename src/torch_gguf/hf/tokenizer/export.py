@@ -68,7 +68,7 @@ def _bpe_keys(backend: Tokenizer, model: dict[str, Any]) -> dict[str, Any]:
     if not alike:
         raise ValueError("GGUF cannot express this tokenizer: it splits text unlike any supported pre-tokenizer")
     name = max(alike, key=lambda name: SPLITS[name].whole_words == model["ignore_merges"])
-    keys = {"model": "gpt2", "pre": name, "merges": [" ".join(merge) for merge in model["merges"]]}
+    keys: dict[str, Any] = {"model": "gpt2", "pre": name, "merges": [" ".join(merge) for merge in model["merges"]]}
     if backend.normalizer and backend.normalizer.normalize_str("e\N{COMBINING ACUTE ACCENT}") == "é":
         keys["normalizer.nfc"] = True
     return keys

@@ -1,6 +1,7 @@
 """Builds each kind of vocabulary's algorithm from the parts that the `tokenizers` library offers."""
 
 import warnings
+from collections.abc import Iterator
 
 from tokenizers import AddedToken, Regex, Tokenizer, decoders, normalizers, pre_tokenizers
 from tokenizers.models import BPE
@@ -17,6 +18,8 @@ def build_tokenizer(vocabulary: Vocabulary) -> tuple[Tokenizer, bool]:
     """The tokenizer, and whether its texts start with BOS when the file does not say."""
     if vocabulary.model in ("none", "no_vocab") or not vocabulary.tokens:
         raise GGUFError("the file holds no tokenizer")
+    for key in ("remove_extra_whitespaces", "normalizer.lowercase", "normalizer.strip_accents"):
+        vocabulary.settings.require(key, False)
     if vocabulary.model == "llama":
         tokenizer, adds_bos = _sentencepiece(vocabulary), True
     elif vocabulary.model == "gpt2":
@@ -77,8 +80,17 @@ def _byte_level(vocabulary: Vocabulary, split: Split) -> Tokenizer:
     if vocabulary.settings.get("normalizer.nfc", bool, False):
         tokenizer.normalizer = normalizers.NFC()
     tokenizer.pre_tokenizer = pre_tokenizer_for(split)
-    tokenizer.decoder = decoders.ByteLevel()
+    tokenizer.decoder = decoders.Sequence([*_respellings(vocabulary), decoders.ByteLevel()])
     return tokenizer
+
+
+def _respellings(vocabulary: Vocabulary) -> Iterator[decoders.Decoder]:
+    """Added tokens are plain text, but the byte-level decoder would take one such as "ü" for the name of a byte."""
+    alphabet, as_bytes = set(pre_tokenizers.ByteLevel.alphabet()), pre_tokenizer_for(Split(()))
+    for text in map(str, _added_tokens(vocabulary)):
+        if not text.isascii() and alphabet.issuperset(text):
+            pattern = "".join(rf"\x{{{ord(character):x}}}" for character in text)
+            yield decoders.Replace(Regex(rf"\A{pattern}\z"), as_bytes.pre_tokenize_str(text)[0][0])
 
 
 def _sentencepiece(vocabulary: Vocabulary) -> Tokenizer:

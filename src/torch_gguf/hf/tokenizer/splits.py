@@ -14,13 +14,13 @@ _LEAD = r"[^\r\n\p{L}\p{N}]?"
 _SPACES = r"\s*[\r\n]+|\s+(?!\S)|\s+"
 _GPT2 = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)"
 _DIGIT, _THREE_DIGITS = r"\p{N}", r"\p{N}{1,3}"
-_CJK = r"[\x{0800}-\x{9fa5}\x{ac00}-\x{d7ff}]+"
+_CJK = r"[\x{0800}-\x{9fa5}\x{ac00}-\x{d7ff}&&\S]+"
 # DeepSeek LLM lists the cased letters that it knows. This is the same set, by what it leaves out.
 _DEEPSEEK_LETTER = (
     r"[\p{Lu}\p{Ll}\p{Lt}&&[^\x{560}-\x{588}\x{10c7}-\x{10ff}\x{1c80}-\x{1c8f}\x{2d00}-\x{2d2d}\x{a790}-\x{a7ff}"
     r"\x{ab30}-\x{ab6f}\x{10570}-\x{105bc}\x{10d40}-\x{10d8f}\x{16e40}-\x{1dfff}]]"
 )
-_DEEPSEEK_PUNCTUATION = r"[!-/:-~\x{ff01}-\x{ff0f}\x{ff1a}-\x{ff5e}\x{2018}-\x{201f}\x{3000}-\x{3002}]"
+_DEEPSEEK_PUNCTUATION = r"[!-/:-~\x{ff01}-\x{ff0f}\x{ff1a}-\x{ff5e}\x{2018}-\x{201f}\x{3001}\x{3002}]"
 
 
 def _gpt4(number: str, letters: str = r"\p{L}") -> str:

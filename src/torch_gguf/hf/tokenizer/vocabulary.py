@@ -51,7 +51,7 @@ class Vocabulary:
         self.settings = settings = Settings(metadata, PREFIX)
         self.model = settings.get("model", str, "none")
         self.tokens = settings.list_of("tokens", str, [])
-        self.types = settings.list_of("token_type", int, [TokenType.NORMAL] * len(self.tokens))
+        self.types = settings.list_of("token_type", int, [TokenType.NORMAL.value] * len(self.tokens))
         if len(self.types) < len(self.tokens):
             raise settings.error("token_type", "is shorter than the list of tokens")
 

@@ -1,0 +1,171 @@
+import io
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import gguf
+import pytest
+import tokenizers
+import torch
+import transformers
+from models import byte_level_tokenizer, edited, peer, random_ids, run_llama_cpp, tiny_model
+from support import relative_error
+
+import torch_gguf as tg
+from torch_gguf.cli import main
+from torch_gguf.cli.terminal import printable
+from torch_gguf.ops import describe_backend
+
+
+@pytest.fixture
+def command(capsys):
+    def run(*arguments, status=0):
+        capsys.readouterr()
+        assert main([str(argument) for argument in arguments]) == status
+        return capsys.readouterr()
+
+    return run
+
+
+def save_checkpoint(folder, model, tokenizer=None):
+    model.save_pretrained(folder)
+    (tokenizer or byte_level_tokenizer()).save_pretrained(folder)
+    return folder
+
+
+@pytest.fixture(scope="module")
+def checkpoint(tmp_path_factory):
+    return save_checkpoint(tmp_path_factory.mktemp("checkpoint"), tiny_model(eos_token_id=[0, 2]))
+
+
+@pytest.fixture(scope="module")
+def path(checkpoint):
+    assert main(["convert", str(checkpoint), str(checkpoint / "model.gguf")]) == 0
+    return checkpoint / "model.gguf"
+
+
+def expected_answer(text, tokens):
+    tokenizer = byte_level_tokenizer()
+    ids = tokenizer(text, return_tensors="pt").input_ids
+    answer = tiny_model(eos_token_id=[0, 2]).generate(ids, max_new_tokens=tokens)[0, ids.shape[1] :]
+    return tokenizer.decode(answer, skip_special_tokens=True)
+
+
+@pytest.mark.parametrize(("preset", "tolerance"), [("Q8_0", 1e-5), ("q4_0", 0.5)])
+def test_convert(command, checkpoint, tmp_path, preset, tolerance):
+    assert "100%" in command("convert", checkpoint, tmp_path / "a.gguf", "--preset", preset).err
+    formats = {tensor.name: tensor.tensor_type.name for tensor in gguf.GGUFReader(tmp_path / "a.gguf").tensors}
+    assert [formats[f"{name}.weight"] for name in ("blk.1.ffn_up", "output")] == [preset.upper(), "Q8_0"]
+    model, ids = tg.from_pretrained(tmp_path / "a.gguf", precision="exact"), random_ids(1, 16)
+    assert relative_error(model(ids).logits, tiny_model()(ids).logits) < tolerance
+    assert model.generation_config.eos_token_id == [0, 2]
+
+
+@pytest.mark.parametrize("preset", ["Q8_0", "Q4_0"])
+def test_llama_cpp_runs_a_converted_real_model(command, tmp_path, preset):
+    command("convert", peer("models/smollm2-135m"), tmp_path / "a.gguf", "--preset", preset)
+    options = ["-p", "The capital of Italy is Rome. The capital of France is", "-n", 2, "--temp", 0, "-no-cnv", "-t", 1]
+    assert b"France is Paris" in run_llama_cpp("llama-completion", "-m", tmp_path / "a.gguf", *options)
+
+
+def broken_weight():
+    model = tiny_model()
+    model.model.layers[1].mlp.up_proj.weight[3, 3] = torch.nan
+    return model, None
+
+
+def missing_weight():
+    model = tiny_model()
+    del model.model.norm.weight
+    return model, None
+
+
+def foreign_split():
+    tokenizer = byte_level_tokenizer()
+    tokenizer.backend_tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
+    return tiny_model(), tokenizer
+
+
+UNCONVERTIBLE = {
+    "blk.1.ffn_up.weight: cannot encode NaN": broken_weight,
+    "model.norm.weight": missing_weight,
+    "splits text unlike": foreign_split,
+    "hidden_act": lambda: (tiny_model(hidden_act="gelu"), None),
+    "'dynamic'": lambda: (tiny_model(rope_parameters={"rope_type": "dynamic", "factor": 2.0}), None),
+    "only 300 embeddings": lambda: (tiny_model(vocab_size=300), None),
+    "'gpt2' are not supported": lambda: (transformers.GPT2Config(), None),
+}
+
+
+@pytest.mark.parametrize("cause", UNCONVERTIBLE)
+def test_convert_refuses_and_keeps_the_old_file(command, tmp_path, cause):
+    folder = save_checkpoint(tmp_path / "checkpoint", *UNCONVERTIBLE[cause]())
+    (tmp_path / "a.gguf").write_text("old")
+    assert cause in command("convert", folder, tmp_path / "a.gguf", status=1).err.splitlines()[-1]
+    assert (tmp_path / "a.gguf").read_text() == "old" and len(list(tmp_path.iterdir())) == 2
+
+
+@pytest.mark.parametrize(
+    ("options", "text"),
+    [
+        (["--raw"], "Hello"),
+        (
+            ["--system", "Hi"],
+            "<|im_start|>system\nHi<|im_end|>\n<|im_start|>user\nHello<|im_end|>\n<|im_start|>assistant\n",
+        ),
+    ],
+)
+def test_generate_gives_the_original_models_answer(command, path, monkeypatch, options, text):
+    monkeypatch.setattr(sys, "stdin", io.StringIO("Hello"))
+    output = command("generate", path, "-", "-n", 12, "--precision", "exact", "--device", "cpu", *options)
+    # A random model may end in the middle of a character, which is then not shown.
+    expected = printable(expected_answer(text, 12), keep="\n\t")
+    assert output.out[:-1].rstrip("\N{REPLACEMENT CHARACTER}") == expected.rstrip("\N{REPLACEMENT CHARACTER}") != ""
+    assert re.search(r"answer: \d+ tokens, [\d.]+ tokens/s", output.err)
+
+
+def test_a_seed_makes_sampling_repeatable(command, path):
+    answers = [command("generate", path, "Hi", "-n", 9, "--temperature", 2, "--seed", seed).out for seed in (1, 1, 2)]
+    assert answers[0] == answers[1] != answers[2]
+
+
+def test_a_real_model_answers(command):
+    path = peer("models/smollm2-135m-Q4_K_M.gguf")
+    assert "Paris" in command("generate", path, "What is the capital of France?", "-n", 9).out
+
+
+def test_inspect_escapes_what_could_steer_a_terminal(command, path):
+    hostile = "\x1b[2J\x9b\r\u202e\udcff"
+    output = command("inspect", edited(path, {hostile: [hostile]}, {hostile: torch.ones(1)})).out
+    assert output.replace("\n", "").isprintable() and output.count(r"\x1b[2J\x9b\r\u202e\udcff") == 3
+    assert re.search(r"blk\.0\.attn_k\.weight +Q8_0 +\[64, 64\]", output)
+    assert re.search(r"llama\.block_count +2\n", output)
+    assert "<think>" not in output and "<think>" in command("inspect", path, "--full").out
+
+
+def test_info(command):
+    output = command("info").out
+    assert torch.__version__.split("+")[0] in output and describe_backend("cpu") in output
+
+
+def test_errors_take_one_line(command, path, tmp_path):
+    (tmp_path / "bad.gguf").write_text("<html>")
+    failures = {
+        "No such file": ["inspect", tmp_path / "absent\x1b.gguf"],
+        "HTML page": ["generate", tmp_path / "bad.gguf", "Hi"],
+        "prompt is empty": ["generate", path, "", "--raw"],
+        "context holds only": ["generate", edited(path, {"llama.context_length": 4}), "Hello"],
+        "there is no folder": ["convert", path.parent, tmp_path / "absent/a.gguf"],
+        "is a file": ["convert", path, tmp_path / "a.gguf"],
+    }
+    for cause, arguments in failures.items():
+        output = command(*arguments, status=1)
+        message = output.err.splitlines()[-1]
+        assert message.startswith("torch-gguf: error: ") and cause in message and message.isprintable()
+
+
+def test_the_quickstart_runs_a_given_file(path):
+    script = Path(__file__).parents[1] / "examples/quickstart.py"
+    output = subprocess.check_output([sys.executable, script, path, "Hello"]).decode(errors="replace")
+    assert output.startswith("LlamaForCausalLM") and output.partition("> Hello\n")[2].strip()
