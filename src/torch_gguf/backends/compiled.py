@@ -16,7 +16,8 @@ _allow_every_variant = torch._dynamo.config.patch(recompile_limit=4096, accumula
 
 
 def _compile(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
-    return torch.no_grad()(_allow_every_variant(torch.compile(function, fullgraph=True)))
+    # Left to guess, Dynamo makes a block's field offsets symbolic once it sees a second format, and gets them wrong.
+    return torch.no_grad()(_allow_every_variant(torch.compile(function, fullgraph=True, dynamic=False)))
 
 
 def _any_size(tensor: Tensor, *dims: int) -> Tensor:
