@@ -4,6 +4,7 @@
 #include <algorithm>
 #include <atomic>
 #include <cstdint>
+#include <vector>
 
 namespace tg {
 
@@ -19,22 +20,33 @@ struct Threads {
     return {parallel_for, static_cast<int>(std::clamp<int64_t>(work / share, 1, count))};
   }
 
-  // Calls `body(task, worker)` for each task, where `worker` is below `count` and on one thread at a time. Workers take
-  // runs of consecutive tasks, which keeps their reads sequential, and the runs shrink so that all finish together even
-  // on unequal cores. `body` must not throw.
+  // Calls `body(task, worker)` for each task, where `worker` is below `count` and on one thread at a time. Each worker
+  // starts on its own range of tasks, which keeps its reads sequential, and then helps the others, so that a slow core
+  // holds nobody up. `body` must not throw.
   template <class Body>
   void run(int64_t tasks, Body body) const {
-    const int64_t workers = std::min<int64_t>(count, tasks);
+    const int workers = static_cast<int>(std::min<int64_t>(count, tasks));
     if (workers <= 1) {
       for (int64_t task = 0; task < tasks; ++task) body(task, 0);
       return;
     }
-    std::atomic<int64_t> next{0};
+    struct Range {
+      std::atomic<int64_t> next;
+      int64_t end;
+      char apart[112];  // from the next range's cache line, and from the line fetched with it
+    };
+    std::vector<Range> ranges(workers);
+    for (int i = 0; i < workers; ++i) {
+      ranges[i].next.store(tasks * i / workers, std::memory_order_relaxed);
+      ranges[i].end = tasks * (i + 1) / workers;
+    }
     auto work = [&](int worker) {
-      for (int64_t begin = 0; begin < tasks;) {
-        const int64_t end = begin + std::max<int64_t>(1, (tasks - begin) / (2 * workers));
-        if (!next.compare_exchange_weak(begin, end, std::memory_order_relaxed)) continue;
-        for (; begin < end; ++begin) body(begin, worker);
+      for (int i = 0; i < workers; ++i) {
+        Range& range = ranges[(worker + i) % workers];
+        while (range.next.load(std::memory_order_relaxed) < range.end) {
+          const int64_t task = range.next.fetch_add(1, std::memory_order_relaxed);
+          if (task < range.end) body(task, worker);
+        }
       }
     };
     const auto start = [](int64_t worker, int64_t, void* context) {

@@ -5,7 +5,8 @@
 
 namespace tg::TG_ISA {
 
-constexpr int kPrefetchDistance = 2048;
+// On Zen 5, 8 KB reads Q4_K about as fast as a bare loop reads memory; 2 KB is a fifth slower.
+constexpr int kPrefetchDistance = 8192;
 
 // Adds each group's product with one token's activations to that group's lane.
 template <Coding coding>
@@ -30,7 +31,8 @@ TG_NOINLINE void multiply_few(const Tile& tile, const Strip* x, float* __restric
     for (int64_t left = tile.columns / kGroupSize; left > 0;
          left -= kGroups, strip += kStripBytes<F>, activations += Tokens) {
       TG_UNROLL
-      for (int line = 0; line < kStripBytes<F>; line += kCacheLine) prefetch(ahead(strip, kPrefetchDistance + line));
+      for (int line = 0; line < kStripBytes<F>; line += kCacheLine)
+        prefetch_to_l2(ahead(strip, kPrefetchDistance + line));
       for_each_part([&](auto first) {
         constexpr bool kMayEndEarly = F::block_size < kStripSize;
         if (kMayEndEarly && first >= left) return;

@@ -32,64 +32,99 @@ TG_NOINLINE void transpose_into(Panel& __restrict panel, int vector, const Strip
   }
 }
 
-// One value for each accumulator of the register tile.
+// Calls `body(token, vector)` for each accumulator of the register tile.
 template <int Tokens, class Body>
 TG_INLINE void for_each_cell(Body body) {
   TG_UNROLL
-  for (int cell = 0; cell < Tokens * kTileVectors; ++cell) body(cell, cell / kTileVectors, cell % kTileVectors);
+  for (int cell = 0; cell < Tokens * kTileVectors; ++cell) body(cell / kTileVectors, cell % kTileVectors);
 }
 
+TG_INLINE Array<Words, kTileVectors> hold_all(const Words* from) {
+  Array<Words, kTileVectors> vectors;
+  TG_UNROLL
+  for (int vector = 0; vector < kTileVectors; ++vector) vectors[vector] = held(from[vector]);
+  return vectors;
+}
+
+// Adds the products of the groups that share the scale of `group`.
 template <Coding coding, int Tokens>
-TG_INLINE void multiply_panel(const Panel& panel, int groups, const Strip* x, float* __restrict out) {
-  constexpr int kCells = Tokens * kTileVectors;
-  constexpr int kPerScale = coding.scale_span / kGroupSize, kPerSpan = coding.activation_span / kGroupSize;
-  const auto total = [=](int token, int vector) { return out + token * kTileRows + vector * kLanes; };
-  for (int span = 0; span < groups; span += kPerSpan) {
-    Floats sums[kCells] = {};
-    for (int group = span; group < span + kPerSpan; group += kPerScale) {
-      Dot<coding.largest> dots[kCells];
-      for_each_cell<Tokens>(
-          [&](int cell, int token, int) { dots[cell].sum = coding.zero ? x[token].offsets[group] : 0; });
-      TG_UNROLL
-      for (int i = 0; i < kPerScale * kSteps; ++i) {
-        const int g = group + i / kSteps, step = i % kSteps;
-        for_each_cell<Tokens>([&](int cell, int token, int vector) {
-          dots[cell].add(panel.codes[g][step][vector], x[token].codes[step][g]);
-        });
-      }
-      for_each_cell<Tokens>([&](int cell, int token, int vector) {
-        const Floats dot = to_floats(dots[cell].result()), scale = as_floats(panel.scales[group][vector]);
-        sums[cell] = multiply_add(dot, scale, sums[cell]);
-        if constexpr (coding.has_offset) {
-          sums[cell] =
-              multiply_add(as_floats(panel.offsets[group][vector]), read<float>(x[token].offsets + group), sums[cell]);
-        }
-      });
-    }
-    for_each_cell<Tokens>([&](int cell, int token, int vector) {
-      store(total(token, vector), multiply_add(sums[cell], x[token].scales[span], load_floats(total(token, vector))));
+TG_INLINE void add_group(const Panel& panel, int group, const Strip* x, Floats (&sums)[Tokens][kTileVectors]) {
+  Dot<coding.largest> dots[Tokens][kTileVectors];
+  for_each_cell<Tokens>([&](int t, int v) { dots[t][v].sum = coding.zero ? x[t].offsets[group] : 0; });
+  TG_UNROLL
+  for (int i = 0; i < coding.scale_span / 4; ++i) {
+    const auto codes = hold_all(panel.codes[group + i / kSteps][i % kSteps]);
+    for_each_cell<Tokens>([&](int t, int v) { dots[t][v].add(codes[v], x[t].codes[i % kSteps][group + i / kSteps]); });
+  }
+  const auto scales = hold_all(panel.scales[group]);
+  for_each_cell<Tokens>([&](int t, int v) {
+    sums[t][v] = multiply_add(to_floats(dots[t][v].result()), as_floats(scales[v]), sums[t][v]);
+  });
+  if constexpr (coding.has_offset) {
+    const auto offsets = hold_all(panel.offsets[group]);
+    for_each_cell<Tokens>([&](int t, int v) {
+      sums[t][v] = multiply_add(as_floats(offsets[v]), read<float>(x[t].offsets + group), sums[t][v]);
     });
   }
 }
 
+template <Coding coding, int Tokens>
+TG_NOINLINE void multiply_panel(const Panel& panel, int groups, const Strip* x, float* out) {
+  constexpr int kPerScale = coding.scale_span / kGroupSize, kPerSpan = coding.activation_span / kGroupSize;
+  for (int span = 0; span < groups; span += kPerSpan) {
+    Floats sums[Tokens][kTileVectors] = {};
+    for (int group = span; group < span + kPerSpan; group += kPerScale) {
+      // The next tokens' activations, at the pace that these are used.
+      constexpr int kBytesPerGroup = Tokens * sizeof(Strip) / kGroups;
+      TG_UNROLL
+      for (int line = 0; line < kPerScale * kBytesPerGroup; line += kCacheLine)
+        prefetch(ahead(x + Tokens, group * kBytesPerGroup + line));
+      add_group<coding>(panel, group, x, sums);
+    }
+    for_each_cell<Tokens>([&](int t, int v) {
+      float* total = out + t * kTileRows + v * kLanes;
+      store(total, multiply_add(sums[t][v], x[t].scales[span], load_floats(total)));
+    });
+  }
+}
+
+// Brings the rows after a tile into the cache, in equal installments while the tile is multiplied.
+class Lookahead {
+ public:
+  Lookahead(const Tile& tile, int64_t installments)
+      : next_(tile.blocks + tile.rows * tile.row_bytes),
+        lines_(tile.rows * tile.row_bytes / kCacheLine / installments + 1) {}
+
+  TG_INLINE void advance() {
+    for (int64_t line = 0; line < lines_; ++line, next_ = ahead(next_, kCacheLine)) prefetch_to_l2(next_);
+  }
+
+ private:
+  const void* next_;
+  int64_t lines_;
+};
+
 template <Coding coding>
 TG_NOINLINE void multiply_many(const Unpacker& format, const Tile& tile, const Strip* x, int tokens, float* out) {
+  const int64_t strips = divide_up(tile.columns, kStripSize);
+  Lookahead lookahead(tile,
+                      strips * divide_up(tile.rows, kPanelRows) * (kTileVectors + divide_up(tokens, kTileTokens)));
   std::memset(out, 0, sizeof(float) * tokens * kTileRows);
   Panel panel;
-  Strip strips[kLanes] = {};
-  for (int64_t strip = 0; strip * kStripSize < tile.columns; ++strip, x += tokens) {
+  Strip unpacked[kLanes] = {};  // lanes past the last row keep earlier weights, and nobody reads their results
+  for (int64_t strip = 0; strip < strips; ++strip, x += tokens) {
     const int groups = at_most(tile.columns / kGroupSize - strip * kGroups, kGroups);
     for (int first_row = 0; first_row < tile.rows; first_row += kPanelRows) {
       for (int vector = 0; vector < kTileVectors; ++vector) {
-        // Lanes past the last row keep earlier weights; nobody reads their results.
-        const int row = first_row + vector * kLanes;
-        if (row < tile.rows) {
+        if (const int row = first_row + vector * kLanes; row < tile.rows) {
           format.unpack(tile.blocks + row * tile.row_bytes + strip * format.strip_bytes, tile.row_bytes,
-                        at_most(tile.rows - row, kLanes), *tile.codebook, strips);
+                        at_most(tile.rows - row, kLanes), *tile.codebook, unpacked);
         }
-        transpose_into<coding.has_offset>(panel, vector, strips);
+        lookahead.advance();
+        transpose_into<coding.has_offset>(panel, vector, unpacked);
       }
       for (int token = 0; token < tokens; token += kTileTokens) {
+        lookahead.advance();
         with_constant<kTileTokens>(at_most(tokens - token, kTileTokens), [&](auto count) {
           multiply_panel<coding, decltype(count)::value>(panel, groups, x + token, out + token * kTileRows + first_row);
         });

@@ -63,6 +63,7 @@ TG_INLINE T read(const void* from) {
   return value;
 }
 
+constexpr int64_t divide_up(int64_t a, int64_t b) { return (a + b - 1) / b; }
 constexpr int at_most(int64_t value, int limit) { return value < limit ? static_cast<int>(value) : limit; }
 constexpr uint32_t in_each_byte(int byte) { return 0x01010101u * static_cast<uint8_t>(byte); }
 constexpr uint32_t field_mask(int width, int lowest_bit) { return in_each_byte(((1 << width) - 1) << lowest_bit); }

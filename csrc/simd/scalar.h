@@ -39,6 +39,8 @@ TG_INLINE void store_bytes(void* to, Words words) { std::memcpy(to, &words, 1); 
 TG_INLINE Quad load_transposed(const void* from, int64_t /*stride*/) { return read<Quad>(from); }
 // Each lane's 16 bytes in turn.
 TG_INLINE void store_transposed(void* to, Quad quad) { std::memcpy(to, &quad, sizeof quad); }
+// A value that is used several times, and should stay in a register.
+TG_INLINE Words held(Words words) { return words; }
 TG_INLINE void prefetch(const void*) {}
 TG_INLINE void prefetch_to_l2(const void*) {}
 

@@ -7,6 +7,13 @@ namespace tg::TG_ISA {
 
 constexpr int kSegments = kLanes / 4;
 
+TG_INLINE Words held(Words words) {
+#if defined(__GNUC__) && defined(__x86_64__)
+  __asm__("" : "+v"(words.v));  // GCC would otherwise load it again for each use
+#endif
+  return words;
+}
+
 template <class Body>
 TG_INLINE void for_each_part(Body body) {
   unroll<0, kGroups, kLanes>(body);
