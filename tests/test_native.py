@@ -2,6 +2,7 @@
 
 import contextlib
 import ctypes
+import itertools
 import mmap
 import subprocess
 import sys
@@ -226,6 +227,28 @@ def test_experts_read_only_the_chosen_matrix_even_past_4_gb(isa):
     assert ctypes.CDLL(None).mprotect(*others, 0) == 0
     actual = native.experts(x, blocks, torch.tensor([[count - 1]]), format, True)
     assert torch.equal(actual, native.linear(x, matrix, None, format, True))
+
+
+def before_a_guard_page(tensor):
+    """A copy whose last byte is the last that may be read."""
+    size = -(-tensor.nbytes // mmap.PAGESIZE) * mmap.PAGESIZE
+    memory = torch.frombuffer(mmap.mmap(-1, size + mmap.PAGESIZE), dtype=torch.uint8)
+    guard = ctypes.c_void_p(memory.data_ptr() + size), ctypes.c_size_t(mmap.PAGESIZE)
+    assert ctypes.CDLL(None).mprotect(*guard, 0) == 0
+    return memory[size - tensor.nbytes : size].view(tensor.dtype).view(tensor.shape).copy_(tensor)
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="needs mprotect")
+@each_format
+def test_nothing_is_read_past_the_end(isa, format):
+    for rows, columns in [(1, format.block_size), (67, 256 + format.block_size), (5, 512)]:
+        blocks = before_a_guard_page(random_blocks(format.name, rows, columns))
+        weight, bias = dense(blocks, format), before_a_guard_page(randn(rows, dtype=torch.bfloat16))
+        assert torch.equal(native.dequantize(blocks, format, torch.float32), weight.float())
+        for tokens, fast in itertools.product([1, 4, 7], [False, True]):
+            x = before_a_guard_page(randn(tokens, columns, dtype=torch.bfloat16))
+            expected = native.linear(x.clone(), blocks.clone(), bias.clone(), format, fast)
+            assert torch.equal(native.linear(x, blocks, bias, format, fast), expected)
 
 
 @each_kind

@@ -1,5 +1,6 @@
 """Every format through every Triton kernel: on a GPU, or on CPU tensors with TRITON_INTERPRET=1."""
 
+import functools
 import os
 
 import numpy as np
@@ -16,6 +17,8 @@ from torch_gguf.tensor import GGUFTensor
 DEVICE = "cpu" if os.environ.get("TRITON_INTERPRET") == "1" else "cuda"
 if DEVICE == "cuda" and not torch.cuda.is_available():
     pytest.skip("no GPU; test_triton_offline.py runs these tests in the interpreter", allow_module_level=True)
+
+from triton.runtime import interpreter  # noqa: E402
 
 from torch_gguf.backends import triton as backend  # noqa: E402
 from torch_gguf.backends.triton import chunked  # noqa: E402
@@ -45,6 +48,15 @@ each_kernel = pytest.mark.parametrize("tokens", TOKENS.values(), ids=TOKENS)
 def triton_backend(monkeypatch):
     monkeypatch.setenv("TORCH_GGUF_BACKEND", "triton")
     torch.manual_seed(0)
+
+
+@pytest.fixture(autouse=True)
+def quicker_interpreter(monkeypatch):
+    """It patches Triton's language anew on every call of a helper, which is most of its time. Once a launch will do."""
+    if DEVICE == "cpu":
+        patch, launch = functools.cache(interpreter._patch_lang), interpreter.GridExecutor.__call__
+        monkeypatch.setattr(interpreter, "_patch_lang", patch)
+        monkeypatch.setattr(interpreter.GridExecutor, "__call__", lambda *a, **k: patch.cache_clear() or launch(*a, **k))
 
 
 def weight(name, *shape):

@@ -1,0 +1,166 @@
+"""Whole models on the CPU: our rates beside llama.cpp's best, and beside the limits of the processor.
+
+    python benchmarks/cpu.py path/to/llama-bench model.gguf [model.gguf ...]
+
+Needs Linux, and a C compiler with OpenMP. Each rate is that of the fastest run.
+"""
+
+import argparse
+import multiprocessing
+import os
+import re
+import subprocess
+import tempfile
+import time
+from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+import transformers
+from llama_cpp import best_rate
+from transformers.generation import BaseStreamer
+
+from torch_gguf import compile, from_pretrained
+from torch_gguf.ops import describe_backend
+
+NEW_TOKENS, PROMPT, DEPTH, BATCH, REPEATS = 64, 512, 2048, 8, 5
+
+
+class Work(NamedTuple):
+    name: str
+    peer: dict[str, int]  # the same work, for llama-bench
+    tokens_per_pass: int  # over the weights
+
+
+EAGER = Work(f"eager `generate`, {NEW_TOKENS} tokens", {"generate": NEW_TOKENS}, 1)
+COMPILED = Work(f"compiled `generate`, {NEW_TOKENS} tokens", {"generate": NEW_TOKENS}, 1)
+DEEP = Work(f"compiled, after {DEPTH:,} tokens", {"generate": NEW_TOKENS, "depth": DEPTH}, 1)
+# llama-bench has no batches. A prompt of as many tokens does the same products, but for the head's.
+BATCHED = Work(f"compiled, batch of {BATCH}", {"prompt": BATCH}, BATCH)
+READING = Work(f"one forward over {PROMPT} tokens", {"prompt": PROMPT}, PROMPT)
+
+
+class Measured(NamedTuple):
+    rates: dict[str, float]
+    load_seconds: float
+    peak_bytes: int
+    first_compiled_seconds: float
+    bytes_per_pass: int
+    layer_weights: int
+
+
+class Clock(BaseStreamer):
+    """Notes when the prompt and each token arrive."""
+
+    def __init__(self) -> None:
+        self.times: list[float] = []
+
+    def put(self, value: torch.Tensor) -> None:
+        self.times.append(time.perf_counter())
+
+    def end(self) -> None:
+        pass
+
+
+def seconds(function: Callable[[], Any]) -> float:
+    start = time.perf_counter()
+    function()
+    return time.perf_counter() - start
+
+
+def memory(field: str) -> int:
+    return 1024 * int(re.search(rf"{field}:\s*(\d+)", Path("/proc/self/status").read_text())[1])
+
+
+@torch.no_grad()
+def measure(path: Path, threads: int) -> Measured:
+    torch.set_num_threads(threads)
+    transformers.logging.disable_progress_bar()
+    after_imports, start = memory("VmRSS"), time.perf_counter()
+    model = from_pretrained(path)
+    load_seconds = time.perf_counter() - start
+
+    def ids(batch: int, length: int) -> torch.Tensor:
+        return torch.randint(model.config.vocab_size, (batch, length))
+
+    def generate(batch: int = 1, length: int = 1, **options: Any) -> None:
+        prompt = ids(batch, length)
+        mask = torch.ones_like(prompt)
+        model.generate(prompt, attention_mask=mask, max_new_tokens=NEW_TOKENS, eos_token_id=None, **options)
+
+    def rate(tokens: int, function: Callable[[], Any]) -> float:
+        return tokens / min(seconds(function) for _ in range(REPEATS))
+
+    def deep_rate() -> float:
+        generate(length=DEPTH, streamer=(clock := Clock()))
+        return (NEW_TOKENS - 1) / (clock.times[-1] - clock.times[1])
+
+    rates = {EAGER.name: rate(NEW_TOKENS, generate)}
+    peak_bytes = memory("VmHWM") - after_imports
+    rates[READING.name] = rate(PROMPT, lambda: model(ids(1, PROMPT), logits_to_keep=1))
+    compile(model)
+    first_compiled_seconds = seconds(generate)
+    rates[COMPILED.name] = rate(NEW_TOKENS, generate)
+    rates[DEEP.name] = max(deep_rate() for _ in range(2))
+    rates[BATCHED.name] = rate(BATCH * NEW_TOKENS, lambda: generate(batch=BATCH))
+
+    layers = list(model.base_model.layers.parameters())
+    bytes_per_pass = sum(weight.nbytes for weight in [*layers, model.get_output_embeddings().weight])
+    layer_weights = sum(weight.numel() for weight in layers)
+    return Measured(rates, load_seconds, peak_bytes, first_compiled_seconds, bytes_per_pass, layer_weights)
+
+
+def processor_limits(threads: int) -> list[float]:
+    """Bytes read per second, and int8 operations per second."""
+    with tempfile.TemporaryDirectory() as folder:
+        source, program = Path(__file__).with_name("cpu_limits.c"), Path(folder, "cpu_limits")
+        subprocess.run(["cc", "-O3", "-march=native", "-fopenmp", source, "-o", program], check=True)
+        output = subprocess.check_output([program], env=os.environ | {"OMP_NUM_THREADS": str(threads)})
+    return [float(word) for word in output.split()]
+
+
+def report(llama_bench: Path, path: Path, threads: int, bandwidth: float, peak: float) -> None:
+    # A fresh process for each model, so that its load time and memory are its own.
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
+        ours = process.submit(measure, path, threads).result()
+    size = path.stat().st_size
+    print(
+        f"\n{path.name} ({size / 1e6:,.0f} MB): loads in {ours.load_seconds:.2f} s; eager `generate` holds "
+        f"{ours.peak_bytes / 1e6:,.0f} MB, {ours.peak_bytes / size:.2f} times the file; "
+        f"the first compiled `generate` takes {ours.first_compiled_seconds:.1f} s\n"
+    )
+    print("| Work | torch_gguf, tokens/s | llama.cpp, tokens/s | Ratio | Of bandwidth | Of int8 peak |")
+    print("|---|---|---|---|---|---|")
+    peer_rates: dict[str, float] = {}
+    for work in (COMPILED, EAGER, READING, DEEP, BATCHED):
+        if (test := str(work.peer)) not in peer_rates:
+            peer_rates[test] = best_rate(llama_bench, path, threads, **work.peer)
+        rate, peer = ours.rates[work.name], peer_rates[test]
+        read, multiplied = rate / work.tokens_per_pass * ours.bytes_per_pass, rate * 2 * ours.layer_weights
+        shares = f"{read / bandwidth:.0%} | {multiplied / peak:.0%}"
+        print(f"| {work.name} | {rate:.1f} | {peer:.1f} | {rate / peer:.2f} | {shares} |", flush=True)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("llama_bench", type=Path)
+    parser.add_argument("models", type=Path, nargs="+")
+    parser.add_argument("--threads", type=int, default=torch.get_num_threads(), help="default: %(default)s")
+    options = parser.parse_args()
+    for path in (options.llama_bench, *options.models):
+        if not path.is_file():
+            parser.error(f"no such file: {path}")
+
+    bandwidth, peak = processor_limits(options.threads)
+    print(
+        f"{describe_backend('cpu')} on {options.threads} threads, "
+        f"which read {bandwidth / 1e9:.1f} GB/s and reach {peak / 1e12:.2f} int8 TOP/s"
+    )
+    for path in options.models:
+        report(options.llama_bench.resolve(), path, options.threads, bandwidth, peak)
+
+
+if __name__ == "__main__":
+    main()
