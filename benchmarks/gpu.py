@@ -75,13 +75,21 @@ def kernels() -> Iterator[Row]:
     weights = rotation(random_blocks("Q4_K", ROWS, COLUMNS))
     for tokens in (2, 4, 8, 16, 32, 64, 128, 512):
         ours, theirs = product_seconds("Q4_K", weights, tokens), peers(tokens)
-        yield f"{tokens} tokens, Q4_K", microseconds(ours), f"{theirs[0] / ours:.2f} of dense", *map(microseconds, theirs)
+        yield (
+            f"{tokens} tokens, Q4_K",
+            microseconds(ours),
+            f"{theirs[0] / ours:.2f} of dense",
+            *map(microseconds, theirs),
+        )
 
     x, grad = randn(2048, COLUMNS), randn(2048, ROWS)
     for name in MAIN_FORMATS:
         theirs = seconds(lambda weight: (x @ weight.T, grad @ weight), dense, calls=12)
         ours = seconds(
-            lambda blocks, name=name: (ops.linear(x, blocks, None, name, True), ops.linear_backward(grad, blocks, name)),
+            lambda blocks, name=name: (
+                ops.linear(x, blocks, None, name, True),
+                ops.linear_backward(grad, blocks, name),
+            ),
             rotation(random_blocks(name, ROWS, COLUMNS)),
             calls=12,
         )

@@ -56,7 +56,9 @@ def quicker_interpreter(monkeypatch):
     if DEVICE == "cpu":
         patch, launch = functools.cache(interpreter._patch_lang), interpreter.GridExecutor.__call__
         monkeypatch.setattr(interpreter, "_patch_lang", patch)
-        monkeypatch.setattr(interpreter.GridExecutor, "__call__", lambda *a, **k: patch.cache_clear() or launch(*a, **k))
+        monkeypatch.setattr(
+            interpreter.GridExecutor, "__call__", lambda *a, **k: patch.cache_clear() or launch(*a, **k)
+        )
 
 
 def weight(name, *shape):
@@ -157,12 +159,19 @@ def test_token_counts_with_bias_and_strided_input(tokens, dtype):
         assert relative_error(x.grad, wide(grad) @ values) < TOLERANCE[dtype]
 
 
-@each_kernel
-@pytest.mark.parametrize(("rows", "columns"), [(1, 32), (3, 4160), (67, 64), (2100, 32)])
-def test_matrix_shapes(rows, columns, tokens):
-    """Long sums are split among programs."""
-    if tokens == 1 and rows > 100 and DEVICE == "cpu":
-        rows = 100  # The interpreter takes a tenth of a second for each program.
+@pytest.mark.parametrize(
+    ("kernel", "rows", "columns"),
+    [
+        *[(kernel, rows, columns) for kernel in TOKENS for rows, columns in [(1, 32), (67, 64)]],
+        ("gemv", 3, 4160),  # more units than threads
+        ("chunked", 3, 4160),
+        ("gemm", 3, 544),  # sums that are split among programs, forward and backward
+        ("gemm", 530, 32),
+        *[pytest.param(kernel, 2100, 11008, marks=needs_gpu) for kernel in TOKENS],
+    ],
+)
+def test_matrix_shapes(kernel, rows, columns):
+    tokens = TOKENS[kernel]
     blocks, values = weight("Q8_0", rows, columns)
     x, bias, grad = randn(tokens, columns), randn(rows), randn(tokens, rows)
     actual = ops.linear(x, blocks, bias, "Q8_0", False)

@@ -87,7 +87,7 @@ class DequantizedView(Tensor):
     def tolist(self) -> Any:
         return self.dense.tolist()
 
-    def __repr__(self, *, tensor_contents: Any = None) -> str:
+    def __repr__(self, *, tensor_contents: Any = None) -> Any:
         return repr(self.dense)
 
     def __reduce_ex__(self, protocol: Any) -> Any:

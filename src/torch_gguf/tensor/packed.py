@@ -87,7 +87,7 @@ class GGUFTensor(Tensor):
         values = ops.dequantize(self.blocks, self._encoding.format, self._encoding.dtype)
         return values.mT if self._encoding.transposed else values
 
-    def __repr__(self, *, tensor_contents: Any = None) -> str:
+    def __repr__(self, *, tensor_contents: Any = None) -> Any:
         return (
             f"GGUFTensor({self.format.name}, shape={tuple(self.shape)}, dtype={self.dtype}, "
             f"device='{self.device}', precision='{self.precision}')"
@@ -150,7 +150,7 @@ def rebuild(version: int, *state: Any) -> Tensor:
     if version != PICKLE_VERSION:
         raise ValueError(f"this GGUFTensor was saved in version {version} of the pickled form; upgrade torch_gguf")
     blocks, format, dtype, precision, transposed, is_parameter = state
-    tensor = GGUFTensor.from_blocks(blocks, format, dtype, precision)
+    tensor: Tensor = GGUFTensor.from_blocks(blocks, format, dtype, precision)
     tensor = tensor.mT.detach() if transposed else tensor
     return torch.nn.Parameter(tensor, requires_grad=False) if is_parameter else tensor
 

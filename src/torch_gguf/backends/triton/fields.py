@@ -41,13 +41,13 @@ def load(pointer: tl.tensor, SIZE: tl.constexpr) -> tl.tuple:
     typed = pointer.to(tl.pointer_type(tl.uint8 if SIZE == 1 else tl.uint16 if SIZE == 2 else tl.int32))
     flat = tl.multiple_of(tl.max_contiguous(typed.reshape(pointer.numel), 1), SIZE)
     if COUNT == 1:
-        loaded = (tl.load(flat).to(tl.int32),)
+        loaded = [tl.load(flat).to(tl.int32)]
     elif COUNT == 2:
         loaded = tl.split(tl.load(flat[:, None] + tl.arange(0, 2)))
     else:
         even, odd = tl.split(tl.load(flat[:, None] + tl.arange(0, 4)).reshape(pointer.numel, 2, 2))
         even, odd = tl.split(even), tl.split(odd)
-        loaded = even[0], odd[0], even[1], odd[1]
+        loaded = [even[0], odd[0], even[1], odd[1]]
     return [word.reshape(pointer.shape) for word in loaded]
 
 

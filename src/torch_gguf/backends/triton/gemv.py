@@ -29,7 +29,10 @@ def load_unit(x: tl.tensor) -> tl.tuple:
             if DTYPE == tl.float32:
                 values += [quad[i].to(tl.float32, bitcast=True)]
             elif DTYPE == tl.bfloat16:
-                values += ((quad[i] << 16).to(tl.float32, bitcast=True), (quad[i] & -65536).to(tl.float32, bitcast=True))
+                values += (
+                    (quad[i] << 16).to(tl.float32, bitcast=True),
+                    (quad[i] & -65536).to(tl.float32, bitcast=True),
+                )
             else:
                 values += (as_half(quad[i]), as_half(quad[i] >> 16))
     return values
@@ -158,7 +161,13 @@ def choose_tile(format: Format, tokens: int, rows: int, columns: int, fast: bool
 
 
 def product(
-    x: Tensor, blocks: Tensor, bias: Tensor | None, ids: Tensor | None, format: Format, fast: bool, tile: Tile | None = None
+    x: Tensor,
+    blocks: Tensor,
+    bias: Tensor | None,
+    ids: Tensor | None,
+    format: Format,
+    fast: bool,
+    tile: Tile | None = None,
 ) -> Tensor:
     """With `ids`, each slot is a product of one token with the matrix of its expert."""
     rows, columns = blocks.shape[-2], x.shape[-1]

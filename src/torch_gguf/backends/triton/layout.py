@@ -40,7 +40,9 @@ class Layout:
 
 @functools.cache
 def _layout(format: Format, aligned_rows: bool) -> Layout:
-    return Layout(format, getattr(unpack, format.name.lower()), format.block_bytes, format.block_size // UNIT, aligned_rows)
+    return Layout(
+        format, getattr(unpack, format.name.lower()), format.block_bytes, format.block_size // UNIT, aligned_rows
+    )
 
 
 def layout_of(blocks: Tensor, format: Format) -> Layout:

@@ -264,9 +264,7 @@ def iq3_s(u: Unit) -> Unpacked:
     qs = words(u, "qs", 2, u.index)
     (signs,) = words(u, "signs", 1, u.index)
     qh = byte(u, "qh", u.index)
-    entries = [
-        entry_of_four(u, pick_bytes(qs[i // 4], qh >> i & 1, 0x5540 + i % 4)) for i in (0, 1, 2, 3, 4, 5, 6, 7)
-    ]
+    entries = [entry_of_four(u, pick_bytes(qs[i // 4], qh >> i & 1, 0x5540 + i % 4)) for i in (0, 1, 2, 3, 4, 5, 6, 7)]
     codes = []
     for i in tl.static_range(4):
         codes += with_signs((entries[2 * i], entries[2 * i + 1]), signs >> 8 * i)
