@@ -43,12 +43,12 @@ def correctness() -> Iterator[Row]:
     yield "Tests: every format, kernel and dtype", result.stdout.splitlines()[-1].split(" in ")[0], "", "", ""
 
 
-def product_seconds(name: str, weights: list[torch.Tensor], tokens: int, fast: bool = True) -> float:
+def product_seconds(name: str, weights: list[torch.Tensor], tokens: int) -> float:
     """Only of a product that is right."""
     x = randn(tokens, COLUMNS)
-    run = partial(ops.linear, x, bias=None, format=name, fast=fast)
+    run = partial(ops.linear, x, bias=None, format=name, fast=True)
     expected = x.float() @ ops.dequantize(weights[0], name, torch.float32).T
-    if not (run(weights[0]) - expected).norm() < 0.015 * expected.norm():
+    if not (run(weights[0]) - expected).norm() < 2**-8 * expected.norm():
         sys.exit(f"the {name} product of {tokens} tokens is wrong")
     return seconds(run, weights)
 
@@ -66,11 +66,9 @@ def kernels() -> Iterator[Row]:
     others = list(map(microseconds, peers(1)))
     for name in sorted(FORMATS, key=lambda name: name not in MAIN_FORMATS):
         weights = rotation(random_blocks(name, ROWS, COLUMNS))
-        for fast in (True, False) if name in MAIN_FORMATS else (True,):
-            ours = product_seconds(name, weights, 1, fast)
-            share = f"{weights[0].nbytes / ours / bandwidth:.0%} of copy"
-            yield f"1 token, {name}" + ("" if fast else ", exact"), microseconds(ours), share, *others
-            others = ["", ""]
+        ours = product_seconds(name, weights, 1)
+        yield f"1 token, {name}", microseconds(ours), f"{weights[0].nbytes / ours / bandwidth:.0%} of copy", *others
+        others = ["", ""]
 
     weights = rotation(random_blocks("Q4_K", ROWS, COLUMNS))
     for tokens in (2, 4, 8, 16, 32, 64, 128, 512):

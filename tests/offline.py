@@ -11,7 +11,7 @@ import triton
 from triton.backends.compiler import GPUTarget
 from triton.runtime.jit import JITFunction
 
-from torch_gguf.backends.triton import launch
+from torch_gguf.backends.triton import gemm
 
 
 @contextlib.contextmanager
@@ -30,7 +30,7 @@ def compiling_for(capability):
     with (
         mock.patch.object(triton.runtime.driver, "_active", driver),
         mock.patch.object(JITFunction, "run", compile_only),
-        mock.patch.object(launch, "WITHOUT_GPU", launch.Card(multiprocessors=132, hopper=capability >= 90)),
+        mock.patch.object(gemm, "multiprocessors", lambda device: 132),
     ):
         yield kernels
 

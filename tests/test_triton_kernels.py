@@ -28,7 +28,6 @@ needs_gpu = pytest.mark.skipif(DEVICE != "cuda", reason="needs a GPU")
 
 # Twice the dtype's rounding error, as both the weights and the result are rounded. Sums add to float32's.
 TOLERANCE = {torch.float32: 3e-6, torch.bfloat16: 2**-8, torch.float16: 2**-11}
-FAST_TOLERANCE = 0.015
 DTYPES = list(TOLERANCE)
 TOKENS = {"gemv": 1, "gemm": 19, "chunked": backend.GEMM_TOKENS + 1}
 
@@ -99,12 +98,10 @@ def test_decoding_equals_ggml(name, reference_data):
 
 
 @each_format
-@pytest.mark.parametrize("fast", [False, True], ids=["exact", "fast"])
-def test_gemv(name, dtype, fast):
+def test_gemv(name, dtype):
     blocks, values = weight(name, 19, 1024 + FORMATS[name].block_size)
     x = randn(2, values.shape[1], dtype=dtype)
-    error = relative_error(ops.linear(x, blocks, None, name, fast), wide(x) @ values.T)
-    assert error < (FAST_TOLERANCE if fast else TOLERANCE[dtype])
+    assert relative_error(ops.linear(x, blocks, None, name, False), wide(x) @ values.T) < TOLERANCE[dtype]
 
 
 @each_format
@@ -201,23 +198,22 @@ def test_chunks_of_a_large_matrix(monkeypatch):
 
 
 @pytest.mark.parametrize("tokens", [3, *list(TOKENS.values())[1:]])
-@pytest.mark.parametrize("fast", [False, True], ids=["exact", "fast"])
-def test_nan_and_infinity_reach_their_own_token(tokens, fast):
+def test_nan_and_infinity_reach_their_own_token(tokens):
     blocks, _ = weight("Q4_K", 8, 256)
     x = randn(tokens, 256)
     x[0, 255], x[1, 7] = torch.nan, torch.inf
-    out = ops.linear(x, blocks, None, "Q4_K", fast)
+    out = ops.linear(x, blocks, None, "Q4_K", True)
     assert out[0].isnan().all() and not out[1].isfinite().any() and out[2:].isfinite().all()
 
 
 @pytest.mark.parametrize("size", [0, 1e-30, 1e30])
-def test_fast_products_of_any_size_and_extreme_codes(size):
+def test_products_of_any_size_and_extreme_codes(size):
     blocks, _ = weight("Q8_0", 8, 64)
     blocks[:, 2:34] = 128
     x = randn(1, 64).abs() * size
     expected = wide(x) @ reference.dequantize(blocks.cpu(), FORMATS["Q8_0"], torch.float64).T
     actual = ops.linear(x, blocks, None, "Q8_0", True)
-    assert relative_error(actual, expected) < FAST_TOLERANCE if size else not actual.any()
+    assert relative_error(actual, expected) < TOLERANCE[torch.float32] if size else not actual.any()
 
 
 @each_kernel
@@ -247,7 +243,7 @@ def test_a_cuda_graph_replays_every_operator(tokens):
 
     def run(ids):
         x = ops.embedding(ids[:, 0], stack[0], "IQ2_XS", torch.bfloat16)
-        for matrix in stack:  # Each product may start while the one before is still running.
+        for matrix in stack:
             x = ops.linear(x, matrix, None, "IQ2_XS", True)
         x = ops.experts(ops.linear_backward(x, stack[1], "IQ2_XS")[:, None], stack, ids, "IQ2_XS", True)
         return ops.experts_backward(x, stack, ids, "IQ2_XS")

@@ -5,10 +5,12 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from torch_gguf.backends.triton.instructions import narrow
+from torch_gguf.backends.triton.floats import narrow
 from torch_gguf.backends.triton.launch import launch
 from torch_gguf.backends.triton.layout import UNIT, decode_tile, layout_of, table_on
 from torch_gguf.formats import Format
+
+TILE_ROWS, TILE_UNITS = 4, 32  # a unit for each thread
 
 
 @triton.jit(do_not_specialize=["stored_rows", "rows"])
@@ -40,20 +42,17 @@ def decode_kernel(
     tl.store(out + row * columns + column, narrow(values, out.dtype.element_ty), (row < rows) & (column < columns))
 
 
-def rows(
-    blocks: Tensor, ids: Tensor | None, format: Format, dtype: torch.dtype, tile: tuple[int, int, int] = (4, 32, 4)
-) -> Tensor:
+def rows(blocks: Tensor, ids: Tensor | None, format: Format, dtype: torch.dtype) -> Tensor:
     """The rows of `blocks` may be strided, so a range of columns needs no copy."""
     rows, columns = len(blocks if ids is None else ids), format.columns(blocks.shape[1])
     out = blocks.new_empty((rows, columns), dtype=dtype)
-    ROWS, UNITS, warps = tile
     launch(
         decode_kernel,
-        (triton.cdiv(rows, ROWS) * triton.cdiv(columns, UNIT * UNITS),),
+        (triton.cdiv(rows, TILE_ROWS) * triton.cdiv(columns, UNIT * TILE_UNITS),),
         blocks.device,
         *(blocks, table_on(blocks.device, format), ids, out, len(blocks), rows, columns, blocks.stride(0)),
-        *(layout_of(blocks, format), ROWS, UNITS),
-        num_warps=warps,
+        *(layout_of(blocks, format), TILE_ROWS, TILE_UNITS),
+        num_warps=TILE_ROWS * TILE_UNITS // 32,
         debug=ids is not None,
     )
     return out

@@ -9,8 +9,6 @@ from typing import Any, NamedTuple
 import triton
 import triton.language as tl
 
-from torch_gguf.backends.triton.instructions import pick_bytes
-
 
 class Unit(NamedTuple):
     row: tl.tensor  # a pointer at or just before the row, aligned to at least 4 bytes
@@ -82,10 +80,10 @@ def words(u: Unit, FIELD: tl.constexpr, COUNT: tl.constexpr, index: tl.tensor = 
             loaded += load(u.row + at + i, ALIGNMENT)
     else:
         # Cut the run out of the aligned words around it. Each of those holds a byte of the run, so all are mapped.
-        first, selector = u.row + (at & -4), 0x3210 + 0x1111 * (at & 3)
+        first, skew = u.row + (at & -4), 8 * (at & 3)
         low = load(first, 4)[0]
         for i in tl.static_range(1, COUNT + 1):
             high = load(first + 4 * i if i < COUNT else u.row + (at + 4 * COUNT - 1 & -4), 4)[0]
-            loaded += [pick_bytes(low, high, selector)]
+            loaded += [((high.to(tl.int64) << 32 | low.to(tl.uint32).to(tl.int64)) >> skew).to(tl.int32)]
             low = high
     return loaded

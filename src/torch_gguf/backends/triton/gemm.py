@@ -10,8 +10,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from torch_gguf.backends.triton.instructions import dot, narrow
-from torch_gguf.backends.triton.launch import card, launch
+from torch_gguf.backends.triton.floats import dot, narrow
+from torch_gguf.backends.triton.launch import launch, multiprocessors
 from torch_gguf.backends.triton.layout import decode_tile, layout_of, table_on
 from torch_gguf.formats import Format
 
@@ -117,7 +117,7 @@ class Tile(NamedTuple):
     waves: int = 4  # programs per multiprocessor
 
 
-def choose_tile(tokens: int, dtype: torch.dtype, backward: bool, hopper: bool) -> Tile:
+def choose_tile(tokens: int, dtype: torch.dtype) -> Tile:
     width = max(16, triton.next_power_of_2(tokens))
     if dtype == torch.float32:
         return Tile(min(width, 32), 64, 64, 4, 1)
@@ -125,20 +125,13 @@ def choose_tile(tokens: int, dtype: torch.dtype, backward: bool, hopper: bool) -
 
 
 def product(
-    x: Tensor,
-    blocks: Tensor,
-    bias: Tensor | None,
-    ids: Tensor | None,
-    format: Format,
-    backward: bool,
-    tile: Tile | None = None,
+    x: Tensor, blocks: Tensor, bias: Tensor | None, ids: Tensor | None, format: Format, backward: bool
 ) -> Tensor:
     inputs = x.shape[-1]
     outputs = format.columns(blocks.shape[-1]) if backward else blocks.shape[-2]
     out = x.new_empty((*(x.shape[:-1] if ids is None else ids.shape), outputs))
     tokens, experts = out.numel() // outputs, 1 if ids is None else len(blocks)
-    device = card(x.device)
-    tile = tile or choose_tile(triton.cdiv(tokens, experts), x.dtype, backward, device.hopper)
+    tile = choose_tile(triton.cdiv(tokens, experts), x.dtype)
 
     order = bounds = None
     token_tiles = triton.cdiv(tokens, tile.tokens)
@@ -148,7 +141,7 @@ def product(
         token_tiles += min(experts, tokens) - 1  # the most that any routing needs, so the host never has to look
 
     programs = token_tiles * triton.cdiv(outputs, tile.outputs)
-    splits = max(1, min(tile.waves * device.multiprocessors // programs, inputs // (4 * tile.depth)))
+    splits = max(1, min(tile.waves * multiprocessors(x.device) // programs, inputs // (4 * tile.depth)))
     parts = out if splits == 1 else x.new_empty((splits, tokens, outputs), dtype=torch.float32)
     launch(
         gemm_kernel,

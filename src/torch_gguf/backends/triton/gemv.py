@@ -8,13 +8,12 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 from torch import Tensor
-from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
 from torch_gguf.backends.triton.fields import as_half, load
-from torch_gguf.backends.triton.instructions import dot_bytes, narrow, pick_bytes, prefetch
-from torch_gguf.backends.triton.launch import card, launch
+from torch_gguf.backends.triton.floats import narrow
+from torch_gguf.backends.triton.launch import launch
 from torch_gguf.backends.triton.layout import UNIT, code_as_float, layout_of, table_on, unpack_units
-from torch_gguf.backends.triton.unpack import EACH_BYTE, Unpacked
+from torch_gguf.backends.triton.unpack import Unpacked
 from torch_gguf.formats import Format
 
 
@@ -39,7 +38,7 @@ def load_unit(x: tl.tensor) -> tl.tuple:
 
 
 @triton.jit
-def exact_dot(w: Unpacked, x: tl.tuple) -> tl.tensor:
+def dot_unit(w: Unpacked, x: tl.tuple) -> tl.tensor:
     SIZE: tl.constexpr = 32 // len(w.scales)
     result = 0.0
     for group in tl.static_range(len(w.scales)):
@@ -51,39 +50,6 @@ def exact_dot(w: Unpacked, x: tl.tuple) -> tl.tensor:
         if len(w.offsets) > 0:
             result -= w.offsets[group] * total
     return result
-
-
-@triton.jit
-def round_to_int8(x: tl.tuple) -> tl.tuple:
-    """Eight words of codes, and their step. NaN and infinity reach the result through the step."""
-    largest = 1e-36  # The reciprocal of the step must be finite.
-    for i in tl.static_range(32):
-        largest = tl.maximum(largest, tl.abs(x[i]), propagate_nan=tl.PropagateNan.ALL)
-    gain = 127.0 / largest
-    rounded = [(value * gain + 1.5 * 2**23).to(tl.int32, bitcast=True) for value in x]  # leaves it in the low byte
-    codes = []
-    for i in tl.static_range(0, 32, 4):
-        low, high = pick_bytes(rounded[i], rounded[i + 1], 0x40), pick_bytes(rounded[i + 2], rounded[i + 3], 0x40)
-        codes += [pick_bytes(low, high, 0x5410)]
-    return codes, largest * (1 / 127)
-
-
-@triton.jit
-def fast_dot(w: Unpacked, x: tl.tuple) -> tl.tensor:
-    WORDS: tl.constexpr = 8 // len(w.scales)
-    codes, step = round_to_int8(x)
-    result = 0.0
-    for group in tl.static_range(len(w.scales)):
-        total = 0
-        for i in tl.static_range(group * WORDS, group * WORDS + WORDS):
-            total = dot_bytes(codes[i], EACH_BYTE, total)
-        product = -w.zero * total
-        for i in tl.static_range(group * WORDS, group * WORDS + WORDS):
-            product = dot_bytes(w.codes[i], codes[i], product)
-        result += w.scales[group] * product
-        if len(w.offsets) > 0:
-            result -= w.offsets[group] * total
-    return result * step
 
 
 @triton.jit(do_not_specialize=["experts", "rows"])
@@ -100,22 +66,13 @@ def gemv_kernel(
     ROW_UNITS: tl.constexpr,  # A constant row length turns each row's address into an immediate.
     TOKENS: tl.constexpr,
     SLOTS_PER_INPUT: tl.constexpr,
-    FAST: tl.constexpr,
     ROWS: tl.constexpr,
     UNITS: tl.constexpr,
-    OVERLAP: tl.constexpr,
-    PREFETCH: tl.constexpr,
 ) -> None:
     ROW_BYTES: tl.constexpr = ROW_UNITS // LAYOUT.units_per_block * LAYOUT.block_bytes
     # The last program steps back and repeats some rows, which spares every load a mask.
     first_row = tl.minimum(tl.program_id(0).to(tl.int64) * ROWS, rows - ROWS)
     blocks += first_row * ROW_BYTES
-    if OVERLAP:
-        gdc_launch_dependents()
-    if PREFETCH and ids is None:
-        prefetch(blocks, ROWS * ROW_BYTES)
-    if OVERLAP:
-        gdc_wait()
     if ids is not None:
         slot = tl.program_id(1).to(tl.int64)
         expert = tl.load(ids + slot)
@@ -134,8 +91,7 @@ def gemv_kernel(
         w = unpack_units(row, unit, table, LAYOUT)
         updated = []
         for token in tl.static_range(TOKENS):
-            values = load_unit(x + (token * ROW_UNITS + unit) * 32)
-            part = fast_dot(w, values) if FAST else exact_dot(w, values)
+            part = dot_unit(w, load_unit(x + (token * ROW_UNITS + unit) * 32))
             updated += [totals[token] + (part if ROW_UNITS % UNITS == 0 else tl.where(inside, part, 0.0))]
         totals = updated
 
@@ -150,42 +106,29 @@ def gemv_kernel(
 class Tile(NamedTuple):
     rows: int
     warps: int
-    overlap: bool = False
-    prefetch: bool = False
-    registers: int | None = None
 
 
-def choose_tile(format: Format, tokens: int, rows: int, columns: int, fast: bool, hopper: bool) -> Tile:
+def choose_tile(tokens: int, rows: int, columns: int) -> Tile:
     warps = min(4, triton.next_power_of_2(triton.cdiv(columns, 32 * UNIT)))
-    return Tile(min(8 if tokens == 1 else 4, 1 << rows.bit_length() - 1), warps, hopper, hopper)
+    return Tile(min(8 if tokens == 1 else 4, 1 << rows.bit_length() - 1), warps)
 
 
-def product(
-    x: Tensor,
-    blocks: Tensor,
-    bias: Tensor | None,
-    ids: Tensor | None,
-    format: Format,
-    fast: bool,
-    tile: Tile | None = None,
-) -> Tensor:
+def product(x: Tensor, blocks: Tensor, bias: Tensor | None, ids: Tensor | None, format: Format) -> Tensor:
     """With `ids`, each slot is a product of one token with the matrix of its expert."""
     rows, columns = blocks.shape[-2], x.shape[-1]
     inputs = x.numel() // columns
     tokens, slots = (inputs, 1) if ids is None else (1, ids.numel())
     out = x.new_empty((*(x.shape[:-1] if ids is None else ids.shape), rows))
-    tile = tile or choose_tile(format, tokens, rows, columns, fast, card(x.device).hopper)
+    tile = choose_tile(tokens, rows, columns)
     launch(
         gemv_kernel,
         (triton.cdiv(rows, tile.rows), slots),
         x.device,
         *(x.clone() if x.data_ptr() % 16 else x, blocks, table_on(x.device, format), bias, ids, out, len(blocks), rows),
-        *(layout_of(blocks, format), columns // UNIT, tokens, max(1, slots // inputs), fast),
-        *(tile.rows, 32 * tile.warps, tile.overlap, tile.prefetch),
+        *(layout_of(blocks, format), columns // UNIT, tokens, max(1, slots // inputs)),
+        *(tile.rows, 32 * tile.warps),
         num_warps=tile.warps,
         num_stages=1,
-        launch_pdl=bool(tile.overlap),
-        maxnreg=tile.registers,
         debug=ids is not None,
     )
     return out

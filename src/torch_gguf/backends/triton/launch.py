@@ -1,27 +1,15 @@
 """Starts a kernel on its tensors' device."""
 
 import functools
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 
 
-class Card(NamedTuple):
-    multiprocessors: int
-    hopper: bool  # or later
-
-
-WITHOUT_GPU = Card(multiprocessors=4, hopper=False)
-
-
-def card(device: torch.device) -> Card:
-    return _cuda_card(device) if device.type == "cuda" else WITHOUT_GPU
-
-
 @functools.cache
-def _cuda_card(device: torch.device) -> Card:
-    properties = torch.cuda.get_device_properties(device)
-    return Card(properties.multi_processor_count, properties.major >= 9 and torch.version.hip is None)
+def multiprocessors(device: torch.device) -> int:
+    """In the interpreter, a small card's worth, so that small products are split too."""
+    return torch.cuda.get_device_properties(device).multi_processor_count if device.type == "cuda" else 4
 
 
 def launch(kernel: Any, grid: tuple[int, ...], device: torch.device, *args: Any, **options: Any) -> None:

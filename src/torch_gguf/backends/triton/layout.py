@@ -13,7 +13,6 @@ from torch import Tensor
 
 from torch_gguf.backends.triton import unpack
 from torch_gguf.backends.triton.fields import Unit
-from torch_gguf.backends.triton.instructions import pick_bytes
 from torch_gguf.formats import Format, codebook
 
 UNIT = 32
@@ -62,6 +61,9 @@ def table_on(device: torch.device, format: Format) -> Tensor | None:
         return None
     if format.name.startswith("IQ1"):
         table = (table[:, :4] + 1) << 3 | table[:, 4:] + 1  # Halved, random lookups touch fewer cache lines.
+    elif table.size == 16:  # One lookup serves both nibbles of a byte.
+        levels = table.reshape(-1).view(np.uint8).astype(np.int32)
+        table = levels[:, None] << 16 | levels
     return torch.tensor(table.reshape(-1).view(np.int32), device=device)
 
 
@@ -77,9 +79,16 @@ def unpack_units(row: tl.tensor, unit: tl.tensor, table: tl.tensor, LAYOUT: tl.c
 
 @triton.jit
 def code_as_float(w: unpack.Unpacked, i: tl.constexpr) -> tl.tensor:
-    """`code - zero` of weight `i`. As the low byte of 2 ** 23, a code skips the slow conversion unit."""
-    biased = pick_bytes(w.codes[i // 4] ^ -0x7F7F7F80, 0x4B000000, 0x7440 + i % 4)
-    return biased.to(tl.float32, bitcast=True) - (w.zero + (2.0**23 + 128))
+    """`code - zero` of weight `i`.
+
+    A byte is masked where it lies, under the exponent that makes its lowest bit worth 1. That skips the conversion
+    unit, which has an eighth of the speed, and takes one shift for four weights.
+    """
+    PLACE: tl.constexpr = i % 2 * 8
+    # No grid has a third axis, so the factor is 1. An instruction holds one constant, and two would cost a second.
+    mask = tl.num_programs(2) * (255 << PLACE)
+    biased = w.codes[i // 4] >> (i & 2) * 8 & mask ^ (150 - PLACE << 23 | 128 << PLACE)
+    return biased.to(tl.float32, bitcast=True) - (w.zero + (2.0 ** (23 - PLACE) + 128))
 
 
 @triton.jit

@@ -9,7 +9,6 @@ import triton
 import triton.language as tl
 
 from torch_gguf.backends.triton.fields import Unit, as_half, byte, half, load, short, words
-from torch_gguf.backends.triton.instructions import parity, pick_bytes
 
 EACH_BYTE = tl.constexpr(0x01010101)
 
@@ -21,6 +20,11 @@ class Unpacked(NamedTuple):
     zero: tl.tensor
     scales: tl.tuple  # one float32 for the unit, or one for each half
     offsets: tl.tuple  # as many, or none
+
+
+@triton.jit
+def byte_of(word: tl.tensor, i: tl.tensor) -> tl.tensor:
+    return word >> 8 * i & 255
 
 
 @triton.jit
@@ -56,7 +60,7 @@ def q2_0(u: Unit) -> Unpacked:
     qs = words(u, "qs", 2, u.index)
     codes = []
     for i in tl.static_range(8):
-        pairs = pick_bytes(qs[i // 4], 0, 0x4440 + i % 4) * 0x1001
+        pairs = byte_of(qs[i // 4], i % 4) * 0x1001
         codes += [(pairs | pairs << 6) & 3 * EACH_BYTE]
     return Unpacked(codes, 1, (half(u, "d"),), ())
 
@@ -121,10 +125,10 @@ def q3_k(u: Unit) -> Unpacked:
 def with_six_bit_scales(u: Unit, codes: tl.tuple) -> Unpacked:
     """Four scales and four minima fill six bits of a byte each; the spare bits top up the other four's nibbles."""
     dm, scales, minima, rest = words(u, "d", 4)
-    pair = pick_bytes(scales, minima, 0x40 + u.index % 4 * 0x11)
-    later = pick_bytes(rest, rest >> 4, 0x40 + u.index % 4 * 0x11) & 0x0F0F | pair >> 2 & 0x3030
-    pair = tl.where(u.index < 4, pair, later)
-    return Unpacked(codes, 0, (as_half(dm) * (pair & 63),), (as_half(dm >> 16) * (pair >> 8 & 63),))
+    early = u.index < 4
+    scales = tl.where(early, scales, rest & 15 * EACH_BYTE | scales >> 2 & 48 * EACH_BYTE) >> u.index % 4 * 8
+    minima = tl.where(early, minima, rest >> 4 & 15 * EACH_BYTE | minima >> 2 & 48 * EACH_BYTE) >> u.index % 4 * 8
+    return Unpacked(codes, 0, (as_half(dm) * (scales & 63),), (as_half(dm >> 16) * (minima & 63),))
 
 
 @triton.jit
@@ -179,7 +183,7 @@ def iq1_s(u: Unit) -> Unpacked:
     qh = short(u, "qh", u.index)
     codes = []
     for i in tl.static_range(4):
-        codes += nudged(u, pick_bytes(qs, qh >> 3 * i & 7, 0x5540 + i), qh & 0x8000)
+        codes += nudged(u, byte_of(qs, i) | (qh >> 3 * i & 7) << 8, qh & 0x8000)
     return Unpacked(codes, 9, (half(u, "d") * (qh >> 11 & 14 | 1) * 0.125,), ())
 
 
@@ -189,10 +193,10 @@ def iq1_m(u: Unit) -> Unpacked:
     qh = short(u, "qh", u.index)
     codes = []
     for i in tl.static_range(4):
-        codes += nudged(u, pick_bytes(qs, qh >> 4 * i & 7, 0x5540 + i), qh & 8 << 4 * i)
+        codes += nudged(u, byte_of(qs, i) | (qh >> 4 * i & 7) << 8, qh & 8 << 4 * i)
     low, high = words(u, "scales", 2)
-    tops = pick_bytes(low, high, 0x7531) >> 4 & 15 * EACH_BYTE  # d is scattered over the top nibbles of four shorts
-    d = as_half(pick_bytes(tops | tops >> 4, 0, 0x20)) * 0.125
+    # d is scattered over the top nibbles of four shorts.
+    d = as_half(low >> 12 & 0xF | low >> 24 & 0xF0 | high >> 4 & 0xF00 | high >> 16 & 0xF000) * 0.125
     s = tl.where(u.index < 4, low, high) >> u.index // 2 % 2 * 16 + u.index % 2 * 6
     return Unpacked(codes, 9, (d * (s << 1 & 14 | 1), d * (s >> 2 & 14 | 1)), ())
 
@@ -207,7 +211,8 @@ def with_signs(magnitudes: tl.tuple, signs: tl.tensor) -> tl.tuple:
 @triton.jit
 def with_parity(signs: tl.tensor) -> tl.tensor:
     """Seven signs are stored, and the eighth makes the number of negatives even."""
-    return (signs & 127) + (parity(signs & 127) << 7)
+    folded = signs & 15 ^ signs >> 4 & 7
+    return signs & 127 | (0x6996 << 7) >> folded & 128  # Bit n of 0x6996 is the parity of n.
 
 
 @triton.jit
@@ -220,7 +225,7 @@ def iq2_xxs(u: Unit) -> Unpacked:
     qs, rest = words(u, "qs", 2, u.index)
     codes = []
     for i in tl.static_range(4):
-        codes += with_signs(entry_of_eight(u, qs >> 8 * i & 255), with_parity(rest >> 7 * i))
+        codes += with_signs(entry_of_eight(u, byte_of(qs, i)), with_parity(rest >> 7 * i))
     return Unpacked(codes, 0, (odd_scale(half(u, "d") * 0.125, rest >> 28),), ())
 
 
@@ -242,7 +247,7 @@ def iq2_s(u: Unit) -> Unpacked:
     qh = byte(u, "qh", u.index)
     codes = []
     for i in tl.static_range(4):
-        codes += with_signs(entry_of_eight(u, pick_bytes(qs, qh >> 2 * i & 3, 0x5540 + i)), signs >> 8 * i)
+        codes += with_signs(entry_of_eight(u, byte_of(qs, i) | (qh >> 2 * i & 3) << 8), signs >> 8 * i)
     d, s = half(u, "d") * 0.125, byte(u, "scales", u.index)
     return Unpacked(codes, 0, (odd_scale(d, s), odd_scale(d, s >> 4)), ())
 
@@ -264,7 +269,7 @@ def iq3_s(u: Unit) -> Unpacked:
     qs = words(u, "qs", 2, u.index)
     (signs,) = words(u, "signs", 1, u.index)
     qh = byte(u, "qh", u.index)
-    entries = [entry_of_four(u, pick_bytes(qs[i // 4], qh >> i & 1, 0x5540 + i % 4)) for i in (0, 1, 2, 3, 4, 5, 6, 7)]
+    entries = [entry_of_four(u, byte_of(qs[i // 4], i % 4) | (qh >> i & 1) << 8) for i in (0, 1, 2, 3, 4, 5, 6, 7)]
     codes = []
     for i in tl.static_range(4):
         codes += with_signs((entries[2 * i], entries[2 * i + 1]), signs >> 8 * i)
@@ -272,20 +277,14 @@ def iq3_s(u: Unit) -> Unpacked:
 
 
 @triton.jit
-def look_up_four(table: tl.tuple, indices: tl.tensor, choice: tl.tensor) -> tl.tensor:
-    return pick_bytes(pick_bytes(table[0], table[1], indices), pick_bytes(table[2], table[3], indices), choice)
-
-
-@triton.jit
 def look_up_nibbles(u: Unit, packed: tl.tuple) -> tl.tuple:
-    """Like `nibbles`, through a table of 16 that stays in registers: look in both its halves, then choose."""
-    table = [tl.load(u.table + i) for i in (0, 1, 2, 3)]
+    """Like `nibbles`, through a table that holds each byte's two levels, at bits 0 and 16."""
     low, high = [], []
     for i in tl.static_range(len(packed)):
-        indices, choice = packed[i] & 0x77777777, packed[i] >> 1 & 0x44444444 | 0x32103210
-        first, second = look_up_four(table, indices, choice), look_up_four(table, indices >> 16, choice >> 16)
-        low += [pick_bytes(first, second, 0x6420)]
-        high += [pick_bytes(first, second, 0x7531)]
+        entries = [entry_of_four(u, byte_of(packed[i], j)) for j in (0, 1, 2, 3)]
+        first, second = entries[0] | entries[1] << 8, entries[2] | entries[3] << 8
+        low += [first & 0xFFFF | second << 16]
+        high += [first >> 16 & 0xFFFF | second & -0x10000]
     return low + high
 
 
@@ -304,9 +303,9 @@ def iq4_xs(u: Unit) -> Unpacked:
 @triton.jit
 def trits(packed: tl.tensor, place: tl.tensor) -> tl.tensor:
     """A byte is a base-3 fraction: multiplying by three brings its next digit to the top."""
-    power = pick_bytes(0x1B090301, 81, 0x5550 + place)
-    even, odd = (packed & 0x00FF00FF) * power, pick_bytes(packed, 0, 0x4341) * power
-    return pick_bytes((even & 0x00FF00FF) * 3, (odd & 0x00FF00FF) * 3, 0x7351)
+    power = tl.where(place == 4, 81, byte_of(0x1B090301, place & 3))
+    even, odd = (packed & 0x00FF00FF) * power, (packed >> 8 & 0x00FF00FF) * power
+    return (even & 0x00FF00FF) * 3 >> 8 & 0x00030003 | (odd & 0x00FF00FF) * 3 & 0x03000300
 
 
 @triton.jit
