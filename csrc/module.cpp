@@ -144,24 +144,14 @@ PyObject* after_fork(Arguments) {
 
 PyObject* instruction_set(Arguments) { return PyUnicode_FromString(tg::chosen_instruction_set().name); }
 
-template <class Name>
-PyObject* tuple_of_names(size_t count, Name name) {
-  PyObject* tuple = PyTuple_New(static_cast<Py_ssize_t>(count));
-  for (size_t i = 0; tuple && i < count; ++i) {
-    PyObject* item = PyUnicode_FromString(name(i));
-    if (!item || PyTuple_SetItem(tuple, static_cast<Py_ssize_t>(i), item) < 0) Py_CLEAR(tuple);
-  }
-  return tuple;
-}
-
 PyObject* instruction_sets(Arguments) {
   const auto& sets = tg::usable_instruction_sets();
-  return tuple_of_names(sets.size(), [&](size_t i) { return sets[i]->name; });
-}
-
-PyObject* formats(Arguments) {
-  const tg::InstructionSet& set = *tg::usable_instruction_sets().front();
-  return tuple_of_names(set.format_count, [&](size_t i) { return set.formats[i].layout.name; });
+  PyObject* tuple = PyTuple_New(static_cast<Py_ssize_t>(sets.size()));
+  for (size_t i = 0; tuple && i < sets.size(); ++i) {
+    PyObject* name = PyUnicode_FromString(sets[i]->name);
+    if (!name || PyTuple_SetItem(tuple, static_cast<Py_ssize_t>(i), name) < 0) Py_CLEAR(tuple);
+  }
+  return tuple;
 }
 
 PyObject* load_format(PyObject*, PyObject* arguments) {
@@ -197,7 +187,6 @@ PyMethodDef methods[] = {
     method<after_fork>("after_fork", "Stops using threads that a fork has left behind."),
     method<instruction_set>("instruction_set", "The instruction set in use."),
     method<instruction_sets>("instruction_sets", "The instruction sets that this processor can run."),
-    method<formats>("formats", "The formats that have kernels."),
     {"load_format", load_format, METH_VARARGS, "load_format(name, codebook)"},
     {},
 };

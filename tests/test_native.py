@@ -69,9 +69,9 @@ def threads(count):
         torch.set_num_threads(before)
 
 
-def test_every_format_is_supported():
-    assert all(native.supports(format) for format in FORMATS.values())
-    assert not native.supports(Format("Q9_9", 99, 32, 38, {}))
+def test_a_format_with_no_kernel_is_named():
+    with pytest.raises(ValueError, match="Q9_9"):
+        native.dequantize(torch.zeros(1, 38, dtype=torch.uint8), Format("Q9_9", 99, 32, 38, {}), torch.float32)
 
 
 def test_dequantize_equals_ggml(isa, reference_data):
@@ -300,8 +300,7 @@ import sys
 sys.modules["torch_gguf.backends._kernels"] = None
 import pytest
 from torch_gguf.backends import native
-from torch_gguf.formats import FORMATS
-assert "did not load" in native.unavailable_reason() and not native.supports(FORMATS["Q4_0"])
+assert "did not load" in native.unavailable_reason()
 pytest.raises(RuntimeError, native.instruction_set).match("did not load")
 """)
 

@@ -1,5 +1,6 @@
 import pytest
 import torch
+import torch._inductor.config
 from support import random_blocks, relative_error
 
 from torch_gguf import ops
@@ -109,3 +110,12 @@ def test_a_missing_extension_is_announced(monkeypatch):
     monkeypatch.setenv("TORCH_GGUF_ISA", "avx2")
     with pytest.raises(RuntimeError, match="TORCH_GGUF_ISA=avx2 cannot run"):
         selection.describe_backend("cpu")
+
+
+def test_with_no_compiler_either_the_eager_decoders_serve(monkeypatch):
+    monkeypatch.delenv("TORCH_GGUF_BACKEND", raising=False)
+    monkeypatch.delenv("TORCH_GGUF_ISA", raising=False)
+    monkeypatch.setattr(native, "unavailable_reason", lambda: "it was not built")
+    no_compiler = torch._inductor.config.patch({"cpp.cxx": ("no-such-compiler",)})
+    with no_compiler, pytest.warns(UserWarning, match="slower reference back end: it was not built"):
+        assert selection.describe_backend("cpu") == "reference"

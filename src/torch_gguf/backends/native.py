@@ -4,21 +4,21 @@ import ctypes
 import importlib
 import os
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from torch_gguf.backends import panels
 from torch_gguf.formats import Format, codebook
 
 _DTYPE_CODES = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2}
 
 # The most tokens for which the kernels' own float32 product is used.
 _EXACT_TOKENS = 32
-# Weights decoded at a time for torch's GEMM: 4 MB, which stays in the cache.
-_PANEL_VALUES = 1 << 20
 
 
 def _load_kernels() -> Any:
@@ -45,17 +45,12 @@ except (ImportError, OSError, AttributeError) as error:
     _unavailable_reason = f"the native CPU kernels did not load ({error}); reinstall torch-gguf with a C++20 compiler"
     _kernels = _MissingKernels()
 
-_supported = frozenset(() if _unavailable_reason else _kernels.formats())
 _loaded_formats: dict[str, object] = {}
 
 
 def unavailable_reason() -> str | None:
     """Why this back end cannot run, or None if it can."""
     return _unavailable_reason
-
-
-def supports(format: Format) -> bool:
-    return format.name in _supported
 
 
 def instruction_set() -> str:
@@ -93,27 +88,28 @@ def gather(blocks: Tensor, ids: Tensor, format: Format, dtype: torch.dtype) -> T
 
 
 def linear(x: Tensor, blocks: Tensor, bias: Tensor | None, format: Format, fast: bool) -> Tensor:
-    weights = _weights(blocks, format)
-    rows, columns = weights[2:4]
-    tokens = x.numel() // columns
-    if not fast and tokens > _EXACT_TOKENS:
-        return _linear_by_panels(x.view(tokens, columns), blocks, bias, format).view(*x.shape[:-1], rows)
-    out = x.new_empty((*x.shape[:-1], rows))
-    bias_address = 0 if bias is None else bias.data_ptr()
-    _kernels.linear(*weights, x.data_ptr(), out.data_ptr(), tokens, _DTYPE_CODES[x.dtype], fast, bias_address)
+    if not fast and x.numel() > _EXACT_TOKENS * x.shape[-1]:
+        return panels.linear(dequantize, x, blocks, bias, format)
+    out = x.new_empty((*x.shape[:-1], blocks.shape[0]))
+    bind_linear(out, x, blocks, bias, format, fast)()
     return out
 
 
+def bind_linear(
+    out: Tensor, x: Tensor, blocks: Tensor, bias: Tensor | None, format: Format, fast: bool
+) -> Callable[[], None]:
+    """A call that writes the product to `out`. It holds only addresses, so the caller keeps the tensors alive."""
+    operands = x.data_ptr(), out.data_ptr(), x.numel() // x.shape[-1], _DTYPE_CODES[x.dtype], fast
+    return partial(_kernels.linear, *_weights(blocks, format), *operands, 0 if bias is None else bias.data_ptr())
+
+
 def linear_backward(grad: Tensor, blocks: Tensor, format: Format) -> Tensor:
-    out = grad.new_zeros(grad.shape[0], format.columns(blocks.shape[1]), dtype=torch.float32)
-    for rows, panel in _panels(blocks, format):
-        out.addmm_(grad[:, rows].float(), panel)
-    return out.to(grad.dtype)
+    return panels.linear_backward(dequantize, grad, blocks, format)
 
 
 def experts(x: Tensor, blocks: Tensor, ids: Tensor, format: Format, fast: bool) -> Tensor:
     if not fast and ids.numel() > _EXACT_TOKENS * len(blocks):
-        return _by_expert(x, blocks, ids, blocks.shape[1], lambda x, matrix: linear(x, matrix, None, format, False))
+        return panels.by_expert(partial(linear, bias=None, format=format, fast=False), x, blocks, ids)
     out = x.new_empty(*ids.shape, blocks.shape[1])
     operands = x.data_ptr(), out.data_ptr(), x.shape[0] * x.shape[1], _DTYPE_CODES[x.dtype], fast
     _kernels.experts(*_weights(blocks, format), *operands, ids.data_ptr(), ids.numel())
@@ -121,37 +117,4 @@ def experts(x: Tensor, blocks: Tensor, ids: Tensor, format: Format, fast: bool) 
 
 
 def experts_backward(grad: Tensor, blocks: Tensor, ids: Tensor, format: Format) -> Tensor:
-    columns = format.columns(blocks.shape[2])
-    return _by_expert(grad, blocks, ids, columns, lambda grad, matrix: linear_backward(grad, matrix, format))
-
-
-def _panels(blocks: Tensor, format: Format) -> Iterator[tuple[slice, Tensor]]:
-    """Runs of rows with their float32 values. Each overwrites the one before."""
-    columns = format.columns(blocks.shape[1])
-    step = min(max(_PANEL_VALUES // columns, 64), len(blocks))
-    panel = blocks.new_empty(step, columns, dtype=torch.float32)
-    for start in range(0, len(blocks), step):
-        packed = blocks[start : start + step]
-        _kernels.dequantize(*_weights(packed, format), _DTYPE_CODES[panel.dtype], panel.data_ptr())
-        yield slice(start, start + step), panel[: len(packed)]
-
-
-def _linear_by_panels(x: Tensor, blocks: Tensor, bias: Tensor | None, format: Format) -> Tensor:
-    out = x.new_empty(len(x), len(blocks))
-    x = x.float()
-    with torch.autocast("cpu", enabled=False):
-        for rows, panel in _panels(blocks, format):
-            out[:, rows] = torch.nn.functional.linear(x, panel, None if bias is None else bias[rows].float())
-    return out
-
-
-def _by_expert(
-    x: Tensor, blocks: Tensor, ids: Tensor, width: int, product: Callable[[Tensor, Tensor], Tensor]
-) -> Tensor:
-    """Applies `product` to each chosen expert's matrix and the rows of `x` that chose it."""
-    out = x.new_empty(*ids.shape, width)
-    x = x.expand(*ids.shape, -1)
-    for expert in ids.unique().tolist():
-        chosen = torch.where(ids == expert)
-        out[chosen] = product(x[chosen], blocks[expert])
-    return out
+    return panels.by_expert(partial(linear_backward, format=format), grad, blocks, ids)

@@ -46,10 +46,19 @@ def _choose(device_type: str, dtype: torch.dtype, forced: str | None) -> str:
     if obstacle := _obstacle(name, device_type, dtype):
         if name == "native" and (isa := os.environ.get("TORCH_GGUF_ISA")):
             raise RuntimeError(f"TORCH_GGUF_ISA={isa} cannot run: {obstacle}")
-        # Inductor writes Triton for CUDA, so without Triton only the eager decoders are left.
-        name = "compiled" if name == "native" else "reference"
+        # Inductor writes Triton for CUDA and C++ for the CPU. Without those, only the eager decoders are left.
+        name = "compiled" if name == "native" and _has_cpp_compiler() else "reference"
         warnings.warn(f"torch_gguf is using its much slower {name} back end: {obstacle}", stacklevel=1)
     return name
+
+
+def _has_cpp_compiler() -> bool:
+    from torch._inductor import cpp_builder  # takes a second to import
+
+    try:
+        return bool(cpp_builder.get_cpp_compiler())
+    except RuntimeError:
+        return False
 
 
 def _obstacle(name: str, device_type: str, dtype: torch.dtype) -> str | None:

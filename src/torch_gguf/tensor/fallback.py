@@ -87,7 +87,7 @@ class DequantizedView(Tensor):
     def tolist(self) -> Any:
         return self.dense.tolist()
 
-    def __repr__(self, *, tensor_contents: Any = None) -> Any:
+    def __repr__(self, *, tensor_contents: Any = None) -> Any:  # type: ignore[override]
         return repr(self.dense)
 
     def __reduce_ex__(self, protocol: Any) -> Any:

@@ -87,7 +87,7 @@ class GGUFTensor(Tensor):
         values = ops.dequantize(self.blocks, self._encoding.format, self._encoding.dtype)
         return values.mT if self._encoding.transposed else values
 
-    def __repr__(self, *, tensor_contents: Any = None) -> Any:
+    def __repr__(self, *, tensor_contents: Any = None) -> Any:  # type: ignore[override]
         return (
             f"GGUFTensor({self.format.name}, shape={tuple(self.shape)}, dtype={self.dtype}, "
             f"device='{self.device}', precision='{self.precision}')"

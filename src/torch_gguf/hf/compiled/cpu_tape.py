@@ -79,8 +79,5 @@ def _call_into(outputs: list[Any], call: Callable[[], Any]) -> None:
 def _native_linear(out: Tensor, x: Tensor, blocks: Tensor, bias: Tensor | None, format: str, fast: bool) -> Any:
     inputs = (x, blocks) if bias is None else (x, blocks, bias)
     if backend_for(x.device, x.dtype) is native and all(tensor.is_contiguous() for tensor in inputs):
-        operands = x.data_ptr(), out.data_ptr(), x.numel() // x.shape[-1], native._DTYPE_CODES[x.dtype], fast
-        bias_address = 0 if bias is None else bias.data_ptr()
-        weights = native._weights(blocks, get_format(format))
-        return functools.partial(native._kernels.linear, *weights, *operands, bias_address)
+        return native.bind_linear(out, x, blocks, bias, get_format(format), fast)
     return None
