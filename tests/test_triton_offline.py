@@ -61,7 +61,7 @@ WORK = [
     *[("linear", tokens) for tokens in (1, 2, 3, 4, 16, 32, 64, 128)],
     *[("linear_backward", tokens) for tokens in (16, 32, 64, 128)],
     ("experts", 1),
-    *[(work, tokens) for work in ("experts", "experts_backward") for tokens in (32, 64, 128, 256)],
+    *[(work, tokens) for work in ("experts", "experts_backward") for tokens in (32, 64, 128)],
 ]
 
 

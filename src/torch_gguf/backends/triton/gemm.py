@@ -60,7 +60,6 @@ def gemm_kernel(
         live = token < tokens
         source = tl.minimum(token, tokens - 1)
     else:
-        tl.device_assert(tl.load(bounds + experts) - tl.load(bounds) == tokens, "expert index out of range")
         expert, first, end = find_expert(token_tile, bounds, experts, TOKENS, EXPERTS)
         if first >= end:
             return
@@ -115,13 +114,17 @@ class Tile(NamedTuple):
     warps: int
     stages: int
     waves: int = 4  # programs per multiprocessor
+    registers: int = 255  # Given no limit, ptxas spills a few to fit one more program.
 
 
-def choose_tile(tokens: int, dtype: torch.dtype) -> Tile:
+def choose_tile(tokens: int, dtype: torch.dtype, routed: bool) -> Tile:
     width = max(16, triton.next_power_of_2(tokens))
     if dtype == torch.float32:
         return Tile(min(width, 32), 64, 64, 4, 1)
-    return Tile(width, 64, 128, 4, 2) if width <= 64 else Tile(128, 128, 64, 8, 2, 1)
+    if width <= 32:
+        return Tile(width, 64, 128, 4, 2, registers=128 if width == 16 else 168)
+    # The widest tile has no registers left for the addresses of routed tokens.
+    return Tile(64, 64, 128, 4, 2) if width == 64 or routed else Tile(128, 128, 64, 8, 2, 1)
 
 
 def product(
@@ -131,13 +134,15 @@ def product(
     outputs = format.columns(blocks.shape[-1]) if backward else blocks.shape[-2]
     out = x.new_empty((*(x.shape[:-1] if ids is None else ids.shape), outputs))
     tokens, experts = out.numel() // outputs, 1 if ids is None else len(blocks)
-    tile = choose_tile(triton.cdiv(tokens, experts), x.dtype)
+    tile = choose_tile(triton.cdiv(tokens, experts), x.dtype, routed=ids is not None)
 
     order = bounds = None
     token_tiles = triton.cdiv(tokens, tile.tokens)
     if ids is not None:
         choices, order = ids.view(-1).sort(stable=True)
         bounds = torch.searchsorted(choices, torch.arange(experts + 1, device=ids.device))
+        # An assertion inside the kernel would cost it registers that it has not got.
+        torch._assert_async(bounds[-1] - bounds[0] == tokens, "expert index out of range")
         token_tiles += min(experts, tokens) - 1  # the most that any routing needs, so the host never has to look
 
     programs = token_tiles * triton.cdiv(outputs, tile.outputs)
@@ -152,7 +157,7 @@ def product(
         *(layout_of(blocks, format), backward, triton.next_power_of_2(experts), tile.tokens, tile.outputs, tile.depth),
         num_warps=tile.warps,
         num_stages=tile.stages,
-        debug=ids is not None,
+        maxnreg=tile.registers,
     )
     if splits > 1:
         grid = (triton.cdiv(out.numel(), 512),)

@@ -129,6 +129,7 @@ def product(x: Tensor, blocks: Tensor, bias: Tensor | None, ids: Tensor | None, 
         *(tile.rows, 32 * tile.warps),
         num_warps=tile.warps,
         num_stages=1,
+        maxnreg=None if tokens == 1 else 255,  # Given no limit, ptxas spills a few to fit one more program.
         debug=ids is not None,
     )
     return out

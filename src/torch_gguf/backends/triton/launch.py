@@ -17,4 +17,6 @@ def launch(kernel: Any, grid: tuple[int, ...], device: torch.device, *args: Any,
     if device.type == "cuda" and device.index != torch.cuda.current_device():
         with torch.cuda.device(device):
             return launch(kernel, grid, device, *args, **options)
+    if torch.version.hip:
+        options.pop("maxnreg", None)  # NVIDIA's alone
     kernel[grid](*args, sanitize_overflow=False, enable_fp_fusion=True, **options)
