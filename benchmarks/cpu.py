@@ -2,7 +2,8 @@
 
     python benchmarks/cpu.py path/to/llama-bench model.gguf [model.gguf ...]
 
-Needs Linux, and a C compiler with OpenMP. Each rate is that of the fastest run.
+Needs Linux, and a C compiler with OpenMP. The two programs take turns, since a machine's speed drifts, and each rate is
+that of the fastest run.
 """
 
 import argparse
@@ -25,21 +26,27 @@ from transformers.generation import BaseStreamer
 from torch_gguf import compile, from_pretrained
 from torch_gguf.ops import describe_backend
 
-NEW_TOKENS, PROMPT, DEPTH, BATCH, REPEATS = 64, 512, 2048, 8, 5
+NEW_TOKENS, PROMPT, DEPTH, BATCH, REPEATS = 64, 512, 2048, 8, 3
+
+
+class PeerTest(NamedTuple):
+    prompt: int = 0
+    generate: int = 0
+    depth: int = 0
 
 
 class Work(NamedTuple):
     name: str
-    peer: dict[str, int]  # the same work, for llama-bench
+    peer: PeerTest  # the same work, for llama-bench
     tokens_per_pass: int  # over the weights
 
 
-EAGER = Work(f"eager `generate`, {NEW_TOKENS} tokens", {"generate": NEW_TOKENS}, 1)
-COMPILED = Work(f"compiled `generate`, {NEW_TOKENS} tokens", {"generate": NEW_TOKENS}, 1)
-DEEP = Work(f"compiled, after {DEPTH:,} tokens", {"generate": NEW_TOKENS, "depth": DEPTH}, 1)
+EAGER = Work(f"eager `generate`, {NEW_TOKENS} tokens", PeerTest(generate=NEW_TOKENS), 1)
+COMPILED = Work(f"compiled `generate`, {NEW_TOKENS} tokens", PeerTest(generate=NEW_TOKENS), 1)
+DEEP = Work(f"compiled, after {DEPTH:,} tokens", PeerTest(generate=NEW_TOKENS, depth=DEPTH), 1)
 # llama-bench has no batches. A prompt of as many tokens does the same products, but for the head's.
-BATCHED = Work(f"compiled, batch of {BATCH}", {"prompt": BATCH}, BATCH)
-READING = Work(f"one forward over {PROMPT} tokens", {"prompt": PROMPT}, PROMPT)
+BATCHED = Work(f"compiled, batch of {BATCH}", PeerTest(prompt=BATCH), BATCH)
+READING = Work(f"one forward over {PROMPT} tokens", PeerTest(prompt=PROMPT), PROMPT)
 
 
 class Measured(NamedTuple):
@@ -75,7 +82,8 @@ def memory(field: str) -> int:
 
 
 @torch.no_grad()
-def measure(path: Path, threads: int) -> Measured:
+def measure(path: Path, threads: int, compiler_cache: str) -> Measured:
+    os.environ["TORCHINDUCTOR_CACHE_DIR"] = compiler_cache
     torch.set_num_threads(threads)
     transformers.logging.disable_progress_bar()
     after_imports, start = memory("VmRSS"), time.perf_counter()
@@ -103,7 +111,7 @@ def measure(path: Path, threads: int) -> Measured:
     compile(model)
     first_compiled_seconds = seconds(generate)
     rates[COMPILED.name] = rate(NEW_TOKENS, generate)
-    rates[DEEP.name] = max(deep_rate() for _ in range(2))
+    rates[DEEP.name] = max(deep_rate() for _ in range(REPEATS))
     rates[BATCHED.name] = rate(BATCH * NEW_TOKENS, lambda: generate(batch=BATCH))
 
     layers = list(model.base_model.layers.parameters())
@@ -121,24 +129,33 @@ def processor_limits(threads: int) -> list[float]:
     return [float(word) for word in output.split()]
 
 
-def report(llama_bench: Path, path: Path, threads: int, bandwidth: float, peak: float) -> None:
-    # A fresh process for each model, so that its load time and memory are its own.
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
-        ours = process.submit(measure, path, threads).result()
-    size = path.stat().st_size
+def report(llama_bench: Path, path: Path, threads: int, rounds: int) -> None:
+    works = COMPILED, EAGER, READING, DEEP, BATCHED
+    tests = dict.fromkeys(work.peer for work in works)
+    ours, theirs, limits = [], [], []
+    with tempfile.TemporaryDirectory() as compiler_cache:
+        for _ in range(rounds):
+            limits.append(processor_limits(threads))
+            # A fresh process, so that the load time and the memory are the model's own.
+            with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
+                ours.append(process.submit(measure, path, threads, compiler_cache).result())
+            theirs.append({test: best_rate(llama_bench, path, threads, **test._asdict()) for test in tests})
+
+    bandwidth, peak = map(max, zip(*limits, strict=True))
+    size, held = path.stat().st_size, max(run.peak_bytes for run in ours)
     print(
-        f"\n{path.name} ({size / 1e6:,.0f} MB): loads in {ours.load_seconds:.2f} s; eager `generate` holds "
-        f"{ours.peak_bytes / 1e6:,.0f} MB, {ours.peak_bytes / size:.2f} times the file; "
-        f"the first compiled `generate` takes {ours.first_compiled_seconds:.1f} s\n"
+        f"\n{path.name}, {size / 1e6:,.0f} MB, on {describe_backend('cpu')} and {threads} threads\n"
+        f"The threads read {bandwidth / 1e9:.1f} GB/s and reach {peak / 1e12:.2f} int8 TOP/s.\n"
+        f"Loading takes at most {max(run.load_seconds for run in ours):.2f} s.\n"
+        f"Eager `generate` holds {held / 1e6:,.0f} MB, {held / size:.2f} times the file.\n"
+        "The first compiled `generate` of each process, from an empty cache on, takes "
+        f"{', '.join(f'{run.first_compiled_seconds:.1f}' for run in ours)} s.\n\n"
+        "| Work | torch_gguf, tokens/s | llama.cpp, tokens/s | Ratio | Of bandwidth | Of int8 peak |\n"
+        "|---|--:|--:|--:|--:|--:|"
     )
-    print("| Work | torch_gguf, tokens/s | llama.cpp, tokens/s | Ratio | Of bandwidth | Of int8 peak |")
-    print("|---|---|---|---|---|---|")
-    peer_rates: dict[str, float] = {}
-    for work in (COMPILED, EAGER, READING, DEEP, BATCHED):
-        if (test := str(work.peer)) not in peer_rates:
-            peer_rates[test] = best_rate(llama_bench, path, threads, **work.peer)
-        rate, peer = ours.rates[work.name], peer_rates[test]
-        read, multiplied = rate / work.tokens_per_pass * ours.bytes_per_pass, rate * 2 * ours.layer_weights
+    for work in works:
+        rate, peer = max(run.rates[work.name] for run in ours), max(run[work.peer] for run in theirs)
+        read, multiplied = rate / work.tokens_per_pass * ours[0].bytes_per_pass, rate * 2 * ours[0].layer_weights
         shares = f"{read / bandwidth:.0%} | {multiplied / peak:.0%}"
         print(f"| {work.name} | {rate:.1f} | {peer:.1f} | {rate / peer:.2f} | {shares} |", flush=True)
 
@@ -148,18 +165,14 @@ def main() -> None:
     parser.add_argument("llama_bench", type=Path)
     parser.add_argument("models", type=Path, nargs="+")
     parser.add_argument("--threads", type=int, default=torch.get_num_threads(), help="default: %(default)s")
+    parser.add_argument("--rounds", type=int, default=3, help="turns of each program; default: %(default)s")
     options = parser.parse_args()
     for path in (options.llama_bench, *options.models):
         if not path.is_file():
             parser.error(f"no such file: {path}")
 
-    bandwidth, peak = processor_limits(options.threads)
-    print(
-        f"{describe_backend('cpu')} on {options.threads} threads, "
-        f"which read {bandwidth / 1e9:.1f} GB/s and reach {peak / 1e12:.2f} int8 TOP/s"
-    )
     for path in options.models:
-        report(options.llama_bench.resolve(), path, options.threads, bandwidth, peak)
+        report(options.llama_bench.resolve(), path, options.threads, options.rounds)
 
 
 if __name__ == "__main__":

@@ -8,6 +8,7 @@ import argparse
 import time
 from collections.abc import Callable
 from pathlib import Path
+from typing import NamedTuple
 
 import torch
 from llama_cpp import best_rate
@@ -17,6 +18,28 @@ from torch_gguf.backends import native
 
 PROMPT_TOKENS = 256
 DECODED_TOKENS = 32
+
+
+class Rates(NamedTuple):
+    ours: float
+    theirs: float
+
+    @property
+    def ratio(self) -> float:
+        return self.ours / self.theirs
+
+    def __str__(self) -> str:
+        return f"{self.ours:.0f} | {self.theirs:.0f} | {self.ratio:.2f}"
+
+
+class Result(NamedTuple):
+    formats: str
+    gigabytes: float
+    decode: Rates
+    prompt: Rates
+
+    def __str__(self) -> str:
+        return f"| {self.formats} | {self.gigabytes * self.decode.ours:.1f} | {self.decode} | {self.prompt} |"
 
 
 def best_seconds(work: Callable[[], object]) -> float:
@@ -31,7 +54,7 @@ def best_seconds(work: Callable[[], object]) -> float:
 
 
 @torch.inference_mode()
-def compare(llama_bench: Path, path: Path, threads: int) -> list[str]:
+def compare(llama_bench: Path, path: Path, threads: int) -> Result:
     model = torch_gguf.from_pretrained(path)
     layers = [module for module in model.modules() if isinstance(module, torch_gguf.QuantLinear)]
     inputs = [torch.randn(1, 1, layer.in_features, dtype=model.dtype) for layer in layers]
@@ -48,11 +71,26 @@ def compare(llama_bench: Path, path: Path, threads: int) -> list[str]:
     their_prompt_rate = best_rate(llama_bench, path, threads, prompt=PROMPT_TOKENS)
 
     formats = "+".join(sorted({layer.weight.format.name for layer in layers}))
-    gigabytes = sum(layer.weight.blocks.numel() for layer in layers) / 1e9
-    cells = [formats, f"{gigabytes * decode_rate:.1f}"]
-    for ours, theirs in ((decode_rate, their_decode_rate), (prompt_rate, their_prompt_rate)):
-        cells += [f"{ours:.0f}", f"{theirs:.0f}", f"{ours / theirs:.2f}"]
-    return cells
+    gigabytes = sum(layer.weight.nbytes for layer in layers) / 1e9
+    return Result(formats, gigabytes, Rates(decode_rate, their_decode_rate), Rates(prompt_rate, their_prompt_rate))
+
+
+def draw(results: list[Result], path: Path) -> None:
+    import matplotlib.pyplot as plt  # needed for nothing else
+
+    plt.rcParams["svg.fonttype"] = "none"
+    figure, axes = plt.subplots(1, 2, sharey=True, figsize=(8, 1 + 0.22 * len(results)), layout="constrained")
+    names = [result.formats for result in results]
+    for axis, title, rates in (
+        (axes[0], "Linear layers on one token", [result.decode for result in results]),
+        (axes[1], f"Forward over {PROMPT_TOKENS} tokens", [result.prompt for result in results]),
+    ):
+        axis.bar_label(axis.barh(names, [rate.ratio for rate in rates]), fmt="%.1f", padding=2)
+        axis.axvline(1, color="black", linewidth=1)
+        axis.set(title=title, xlabel="Speed, with llama.cpp at 1")
+        axis.margins(x=0.12, y=0.01)
+    axes[0].invert_yaxis()
+    figure.savefig(path)
 
 
 def main() -> None:
@@ -60,14 +98,19 @@ def main() -> None:
     parser.add_argument("llama_bench", type=Path, help="llama.cpp's llama-bench program")
     parser.add_argument("models", type=Path, nargs="+", help="GGUF files, each in one format")
     parser.add_argument("--threads", type=int, default=torch.get_num_threads())
+    parser.add_argument("--chart", type=Path, help="an image file to draw the ratios in, with matplotlib")
     arguments = parser.parse_args()
     torch.set_num_threads(arguments.threads)
 
     print(f"{native.instruction_set()}, {arguments.threads} threads; rates in tokens/s\n")
     header = ["Format", "Decode GB/s", "Decode", "llama.cpp", "Ratio", "Prompt", "llama.cpp", "Ratio"]
     print("|", " | ".join(header), "|\n|---|" + "--:|" * (len(header) - 1))
+    results = []
     for path in arguments.models:
-        print("|", " | ".join(compare(arguments.llama_bench, path, arguments.threads)), "|", flush=True)
+        results.append(compare(arguments.llama_bench, path, arguments.threads))
+        print(results[-1], flush=True)
+    if arguments.chart:
+        draw(results, arguments.chart)
 
 
 if __name__ == "__main__":

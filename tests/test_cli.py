@@ -15,6 +15,7 @@ from support import relative_error
 import torch_gguf as tg
 from torch_gguf.cli import main
 from torch_gguf.cli.terminal import printable
+from torch_gguf.hf.streaming import encode_prompt
 from torch_gguf.ops import describe_backend
 
 
@@ -123,6 +124,15 @@ def test_generate_gives_the_original_models_answer(command, path, monkeypatch, o
     expected = printable(expected_answer(text, 12), keep="\n\t")
     assert output.out[:-1].rstrip("\N{REPLACEMENT CHARACTER}") == expected.rstrip("\N{REPLACEMENT CHARACTER}") != ""
     assert re.search(r"answer: \d+ tokens, [\d.]+ tokens/s", output.err)
+
+
+def test_a_control_token_in_a_message_stays_text(path):
+    tokenizer = tg.load_tokenizer(path)
+    prompt = f"What does {tokenizer.eos_token} mean?"
+    plain, spelled = (encode_prompt(tokenizer, text, text, raw=False) for text in ("Hi", prompt))
+    assert spelled.count(tokenizer.eos_token_id) == plain.count(tokenizer.eos_token_id)
+    assert tokenizer.decode(spelled) == tokenizer.decode(plain).replace("Hi", prompt)
+    assert tokenizer.eos_token_id in encode_prompt(tokenizer, prompt, None, raw=True)
 
 
 def test_a_seed_makes_sampling_repeatable(command, path):

@@ -10,10 +10,20 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from torch_gguf import dispatch
 from torch_gguf.backends.selection import backend_for, describe_backend
 from torch_gguf.formats import Format, get_format
 
-__all__ = ["FLOAT_DTYPES", "dequantize", "describe_backend", "embedding", "experts", "linear", "linear_backward"]
+__all__ = [
+    "FLOAT_DTYPES",
+    "call_linear",
+    "dequantize",
+    "describe_backend",
+    "embedding",
+    "experts",
+    "linear",
+    "linear_backward",
+]
 
 FLOAT_DTYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
 
@@ -125,6 +135,11 @@ linear = _define(
     _linear,
     lambda x, blocks, bias, name, fast: x.new_empty(_check_linear(x, blocks, bias, get_format(name))),
 )
+
+
+def call_linear(x: Tensor, blocks: Tensor, bias: Tensor | None, name: str, fast: bool) -> Tensor:
+    """`linear`, without the cost of the dispatcher where that has nothing to do."""
+    return (linear if dispatch.is_needed(x, blocks, bias) else _linear)(x, blocks, bias, name, fast)
 
 
 def _check_linear_backward(grad: Tensor, blocks: Tensor, format: Format) -> Shape:

@@ -24,7 +24,7 @@ def linear(x: Tensor, weight: GGUFTensor, bias: Tensor | None = None) -> Tensor:
     if transposed:
         out = ops.linear_backward(x, weight.blocks, format)
     elif bias is None or bias.shape == weight.blocks.shape[:1]:
-        return ops.linear(x, weight.blocks, bias, format, precision == "fast")
+        return ops.call_linear(x, weight.blocks, bias, format, precision == "fast")
     else:
         out = ops.linear(x, weight.blocks, None, format, precision == "fast")
     return out if bias is None else out + bias

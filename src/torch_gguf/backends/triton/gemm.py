@@ -121,10 +121,9 @@ def choose_tile(tokens: int, dtype: torch.dtype, routed: bool) -> Tile:
     width = max(16, triton.next_power_of_2(tokens))
     if dtype == torch.float32:
         return Tile(min(width, 32), 64, 64, 4, 1)
-    if width <= 32:
-        return Tile(width, 64, 128, 4, 2, registers=128 if width == 16 else 168)
-    # The widest tile has no registers left for the addresses of routed tokens.
-    return Tile(64, 64, 128, 4, 2) if width == 64 or routed else Tile(128, 128, 64, 8, 2, 1)
+    if width <= 64 or routed:  # A wider tile has no registers left for the addresses of routed tokens.
+        return Tile(min(width, 64), 64, 128, 4, 2, registers=168 if width == 16 else 255)
+    return Tile(128, 128, 64, 8, 2, 1)
 
 
 def product(

@@ -1,0 +1,28 @@
+"""Tells when an operator's kernel may be called directly.
+
+Going through the dispatcher costs a product about 20 µs once the weights have pushed Python out of the caches. A model
+makes hundreds of products for each token.
+"""
+
+import torch
+from torch import Tensor
+
+_C = torch._C
+_USUAL_KEYS = (_C.DispatchKeySet(_C.DispatchKey.BackendSelect).add(_C.DispatchKey.ADInplaceOrView)).raw_repr()
+
+
+def is_needed(*tensors: Tensor | None) -> bool:
+    """Whether autograd, a compiler, a mode, a transform, the profiler or a tensor subclass has to see a call."""
+    if torch.compiler.is_compiling() or torch.autograd.profiler._is_profiler_enabled:
+        return True
+    if _C._dispatch_tls_local_include_set().raw_repr() & ~_USUAL_KEYS or _C._is_torch_function_mode_enabled():
+        return True
+    for tensor in tensors:
+        if tensor is not None and (
+            type(tensor) not in (Tensor, torch.nn.Parameter)
+            or tensor.is_meta
+            or tensor.is_neg()
+            or (tensor.requires_grad and torch.is_grad_enabled())
+        ):
+            return True
+    return False
