@@ -27,6 +27,7 @@ struct alignas(kCacheLine) Strip {
 
 // A codebook, shrunk so that lookups can stay in registers. An entry holds 2-bit or 4-bit indices into `levels`.
 struct alignas(kCacheLine) Codebook {
+  uint8_t planes[2][2048];     // the entries' low bytes, and their high bytes
   uint16_t entries[2048 + 1];  // a 32-bit gather reads one entry too many
   int8_t levels[16];           // for grids, the second half is the negative of the first
 };

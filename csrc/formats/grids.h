@@ -22,6 +22,12 @@ TG_INLINE Words grid_entries(Reader<F, First> in, Words indices) {
   return lookup_halves<F::codebook_entries>(in.entries, indices);
 }
 
+// In IQ1 and IQ2, one vector holds all of a group's indices.
+template <class F, class First>
+TG_INLINE Words grid_entries(Reader<F, First> in) {
+  return in.looked_up ? *in.looked_up : grid_entries(in, F::indices(in));
+}
+
 // Two bytes of seven signs each gain the eighth, which makes the number of minus signs even.
 TG_INLINE Words with_parity(Words signs) {
   static constexpr auto parity = tabulate<uint8_t, 16>([](int nibble) { return (0x6996 >> nibble & 1) << 7; });
@@ -40,8 +46,8 @@ TG_INLINE Floats odd_multiple(Floats unit, Words scale) { return unit * to_float
 // In IQ2 and IQ3, a sign bit chooses the negative half of the levels.
 
 template <class In>
-TG_INLINE Quad iq2_codes(In in, Words indices, Words signs) {
-  return lookup(in.levels, sequence<2>(grid_entries(in, indices)) | sequence<1, 3>(signs));
+TG_INLINE Quad iq2_codes(In in, Words signs) {
+  return lookup(in.levels, sequence<2>(grid_entries(in)) | sequence<1, 3>(signs));
 }
 
 template <class In>
@@ -54,65 +60,72 @@ TG_INLINE Quad iq3_codes(In in, Words first_indices, Words last_indices, Words s
 // In IQ1 a weight is -1, 0 or 1, plus or minus 1/8: in eighths, 8 * level + (0 or 2) - 9. Each byte of `first_minus`
 // and `last_minus` has the sign of eight weights' shift in its bit 1.
 template <class In>
-TG_INLINE Quad iq1_codes(In in, Words indices, Words first_minus, Words last_minus) {
+TG_INLINE Quad iq1_codes(In in, Words first_minus, Words last_minus) {
   const Words bit = field_mask(1, 1), first = (first_minus & bit) ^ bit, last = (last_minus & bit) ^ bit;
-  return sequence<2, 3>(grid_entries(in, indices)) | Quad{first, first, last, last};
+  return sequence<2, 3>(grid_entries(in)) | Quad{first, first, last, last};
 }
 
 struct IQ1_S : Format<256, 2048, 8> {
   static constexpr int d = 0, qs = d + 2, qh = qs + 32, block_bytes = qh + 16;
   static constexpr Coding coding{.largest = 18, .zero = 9, .scale_span = 32, .activation_span = 128};
+  // Four index tops, a scale and a sign.
+  static TG_INLINE Words high(auto in) { return number<2>(in, PER_GROUP(qh + 2 * (g / 2))); }
+  static TG_INLINE Words indices(auto in) {
+    return index_pair(in, PER_GROUP(qs + 2 * g)) | index_tops<3>(high(in) >> constant(in, PER_GROUP(6 * (g % 2))));
+  }
   static TG_INLINE Groups unpack(auto in) {
-    const Words word = number<2>(in, PER_GROUP(qh + 2 * (g / 2)));  // four index tops, a scale and a sign
-    const Words tops = index_tops<3>(word >> constant(in, PER_GROUP(6 * (g % 2))));
     const Words minus = pick(in, PER_BYTE(qh + 2 * (g / 2) + 1)) >> 6;
-    return {iq1_codes(in, index_pair(in, PER_GROUP(qs + 2 * g)) | tops, minus, minus),
-            odd_multiple(float16<d>(in) * 0.125f, word >> 12 & 7)};
+    return {iq1_codes(in, minus, minus), odd_multiple(float16<d>(in) * 0.125f, high(in) >> 12 & 7)};
   }
 };
 
 struct IQ1_M : Format<256, 2048, 8> {
   static constexpr int qs = 0, qh = qs + 32, scales = qh + 16, block_bytes = scales + 8;
   static constexpr Coding coding{.largest = 18, .zero = 9, .scale_span = 16, .activation_span = 128};
+  // In each nibble, an index top and a sign.
+  static TG_INLINE Words high(auto in) { return pick(in, PER_BYTE(qh + g)); }
+  static TG_INLINE Words indices(auto in) {
+    return index_pair(in, PER_GROUP(qs + 2 * g)) | (high(in) & 0x00000700) | (high(in) >> 4 & 0x07000000);
+  }
   static TG_INLINE Groups unpack(auto in) {
-    const Words high = pick(in, PER_BYTE(qh + g));  // each nibble: an index top and a sign
-    const Words tops = (high & 0x00000700) | (high >> 4 & 0x07000000);
     const Words scale = number<2>(in, PER_GROUP(scales + 2 * (g / 4))) >> constant(in, PER_GROUP(3 * (g % 4))) & 7;
     // The block's float16 is spread over the top nibbles of the four words of scales.
     const uint64_t pieces = (read<uint64_t>(in.strip + scales) >> 12) & 0x000f000f000f000f;
     const auto d = static_cast<uint16_t>(pieces * 0x0001001001001000 >> 48);
-    return {iq1_codes(in, index_pair(in, PER_GROUP(qs + 2 * g)) | tops, high >> 2, high >> 6),
-            odd_multiple(repeat_float16(&d) * 0.125f, scale)};
+    return {iq1_codes(in, high(in) >> 2, high(in) >> 6), odd_multiple(repeat_float16(&d) * 0.125f, scale)};
   }
 };
 
 struct IQ2_XXS : Format<256, 256, 8> {
   static constexpr int d = 0, qs = d + 2, block_bytes = qs + 64;
   static constexpr Coding coding{.largest = 86, .zero = 43, .scale_span = 32, .activation_span = 128};
+  static TG_INLINE Words indices(auto in) { return index_pair(in, PER_GROUP(qs + 8 * (g / 2) + 2 * (g % 2))); }
   static TG_INLINE Groups unpack(auto in) {
-    const Words indices = index_pair(in, PER_GROUP(qs + 8 * (g / 2) + 2 * (g % 2)));
     const Words word = number<4>(in, PER_GROUP(qs + 8 * (g / 2) + 4));
-    return {iq2_codes(in, indices, packed_signs(in, word)), odd_multiple(float16<d>(in) * 0.125f, word >> 28)};
+    return {iq2_codes(in, packed_signs(in, word)), odd_multiple(float16<d>(in) * 0.125f, word >> 28)};
   }
 };
 
 struct IQ2_XS : Format<256, 512, 8> {
   static constexpr int d = 0, qs = d + 2, scales = qs + 64, block_bytes = scales + 8;
   static constexpr Coding coding{.largest = 86, .zero = 43, .scale_span = 16, .activation_span = 128};
+  // In each half, a 9-bit index and seven signs.
+  static TG_INLINE Words halves(auto in) { return number<4>(in, PER_GROUP(qs + 4 * g)); }
+  static TG_INLINE Words indices(auto in) { return halves(in) & 0x01ff01ff; }
   static TG_INLINE Groups unpack(auto in) {
-    const Words halves = number<4>(in, PER_GROUP(qs + 4 * g));  // each half: a 9-bit index and seven signs
-    const Words signs = with_parity((halves >> 9 & 0x007f) | (halves >> 17 & 0x7f00));
-    return {iq2_codes(in, halves & 0x01ff01ff, signs),
-            odd_multiple(float16<d>(in) * 0.125f, field<4, scales>(in, PER_GROUP(g)))};
+    const Words signs = with_parity((halves(in) >> 9 & 0x007f) | (halves(in) >> 17 & 0x7f00));
+    return {iq2_codes(in, signs), odd_multiple(float16<d>(in) * 0.125f, field<4, scales>(in, PER_GROUP(g)))};
   }
 };
 
 struct IQ2_S : Format<256, 1024, 8> {
   static constexpr int d = 0, qs = d + 2, signs = qs + 32, qh = signs + 32, scales = qh + 8, block_bytes = scales + 8;
   static constexpr Coding coding = IQ2_XS::coding;
+  static TG_INLINE Words indices(auto in) {
+    return index_pair(in, PER_GROUP(qs + 2 * g)) | index_tops<2>(field<4, qh>(in, PER_GROUP(g)));
+  }
   static TG_INLINE Groups unpack(auto in) {
-    const Words indices = index_pair(in, PER_GROUP(qs + 2 * g)) | index_tops<2>(field<4, qh>(in, PER_GROUP(g)));
-    return {iq2_codes(in, indices, number<2>(in, PER_GROUP(signs + 2 * g))),
+    return {iq2_codes(in, number<2>(in, PER_GROUP(signs + 2 * g))),
             odd_multiple(float16<d>(in) * 0.125f, field<4, scales>(in, PER_GROUP(g)))};
   }
 };

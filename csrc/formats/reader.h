@@ -42,6 +42,7 @@ struct Reader {
   First first;  // the group in lane 0
   const Table& levels;
   const uint16_t* entries;
+  const Words* looked_up;  // the strip's grid entries, or null
 };
 
 template <class F>
@@ -64,8 +65,13 @@ struct Source {
       : levels(load_table(codebook.levels, F::coding.zero)), entries(codebook.entries) {}
 
   template <class First>
+  TG_INLINE Reader<F, First> reader(const uint8_t* strip, First first, const Words* looked_up = nullptr) const {
+    return {strip, first, levels, entries, looked_up};
+  }
+
+  template <class First>
   TG_INLINE Groups unpack(const uint8_t* strip, First first) const {
-    return F::unpack(Reader<F, First>{strip, first, levels, entries});
+    return F::unpack(reader(strip, first));
   }
 };
 

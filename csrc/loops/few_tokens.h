@@ -1,7 +1,7 @@
 // The int8 product for a few tokens: one pass over the weights, which never leave the registers.
 #pragma once
 
-#include "formats/reader.h"
+#include "loops/grid_batches.h"
 
 namespace tg::TG_ISA {
 
@@ -23,7 +23,7 @@ TG_INLINE Floats add_products(const Groups& weights, const Strip& x, int first, 
 
 template <class F, int Tokens>
 TG_NOINLINE void multiply_few(const Tile& tile, const Strip* x, float* __restrict out) {
-  const Source<F> source(*tile.codebook);
+  auto source = source_in_order<F>(tile);
   for (int row = 0; row < tile.rows; ++row) {
     Floats sums[Tokens] = {};
     const uint8_t* strip = tile.blocks + row * tile.row_bytes;

@@ -89,6 +89,29 @@ TG_INLINE Words lookup_halves(const uint16_t* table, Words indices) {
   }
 }
 
+// A tree of 128-entry permutes, for indices that are split into their `low` and `high` bytes.
+template <int Count>
+TG_INLINE __m512i lookup_bytes(const uint8_t* table, __m512i low, __m512i high) {
+  if constexpr (Count == 128) {
+    return _mm512_permutex2var_epi8(load_words(table).v, low, load_words(table + 64).v);
+  } else {
+    const __mmask64 upper =
+        Count == 256 ? _mm512_movepi8_mask(low) : _mm512_test_epi8_mask(high, _mm512_set1_epi8(Count / 512));
+    return _mm512_mask_blend_epi8(upper, lookup_bytes<Count / 2>(table, low, high),
+                                  lookup_bytes<Count / 2>(table + Count / 2, low, high));
+  }
+}
+
+// `lookup_halves` for two vectors, from a table of low bytes and one of high bytes.
+template <int Count>
+TG_INLINE Array<Words, 2> lookup_two(const uint8_t (&planes)[2][2048], Words a, Words b) {
+  const auto lows = [](Words x, Words y) { return ((x & 0x00ff00ff) | (y << 8 & 0xff00ff00)).v; };
+  const auto highs = [](Words x, Words y) { return ((x >> 8 & 0x00ff00ff) | (y & 0xff00ff00)).v; };
+  const Words low = lookup_bytes<Count>(planes[0], lows(a, b), highs(a, b));
+  const Words high = lookup_bytes<Count>(planes[1], lows(a, b), highs(a, b));
+  return {lows(low, high), highs(low, high)};
+}
+
 template <int Largest>
 struct Dot {
   Words sum;
