@@ -1,12 +1,13 @@
 """Times each format's CPU kernels against llama.cpp at its best settings, on models that hold only that format.
 
 Decoding compares all the model's linear layers on one token with llama.cpp's whole decode step. The prompt compares
-one forward pass with llama.cpp's. A ratio above 1 means that torch_gguf is faster.
+one forward pass with llama.cpp's. A ratio above 1 means that torch_gguf is faster. The two take turns, since a
+machine's speed drifts, and each rate is that of the fastest run.
 """
 
 import argparse
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -75,6 +76,12 @@ def compare(llama_bench: Path, path: Path, threads: int) -> Result:
     return Result(formats, gigabytes, Rates(decode_rate, their_decode_rate), Rates(prompt_rate, their_prompt_rate))
 
 
+def fastest(rounds: Sequence[Result]) -> Result:
+    decode, prompt = zip(*((result.decode, result.prompt) for result in rounds), strict=True)
+    decode, prompt = (Rates(*map(max, zip(*rates, strict=True))) for rates in (decode, prompt))
+    return rounds[0]._replace(decode=decode, prompt=prompt)
+
+
 def draw(results: list[Result], path: Path) -> None:
     import matplotlib.pyplot as plt  # needed for nothing else
 
@@ -99,16 +106,19 @@ def main() -> None:
     parser.add_argument("models", type=Path, nargs="+", help="GGUF files, each in one format")
     parser.add_argument("--threads", type=int, default=torch.get_num_threads())
     parser.add_argument("--chart", type=Path, help="an image file to draw the ratios in, with matplotlib")
+    parser.add_argument("--rounds", type=int, default=3, help="turns of each program; default: %(default)s")
     arguments = parser.parse_args()
     torch.set_num_threads(arguments.threads)
 
     print(f"{native.instruction_set()}, {arguments.threads} threads; rates in tokens/s\n")
     header = ["Format", "Decode GB/s", "Decode", "llama.cpp", "Ratio", "Prompt", "llama.cpp", "Ratio"]
     print("|", " | ".join(header), "|\n|---|" + "--:|" * (len(header) - 1))
-    results = []
-    for path in arguments.models:
-        results.append(compare(arguments.llama_bench, path, arguments.threads))
-        print(results[-1], flush=True)
+    rounds = [
+        [compare(arguments.llama_bench, path, arguments.threads) for path in arguments.models]
+        for _ in range(arguments.rounds)
+    ]
+    results = [fastest(each) for each in zip(*rounds, strict=True)]
+    print(*results, sep="\n")
     if arguments.chart:
         draw(results, arguments.chart)
 

@@ -4,6 +4,7 @@ python benchmarks/cpu_rows.py model.gguf [model.gguf ...]
 """
 
 import argparse
+import itertools
 import math
 import time
 from pathlib import Path
@@ -13,8 +14,8 @@ import torch
 import torch_gguf as tg
 
 COUNTS = range(1, 513)
-SHOWN = (1, 2, 4, 5, 8, 16, 32, 64, 128, 256, 512)
-ROUNDS = 4
+SHOWN = (1, 2, 4, 8, 12, 13, 16, 32, 64, 128, 256, 512)
+ROUNDS = 6
 
 
 @torch.inference_mode()
@@ -23,10 +24,12 @@ def milliseconds(path: Path, precision: str) -> tuple[str, dict[int, float]]:
     model = tg.from_pretrained(path, precision=precision)
     layers = [module for name, module in model.named_modules() if name.endswith(("gate_proj", "up_proj"))]
     x, best = torch.randn(max(COUNTS), layers[0].in_features), dict.fromkeys(COUNTS, math.inf)
-    for turn, count in enumerate([*COUNTS] * ROUNDS):
-        start = time.perf_counter()
-        layers[turn % len(layers)](x[:count])
-        best[count] = min(best[count], 1e3 * (time.perf_counter() - start))
+    turns = itertools.cycle(layers)
+    for count in [*COUNTS] * ROUNDS:
+        calls, start = math.ceil(128 / count), time.perf_counter()  # a single short call is too noisy
+        for layer in itertools.islice(turns, calls):
+            layer(x[:count])
+        best[count] = min(best[count], 1e3 * (time.perf_counter() - start) / calls)
     return layers[0].weight.format.name, best
 
 

@@ -15,7 +15,7 @@ namespace tg::TG_ISA {
 template <class F>
 void multiply(const Tile& tile, const Strip* x, int tokens, float* out) {
   if (tokens > kFewTokens) return multiply_many<F::coding>(unpacker<F>, tile, x, tokens, out);
-  with_constant<kFewTokens>(tokens, [&](auto count) { multiply_few<F, decltype(count)::value>(tile, x, out); });
+  multiply_few<F>(tile, x, tokens, out);
 }
 
 template <class F>

@@ -41,8 +41,8 @@ struct Tile {
   const Codebook* codebook;
 };
 
-constexpr int kTileRows = 64;  // the most rows in a tile, and the distance between tokens in a product's `out`
-constexpr int kFewTokens = 4;  // up to here, codes go from the unpacker to the dot products in registers
+constexpr int kTileRows = 64;   // the most rows in a tile, and the distance between tokens in a product's `out`
+constexpr int kFewTokens = 12;  // up to here, codes go from the unpacker to the dot products in registers
 
 struct Layout {
   const char* name;

@@ -104,17 +104,17 @@ def test_gather(isa, format):
 def test_linear(isa, format, fast):
     blocks = random_blocks(format.name, 83, odd_width(format))
     weight = dense(blocks, format)
-    for tokens in (1, 2, 3, 4, 5, 6, 7, 8, 9, 40):
+    for tokens in (*range(1, 16), 40):
         x = randn(tokens, weight.shape[1])
         assert relative_error(native.linear(x, blocks, None, format, fast), x.double() @ weight.T) < bound(fast)
 
 
 @each_format
-@pytest.mark.parametrize("tokens", [1, 4, 13])
-def test_fast_product_is_exact_when_rounding_loses_nothing(isa, format, tokens):
-    """A wrong code, scale or sum would hide within the 1.5% that rounding is allowed."""
-    blocks = random_blocks(format.name, 70, odd_width(format))
-    x = (randn(tokens, odd_width(format)) * 50).round().clamp(-127, 127)
+@pytest.mark.parametrize(("tokens", "wider"), [(1, 0), (4, 0), (7, 5120), (14, 0)])
+def test_fast_product_is_exact_when_rounding_loses_nothing(isa, format, tokens, wider):
+    """A wrong code, scale or sum would hide within the 1.5% that rounding is allowed. Wide rows take several passes."""
+    blocks = random_blocks(format.name, 71, odd_width(format) + wider)
+    x = (randn(tokens, odd_width(format) + wider) * 50).round().clamp(-127, 127)
     x[:, ::32] = 127
     x *= 2.0 ** (torch.arange(x.shape[1]) // 128 % 3)
     expected = x.double() @ dense(blocks, format).T
@@ -122,7 +122,7 @@ def test_fast_product_is_exact_when_rounding_loses_nothing(isa, format, tokens):
 
 
 @each_format
-@pytest.mark.parametrize("tokens", [2, 12])
+@pytest.mark.parametrize("tokens", [2, 14])
 def test_extreme_codes_do_not_saturate(isa, format, tokens):
     blocks = random_blocks(format.name, 256, format.block_size)
     for field in format.fields.keys() & {"qs", "ql", "qh", "hmask"}:
@@ -146,7 +146,7 @@ def test_linear_with_bias_in_each_dtype(isa, format, fast, dtype, leading):
 
 @each_kind
 @each_precision
-@pytest.mark.parametrize("tokens", [3, 12, 40])
+@pytest.mark.parametrize("tokens", [3, 14, 40])
 @pytest.mark.parametrize("value", [float("nan"), float("inf"), -float("inf")])
 def test_nan_and_infinity_reach_their_own_token(isa, format, fast, tokens, value):
     x = randn(tokens, odd_width(format))
@@ -156,7 +156,7 @@ def test_nan_and_infinity_reach_their_own_token(isa, format, fast, tokens, value
     assert finite[0].all() and finite[2:].all()
 
 
-@pytest.mark.parametrize("tokens", [1, 12])
+@pytest.mark.parametrize("tokens", [1, 14])
 @each_precision
 def test_a_row_is_untouched_by_the_next_rows_scales(isa, tokens, fast):
     format, x = FORMATS["Q4_1"], randn(tokens, 96)
@@ -167,7 +167,7 @@ def test_a_row_is_untouched_by_the_next_rows_scales(isa, tokens, fast):
 
 
 @each_kind
-@pytest.mark.parametrize("tokens", [1, 12])
+@pytest.mark.parametrize("tokens", [1, 14])
 @pytest.mark.parametrize("magnitude", [1e-38, 1e-20, 1e20, 1e35])
 def test_tiny_and_huge_activations(isa, format, tokens, magnitude):
     blocks, x = random_blocks(format.name, 64, 512), randn(tokens, 512) * magnitude
@@ -198,7 +198,7 @@ def test_more_activations_than_are_prepared_at_once():
 
 @each_kind
 @each_precision
-@pytest.mark.parametrize("tokens", [1, 9, 400])
+@pytest.mark.parametrize("tokens", [1, 9, 14, 400])
 @pytest.mark.parametrize("shared", [False, True], ids=["own_input", "shared_input"])
 def test_experts(isa, format, fast, tokens, shared):
     blocks = random_blocks(format.name, 4, 70, 3 * format.block_size)

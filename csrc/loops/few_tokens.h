@@ -7,6 +7,8 @@ namespace tg::TG_ISA {
 
 // On Zen 5, 8 KB reads Q4_K about as fast as a bare loop reads memory; 2 KB is a fifth slower.
 constexpr int kPrefetchDistance = 8192;
+// The activations that meet all of a tile's rows in turn. Past the L1 cache, a product takes twice as long.
+constexpr int kResidentStrips = (24 << 10) / sizeof(Strip);
 
 // Adds each group's product with one token's activations to that group's lane.
 template <Coding coding>
@@ -21,8 +23,9 @@ TG_INLINE Floats add_products(const Groups& weights, const Strip& x, int first, 
   return multiply_add(product, load_floats(x.scales + first), sum);
 }
 
+// Adds to `out`, and meanwhile prefetches as many bytes as it reads from `upcoming` on. Returns where those end.
 template <class F, int Tokens>
-TG_NOINLINE void multiply_few(const Tile& tile, const Strip* x, float* __restrict out) {
+TG_NOINLINE const void* add_columns(const Tile& tile, const Strip* x, float* __restrict out, const void* upcoming) {
   auto source = source_in_order<F>(tile);
   for (int row = 0; row < tile.rows; ++row) {
     Floats sums[Tokens] = {};
@@ -31,8 +34,9 @@ TG_NOINLINE void multiply_few(const Tile& tile, const Strip* x, float* __restric
     for (int64_t left = tile.columns / kGroupSize; left > 0;
          left -= kGroups, strip += kStripBytes<F>, activations += Tokens) {
       TG_UNROLL
-      for (int line = 0; line < kStripBytes<F>; line += kCacheLine)
-        prefetch_to_l2(ahead(strip, kPrefetchDistance + line));
+      for (int line = 0; line < kStripBytes<F>; line += kCacheLine) prefetch_to_l2(ahead(upcoming, line));
+      upcoming = ahead(upcoming,
+                       F::block_size < kStripSize && left < kGroups ? left * kStripBytes<F> / kGroups : kStripBytes<F>);
       for_each_part([&](auto first) {
         constexpr bool kMayEndEarly = F::block_size < kStripSize;
         if (kMayEndEarly && first >= left) return;
@@ -49,7 +53,25 @@ TG_NOINLINE void multiply_few(const Tile& tile, const Strip* x, float* __restric
       });
     }
     TG_UNROLL
-    for (int token = 0; token < Tokens; ++token) out[token * kTileRows + row] = sum_lanes(sums[token]);
+    for (int token = 0; token < Tokens; ++token) out[token * kTileRows + row] += sum_lanes(sums[token]);
+  }
+  return upcoming;
+}
+
+template <class F>
+void multiply_few(const Tile& tile, const Strip* x, int tokens, float* out) {
+  const int64_t strips = divide_up(tile.columns, kStripSize), passes = divide_up(strips, kResidentStrips / tokens);
+  const int64_t step = divide_up(strips, passes);
+  // Several passes do not read the tile in order, so they fetch the whole of the next one.
+  const void* upcoming = ahead(tile.blocks, passes == 1 ? kPrefetchDistance : tile.rows * tile.row_bytes);
+  for (int token = 0; token < tokens; ++token) std::memset(out + token * kTileRows, 0, sizeof(float) * tile.rows);
+  for (int64_t strip = 0; strip < strips; strip += step) {
+    Tile part = tile;
+    part.blocks += strip * kStripBytes<F>;
+    part.columns = at_most(tile.columns - strip * kStripSize, static_cast<int>(step) * kStripSize);
+    with_constant<kFewTokens>(tokens, [&](auto count) {
+      upcoming = add_columns<F, decltype(count)::value>(part, x + strip * tokens, out, upcoming);
+    });
   }
 }
 

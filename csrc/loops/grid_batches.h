@@ -11,40 +11,53 @@ namespace tg::TG_ISA {
 template <class F>
 constexpr bool kBatchesLookups = kLanes == kGroups&& F::codebook_entries >= 1024;
 
-// A `Source` that must be given the strips of its tile in order.
+// A `Source` that must be given the strips of its tile in order, row by row.
 template <class F>
 class BatchedSource {
  public:
-  TG_INLINE explicit BatchedSource(const Tile& tile)
-      : source_(*tile.codebook), tile_(tile), last_(tile.blocks + tile.rows * tile.row_bytes - kStripBytes<F>) {}
+  TG_INLINE explicit BatchedSource(const Tile& tile) : source_(*tile.codebook), batch_(tile) {}
 
   TG_INLINE Groups unpack(const uint8_t* strip, Constant<0> first) {
-    if (next_ == kBatch) {
-      look_up(tile_, strip, at_most((last_ - strip) / kStripBytes<F> + 1, kBatch), entries_);
-      next_ = 0;
+    if (used_ == kBatch) {
+      batch_.advance();
+      used_ = 0;
     }
-    return F::unpack(source_.reader(strip, first, &entries_[next_++]));
+    return F::unpack(source_.reader(strip, first, &batch_.entries[used_++]));
   }
 
  private:
   static constexpr int kBatch = 64;
 
-  static TG_NOINLINE void look_up(const Tile& tile, const uint8_t* strips, int count, Words* entries) {
-    const Source<F> source(*tile.codebook);
-    const auto indices = [&](int i) { return F::indices(source.reader(strips + i * kStripBytes<F>, Constant<0>{})); };
-    for (int i = 0; i < count; i += 2) {
-      const auto pair =
-          lookup_two<F::codebook_entries>(tile.codebook->planes, indices(i), indices(at_most(i + 1, count - 1)));
-      entries[i] = pair[0];
-      entries[i + 1] = pair[1];
+  struct Batch {
+    const Tile& tile;
+    int64_t next_row = 0, next_strip = 0;
+    Words entries[kBatch];
+
+    explicit Batch(const Tile& whole) : tile(whole) {}
+
+    TG_NOINLINE void advance() {
+      const Source<F> source(*tile.codebook);
+      const Tile own = tile;  // a copy, since a store of vectors may alias anything
+      int64_t row = next_row, strip = next_strip;
+      const auto next_indices = [&]() -> Words {
+        if (row == own.rows) return 0;
+        const uint8_t* at = own.blocks + row * own.row_bytes + strip * kStripBytes<F>;
+        if (++strip * kStripSize == own.columns) strip = 0, ++row;
+        return F::indices(source.reader(at, Constant<0>{}));
+      };
+      for (int i = 0; i < kBatch && row < own.rows; i += 2) {
+        const Words first = next_indices(), second = next_indices();
+        const auto pair = lookup_two<F::codebook_entries>(own.codebook->planes, first, second);
+        entries[i] = pair[0];
+        entries[i + 1] = pair[1];
+      }
+      next_row = row, next_strip = strip;
     }
-  }
+  };
 
   const Source<F> source_;
-  const Tile& tile_;
-  const uint8_t* last_;
-  int next_ = kBatch;
-  Words entries_[kBatch];
+  Batch batch_;
+  int used_ = kBatch;
 };
 
 template <class F>
