@@ -26,6 +26,7 @@ TG_INLINE Floats add_products(const Groups& weights, const Strip& x, int first, 
 // Adds to `out`, and meanwhile prefetches as many bytes as it reads from `upcoming` on. Returns where those end.
 template <class F, int Tokens>
 TG_NOINLINE const void* add_columns(const Tile& tile, const Strip* x, float* __restrict out, const void* upcoming) {
+  constexpr bool kMayEndEarly = F::block_size < kStripSize;
   auto source = source_in_order<F>(tile);
   for (int row = 0; row < tile.rows; ++row) {
     Floats sums[Tokens] = {};
@@ -35,10 +36,8 @@ TG_NOINLINE const void* add_columns(const Tile& tile, const Strip* x, float* __r
          left -= kGroups, strip += kStripBytes<F>, activations += Tokens) {
       TG_UNROLL
       for (int line = 0; line < kStripBytes<F>; line += kCacheLine) prefetch_to_l2(ahead(upcoming, line));
-      upcoming = ahead(upcoming,
-                       F::block_size < kStripSize && left < kGroups ? left * kStripBytes<F> / kGroups : kStripBytes<F>);
+      upcoming = ahead(upcoming, kMayEndEarly && left < kGroups ? left * kStripBytes<F> / kGroups : kStripBytes<F>);
       for_each_part([&](auto first) {
-        constexpr bool kMayEndEarly = F::block_size < kStripSize;
         if (kMayEndEarly && first >= left) return;
         Groups weights = source.unpack(strip, first);
         if (kMayEndEarly && first + kLanes > left) {

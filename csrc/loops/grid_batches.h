@@ -9,7 +9,7 @@
 namespace tg::TG_ISA {
 
 template <class F>
-constexpr bool kBatchesLookups = kLanes == kGroups&& F::codebook_entries >= 1024;
+constexpr bool kBatchesLookups = (kLanes == kGroups) && (F::codebook_entries >= 1024);
 
 // A `Source` that must be given the strips of its tile in order, row by row.
 template <class F>

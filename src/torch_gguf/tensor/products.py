@@ -26,7 +26,7 @@ def linear(x: Tensor, weight: GGUFTensor, bias: Tensor | None = None) -> Tensor:
     elif bias is None or bias.shape == weight.blocks.shape[:1]:
         return ops.call_linear(x, weight.blocks, bias, format, precision == "fast")
     else:
-        out = ops.linear(x, weight.blocks, None, format, precision == "fast")
+        out = ops.call_linear(x, weight.blocks, None, format, precision == "fast")
     return out if bias is None else out + bias
 
 
