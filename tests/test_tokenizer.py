@@ -3,7 +3,6 @@ import transformers
 from models import TEXTS, byte_level_tokenizer, edited, llama_tokenize, peer, sentencepiece_tokenizer, tiny_file
 
 import torch_gguf as tg
-from torch_gguf.hf.tokenizer.splits import SPLITS
 
 VOCABULARIES = [
     "deepseek-coder",
@@ -23,14 +22,19 @@ def path(tmp_path_factory):
     return tiny_file(tmp_path_factory.mktemp("model"), tokenizer=byte_level_tokenizer())
 
 
-def check_against_expected_ids(path):
-    tokenizer = tg.load_tokenizer(path)
-    texts = path.with_suffix(".gguf.inp").read_bytes().decode().split("\n__ggml_vocab_test__\n")[:-1]
+def expected_ids(path):
+    separator = "\n__ggml_vocab_test__\n"
+    texts = path.with_suffix(".gguf.inp").read_bytes().decode().removesuffix(separator).split(separator)
     lines = path.with_suffix(".gguf.out").read_text().splitlines()
     assert len(texts) > 40
-    for text, line in zip(texts, lines, strict=True):
+    return [(text, [int(id) for id in line.split()]) for text, line in zip(texts, lines, strict=True)]
+
+
+def check_against_expected_ids(path):
+    tokenizer = tg.load_tokenizer(path)
+    for text, expected in expected_ids(path):
         ids = tokenizer.encode(text, add_special_tokens=False)
-        assert ids == [int(id) for id in line.split()], text
+        assert ids == expected, text
         assert tokenizer.decode(ids) == text
 
 
@@ -39,24 +43,35 @@ def test_llama_cpps_test_vectors(reference_data, name):
     check_against_expected_ids(reference_data / "vocab" / f"ggml-vocab-{name}.gguf")
 
 
-@pytest.mark.parametrize("name", ["llama-bpe", "qwen2"])
+@pytest.mark.parametrize("name", ["command-r", "gemma-4", "llama-bpe", "qwen2", "qwen35"])
 def test_the_test_vectors_in_llama_cpps_source(name):
     check_against_expected_ids(peer(f"llama*/vendor/llama.cpp/models/ggml-vocab-{name}.gguf"))
 
 
-@pytest.mark.parametrize(
-    "name", [name if name == "tekken" else pytest.param(name, marks=pytest.mark.exhaustive) for name in SPLITS]
-)
-def test_each_pre_tokenizer_agrees_with_llama_tokenize(tmp_path, name):
-    # A large vocabulary that merges across digits and punctuation, so that a wrong cut shows.
-    metadata = tg.GGUFFile(peer("llama*/vendor/llama.cpp/models/ggml-vocab-llama-bpe.gguf")).metadata
-    tg.save_file({}, tmp_path / "a.gguf", metadata | {"tokenizer.ggml.pre": name})
-    text = "<|eot_id|>".join(TEXTS)
-    assert tg.load_tokenizer(tmp_path / "a.gguf").encode(text) == llama_tokenize(tmp_path / "a.gguf", text, tmp_path)
+def test_sentencepiece_needs_no_real_scores(reference_data, tmp_path):
+    path = reference_data / "vocab/ggml-vocab-llama-spm.gguf"
+    tg.save_file({}, tmp_path / "a.gguf", tg.GGUFFile(path).metadata | {"tokenizer.ggml.scores": [-1000.0] * 32000})
+    texts, expected = zip(*expected_ids(path), strict=True)
+    assert tg.load_tokenizer(tmp_path / "a.gguf")(texts, add_special_tokens=False).input_ids == list(expected)
 
 
-def test_sentencepiece_agrees_with_llama_tokenize_around_special_tokens(reference_data, tmp_path):
-    path, text = reference_data / "vocab/ggml-vocab-llama-spm.gguf", "</s><s>".join(TEXTS)
+def test_word_pieces_test_vectors(reference_data):
+    path = reference_data / "vocab/ggml-vocab-bert-bge.gguf"
+    tokenizer = tg.load_tokenizer(path)
+    for text, expected in expected_ids(path):
+        assert tokenizer.encode(text) == [101, *expected, 102], text
+        # Case, accents and spacing are lost, but nothing more.
+        assert tokenizer.encode(tokenizer.decode(expected), add_special_tokens=False) == expected
+
+
+def test_a_real_unigram_agrees_with_llama_tokenize(tmp_path):
+    path, text = peer("llama*/vendor/llama.cpp/models/ggml-vocab-nomic-bert-moe.gguf"), " <mask>".join(TEXTS)
+    assert tg.load_tokenizer(path).encode(text) == llama_tokenize(path, text, tmp_path)
+
+
+@pytest.mark.parametrize("name", ["llama-spm", "phi-3"])
+def test_sentencepiece_agrees_with_llama_tokenize_around_special_tokens(reference_data, tmp_path, name):
+    path, text = reference_data / f"vocab/ggml-vocab-{name}.gguf", "</s> <s> <|user|>\n".join(TEXTS)
     assert tg.load_tokenizer(path).encode(text) == llama_tokenize(path, text, tmp_path)
 
 

@@ -10,7 +10,8 @@ from torch_gguf.file import GGUFFile
 from torch_gguf.hf.settings import Settings, naming
 from torch_gguf.hf.source import HUB_OPTIONS, find_file
 from torch_gguf.hf.tokenizer.models import build_tokenizer
-from torch_gguf.hf.tokenizer.vocabulary import SPECIAL_KEYS, Vocabulary
+from torch_gguf.hf.tokenizer.special import frame_pairs, special_options
+from torch_gguf.hf.tokenizer.vocabulary import Vocabulary
 
 
 def load_tokenizer(
@@ -33,19 +34,17 @@ def load_tokenizer(
 
 def read_tokenizer(metadata: Mapping[str, Any], **options: Any) -> PreTrainedTokenizerFast:
     vocabulary = Vocabulary(metadata)
-    backend, adds_bos = build_tokenizer(vocabulary)
-    ids = {name: vocabulary.special_id(key, len(vocabulary.tokens)) for name, key in SPECIAL_KEYS.items()}
-    architecture = Settings(metadata, "general.").get("architecture", str, "")
+    backend = build_tokenizer(vocabulary)
+    architecture = vocabulary.general.get("architecture", str, "")
     recorded = {
-        **{name: backend.id_to_token(id) for name, id in ids.items() if id is not None},
-        "add_bos_token": vocabulary.settings.get("add_bos_token", bool, adds_bos),
-        "add_eos_token": vocabulary.settings.get("add_eos_token", bool, False),
+        **special_options(vocabulary),
         "chat_template": _chat_templates(metadata),
         "model_max_length": Settings(metadata, f"{architecture}.").optional("context_length", int),
         "clean_up_tokenization_spaces": False,
-        "model_input_names": ["input_ids", "attention_mask"],
     }
-    return PreTrainedTokenizerFast(tokenizer_object=backend, **(recorded | options))
+    tokenizer = PreTrainedTokenizerFast(tokenizer_object=backend, **(recorded | options))
+    frame_pairs(tokenizer, vocabulary)
+    return tokenizer
 
 
 def _chat_templates(metadata: Mapping[str, Any]) -> str | dict[str, str] | None:

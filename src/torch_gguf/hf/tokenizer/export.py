@@ -8,13 +8,14 @@ from typing import Any
 from tokenizers import Tokenizer
 from transformers import PreTrainedTokenizerFast
 
-from torch_gguf.hf.tokenizer.models import SPACE, build_tokenizer, pre_tokenizer_for
+from torch_gguf.hf.tokenizer.bpe import pre_tokenizer_for
+from torch_gguf.hf.tokenizer.models import build_tokenizer
 from torch_gguf.hf.tokenizer.splits import SPLITS
-from torch_gguf.hf.tokenizer.vocabulary import END_KEYS, PREFIX, SPECIAL_KEYS, TokenType, Vocabulary
+from torch_gguf.hf.tokenizer.vocabulary import END_KEYS, PREFIX, SPACE, SPECIAL_KEYS, TokenType, Vocabulary
 
 # A text on which the known pre-tokenizers all differ.
 _PROBE = (
-    "It's 1234567 or 3.14, isn't it? I'LL see camelCase/paths_(x)!!\n/\n  two  spaces\t\r\n\r\n"
+    "It's 1234567 or 3.14, isn't it? I'LL see camelCase/paths_(x)!!\n/\n  two  spaces  7\t\r\n\r\n"
     "`a+b`=$5^2 <=> naïve 中文字 日本語です 한국어 Привет नमस्ते ½ 🦙\n   "
 )
 
@@ -31,7 +32,7 @@ def write_tokenizer(tokenizer: PreTrainedTokenizerFast, vocab_size: int, end_ids
     keys = _token_keys(backend, vocab_size, model["byte_fallback"]) | _special_keys(tokenizer, end_ids)
     keys |= _sentencepiece_keys(backend, model, keys["tokens"]) if model["byte_fallback"] else _bpe_keys(backend, model)
     metadata = {PREFIX + key: value for key, value in keys.items()}
-    rebuilt, _ = build_tokenizer(Vocabulary(metadata))
+    rebuilt = build_tokenizer(Vocabulary(metadata))
     if rebuilt.encode(_PROBE).ids != tokenizer.encode(_PROBE, add_special_tokens=False):
         raise ValueError("GGUF cannot express this tokenizer: the converted one would give other token ids")
     return metadata | _template_keys(tokenizer.chat_template)
