@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 from torch_gguf.errors import GGUFError
 from torch_gguf.file import GGUFFile
+from torch_gguf.modules import load_into
 from torch_gguf.nn import QuantLinear
 from torch_gguf.tensor import GGUFTensor
 from torch_gguf.weights import load_file, save_file
@@ -22,6 +23,7 @@ __all__ = [
     "compile",
     "from_pretrained",
     "load_file",
+    "load_into",
     "load_tokenizer",
     "save_file",
 ]

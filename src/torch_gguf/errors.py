@@ -1,5 +1,18 @@
-"""The exception for faulty files."""
+"""The error for a fault in a file."""
+
+import contextlib
+from collections.abc import Iterator
+from pathlib import Path
 
 
 class GGUFError(ValueError):
     """A GGUF file is damaged, or holds something that cannot be loaded."""
+
+
+@contextlib.contextmanager
+def naming(path: Path) -> Iterator[None]:
+    """Puts the file's name before any `GGUFError` from code that sees only its contents."""
+    try:
+        yield
+    except GGUFError as error:
+        raise GGUFError(f"{path}: {error}") from None

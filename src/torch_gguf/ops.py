@@ -16,6 +16,7 @@ from torch_gguf.formats import Format, get_format
 
 __all__ = [
     "FLOAT_DTYPES",
+    "call_experts",
     "call_linear",
     "dequantize",
     "describe_backend",
@@ -191,6 +192,11 @@ experts = _define(
     _experts,
     lambda x, blocks, ids, name, fast: x.new_empty(_check_experts(x, blocks, ids, get_format(name), backward=False)),
 )
+
+
+def call_experts(x: Tensor, blocks: Tensor, ids: Tensor, name: str, fast: bool) -> Tensor:
+    """`experts`, without the cost of the dispatcher where that has nothing to do."""
+    return (experts if dispatch.is_needed(x, blocks, ids) else _experts)(x, blocks, ids, name, fast)
 
 
 def _experts_backward(grad: Tensor, blocks: Tensor, ids: Tensor, name: str) -> Tensor:

@@ -111,9 +111,14 @@ def experts(x: Tensor, blocks: Tensor, ids: Tensor, format: Format, fast: bool) 
     if not fast and ids.numel() > _EXACT_TOKENS * len(blocks):
         return panels.by_expert(partial(linear, bias=None, format=format, fast=False), x, blocks, ids)
     out = x.new_empty(*ids.shape, blocks.shape[1])
-    operands = x.data_ptr(), out.data_ptr(), x.shape[0] * x.shape[1], _DTYPE_CODES[x.dtype], fast
-    _kernels.experts(*_weights(blocks, format), *operands, ids.data_ptr(), ids.numel())
+    bind_experts(out, x, blocks, ids, format, fast)()
     return out
+
+
+def bind_experts(out: Tensor, x: Tensor, blocks: Tensor, ids: Tensor, format: Format, fast: bool) -> Callable[[], None]:
+    """As `bind_linear`. Each call reads the ids anew, and checks them."""
+    operands = x.data_ptr(), out.data_ptr(), x.shape[0] * x.shape[1], _DTYPE_CODES[x.dtype], fast
+    return partial(_kernels.experts, *_weights(blocks, format), *operands, ids.data_ptr(), ids.numel())
 
 
 def experts_backward(grad: Tensor, blocks: Tensor, ids: Tensor, format: Format) -> Tensor:

@@ -2,13 +2,14 @@
 
 import functools
 import os
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
 from tqdm.auto import tqdm
-from transformers import AutoConfig, PreTrainedModel, PreTrainedTokenizerFast
+from transformers import AutoConfig, PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerFast
 
 from torch_gguf.encoders import encode
 from torch_gguf.encoders.presets import FILE_TYPES, choose_format
@@ -16,8 +17,9 @@ from torch_gguf.file import PendingTensor, write_file
 from torch_gguf.file.writer import check_target
 from torch_gguf.formats import Format, PlainType
 from torch_gguf.hf.architectures import architecture_of_model, model_class_of
-from torch_gguf.hf.architectures.transforms import Transform
+from torch_gguf.hf.architectures.table import Layout
 from torch_gguf.hf.config import write_config
+from torch_gguf.hf.parameters import weights_of
 from torch_gguf.hf.tokenizer.export import write_tokenizer
 
 _QUANTIZATION_VERSION = 2  # of ggml's block layouts
@@ -43,8 +45,18 @@ def convert(source: str, target: str | os.PathLike[str], preset: str) -> None:
 def write_model(
     model: PreTrainedModel, path: str | os.PathLike[str], tokenizer: PreTrainedTokenizerFast | None, preset: str
 ) -> None:
-    architecture = architecture_of_model(model.config)
-    model_keys, extra_tensors = write_config(architecture, model.config)
+    architecture = architecture_of_model(model.config, type(model).__name__)
+    config, head = model.config, model.get_output_embeddings()
+    own_head = head is not None and head.weight is not model.get_input_embeddings().weight
+    sources: dict[str, Callable[[], Tensor]] = {}
+    shapes: dict[str, Tensor] = {}
+    for name, weight in weights_of(architecture, model, own_head).items():
+        layout = architecture.locate(name)
+        for target, like in layout.to_file(weight.to("meta"), config).items() if weight.numel() else ():
+            sources[target], shapes[target] = functools.partial(_part, layout, weight, config, target), like
+    model_keys, extra_tensors = write_config(architecture, config, shapes)
+    sources |= {name: tensor.clone for name, tensor in extra_tensors.items()}
+    shapes |= extra_tensors
     metadata = {
         "general.architecture": architecture.name,
         "general.type": "model",
@@ -54,34 +66,33 @@ def write_model(
         **model_keys,
         **_tokenizer_keys(model, tokenizer),
     }
-    sources: dict[str, tuple[Tensor, Transform | None]] = {name: (t, None) for name, t in extra_tensors.items()}
-    for name, parameter in model.named_parameters():  # which lists a tied head only as the embedding
-        target, transform = architecture.locate(name)
-        sources[target] = parameter.detach(), transform
-    head = "output.weight" if "output.weight" in sources else "token_embd.weight"
+    last = "output.weight" if "output.weight" in sources else "token_embd.weight"
 
     def pack(name: str, format: Format | PlainType) -> Tensor:
-        tensor, transform = sources[name]
         try:
-            packed = _store_as(transform.to_file(tensor, model.config) if transform else tensor, format)
+            packed = _store_as(sources[name](), format)
         except ValueError as error:
             raise ValueError(f"{name}: {error}") from None
-        progress.update(tensor.numel())
+        progress.update(shapes[name].numel())
         return packed
 
     pending = {}
-    for name, (tensor, _) in sources.items():
-        format = choose_format(preset, tensor.shape, is_head=name == head)
-        pending[name] = PendingTensor(format, tuple(tensor.shape), functools.partial(pack, name, format))
-    total = sum(tensor.numel() for tensor, _ in sources.values())
+    for name, like in shapes.items():
+        format = choose_format(preset, name, like.shape, is_head=name == last)
+        pending[name] = PendingTensor(format, tuple(like.shape), functools.partial(pack, name, format))
+    total = sum(like.numel() for like in shapes.values())
     with tqdm(desc=f"Writing {preset}", total=total, unit=" weights", unit_scale=True) as progress:
         write_file(path, metadata, pending)
+
+
+def _part(layout: Layout, weight: Tensor, config: PreTrainedConfig, name: str) -> Tensor:
+    return layout.to_file(weight, config)[name].contiguous()
 
 
 def _tokenizer_keys(model: PreTrainedModel, tokenizer: PreTrainedTokenizerFast | None) -> dict[str, Any]:
     if tokenizer is None:
         return {"tokenizer.ggml.model": "none"}
-    ends = model.generation_config.eos_token_id
+    ends = model.generation_config.eos_token_id if model.can_generate() else None
     return write_tokenizer(tokenizer, model.config.vocab_size, [ends] if isinstance(ends, int) else ends or [])
 
 

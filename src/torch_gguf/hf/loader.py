@@ -3,18 +3,19 @@
 import collections
 import copy
 import os
+import warnings
 from typing import Any
 
 import torch
 from transformers import PreTrainedConfig, PreTrainedModel
 
-from torch_gguf.errors import GGUFError
+from torch_gguf.errors import GGUFError, naming
 from torch_gguf.file import GGUFFile
 from torch_gguf.hf.architectures import architecture_of_file, model_class_of
-from torch_gguf.hf.config import read_config
-from torch_gguf.hf.parameters import read_parameters
-from torch_gguf.hf.quantizer import PackedConfig
-from torch_gguf.hf.settings import naming
+from torch_gguf.hf.config import read_config, skip_config
+from torch_gguf.hf.parameters import Weights
+from torch_gguf.hf.quantizer import PackedConfig, untie
+from torch_gguf.hf.settings import Contents
 from torch_gguf.hf.source import HUB_OPTIONS, find_file
 from torch_gguf.tensor import GGUFTensor
 from torch_gguf.tensor.packed import Precision
@@ -56,29 +57,30 @@ def from_pretrained(
     file = GGUFFile(find_file(source, gguf_file, **{name: options.pop(name) for name in HUB_OPTIONS & options.keys()}))
     tensors = map_tensors(file, precision=precision)
     with naming(file.path):
-        architecture = architecture_of_file(file.metadata)
-        config = copy.deepcopy(config) if config else read_config(architecture, file.metadata, tensors)
+        architecture = architecture_of_file(file.metadata, tensors)
+        contents = Contents(file.metadata, architecture.name, tensors)
+        if config:
+            skip_config(architecture, contents)
+        config = copy.deepcopy(config) if config else read_config(architecture, file.metadata, contents)
         dtype = _choose_dtype(options.pop("torch_dtype", dtype), device_map, tensors)
         config.update({name: options.pop(name) for name in list(options) if hasattr(config, name)})
-        parameters = read_parameters(architecture, copy.deepcopy(config), tensors)
+        weights = Weights(architecture, copy.deepcopy(config), contents.tensors, dtype, dequantize)
 
-    packed = {name: tensor for name, tensor in parameters.items() if isinstance(tensor, GGUFTensor)}
     config.__dict__.pop("quantization_config", None)  # a config that was taken from another model brings its own
-    if dequantize:
-        parameters |= {name: tensor.to(dtype).dequantize() for name, tensor in packed.items()}
-    elif packed:
-        formats = {name: tensor.format.name for name, tensor in packed.items()}
-        config.quantization_config = vars(PackedConfig(formats=formats, precision=precision))
-    if attn_implementation:
-        options["attn_implementation"] = attn_implementation
+    if packed := {name: tensor.to("meta") for name, tensor in weights.state.items() if isinstance(tensor, GGUFTensor)}:
+        config.quantization_config = vars(PackedConfig.of(packed, weights.replacements, precision))
+    if attention := _choose_attention(attn_implementation, config):
+        options["attn_implementation"] = attention
     options.setdefault("use_kernels", False)  # loading a local file should fetch no code from the Hub
 
     chosen: Any = model_class or model_class_of(architecture)
+    if chosen.__name__ == architecture.model_class:
+        options = {**architecture.arguments, **options}
     wants_report = options.pop("output_loading_info", False)
     model, report = chosen.from_pretrained(
         None,
         config=config,
-        state_dict=parameters,
+        state_dict=weights.state,
         dtype=dtype,
         device_map=device_map,
         output_loading_info=True,
@@ -86,6 +88,7 @@ def from_pretrained(
     )
     if missing := sorted(report["missing_keys"]):
         raise GGUFError(f"{file.path}: {chosen.__name__} needs weights that the file lacks: {missing[:4]}")
+    untie(model, weights.state)
     model.name_or_path = model.config.name_or_path = os.fspath(source)
     return (model, report) if wants_report else model
 
@@ -100,6 +103,14 @@ def _check_arguments(config: Any, model_class: Any, precision: str, options: dic
         raise TypeError(f"model_class must be a concrete transformers class such as LlamaModel, not {model_class!r}")
     if options.get("quantization_config") is not None:
         raise ValueError("a GGUF model is quantized already, and takes no quantization_config")
+
+
+def _choose_attention(requested: str | None, config: PreTrainedConfig) -> str | None:
+    if not getattr(config, "attn_logit_softcapping", None):
+        return requested
+    if requested == "sdpa":
+        warnings.warn("sdpa leaves out this model's cap on attention scores, which changes its output", stacklevel=3)
+    return requested or "eager"
 
 
 def _choose_dtype(dtype: torch.dtype | str | None, device_map: Any, tensors: dict[str, torch.Tensor]) -> torch.dtype:

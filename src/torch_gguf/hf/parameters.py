@@ -1,72 +1,136 @@
 """Matches a file's tensors with a model's parameters, one for one."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Mapping
+from typing import Any
 
 import torch
-from torch import Tensor
-from transformers import PreTrainedConfig
+from torch import Tensor, nn
+from transformers import PreTrainedConfig, PreTrainedModel
 
-from torch_gguf.errors import GGUFError
+from torch_gguf.assembled import AssembledLinear, Product, dense
 from torch_gguf.hf.architectures import model_class_of
-from torch_gguf.hf.architectures.table import Architecture
-from torch_gguf.hf.rope import ROPE_TENSORS
+from torch_gguf.hf.architectures.table import Architecture, Layout, generalize, reorders_rows
+from torch_gguf.hf.architectures.transforms import TRANSPOSED, Reordered
+from torch_gguf.hf.config import expressing
+from torch_gguf.hf.experts import STACKS, PackedExperts, is_experts
+from torch_gguf.hf.regrouping import split_fused, stack_experts
+from torch_gguf.modules import is_plain_linear, match
+from torch_gguf.tensor import GGUFTensor
 from torch_gguf.weights import stored
 
 
-def read_parameters(
-    architecture: Architecture, config: PreTrainedConfig, tensors: Mapping[str, Tensor]
-) -> dict[str, Tensor]:
-    """The state dict of the architecture's own class. Rearranges `tensors` in place where the layouts differ."""
-    with torch.device("meta"):
-        skeleton = model_class_of(architecture)(config)
-    shapes = {architecture.locate(name)[0]: parameter.shape for name, parameter in skeleton.named_parameters()}
-    tensors = _split_fused(architecture, tensors, shapes)
-    _check_complete(tensors, shapes)
-
-    parameters = {}
-    for name, _ in skeleton.named_parameters():
-        source, transform = architecture.locate(name)
-        parameters[name] = tensor = tensors[source]
-        if transform:
-            # Copy-on-write swaps the file's pages for private ones. A copy elsewhere would leave both resident.
-            stored(tensor).copy_(stored(transform.from_file(tensor, config)))
-    return parameters
+def weights_of(architecture: Architecture, model: PreTrainedModel, own_head: bool) -> dict[str, Tensor]:
+    """What a file holds of a model's state: tied tensors once, and a list of norms, one for each head, as a matrix."""
+    weights = model.state_dict()
+    for name in model.get_expanded_tied_weights_keys(all_submodels=True):
+        if not (own_head and name == "lm_head.weight"):
+            del weights[name]
+    for path, module in model.named_modules():
+        if isinstance(module, nn.ModuleList) and generalize(path)[0] in architecture.modules:
+            weights[f"{path}.weight"] = torch.stack([weights.pop(f"{path}.{i}.weight") for i in range(len(module))])
+    return weights
 
 
-def _split_fused(
-    architecture: Architecture, tensors: Mapping[str, Tensor], shapes: Mapping[str, torch.Size]
-) -> dict[str, Tensor]:
-    split = dict(tensors)
-    for name, tensor in tensors.items():
-        parts = architecture.parts(name)
-        if len(parts) > 1 and all(part in shapes and part not in tensors for part in parts):
-            rows = [shapes[part][0] for part in parts]
-            _check_shape(name, tensor, (sum(rows), *shapes[parts[0]][1:]))
-            split.update(zip(parts, split.pop(name).split(rows), strict=True))
-    return split
+class Weights:
+    """A file's tensors as the `state` of the architecture's class, once `replacements` have taken their modules' place.
 
+    A module is replaced only where no one packed tensor can be its parameter. Rows are reordered in the map itself.
+    """
 
-def _check_complete(tensors: Mapping[str, Tensor], shapes: Mapping[str, torch.Size]) -> None:
-    problems = []
-    if missing := [name for name in shapes if name not in tensors]:
-        problems.append(f"tensors are missing: {_some(missing)}")
-    if unused := [name for name in tensors if name not in shapes and name not in ROPE_TENSORS]:
-        scales = " (side scales are not supported)" if any(name.endswith("scale") for name in unused) else ""
-        problems.append(f"tensors would be left unused: {_some(unused)}{scales}")
-    if problems:
-        raise GGUFError("; ".join(problems))
-    for name, shape in shapes.items():
-        _check_shape(name, tensors[name], tuple(shape))
-        if not tensors[name].is_floating_point():
-            raise GGUFError(f"tensor {name!r} holds {tensors[name].dtype}, not weights")
+    def __init__(
+        self,
+        architecture: Architecture,
+        config: PreTrainedConfig,
+        tensors: Mapping[str, Tensor],
+        dtype: torch.dtype,
+        dequantize: bool,
+    ) -> None:
+        self.state: dict[str, Tensor] = {}
+        self.replacements: dict[str, nn.Module] = {}  # on the meta device
+        self._config, self._dtype = config, dtype
 
+        tensors = stack_experts(tensors)
+        with expressing(architecture), torch.device("meta"):
+            skeleton = model_class_of(architecture)(config, **architecture.arguments)
+            weights = weights_of(architecture, skeleton, own_head="output.weight" in tensors)
+            # A model with no shared experts still has their parameters.
+            self.state |= {
+                name: torch.empty(like.shape, device="cpu") for name, like in weights.items() if not like.numel()
+            }
+            layouts = {name: architecture.locate(name, tensors) for name in weights if name not in self.state}
+            wanted = {
+                k: v for name, layout in layouts.items() for k, v in layout.to_file(weights[name], config).items()
+            }
+        used = {
+            name: t for name, t in tensors.items() if name in wanted or generalize(name)[0] not in architecture.spare
+        }
+        self._tensors, self._scales = match(split_fused(used, wanted), wanted)
+        self._packed = set() if dequantize else {name for name, t in self._tensors.items() if isinstance(t, GGUFTensor)}
 
-def _check_shape(name: str, tensor: Tensor, expected: tuple[int, ...]) -> None:
-    if tensor.shape != expected:
-        raise GGUFError(f"tensor {name!r} has the shape {tuple(tensor.shape)}, but the config needs {expected}")
+        by_module: dict[str, dict[str, Layout]] = {}
+        for name, layout in layouts.items():
+            path, _, attribute = name.rpartition(".")
+            by_module.setdefault(path, {})[attribute] = layout
+        for path, own in by_module.items():
+            self._read_module(path, skeleton.get_submodule(path), own)
 
+    def _read_module(self, path: str, module: nn.Module, layouts: dict[str, Layout]) -> None:
+        sources = [name for layout in layouts.values() for name in layout.names]
+        if self._packed.intersection(sources) and (replacement := self._replace(module, layouts, sources)):
+            self.state |= replacement.state_dict(prefix=f"{path}.")
+            self.replacements[path] = replacement.to("meta")
+        elif isinstance(module, nn.ModuleList):
+            self.state |= {f"{path}.{i}.weight": row for i, row in enumerate(self._dense(layouts["weight"]))}
+        else:
+            self.state |= {f"{path}.{attribute}": self._parameter(layout) for attribute, layout in layouts.items()}
 
-def _some(names: Iterable[str], limit: int = 4) -> str:
-    names = list(names)
-    shown = ", ".join(f"{name!r:.100}" for name in names[:limit])
-    return shown if len(names) <= limit else f"{shown} and {len(names) - limit} more"
+    def _replace(self, module: nn.Module, layouts: dict[str, Layout], sources: Collection[str]) -> nn.Module | None:
+        if is_experts(module):
+            stems = dict.fromkeys(name.rpartition(".")[0] for name in sources)
+            return PackedExperts(module, {STACKS[stem.rpartition(".")[2]]: self._stack(stem) for stem in stems})
+        if not is_plain_linear(module, "weight") or self._fits_one_tensor(layout := layouts["weight"]):
+            return None
+        tensors, scales = zip(*map(self._factors, layout.names), strict=True)
+        parts = [Product(run, scale) for run, scale in zip(layout.cut.runs(tensors), scales, strict=True)]
+        orders: dict[str, Any] = {}
+        for transform in layout.transforms:
+            assert isinstance(transform, Reordered)
+            order = transform.file_order(module.get_parameter("weight").shape[transform.dim], self._config)
+            orders |= {"rows": order.argsort()} if transform.dim == 0 else {"columns": order}
+        bias = self._dense(layouts["bias"]) if "bias" in layouts else None
+        return AssembledLinear(parts, bias, **orders)
+
+    def _stack(self, stem: str) -> Product:
+        bias = self._tensors.get(f"{stem}.bias")
+        return Product(*self._factors(f"{stem}.weight"), None if bias is None else dense(bias, None, self._dtype))
+
+    def _factors(self, name: str) -> tuple[Tensor, Tensor | None]:
+        """A plain tensor takes its scale in."""
+        tensor, scale = self._tensors[name], self._scales.get(name)
+        return (tensor.to(self._dtype), scale) if name in self._packed else (dense(tensor, scale, self._dtype), None)
+
+    def _fits_one_tensor(self, layout: Layout) -> bool:
+        keeps_blocks = all(reorders_rows(transform) or transform is TRANSPOSED for transform in layout.transforms)
+        return keeps_blocks and len(layout.names) == 1 and layout.names[0] not in self._scales
+
+    def _parameter(self, layout: Layout) -> Tensor:
+        tensor = self._tensors[layout.names[0]]
+        if not self._fits_one_tensor(layout) or (
+            isinstance(tensor, GGUFTensor) and layout.names[0] not in self._packed
+        ):
+            return self._dense(layout)
+        for transform in layout.transforms:
+            if transform is TRANSPOSED:
+                tensor = tensor.mT if isinstance(tensor, GGUFTensor) else tensor.mT.contiguous()
+            else:  # Copy-on-write swaps the file's pages for private ones. A copy elsewhere would leave both resident.
+                stored(tensor).copy_(stored(transform.from_file(tensor, self._config)))
+        return tensor
+
+    def _dense(self, layout: Layout) -> Tensor:
+        values = []
+        for name in layout.names:
+            tensor = self._tensors[name]
+            # transformers keeps some weights wider than the rest, so float32 ones are left for it to cast.
+            dtype = torch.float32 if stored(tensor).dtype == torch.float32 else self._dtype
+            values.append(dense(tensor, self._scales.get(name), dtype))
+        return layout.from_file(values, self._config).contiguous()

@@ -1,34 +1,50 @@
 """Tells transformers that a model's weights are packed, so that it places, sizes and freezes them as such."""
 
 import functools
-from dataclasses import dataclass
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, field
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 from transformers.quantizers import HfQuantizer, register_quantization_config, register_quantizer
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
-from torch_gguf.formats import get_format
-from torch_gguf.nn import QuantLinear
+from torch_gguf.modules import install
 from torch_gguf.tensor import GGUFTensor
 from torch_gguf.tensor.packed import Precision
 
 _METHOD = "torch_gguf"
 
 
+@dataclass
+class _Placeholders:
+    """What a model needs on the meta device before it can take a file's tensors."""
+
+    weights: Mapping[str, GGUFTensor] = field(default_factory=dict)
+    modules: Mapping[str, nn.Module] = field(default_factory=dict)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "_Placeholders":
+        return self  # transformers copies the config that carries them several times
+
+
 @register_quantization_config(_METHOD)
 @dataclass(kw_only=True)
 class PackedConfig(QuantizationConfigMixin):
-    formats: dict[str, str]  # of each packed parameter
+    formats: list[str]
     precision: Precision
     quant_method: Any = _METHOD
+    placeholders: _Placeholders = field(default_factory=_Placeholders)  # until the model has them
+
+    @classmethod
+    def of(
+        cls, weights: Mapping[str, GGUFTensor], modules: Mapping[str, nn.Module], precision: Precision
+    ) -> "PackedConfig":
+        formats = sorted({weight.format.name for weight in weights.values()})
+        return cls(formats=formats, precision=precision, placeholders=_Placeholders(weights, modules))
 
     def to_dict(self) -> dict[str, Any]:
-        """A summary, or printing the model's config would list hundreds of parameters."""
-        formats = sorted(set(self.formats.values()))
-        return {"quant_method": self.quant_method, "precision": self.precision, "formats": formats}
+        return {"quant_method": self.quant_method, "precision": self.precision, "formats": self.formats}
 
 
 @register_quantizer(_METHOD)
@@ -50,13 +66,23 @@ class PackedQuantizer(HfQuantizer):
     def param_element_size(self, model: PreTrainedModel, param_name: str, param: Tensor) -> float:
         return param.nbytes / param.numel() if param.numel() else 0
 
+    def update_weight_conversions(self, weight_conversions: Any, *args: Any, **kwargs: Any) -> list:
+        """They are for the names in checkpoints, and would take the stacks of experts for single ones."""
+        return []
+
     def _process_model_before_weight_loading(self, model: PreTrainedModel, **kwargs: Any) -> None:
-        formats, precision = self.quantization_config.formats, self.quantization_config.precision
+        placeholders, self.quantization_config.placeholders = self.quantization_config.placeholders, _Placeholders()
+        untie(model, [*placeholders.weights, *(f"{path}.weight" for path in placeholders.modules)])
+
+        for path, _ in list(model.named_modules()):
+            if (module := _find(model, path, placeholders.modules)) is not None:
+                for part in module.modules():
+                    part._is_hf_initialized = True
+                model.set_submodule(path, module)
         for name, parameter in list(model.named_parameters(remove_duplicate=False)):
-            source = model.all_tied_weights_keys.get(name, name)
-            # A base model's names lack the prefix that they have under a head.
-            if format := formats.get(source) or formats.get(f"{model.base_model_prefix}.{source}"):
-                _install(model, name, _placeholder(parameter, format, precision))
+            weight = _find(model, model.all_tied_weights_keys.get(name, name), placeholders.weights)
+            if weight is not None:
+                install(model, name, nn.Parameter(weight.to(parameter.dtype), requires_grad=False))
 
     def _process_model_after_weight_loading(self, model: PreTrainedModel, **kwargs: Any) -> PreTrainedModel:
         for parameter in model.parameters():
@@ -66,19 +92,17 @@ class PackedQuantizer(HfQuantizer):
         return model
 
 
-def _placeholder(parameter: Tensor, format: str, precision: Precision) -> GGUFTensor:
-    *leading, columns = parameter.shape
-    blocks = torch.empty(*leading, get_format(format).row_bytes(columns), dtype=torch.uint8, device="meta")
-    return GGUFTensor.from_blocks(blocks, format, dtype=parameter.dtype, precision=precision)
+def untie(model: PreTrainedModel, loaded: Collection[str]) -> None:
+    """T5's class ties its head whatever the config says. One that the file holds must survive `tie_weights`."""
+    if own := (model._tied_weights_keys or {}).keys() & set(loaded):
+        for attribute in ("_tied_weights_keys", "all_tied_weights_keys"):
+            setattr(model, attribute, {name: tie for name, tie in getattr(model, attribute).items() if name not in own})
 
 
-def _install(model: nn.Module, name: str, weight: GGUFTensor) -> None:
-    path, _, attribute = name.rpartition(".")
-    module = model.get_submodule(path)
-    if isinstance(module, nn.Linear) and attribute == "weight":
-        model.set_submodule(path, QuantLinear.from_weight(weight, module.bias))
-    else:
-        setattr(module, attribute, nn.Parameter(weight, requires_grad=False))
+def _find(model: PreTrainedModel, name: str, named: Mapping[str, Any]) -> Any:
+    """Names have a prefix under a head that they lack in the base model, and the caller may choose either class."""
+    prefix = f"{model.base_model_prefix}."
+    return next((named[each] for each in (name, prefix + name, name.removeprefix(prefix)) if each in named), None)
 
 
 def _memory_footprint(model: nn.Module, return_buffers: bool = True) -> int:

@@ -61,8 +61,8 @@ def write_rope(parameters: Mapping[str, Any], head_dim: int, context: int) -> tu
     kind, theta = parameters["rope_type"], float(parameters["rope_theta"])
     keys: dict[str, Any] = {"rope.freq_base": theta}
     divisors = {}
-    if parameters.get("partial_rotary_factor", 1) != 1 or parameters.get("mscale_all_dim"):
-        raise ValueError("a file of this architecture cannot express partial_rotary_factor or mscale_all_dim")
+    if parameters.get("mscale_all_dim"):
+        raise ValueError("a file of this architecture cannot express this mscale_all_dim")
     original = parameters.get("original_max_position_embeddings", context)
     factor = float(parameters.get("factor") or context / original)
     if kind == "linear":

@@ -1,14 +1,15 @@
 """Typed access to a file's metadata, which remembers the keys that nobody asked for."""
 
-import contextlib
 import math
-from collections.abc import Iterator, Mapping
-from pathlib import Path
+import re
+from collections.abc import Iterable, Mapping
 from typing import Any, TypeVar
 
 import numpy as np
+from torch import Tensor
 
-from torch_gguf.errors import GGUFError
+from torch_gguf.errors import GGUFError, naming  # noqa
+from torch_gguf.hf.regrouping import fused_parts
 
 T = TypeVar("T")
 
@@ -65,6 +66,19 @@ class Settings:
         if (value := self.get(key, type(supported), supported)) != supported:
             raise self.error(key, f"is {value!r:.50}, but only {supported!r} is supported for this model")
 
+    def is_list(self, key: str) -> bool:
+        return isinstance(self._values.get(key), list)
+
+    def per_layer(self, key: str, layers: int, default: int | None = None) -> list[int]:
+        """One integer or flag for each layer. A file may give one for all, or go on to its prediction layers."""
+        values = self.list_of(key, int) if self.is_list(key) else [self.get(key, int, default)] * layers
+        if len(values) < layers:
+            raise self.error(key, f"has {len(values)} values for {layers} layers")
+        return [int(value) for value in values[:layers]]
+
+    def skip(self, key: str) -> None:
+        self._read.add(key)
+
     def unread(self) -> dict[str, Any]:
         return {key: value for key, value in self._values.items() if key not in self._read}
 
@@ -72,10 +86,24 @@ class Settings:
         return GGUFError(f"the key {self.prefix + key!r:.200} {problem}")
 
 
-@contextlib.contextmanager
-def naming(path: Path) -> Iterator[None]:
-    """Puts the file's name before any `GGUFError` from code that sees only its contents."""
-    try:
-        yield
-    except GGUFError as error:
-        raise GGUFError(f"{path}: {error}") from None
+class Contents(Settings):
+    """An architecture's keys, and the tensors that are left to become weights."""
+
+    def __init__(self, metadata: Mapping[str, Any], architecture: str, tensors: Mapping[str, Tensor]) -> None:
+        super().__init__(metadata, f"{architecture}.")
+        self.tensors = dict(tensors)
+
+    def has(self, name: str) -> bool:
+        """Whether a tensor is there, alone or fused with others. `{}` stands for any layer."""
+        pattern = re.compile(r"\d+".join(map(re.escape, name.split("{}"))))
+        return any(pattern.fullmatch(each) for tensor in self.tensors for each in (tensor, *fused_parts(tensor)))
+
+    def rows(self, name: str, default: int) -> int:
+        return self.tensors[name].shape[:-1].numel() if name in self.tensors else default
+
+    def take(self, names: Iterable[str]) -> dict[str, Tensor]:
+        """Those of the tensors that are there. They hold settings, and no weights."""
+        return {name: self.tensors.pop(name) for name in names if name in self.tensors}
+
+    def drop(self, prefixes: tuple[str, ...]) -> None:
+        self.take([name for name in self.tensors if name.startswith(prefixes)])

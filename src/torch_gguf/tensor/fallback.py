@@ -1,6 +1,8 @@
 """Operations with no packed form: reads see dequantized values, and writes raise."""
 
+import functools
 import warnings
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
@@ -99,6 +101,22 @@ class DequantizedView(Tensor):
     @staticmethod
     def __tensor_unflatten__(inner: dict[str, Tensor], *_: Any) -> Tensor:
         return DequantizedView(inner["dense"])
+
+
+class DeferredView(DequantizedView):
+    """Values that are dequantized only if they are read. Many callers want no more than a weight's dtype or device."""
+
+    compute: Callable[[], Tensor]
+
+    def __new__(cls, compute: Callable[[], Tensor], shape: Sequence[int], like: Tensor) -> Any:
+        view: Any = Tensor._make_wrapper_subclass(cls, shape, dtype=like.dtype, device=like.device)
+        view.compute = compute
+        return view
+
+    @functools.cached_property
+    def dense(self) -> Tensor:  # type: ignore[override]
+        warn_once("reading the weight of an assembled layer")
+        return self.compute()
 
 
 def read_only_array(values: Tensor, force: bool) -> Any:

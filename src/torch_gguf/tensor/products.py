@@ -5,19 +5,27 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch._subclasses import FakeTensor
 
 from torch_gguf import ops
+from torch_gguf.backends.panels import by_expert
 from torch_gguf.tensor.packed import GGUFTensor, implements
 
 aten = torch.ops.aten
 
 
-def linear(x: Tensor, weight: GGUFTensor, bias: Tensor | None = None) -> Tensor:
-    """`x @ weight.T + bias`, in the dtype of `x` or of autocast."""
+def autocast(x: Tensor) -> Tensor:
+    """`x` in the dtype that a product with it has."""
     if torch._C._is_any_autocast_enabled() and x.dtype != torch.float64 and x.is_floating_point():
         device = x.device.type
         if torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device):
-            x = x.to(torch.get_autocast_dtype(device))
+            return x.to(torch.get_autocast_dtype(device))
+    return x
+
+
+def linear(x: Tensor, weight: GGUFTensor, bias: Tensor | None = None) -> Tensor:
+    """`x @ weight.T + bias`, in the dtype of `x` or of autocast."""
+    x = autocast(x)
     format, _, precision, transposed = weight._encoding
     if bias is not None:
         bias = bias.to(x.dtype)
@@ -28,6 +36,17 @@ def linear(x: Tensor, weight: GGUFTensor, bias: Tensor | None = None) -> Tensor:
     else:
         out = ops.call_linear(x, weight.blocks, None, format, precision == "fast")
     return out if bias is None else out + bias
+
+
+def expert_linear(x: Tensor, stack: Tensor, ids: Tensor) -> Tensor:
+    """`out[t, s] = stack[ids[t, s]] @ x[t, s]`, where the slots of a token may share one row of `x`."""
+    x = autocast(x)
+    if isinstance(stack, GGUFTensor):
+        return ops.call_experts(x, stack.blocks, ids, stack._encoding.format, stack._encoding.precision == "fast")
+    if torch.compiler.is_compiling() or isinstance(x, FakeTensor) or not ids.numel():
+        # No shape may depend on the ids here. Inductor fuses the copy of the chosen experts away.
+        return (stack[ids] * x.unsqueeze(2)).sum(-1, dtype=torch.float32).to(x.dtype)
+    return by_expert(F.linear, x, stack, ids)
 
 
 def _is_packed_matrix(tensor: Any) -> bool:

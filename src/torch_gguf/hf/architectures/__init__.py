@@ -4,39 +4,53 @@ from collections.abc import Mapping
 from typing import Any
 
 import transformers
+from packaging.version import Version
+from torch import Tensor
 
 from torch_gguf.errors import GGUFError
-from torch_gguf.hf.architectures.llama import LLAMA, MISTRAL, QWEN2, QWEN3
+from torch_gguf.hf.architectures import deepseek, encoders, gemma, gpt, gpt_oss, llama, llama_like, phi, qwen, recurrent
 from torch_gguf.hf.architectures.table import Architecture
-from torch_gguf.hf.settings import Settings
+from torch_gguf.hf.settings import Contents, Settings
 
-ARCHITECTURES = (MISTRAL, LLAMA, QWEN2, QWEN3)
+_FAMILIES = (llama, llama_like, qwen, gemma, phi, gpt, gpt_oss, deepseek, recurrent, encoders)
+ARCHITECTURES: tuple[Architecture, ...] = tuple(each for family in _FAMILIES for each in family.ARCHITECTURES)
 
-_NOT_MODELS = {"adapter": "an adapter", "imatrix": "an importance matrix", "mmproj": "a multimodal projector"}
+_NOT_MODELS = {"adapter": "a LoRA adapter", "imatrix": "an importance matrix", "mmproj": "a multimodal projector"}
+_OLD_KINDS = {"clip": "mmproj", "imatrix": "imatrix"}  # by architecture, from before general.type said so
 
 
-def architecture_of_file(metadata: Mapping[str, Any]) -> Architecture:
+def architecture_of_file(metadata: Mapping[str, Any], tensors: Mapping[str, Tensor]) -> Architecture:
     general = Settings(metadata, "general.")
-    kind = "mmproj" if general.optional("architecture", str) == "clip" else general.optional("type", str)
-    if kind in _NOT_MODELS:
+    kind = _OLD_KINDS.get(general.get("architecture", str, "")) or general.optional("type", str)
+    if kind in _NOT_MODELS or (kind := "adapter" if "adapter.type" in metadata else None):
         raise GGUFError(f"this is {_NOT_MODELS[kind]}, not a model")
     name = general.get("architecture", str)
     for architecture in ARCHITECTURES:
-        if architecture.name == name and architecture.applies(Settings(metadata, f"{name}.")):
+        if architecture.name == name and architecture.applies(Contents(metadata, name, tensors)):
             return architecture
     supported = ", ".join(sorted({architecture.name for architecture in ARCHITECTURES}))
     raise GGUFError(
-        f"the architecture {name!r:.50} is not supported, only {supported}. "
-        "torch_gguf.load_file reads the tensors of any file."
+        f"the architecture {name!r:.50} is not supported, only {supported}. torch_gguf.load_file reads the tensors of "
+        "any file, and torch_gguf.load_into puts them into a module of your own."
     )
 
 
-def architecture_of_model(config: transformers.PreTrainedConfig) -> Architecture:
-    by_type = {model_class_of(architecture).config_class.model_type: architecture for architecture in ARCHITECTURES}
-    if config.model_type not in by_type:
-        raise ValueError(f"models of type {config.model_type!r} are not supported, only {', '.join(sorted(by_type))}")
-    return by_type[config.model_type]
+def architecture_of_model(config: transformers.PreTrainedConfig, class_name: str | None = None) -> Architecture:
+    """Where classes share a config, as T5 does with its encoder, the one that is named, or else the last."""
+    by_name = {architecture.model_class: architecture for architecture in ARCHITECTURES}
+    installed = {name: getattr(transformers, name) for name in by_name if hasattr(transformers, name)}
+    fitting = [name for name, model_class in installed.items() if type(config) is model_class.config_class]
+    if not fitting:
+        raise ValueError(f"models of type {config.model_type!r} are not supported, only {', '.join(sorted(by_name))}")
+    return by_name[next((name for name in (class_name, *(config.architectures or ())) if name in fitting), fitting[-1])]
 
 
 def model_class_of(architecture: Architecture) -> Any:
-    return getattr(transformers, architecture.model_class)
+    installed = transformers.__version__
+    model_class = getattr(transformers, architecture.model_class, None)
+    if model_class is None or Version(installed).release < Version(architecture.since).release:
+        raise GGUFError(
+            f"this {architecture.name} model needs the {architecture.model_class} of transformers {architecture.since} "
+            f"or later, which the installed {installed} lacks; run `pip install -U transformers`"
+        )
+    return model_class

@@ -1,87 +1,88 @@
-"""Llama, and the families that differ from it in a few details."""
+"""Llama, and the families whose files reorder the rows of Q and K as its files do."""
 
 from dataclasses import replace
 
-from torch_gguf.hf.architectures.table import Architecture, Key
-from torch_gguf.hf.architectures.transforms import InterleavedHeads
-from torch_gguf.hf.settings import Settings
+from torch_gguf.hf.architectures import common
+from torch_gguf.hf.architectures.common import ATTENTION_BIAS, MLP_BIAS, OPTIONAL_WINDOW, decoder, expert_counts
+from torch_gguf.hf.architectures.keys import Fixed, Idle, Implied, Key, LayerPattern
+from torch_gguf.hf.architectures.rotary import Rope, head_size
+from torch_gguf.hf.architectures.table import Architecture, Layout, stored_as
+from torch_gguf.hf.architectures.transforms import Reordered
+from torch_gguf.hf.settings import Contents
 
-_KEYS = (
-    Key("block_count", "num_hidden_layers"),
-    Key("context_length", "max_position_embeddings"),
-    Key("embedding_length", "hidden_size"),
-    Key("feed_forward_length", "intermediate_size"),
-    Key("attention.head_count", "num_attention_heads"),
-    Key("attention.head_count_kv", "num_key_value_heads", default=lambda c: c["num_attention_heads"]),
-    Key("attention.key_length", "head_dim", default=lambda c: c["hidden_size"] // c["num_attention_heads"]),
-    Key("attention.value_length", "head_dim", default=lambda c: c["head_dim"]),
-    Key("rope.dimension_count", "head_dim", default=lambda c: c["head_dim"]),
-    Key("attention.layer_norm_rms_epsilon", "rms_norm_eps", float),
-)
+SETTINGS = (*common.DECODER, common.FEED_FORWARD, common.RMS_EPSILON, common.SILU, Rope())
 
-_MODULES = {
-    "model.embed_tokens": "token_embd",
-    "model.layers.{}.input_layernorm": "blk.{}.attn_norm",
-    "model.layers.{}.self_attn.q_proj": "blk.{}.attn_q",
-    "model.layers.{}.self_attn.k_proj": "blk.{}.attn_k",
-    "model.layers.{}.self_attn.v_proj": "blk.{}.attn_v",
-    "model.layers.{}.self_attn.o_proj": "blk.{}.attn_output",
-    "model.layers.{}.post_attention_layernorm": "blk.{}.ffn_norm",
-    "model.layers.{}.mlp.gate_proj": "blk.{}.ffn_gate",
-    "model.layers.{}.mlp.up_proj": "blk.{}.ffn_up",
-    "model.layers.{}.mlp.down_proj": "blk.{}.ffn_down",
-    "model.norm": "output_norm",
-    "lm_head": "output",
-}
+# The file keeps each pair of rows that RoPE rotates side by side; transformers keeps them half a head apart.
+_PAIRED = Reordered(lambda rows, c: rows.view(-1, 2, head_size(c) // 2).mT)
+_ATTENTION = {"self_attn.q_proj": stored_as("attn_q", _PAIRED), "self_attn.k_proj": stored_as("attn_k", _PAIRED)}
 
-_ATTENTION_BIAS = {"attention_bias": "blk.0.attn_q.bias"}
-
-LLAMA = Architecture(
-    "llama",
-    "LlamaForCausalLM",
-    _KEYS,
-    _MODULES,
-    transforms={
-        "blk.{}.attn_q": InterleavedHeads("num_attention_heads"),
-        "blk.{}.attn_k": InterleavedHeads("num_key_value_heads"),
-    },
-    fused={"blk.{}.attn_qkv": ("blk.{}.attn_q", "blk.{}.attn_k", "blk.{}.attn_v")},
-    flags={**_ATTENTION_BIAS, "mlp_bias": "blk.0.ffn_up.bias"},
-    fixed={"hidden_act": "silu"},
-)
+LLAMA = Architecture("llama", "LlamaForCausalLM", (*SETTINGS, ATTENTION_BIAS, MLP_BIAS), decoder(_ATTENTION))
 
 
-def _beyond_llama_class(settings: Settings) -> bool:
-    uneven_heads = settings.positive("embedding_length", int) % settings.positive("attention.head_count", int)
-    return bool(uneven_heads or settings.optional("attention.sliding_window", int))
+def _beyond_llama_class(file: Contents) -> bool:
+    uneven_heads = file.positive("embedding_length", int) % file.positive("attention.head_count", int)
+    return bool(uneven_heads or file.optional("attention.sliding_window", int))
 
 
 # Mistral models are `llama` files. Most of them are Llamas in every respect, and load as such.
 MISTRAL = replace(
-    LLAMA,
-    model_class="MistralForCausalLM",
-    keys=(*_KEYS, Key("attention.sliding_window", "sliding_window", default=lambda c: None)),
-    flags={},
-    applies=_beyond_llama_class,
+    LLAMA, model_class="MistralForCausalLM", settings=(*SETTINGS, OPTIONAL_WINDOW), applies=_beyond_llama_class
 )
 
-QWEN2 = replace(
+MIXTRAL = replace(
     LLAMA,
-    name="qwen2",
-    model_class="Qwen2ForCausalLM",
-    transforms={},
-    flags={},
-    fixed={**LLAMA.fixed, "use_sliding_window": False},
+    model_class="MixtralForCausalLM",
+    settings=(*MISTRAL.settings, *expert_counts("num_local_experts")),
+    applies=lambda file: bool(file.optional("expert_count", int)),
 )
 
-QWEN3 = replace(
-    QWEN2,
-    name="qwen3",
-    model_class="Qwen3ForCausalLM",
-    modules={
-        **_MODULES,
-        "model.layers.{}.self_attn.q_norm": "blk.{}.attn_q_norm",
-        "model.layers.{}.self_attn.k_norm": "blk.{}.attn_k_norm",
-    },
-    flags=_ATTENTION_BIAS,
+SMOLLM3 = replace(
+    LLAMA,
+    name="smollm3",
+    model_class="SmolLM3ForCausalLM",
+    settings=(
+        *LLAMA.settings,
+        LayerPattern("attention.rope_pattern", 4, usual=1, unusual=0, attribute="no_rope_layers"),
+        Fixed(use_sliding_window=False),
+    ),
 )
+
+_GRANITE = (
+    *SETTINGS,
+    ATTENTION_BIAS,
+    Key("attention.scale", "attention_multiplier", float, lambda c: head_size(c) ** -0.5),
+    Key("embedding_scale", "embedding_multiplier", float, 1.0),
+    Key("residual_scale", "residual_multiplier", float, 1.0),
+    Key("logit_scale", "logits_scaling", float, 1.0),
+    Implied("rope.scaling.finetuned", True),  # Granite's switch for RoPE
+    # Granite 4's converter writes these even for the models that have no Mamba layer.
+    *(Idle(f"ssm.{name}") for name in ("conv_kernel", "state_size", "group_count", "inner_size", "time_step_rank")),
+)
+_SHARED_WIDTH = "expert_shared_feed_forward_length"
+
+GRANITE = replace(
+    LLAMA, name="granite", model_class="GraniteForCausalLM", settings=(*_GRANITE, MLP_BIAS, Idle(_SHARED_WIDTH))
+)
+
+GRANITE_MOE = Architecture(
+    "granitemoe",
+    "GraniteMoeForCausalLM",
+    (*_GRANITE, *expert_counts("num_local_experts")),
+    decoder(
+        _ATTENTION,
+        common.experts("block_sparse_moe.experts", "block_sparse_moe.router"),
+        {
+            "shared_mlp.input_linear": Layout(("ffn_gate_shexp", "ffn_up_shexp")),
+            "shared_mlp.output_linear": "ffn_down_shexp",
+        },
+    ),
+)
+
+GRANITE_MOE_SHARED = replace(
+    GRANITE_MOE,
+    model_class="GraniteMoeSharedForCausalLM",
+    settings=(*GRANITE_MOE.settings, Key(_SHARED_WIDTH, "shared_intermediate_size")),
+    applies=lambda file: file.has("blk.{}.ffn_up_shexp.weight"),
+)
+
+ARCHITECTURES = (MIXTRAL, MISTRAL, LLAMA, SMOLLM3, GRANITE, GRANITE_MOE_SHARED, GRANITE_MOE)

@@ -1,68 +1,102 @@
 """What describes an architecture. One table serves both directions, from a file and to one."""
 
 import re
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
 
-from transformers import PreTrainedConfig
+import torch
+from torch import Tensor
 
-from torch_gguf.hf.architectures.transforms import Transform
-from torch_gguf.hf.settings import Settings
+from torch_gguf.hf.architectures.keys import Setting
+from torch_gguf.hf.architectures.transforms import Config, Cut, Reordered, Transform
+from torch_gguf.hf.settings import Contents
 
 
-class Key(NamedTuple):
-    """A positive number in the metadata, and the config's attribute that equals it."""
+@dataclass(frozen=True)
+class Layout:
+    """How a file holds a parameter: `transforms` apply in order to its tensor, or to its tensors once joined."""
 
-    name: str  # without the architecture's prefix
-    attribute: str
-    kind: type = int
-    # What GGUF defines an absent key to mean, given the attributes before it. Never the config class's default.
-    default: Callable[[dict[str, Any]], Any] | None = None
+    names: tuple[str, ...]
+    transforms: tuple[Transform, ...] = ()
+    cut: Cut = field(default_factory=Cut)
+    otherwise: "Layout | None" = None  # what some converters write instead
+
+    def __or__(self, other: "Layout") -> "Layout":
+        return replace(self, otherwise=other)
+
+    def renamed(self, rename: Callable[[str], str]) -> "Layout":
+        otherwise = self.otherwise and self.otherwise.renamed(rename)
+        return replace(self, names=tuple(map(rename, self.names)), otherwise=otherwise)
+
+    def from_file(self, tensors: Sequence[Tensor], config: Config) -> Tensor:
+        tensor = torch.cat(list(self.cut.runs(tensors)), self.cut.dim) if len(tensors) > 1 else tensors[0]
+        for transform in self.transforms:
+            tensor = transform.from_file(tensor, config)
+        return tensor
+
+    def to_file(self, tensor: Tensor, config: Config) -> dict[str, Tensor]:
+        for transform in reversed(self.transforms):
+            tensor = transform.to_file(tensor, config)
+        parts = self.cut.to_file(tensor, config) if len(self.names) > 1 else [tensor]
+        return dict(zip(self.names, parts, strict=True))
+
+
+def stored_as(name: str, *transforms: Transform) -> Layout:
+    return Layout((name,), transforms)
+
+
+Table = Mapping[str, str | Layout]
+
+
+def in_layers(table: Table, path: str = "model.layers", prefix: str = "blk") -> dict[str, str | Layout]:
+    """The entries of one layer, for all of them. In a name, `{}` stands for the number of a layer."""
+    return {
+        f"{path}.{{}}.{name}": _as_layout(entry).renamed(lambda stem: f"{prefix}.{{}}.{stem}")
+        for name, entry in table.items()
+    }
 
 
 @dataclass(frozen=True)
 class Architecture:
-    """In the names of modules and tensors, `{}` stands for the number of a layer."""
-
     name: str  # the value of general.architecture
     model_class: str  # in transformers
-    keys: tuple[Key, ...]
-    modules: Mapping[str, str]  # a module of the model, and the stem of its tensors in the file
-    transforms: Mapping[str, Transform] = field(default_factory=dict)  # by stem
-    # A stem that some converters write instead of several others, with their rows one after another.
-    fused: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
-    # Boolean attributes of the config that only the presence of a tensor reveals.
-    flags: Mapping[str, str] = field(default_factory=dict)
-    # Attributes of the config that no file records, because every file means this value.
-    fixed: Mapping[str, Any] = field(default_factory=dict)
+    settings: tuple[Setting, ...]  # read in order, so each may use the attributes of those before it
+    # A module and the stem of its `.weight` and `.bias` in the file, or a parameter and its tensor's whole name.
+    # Entries that a model has no use for do no harm.
+    modules: Table
     # Among the architectures of one name, a file gets the first that applies to it.
-    applies: Callable[[Settings], bool] = lambda settings: True
+    applies: Callable[[Contents], bool] = lambda file: True
+    spare: tuple[str, ...] = ()  # tensors that some files hold although the model never reads them
+    arguments: Mapping[str, Any] = field(default_factory=dict)  # of the class, besides the config
+    since: str = "5.17"  # the oldest supported transformers that has the class as this table describes it
 
-    def locate(self, parameter: str) -> tuple[str, Transform | None]:
-        """The name of a parameter's tensor in the file, and the transform between the two."""
-        module, _, suffix = parameter.rpartition(".")
-        pattern, layers = generalize(module)
-        if pattern not in self.modules:
+    def locate(self, parameter: str, present: Collection[str] = ()) -> Layout:
+        """The layout of a parameter, with whole names. Of several, the one whose tensors are `present`."""
+        pattern, layer = generalize(parameter)
+        module, _, attribute = pattern.rpartition(".")
+        entry, suffix = (
+            (self.modules[pattern], "") if pattern in self.modules else (self.modules.get(module), attribute)
+        )
+        if entry is None or suffix not in ("", "weight", "bias"):
             raise ValueError(f"a {self.name} file has no place for the parameter {parameter!r}")
-        stem = self.modules[pattern]
-        return f"{stem.format(*layers)}.{suffix}", self.transforms.get(stem)
-
-    def parts(self, tensor: str) -> list[str]:
-        """The tensors that this one of the file stands for: itself, unless it is fused."""
-        stem, _, suffix = tensor.rpartition(".")
-        pattern, layers = generalize(stem)
-        if pattern not in self.fused or pattern.count("{}") != len(layers):
-            return [tensor]
-        return [f"{part.format(*layers)}.{suffix}" for part in self.fused[pattern]]
-
-    def check_expressible(self, config: PreTrainedConfig) -> None:
-        for attribute, value in self.fixed.items():
-            if (actual := getattr(config, attribute)) != value:
-                raise ValueError(f"a {self.name} file always means {attribute}={value!r}, but the model has {actual!r}")
+        layout = _as_layout(entry).renamed(lambda stem: stem.format(layer) + (suffix and f".{suffix}"))
+        if layout.otherwise and layout.names[0] not in present and layout.otherwise.names[0] in present:
+            layout = layout.otherwise
+        if suffix == "bias":  # it follows the weight's rows, and is otherwise stored as it is
+            return replace(layout, transforms=tuple(filter(reorders_rows, layout.transforms)))
+        return layout
 
 
-def generalize(name: str) -> tuple[str, list[str]]:
+def reorders_rows(transform: Transform) -> bool:
+    return isinstance(transform, Reordered) and transform.dim == 0
+
+
+def generalize(name: str) -> tuple[str, int | None]:
     """`blk.3.attn_q` as `blk.{}.attn_q` and the layer's number."""
-    number = re.compile(r"(?<=\.)\d+(?=\.)")
-    return number.sub("{}", name), number.findall(name)
+    number = re.search(r"(?<=\.)[0-9]{1,9}(?=\.)", name)
+    return (f"{name[: number.start()]}{{}}{name[number.end() :]}", int(number[0])) if number else (name, None)
+
+
+def _as_layout(entry: str | Layout) -> Layout:
+    return stored_as(entry) if isinstance(entry, str) else entry

@@ -1,32 +1,82 @@
-"""Invertible rearrangements between a file's tensors and a model's parameters. They keep packed tensors packed."""
+"""Invertible changes between a file's tensors and a model's parameters."""
 
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Protocol
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor
-from transformers import PreTrainedConfig
+
+Config = Any  # a transformers config, or the attributes that have been read for one so far
 
 
 class Transform(Protocol):
-    def from_file(self, tensor: Tensor, config: PreTrainedConfig) -> Tensor: ...
+    def from_file(self, tensor: Tensor, config: Config) -> Tensor: ...
 
-    def to_file(self, tensor: Tensor, config: PreTrainedConfig) -> Tensor: ...
+    def to_file(self, tensor: Tensor, config: Config) -> Tensor: ...
 
 
 @dataclass(frozen=True)
-class InterleavedHeads:
-    """The file keeps each pair of rows that RoPE rotates side by side; transformers keeps them half a head apart."""
+class Reordered:
+    """Rows or columns in another order. Reordering rows keeps a packed tensor packed."""
 
-    heads: str  # the config's attribute that counts them
+    arrange: Callable[[Tensor, Config], Tensor]  # puts a vector of the model's indices in the file's order
+    dim: int = 0
 
-    def from_file(self, tensor: Tensor, config: PreTrainedConfig) -> Tensor:
-        return _transpose_rows(tensor, getattr(config, self.heads), -1, 2)
+    def file_order(self, length: int, config: Config, device: torch.device | None = None) -> Tensor:
+        return self.arrange(torch.arange(length, device=device), config).flatten()
 
-    def to_file(self, tensor: Tensor, config: PreTrainedConfig) -> Tensor:
-        return _transpose_rows(tensor, getattr(config, self.heads), 2, -1)
+    def from_file(self, tensor: Tensor, config: Config) -> Tensor:
+        return tensor.index_select(self.dim, self.file_order(tensor.shape[self.dim], config, tensor.device).argsort())
+
+    def to_file(self, tensor: Tensor, config: Config) -> Tensor:
+        return tensor.index_select(self.dim, self.file_order(tensor.shape[self.dim], config, tensor.device))
 
 
-def _transpose_rows(tensor: Tensor, *grid: int) -> Tensor:
-    order = torch.arange(len(tensor), device=tensor.device).view(grid).transpose(1, 2)
-    return tensor.index_select(0, order.flatten())
+def ungrouped(rows: Tensor, groups: int, sizes: Sequence[int]) -> Tensor:
+    """From groups that each hold some rows of every kind, to all the rows of one kind after all those of another."""
+    return torch.cat([kind.flatten() for kind in rows.view(groups, -1).split(list(sizes), 1)])
+
+
+class Transposed:
+    """A packed tensor becomes a transposed view, which products read in the file's layout."""
+
+    def from_file(self, tensor: Tensor, config: Config) -> Tensor:
+        return tensor.mT
+
+    to_file = from_file
+
+
+@dataclass(frozen=True)
+class Recoded:
+    """A change to the values or the shape of a small tensor, which is made on its dequantized values."""
+
+    decode: Callable[[Tensor], Tensor]
+    encode: Callable[[Tensor, Config], Tensor]
+
+    def from_file(self, tensor: Tensor, config: Config) -> Tensor:
+        return self.decode(tensor.float())
+
+    def to_file(self, tensor: Tensor, config: Config) -> Tensor:
+        return self.encode(tensor.float(), config)
+
+
+TRANSPOSED = Transposed()
+PLUS_ONE = Recoded(lambda stored: stored - 1, lambda weight, c: weight + 1)
+NEGATIVE_EXPONENTIAL = Recoded(lambda stored: (-stored).log(), lambda weight, c: -weight.exp())
+DEPTHWISE_KERNEL = Recoded(lambda stored: stored.unsqueeze(1), lambda weight, c: weight.squeeze(1))
+
+
+@dataclass(frozen=True)
+class Cut:
+    """A parameter that the file holds as several tensors, each with a run of its rows."""
+
+    sizes: Callable[[Config], Sequence[int]] | None = None  # halves by default
+    dim: int = 0
+
+    def runs(self, tensors: Sequence[Tensor]) -> Sequence[Tensor]:
+        """The file's tensors as runs of the parameter, packed if they were."""
+        return tensors
+
+    def to_file(self, tensor: Tensor, config: Config) -> Sequence[Tensor]:
+        return tensor.split(list(self.sizes(config)), self.dim) if self.sizes else tensor.chunk(2, self.dim)

@@ -1,16 +1,20 @@
 """`compile`: makes `generate` decode through a compiled step over a static cache."""
 
+import abc
 import warnings
 from collections import deque
+from collections.abc import Callable
 from typing import Any, TypeVar
 
+import torch
 from torch import nn
 from transformers import DynamicCache, GenerationConfig, PreTrainedModel
 from transformers.cache_utils import DynamicLayer
+from transformers.generation import GenerationMode
 from transformers.utils import output_capturing
 
-from torch_gguf.hf.architectures import architecture_of_model
-from torch_gguf.hf.compiled.generation import Generation, find_cache
+from torch_gguf.hf.compiled.generation import Generation, capacity_for, find_cache
+from torch_gguf.hf.compiled.stages import fits_stages
 from torch_gguf.hf.compiled.step import DEVICE_TYPES, Step
 
 Model = TypeVar("Model", bound=nn.Module)
@@ -25,32 +29,83 @@ def compile(model: Model) -> Model:
     inner = next((module for module in model.modules() if isinstance(module, PreTrainedModel)), None)
     if inner is None or not inner.can_generate():
         raise TypeError(f"compile takes a transformers model that can generate, not a {type(model).__name__}")
-    architecture_of_model(inner.config)
     if obstacle := _lasting_obstacle(inner):
         raise ValueError(f"cannot compile this model's decoding: {obstacle}")
-    decoder = _Decoder(inner)
-    # The two questions that `generate` asks before its loop: whether to compile, and what to call.
-    vars(inner).update(_valid_auto_compile_criteria=decoder.applies, get_compiled_call=decoder.start)
+    decoder = _Staged(inner) if fits_stages(inner.config) else _Whole(inner)
+    # What `generate` asks before its loop: for a cache, whether to compile, and what to call.
+    vars(inner).update(
+        _prepare_cache_for_generation=decoder.prepare_cache,
+        _valid_auto_compile_criteria=decoder.applies,
+        get_compiled_call=decoder.start,
+    )
     return model
 
 
-class _Decoder:
-    def __init__(self, model: PreTrainedModel) -> None:
+class _Decoder(abc.ABC):
+    def __init__(self, model: Any) -> None:
         self.model = model
+
+    def prepare_cache(self, settings: GenerationConfig, arguments: dict[str, Any], *rest: Any, **named: Any) -> Any:
+        return type(self.model)._prepare_cache_for_generation(self.model, settings, arguments, *rest, **named)
+
+    def applies(self, arguments: dict[str, Any], settings: GenerationConfig) -> bool:
+        if settings.disable_compile:
+            return False
+        obstacle = _lasting_obstacle(self.model) or _obstacle(self.model, settings)
+        if not obstacle and not self.can_use(find_cache(arguments)):
+            obstacle = "it does not use the default cache"
+        if obstacle:
+            warnings.warn(f"this generation is not compiled: {obstacle}", stacklevel=2)
+        return not obstacle
+
+    @abc.abstractmethod
+    def can_use(self, cache: Any) -> bool: ...
+
+    @abc.abstractmethod
+    def start(self, compile_config: Any = None) -> Callable[..., Any]:
+        """What stands in for the model in one generation's decoding steps."""
+
+
+class _Staged(_Decoder):
+    """Compiles one layer for all that are alike, and replays a recording of the step."""
+
+    def __init__(self, model: Any) -> None:
+        super().__init__(model)
         self.idle: deque[Step] = deque(maxlen=1)
 
     def __getstate__(self) -> dict[str, Any]:
         return {"model": self.model, "idle": deque(maxlen=1)}
 
-    def applies(self, arguments: dict[str, Any], settings: GenerationConfig) -> bool:
-        if settings.disable_compile:
-            return False
-        if obstacle := _lasting_obstacle(self.model) or _obstacle(self.model, find_cache(arguments), settings):
-            warnings.warn(f"this generation is not compiled: {obstacle}", stacklevel=2)
-        return not obstacle
+    def can_use(self, cache: Any) -> bool:
+        return (
+            type(cache) is DynamicCache and not cache.offloading and all(type(x) is DynamicLayer for x in cache.layers)
+        )
 
     def start(self, compile_config: Any = None) -> Generation:
         return Generation(self.model, self.idle)
+
+
+class _Whole(_Decoder):
+    """Compiles the model's own forward over transformers' static cache. It suits any family, and takes longer."""
+
+    def prepare_cache(self, settings: Any, arguments: dict[str, Any], *rest: Any, **named: Any) -> Any:
+        is_default = find_cache(arguments) is None and settings.cache_implementation is None
+        if is_default and not (settings.disable_compile or _is_speculative(settings, (*rest, *named.values()))):
+            # Each size of cache compiles anew.
+            settings.cache_implementation, settings.max_cache_len = "static", capacity_for(settings.max_length)
+        return super().prepare_cache(settings, arguments, *rest, **named)
+
+    def can_use(self, cache: Any) -> bool:
+        return cache is not None and cache.is_compileable
+
+    def start(self, compile_config: Any = None) -> Callable[..., Any]:
+        options = {"mode": "reduce-overhead"} if self.model.device.type == "cuda" else {}
+        return torch.compile(self.model.__call__, **(compile_config.to_dict() if compile_config else options))
+
+
+def _is_speculative(settings: Any, others: tuple[Any, ...]) -> bool:
+    """Rejected guesses are cropped from the cache, which a static one cannot do."""
+    return bool(settings.is_assistant) or any(other is GenerationMode.ASSISTED_GENERATION for other in others)
 
 
 def _lasting_obstacle(model: Any) -> str | None:
@@ -58,16 +113,12 @@ def _lasting_obstacle(model: Any) -> str | None:
         return "it is spread over several devices"
     if model.device.type not in DEVICE_TYPES:
         return f"it is on {model.device.type}, and only {' and '.join(DEVICE_TYPES)} are supported"
-    if getattr(model.config, "sliding_window", None):
-        return "it has sliding-window attention"
-    if model.config.rope_parameters["rope_type"] in ("dynamic", "longrope"):
-        return "its RoPE frequencies depend on the length of the text"
+    if not model._can_compile_fullgraph:
+        return f"transformers' {type(model).__name__} does not support it"
     return None
 
 
-def _obstacle(model: nn.Module, cache: Any, settings: GenerationConfig) -> str | None:
-    if type(cache) is not DynamicCache or cache.offloading or any(type(x) is not DynamicLayer for x in cache.layers):
-        return "it does not use the default cache"
+def _obstacle(model: nn.Module, settings: GenerationConfig) -> str | None:
     if settings.output_hidden_states or settings.output_attentions:
         return "it returns hidden states or attentions"
     if any(map(_is_hooked, model.modules())):

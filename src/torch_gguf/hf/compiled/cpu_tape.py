@@ -9,6 +9,7 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
+import torch
 from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
@@ -18,6 +19,7 @@ from torch_gguf.backends import native
 from torch_gguf.backends.selection import backend_for
 from torch_gguf.formats import get_format
 
+_BINDERS: dict[Any, Callable[..., Any]] = {ops.linear: native.bind_linear, ops.experts: native.bind_experts}
 _recording: contextvars.ContextVar["_Tape | None"] = contextvars.ContextVar("recording", default=None)
 
 
@@ -61,7 +63,7 @@ class _Tape(TorchDispatchMode):
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         call = functools.partial(func, *args, **(kwargs or {}))
         result = call()
-        if func is ops.linear and (direct := _native_linear(result, *args)):
+        if func in _BINDERS and (direct := _native_call(func, result, *args)):
             self.calls.append(direct)
             self.buffers.append((args, result))
         elif func._schema.is_mutable:
@@ -76,8 +78,11 @@ def _call_into(outputs: list[Any], call: Callable[[], Any]) -> None:
         output.copy_(value)
 
 
-def _native_linear(out: Tensor, x: Tensor, blocks: Tensor, bias: Tensor | None, format: str, fast: bool) -> Any:
-    inputs = (x, blocks) if bias is None else (x, blocks, bias)
-    if backend_for(x.device, x.dtype) is native and all(tensor.is_contiguous() for tensor in inputs):
-        return native.bind_linear(out, x, blocks, bias, get_format(format), fast)
+def _native_call(
+    func: Any, out: Tensor, x: Tensor, blocks: Tensor, bias_or_ids: Tensor | None, format: str, fast: bool
+) -> Any:
+    inputs = (x, blocks) if bias_or_ids is None else (x, blocks, bias_or_ids)
+    usable = all(tensor.is_contiguous() and tensor.numel() and tensor.dtype != torch.int32 for tensor in inputs)
+    if usable and backend_for(x.device, x.dtype) is native:
+        return _BINDERS[func](out, x, blocks, bias_or_ids, get_format(format), fast)
     return None

@@ -51,7 +51,7 @@ class Generation:
 
     def _borrow_step(self, keys: Tensor) -> None:
         program = build_program(self.model, keys)
-        capacity = max(_SMALLEST_CAPACITY, 1 << keys.shape[2].bit_length())
+        capacity = capacity_for(keys.shape[2])
         try:
             step = self.idle.pop()
         except IndexError:
@@ -63,6 +63,11 @@ class Generation:
         # last view of it, and only then is the step free.
         self.step, self.borrowed = step, torch.from_dlpack(step.states)
         weakref.finalize(self.borrowed.untyped_storage(), self.idle.append, step).atexit = False
+
+
+def capacity_for(length: int) -> int:
+    """More than `length` tokens, in few distinct sizes."""
+    return max(_SMALLEST_CAPACITY, 1 << length.bit_length())
 
 
 def find_cache(arguments: dict[str, Any]) -> Any:

@@ -24,9 +24,20 @@ def build_program(model: Any, keys: Tensor) -> Program:
     """For the model as it is now, and a batch whose first layer has the keys `keys`."""
     batch, heads, _, head_dim = keys.shape
     config = copy.deepcopy(model.config)
-    config._attn_implementation = ATTENTION
+    config._attn_implementation, config._experts_implementation = ATTENTION, "batched_mm"  # for dense experts
+    rotated = 2 * len(model.base_model.rotary_emb.inv_freq)
     dtype, autocast = model.dtype, torch.is_autocast_enabled(keys.device.type)
-    context = (batch, heads, head_dim, config.hidden_size, keys.dtype, dtype, autocast, torch.get_num_threads())
+    context = (
+        batch,
+        heads,
+        head_dim,
+        rotated,
+        config.hidden_size,
+        keys.dtype,
+        dtype,
+        autocast,
+        torch.get_num_threads(),
+    )
 
     def compiled(stage: nn.Module, varying: dict[int, int], *inputs: Tensor) -> partial:
         key = context, fingerprint(stage)
@@ -41,7 +52,7 @@ def build_program(model: Any, keys: Tensor) -> Program:
 
     ids, slot = example([batch, 1], torch.long), example([1], torch.long)
     unpadded, bias = example([_TYPICAL_LENGTH, batch], torch.bool), example([batch, _TYPICAL_LENGTH], torch.float32)
-    hidden, angles = example([batch, 1, config.hidden_size]), example([batch, 1, head_dim])
+    hidden, angles = example([batch, 1, config.hidden_size]), example([batch, 1, rotated])
     state = example([batch, heads, _TYPICAL_CAPACITY, head_dim], keys.dtype)
     return Program(
         compiled(Embed(model), {3: 0}, ids, ids, slot, unpadded),

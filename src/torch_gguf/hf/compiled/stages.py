@@ -8,6 +8,19 @@ from transformers import AttentionInterface
 
 ATTENTION = "torch_gguf_decode"
 
+# The classes whose forward is no more than these stages.
+_MODEL_TYPES = {"llama", "mistral", "mixtral", "smollm3", "qwen2", "qwen2_moe", "qwen3", "qwen3_moe", "phi3"}
+_MODEL_TYPES |= {"gemma", "glm4", "glm4_moe", "minimax_m2", "olmo2", "olmoe"}
+
+
+def fits_stages(config: Any) -> bool:
+    """Every layer must also see the whole text, at frequencies that do not depend on its length."""
+    return (
+        config.model_type in _MODEL_TYPES
+        and not getattr(config, "sliding_window", None)
+        and config.rope_parameters["rope_type"] not in ("dynamic", "longrope")
+    )
+
 
 class Embed(nn.Module):
     def __init__(self, model: Any) -> None:

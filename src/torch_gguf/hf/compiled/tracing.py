@@ -18,6 +18,7 @@ from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv, Stateles
 
 from torch_gguf.hf.compiled.cpu_tape import make_recordable
 from torch_gguf.tensor import GGUFTensor
+from torch_gguf.tensor.packed import wrap
 from torch_gguf.weights import stored
 
 Function = Callable[..., Sequence[Tensor]]
@@ -42,7 +43,7 @@ def fingerprint(module: nn.Module) -> Hashable:
         for part in module.modules()
     ]
     layouts = [
-        (data.shape, data.stride(), data.device, weight.dtype, _encoding(weight))
+        (data.shape, data.stride(), data.device, weight.dtype, getattr(weight, "_encoding", None))
         for weight in weights_of(module)
         for data in [stored(weight)]
     ]
@@ -88,14 +89,8 @@ def _is_setting(value: Any) -> bool:
     return isinstance(value, bool | int | float | str | list | tuple | set | dict)
 
 
-def _encoding(weight: Tensor) -> tuple[str, str] | None:
-    return (weight.format.name, weight.precision) if isinstance(weight, GGUFTensor) else None
-
-
 def _like(weight: Tensor, data: Tensor) -> Tensor:
-    if isinstance(weight, GGUFTensor):
-        return GGUFTensor.from_blocks(data, weight.format, dtype=weight.dtype, precision=weight.precision)
-    return data
+    return wrap(data, weight._encoding) if isinstance(weight, GGUFTensor) else data
 
 
 def _fake(mode: FakeTensorMode, tensor: Tensor, varying: int | None) -> Tensor:

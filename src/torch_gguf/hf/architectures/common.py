@@ -1,0 +1,97 @@
+"""The settings and tensor names that many families share."""
+
+from torch_gguf.errors import GGUFError
+from torch_gguf.hf.architectures.keys import Draft, Fixed, Implied, Key, LayerCount, LayerPattern, Revealed
+from torch_gguf.hf.architectures.rotary import head_size
+from torch_gguf.hf.architectures.table import Layout, Table, in_layers, stored_as
+from torch_gguf.hf.architectures.transforms import Config, Cut
+from torch_gguf.hf.settings import Contents
+
+_MOST_HEADS = 2**16
+
+
+class _PlausibleHeads:
+    """Catches what would make building the model slow, or fail far from the cause."""
+
+    def read(self, file: Contents, config: Config) -> None:
+        heads, size = config.num_attention_heads, head_size(config)
+        shared = getattr(config, "num_key_value_heads", heads)
+        if heads % shared or heads > _MOST_HEADS or not 0 < heads * size < 2**31:
+            raise GGUFError(f"attention cannot have {heads} heads of size {size} over {shared} key-value heads")
+
+    def write(self, config: Config, file: Draft) -> None:
+        """A model that exists is plausible."""
+
+
+WIDTH = Key("embedding_length", "hidden_size")
+CONTEXT = Key("context_length", "max_position_embeddings")
+FEED_FORWARD = Key("feed_forward_length", "intermediate_size")
+HEADS = Key("attention.head_count", "num_attention_heads")
+KV_HEADS = Key("attention.head_count_kv", "num_key_value_heads", default=lambda c: c.num_attention_heads)
+NO_KV_HEADS = Implied("attention.head_count_kv", lambda c: c.num_attention_heads)
+SAME_VALUE_SIZE = Implied("attention.value_length", head_size)
+FREE_HEAD_SIZE = (Key("attention.key_length", "head_dim", default=head_size), SAME_VALUE_SIZE, _PlausibleHeads())
+EVEN_HEAD_SIZE = (Implied("attention.key_length", head_size), SAME_VALUE_SIZE, _PlausibleHeads())
+
+RMS_EPSILON = Key("attention.layer_norm_rms_epsilon", "rms_norm_eps", float)
+SILU = Fixed(hidden_act="silu")
+ATTENTION_BIAS = Revealed(attention_bias="blk.{}.attn_q.bias")
+MLP_BIAS = Revealed(mlp_bias="blk.{}.ffn_up.bias")
+OPTIONAL_WINDOW = Key("attention.sliding_window", "sliding_window", default=None)
+WINDOW = Key("attention.sliding_window", "sliding_window")
+
+TRUNK = (LayerCount(), CONTEXT, WIDTH, HEADS)
+DECODER = (*TRUNK, KV_HEADS, *FREE_HEAD_SIZE)
+
+
+def layer_norm_epsilon(attribute: str) -> Key:
+    return Key("attention.layer_norm_epsilon", attribute, float)
+
+
+def sliding_layers(period: object) -> LayerPattern:
+    return LayerPattern("attention.sliding_window_pattern", period)
+
+
+def expert_counts(total: str, chosen: str = "num_experts_per_tok") -> tuple[Key, Key]:
+    return Key("expert_count", total), Key("expert_used_count", chosen)
+
+
+ATTENTION = {
+    "input_layernorm": "attn_norm",
+    "self_attn.q_proj": "attn_q",
+    "self_attn.k_proj": "attn_k",
+    "self_attn.v_proj": "attn_v",
+    "self_attn.o_proj": "attn_output",
+    "self_attn.q_norm": "attn_q_norm",
+    "self_attn.k_norm": "attn_k_norm",
+}
+
+
+def gated_mlp(path: str, suffix: str = "") -> Table:
+    return {f"{path}.{part}_proj": f"ffn_{part}{suffix}" for part in ("gate", "up", "down")}
+
+
+def experts(path: str, router: str) -> Table:
+    separate = Layout(("ffn_gate_exps.weight", "ffn_up_exps.weight"), cut=Cut(dim=1))
+    return {
+        router: "ffn_gate_inp",
+        f"{path}.gate_up_proj": separate | stored_as("ffn_gate_up_exps.weight"),
+        f"{path}.down_proj": "ffn_down_exps.weight",
+    }
+
+
+def decoder(*layer_tables: Table) -> dict[str, str | Layout]:
+    """The names in a Llama-like class. The tables add to those of its layers, or replace them."""
+    layer = {
+        **ATTENTION,
+        "post_attention_layernorm": "ffn_norm",
+        **gated_mlp("mlp"),
+        **experts("mlp.experts", "mlp.gate"),
+    }
+    for table in layer_tables:
+        layer |= table
+    return {"model.embed_tokens": "token_embd", "model.norm": "output_norm", "lm_head": "output", **in_layers(layer)}
+
+
+# In some families the norm before the MLP goes by this name, and in others a norm after attention does.
+POST_ATTENTION_NORM = {"post_attention_layernorm": "post_attention_norm"}

@@ -1,0 +1,132 @@
+"""Families that differ from Llama in a few details, and keep Q and K in transformers' order."""
+
+from dataclasses import replace
+
+from torch_gguf.hf.architectures import common, llama
+from torch_gguf.hf.architectures.common import (
+    ATTENTION_BIAS,
+    DECODER,
+    FEED_FORWARD,
+    RMS_EPSILON,
+    SILU,
+    WINDOW,
+    decoder,
+    layer_norm_epsilon,
+    sliding_layers,
+)
+from torch_gguf.hf.architectures.keys import Fixed, Idle, Key, Revealed
+from torch_gguf.hf.architectures.rotary import Rope, RopeByLayerType
+from torch_gguf.hf.architectures.table import Architecture, stored_as
+from torch_gguf.hf.architectures.transforms import PLUS_ONE
+
+_DENSE = (*DECODER, FEED_FORWARD)
+_QK_NORM, _QKV_BIAS = "blk.{}.attn_q_norm.weight", "blk.{}.attn_q.bias"
+
+_COHERE = (
+    *_DENSE,
+    SILU,
+    ATTENTION_BIAS,
+    Rope(),
+    layer_norm_epsilon("layer_norm_eps"),
+    Key("logit_scale", "logit_scale", float, 1.0),
+)
+COHERE = Architecture("command-r", "CohereForCausalLM", (*_COHERE, Revealed(use_qk_norm=_QK_NORM)), decoder())
+COHERE2 = Architecture("cohere2", "Cohere2ForCausalLM", (*_COHERE, WINDOW, sliding_layers(4)), decoder())
+
+GLM4 = Architecture(
+    "glm4",
+    "Glm4ForCausalLM",
+    (*_DENSE, RMS_EPSILON, SILU, ATTENTION_BIAS, Rope(partial=True)),
+    decoder(
+        {
+            "post_self_attn_layernorm": "post_attention_norm",
+            "mlp.gate_up_proj": "ffn_up",
+            "post_mlp_layernorm": "post_ffw_norm",
+        }
+    ),
+)
+
+NEMOTRON = Architecture(
+    "nemotron",
+    "NemotronForCausalLM",
+    (
+        *_DENSE,
+        ATTENTION_BIAS,
+        common.MLP_BIAS,
+        Rope(partial=True),
+        layer_norm_epsilon("norm_eps"),
+        Idle("attention.layer_norm_rms_epsilon"),
+        Fixed(hidden_act="relu2"),
+    ),
+    decoder(
+        {
+            "input_layernorm": stored_as("attn_norm", PLUS_ONE),
+            "post_attention_layernorm": stored_as("ffn_norm", PLUS_ONE),
+        }
+    )
+    | {"model.norm": stored_as("output_norm", PLUS_ONE)},
+)
+
+OLMO2 = Architecture(
+    "olmo2",
+    "Olmo2ForCausalLM",
+    (*llama.SETTINGS, ATTENTION_BIAS),
+    decoder(common.POST_ATTENTION_NORM, {"post_feedforward_layernorm": "post_ffw_norm"}),
+)
+
+OLMO3 = replace(
+    OLMO2,
+    model_class="Olmo3ForCausalLM",
+    settings=(*_DENSE, RMS_EPSILON, SILU, ATTENTION_BIAS, RopeByLayerType(), WINDOW, sliding_layers(4)),
+    applies=lambda file: bool(file.optional(WINDOW.name, int)),
+)
+
+OLMOE = Architecture(
+    "olmoe",
+    "OlmoeForCausalLM",
+    (
+        *OLMO2.settings,
+        *common.expert_counts("num_experts"),
+        Key("attention.clamp_kqv", "clip_qkv", float, None),
+        Fixed(norm_topk_prob=False),
+    ),
+    decoder(),
+)
+
+STABLELM = Architecture(
+    "stablelm",
+    "StableLmForCausalLM",
+    (
+        *common.TRUNK,
+        common.KV_HEADS,
+        *common.EVEN_HEAD_SIZE,
+        FEED_FORWARD,
+        SILU,
+        Rope(partial=True),
+        layer_norm_epsilon("layer_norm_eps"),
+        # The converter writes True where the checkpoint is silent, which is wrong for the 3B models.
+        Idle("use_parallel_residual", lambda c: c.use_parallel_residual),
+        Revealed(
+            use_parallel_residual=lambda file, c: not file.has("blk.{}.ffn_norm.weight"),
+            use_qkv_bias=_QKV_BIAS,
+            qk_layernorm=_QK_NORM,
+        ),
+    ),
+    decoder({"self_attn.q_layernorm.norms": "attn_q_norm", "self_attn.k_layernorm.norms": "attn_k_norm"}),
+)
+
+STARCODER2 = Architecture(
+    "starcoder2",
+    "Starcoder2ForCausalLM",
+    (
+        *_DENSE,
+        Rope(),
+        layer_norm_epsilon("norm_epsilon"),
+        replace(WINDOW, default=4096),  # which every StarCoder2 has, and the converter leaves out
+        Revealed(use_bias=_QKV_BIAS),
+        Fixed(hidden_act="gelu_pytorch_tanh"),
+    ),
+    decoder({"mlp.c_fc": "ffn_up", "mlp.c_proj": "ffn_down"}),
+)
+
+ARCHITECTURES = (COHERE, COHERE2, GLM4, NEMOTRON, OLMO3, OLMO2, OLMOE, STABLELM, STARCODER2)
