@@ -54,8 +54,8 @@ class Measured(NamedTuple):
     load_seconds: float
     peak_bytes: int
     first_compiled_seconds: float
-    bytes_per_pass: int
-    layer_weights: int
+    bytes_per_pass: float
+    layer_weights: float
 
 
 class Clock(BaseStreamer):
@@ -114,9 +114,13 @@ def measure(path: Path, threads: int, compiler_cache: str) -> Measured:
     rates[DEEP.name] = max(deep_rate() for _ in range(REPEATS))
     rates[BATCHED.name] = rate(BATCH * NEW_TOKENS, lambda: generate(batch=BATCH))
 
-    layers = list(model.base_model.layers.parameters())
-    bytes_per_pass = sum(weight.nbytes for weight in [*layers, model.get_output_embeddings().weight])
-    layer_weights = sum(weight.numel() for weight in layers)
+    # One token meets only its own experts. A batch reads more of them, so its share of the bandwidth is understated.
+    layers = [
+        (weight, model.config.num_experts_per_tok / len(weight) if weight.dim() == 3 else 1)
+        for weight in model.base_model.layers.parameters()
+    ]
+    bytes_per_pass = sum(weight.nbytes * used for weight, used in layers) + model.get_output_embeddings().weight.nbytes
+    layer_weights = sum(weight.numel() * used for weight, used in layers)
     return Measured(rates, load_seconds, peak_bytes, first_compiled_seconds, bytes_per_pass, layer_weights)
 
 

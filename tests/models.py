@@ -63,13 +63,18 @@ def tiny_model(family="Llama", **settings):
         "rms_norm_eps": 0.01,
     }
     config = getattr(transformers, f"{family}Config")(**(shape | settings))
-    model = getattr(transformers, f"{family}ForCausalLM")(config).eval().requires_grad_(False)
-    for name, parameter in model.named_parameters():
-        if parameter.dim() == 2:
-            parameter.copy_(torch.randint(-1, 2, parameter.shape) * 127 / 1024)
+    return randomized(getattr(transformers, f"{family}ForCausalLM")(config))
+
+
+def randomized(model):
+    for name, tensor in model.state_dict().items():
+        if name.endswith(("A_log", "dt_bias")):  # a slow decay, so that a recurrent state matters
+            tensor.uniform_(-3, 0)
+        elif tensor.dim() > 1 and not name.endswith("norm.weight"):
+            tensor.copy_(torch.randint(-1, 2, tensor.shape) * 127 / 1024)
         else:
-            parameter.normal_(0 if name.endswith("bias") else 1, 0.25)
-    return model
+            tensor.normal_(0 if name.endswith("bias") else 1, 0.25)
+    return model.eval().requires_grad_(False)
 
 
 def tiny_file(folder, family="Llama", tokenizer=None, **settings):

@@ -7,7 +7,8 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 import transformers
-from models import random_ids, tiny_file, tiny_model
+from families import FAMILIES, family_file, family_model
+from models import random_ids, tiny_file
 from support import relative_error
 
 import torch_gguf as tg
@@ -138,10 +139,30 @@ def test_an_adapter_applies_until_it_is_disabled(model):
         assert_same(generate(tuned, ids), plain)
 
 
-@pytest.mark.exhaustive
-@pytest.mark.parametrize("family", ["Llama", "Qwen2", "Qwen3"])
-def test_each_architecture_at_a_batch_of_one(tmp_path, family):
-    assert_matches_eager(tg.compile(load(tiny_file(tmp_path, family))), random_ids(1, 5))
+QUICK = {"qwen3_moe", "gpt2"}  # one that is compiled in stages, and one that is compiled whole
+
+
+@pytest.mark.parametrize(
+    "family",
+    [
+        pytest.param(name, marks=() if name in QUICK else pytest.mark.exhaustive)
+        for name, (model_class, _) in FAMILIES.items()
+        if not model_class.endswith(("MambaForCausalLM", "EncoderModel", "BertModel"))
+    ],
+)
+def test_each_family(tmp_path, family):
+    torch._dynamo.reset()
+    model = tg.compile(load(family_file(tmp_path, family)))
+    assert_matches_eager(model, random_ids(1, 5))
+    with torch._dynamo.config.patch(error_on_recompile=family in QUICK):
+        assert_matches_eager(model, random_ids(1, 13))
+
+
+@pytest.mark.filterwarnings("ignore:this generation is not compiled")
+def test_guesses_are_checked_eagerly_by_a_model_that_is_compiled_whole(tmp_path):
+    model, ids = load(family_file(tmp_path, "gpt2")), random_ids(1, 4).repeat(1, 2).to(DEVICE)
+    expected = model.generate(ids, max_new_tokens=6)
+    assert torch.equal(tg.compile(model).generate(ids, max_new_tokens=6, prompt_lookup_num_tokens=2), expected)
 
 
 @pytest.mark.exhaustive
@@ -154,5 +175,5 @@ def test_bfloat16(path):
 def test_what_cannot_be_compiled_is_refused():
     with pytest.raises(TypeError, match="Linear"):
         tg.compile(torch.nn.Linear(1, 1))
-    with pytest.raises(ValueError, match="sliding-window"):
-        tg.compile(tiny_model("Mistral", sliding_window=8))
+    with pytest.raises(ValueError, match="MambaForCausalLM does not support it"):
+        tg.compile(family_model("mamba"))

@@ -8,8 +8,8 @@ import pytest
 import torch_gguf
 
 ROOT = Path(torch_gguf.__file__).parent
-LAYERS = ["errors", "formats", "file", "backends", "encoders", "dispatch", "ops", "tensor", "nn", "weights", "hf"]
-LAYERS += ["__init__", "cli", "__main__"]
+LAYERS = ["errors", "formats", "file", "backends", "encoders", "dispatch", "ops", "tensor", "nn", "assembled"]
+LAYERS += ["weights", "modules", "hf", "__init__", "cli", "__main__"]
 
 
 def imports(path):

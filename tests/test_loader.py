@@ -1,37 +1,20 @@
 import copy
 import pickle
+from dataclasses import replace
 
 import pytest
 import torch
 import transformers
+from families import rope
 from models import VOCAB_SIZE, edited, peer, random_ids, tiny_file, tiny_model
-from safetensors.torch import load_file
 from support import relative_error
 
 import torch_gguf as tg
+from torch_gguf.hf import architectures
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")  # such as the one for dequantizing a packed weight
 
-ZOO = [
-    "llama_bias",
-    "llama_fused_qkv",
-    "llama_head_dim",
-    "llama_rope_linear",
-    "llama_rope_llama3",
-    "llama_rope_yarn",
-    "llama_tied",
-    "llama_untied",
-    "mistral",
-    "qwen2",
-    "qwen3",
-    "qwen3_head_dim_128",
-    "qwen3_rope_yarn",
-]
 IDS = random_ids(2, 48)
-
-
-def rope(kind, **parameters):
-    return {"rope_parameters": {"rope_type": kind, "rope_theta": 3000.0, **parameters}}
 
 
 def extended(kind, original, **parameters):
@@ -68,15 +51,6 @@ def logits(model, ids=IDS):
 
 def exact(path, **options):
     return tg.from_pretrained(path, precision="exact", **options)
-
-
-@pytest.mark.parametrize("case", ZOO)
-def test_llama_cpps_conversion_matches_the_original_model(reference_data, case):
-    expected = load_file(reference_data / "zoo" / case / "expected.safetensors")
-    model = exact(reference_data / "zoo" / case)
-    error = (logits(model, expected["input_ids"]) - expected["logits"]).abs().max()
-    assert error <= 1e-3 * expected["logits"].abs().max()
-    assert all(isinstance(weight, tg.GGUFTensor) for weight in model.parameters() if weight.dim() == 2)
 
 
 @pytest.mark.parametrize("variant", VARIANTS)
@@ -124,12 +98,6 @@ def test_weights_stay_packed_frozen_tied_and_in_the_map(path):
     assert {weight.data_ptr() - start for weight in model.parameters()} == {info.offset for info in infos}
     assert model.get_memory_footprint(return_buffers=False) == sum(info.nbytes for info in infos)
     assert path.read_bytes() == before
-
-
-def test_generating_with_a_cache_agrees_with_one_forward(path):
-    model = exact(path)
-    result = model.generate(IDS[:1, :5], max_new_tokens=8, return_dict_in_generate=True, output_logits=True)
-    assert relative_error(torch.stack(result.logits, 1), logits(model, result.sequences[:, :-1])[:, 4:]) < 1e-5
 
 
 def test_dequantize_gives_an_ordinary_model(path, tmp_path):
@@ -222,16 +190,36 @@ def test_generation_stops_at_every_end_token(path):
     assert model.generate(IDS[:1], max_new_tokens=9).shape[1] == IDS.shape[1] + 1
 
 
+def test_suppressed_tokens_are_never_generated(path):
+    likeliest = int(exact(path).generate(IDS[:1], max_new_tokens=1)[0, -1])
+    model = exact(edited(path, {"tokenizer.ggml.suppress_tokens": [likeliest]}))
+    assert model.generate(IDS[:1], max_new_tokens=1)[0, -1] != likeliest
+
+
+def test_a_family_that_transformers_lacks_names_the_version_that_has_it(path, monkeypatch):
+    monkeypatch.setattr(architectures, "ARCHITECTURES", [replace(architectures.llama.LLAMA, since="99.1")])
+    with pytest.raises(tg.GGUFError, match=r"LlamaForCausalLM of transformers 99\.1 or later"):
+        tg.from_pretrained(path)
+    monkeypatch.setattr(architectures, "ARCHITECTURES", [replace(architectures.llama.LLAMA, model_class="Absent")])
+    with pytest.raises(tg.GGUFError, match=r"Absent of transformers 5\.17 or later"):
+        tg.from_pretrained(path)
+
+
 def test_a_key_that_gguf_does_not_define_is_reported(path):
     with pytest.warns(UserWarning, match=r"llama\.flavour"):
         tg.from_pretrained(edited(path, {"llama.flavour": "mint"}))
 
 
 REFUSED = {
-    "only llama, qwen2, qwen3": ({"general.architecture": "mamba"}, {}),
-    "an adapter": ({"general.type": "adapter"}, {}),
+    "'rwkv6' is not supported, only bert, .*qwen35.*load_file.*load_into": ({"general.architecture": "rwkv6"}, {}),
+    "a LoRA adapter": ({"general.type": "adapter"}, {}),
+    "adapter, not a model": ({"general.type": None, "adapter.type": "lora"}, {}),
+    "an importance matrix": ({"general.type": "imatrix"}, {}),
+    "rotated activations": ({"prism.hadamard.version": 1}, {}),
+    "hidden_activation": ({"llama.hidden_activation": "gelu"}, {}),
+    "nextn_predict_layers": ({"llama.nextn_predict_layers": 2}, {}),
     "projector": ({"general.architecture": "clip"}, {}),
-    "mixture of experts": ({"llama.expert_count": 8}, {}),
+    "expert_used_count' is missing": ({"llama.expert_count": 8}, {}),
     "embedding_length' is missing": ({"llama.embedding_length": None}, {}),
     "must be an integer": ({"llama.block_count": "two"}, {}),
     "block_count is 100000000": ({"llama.block_count": 10**8}, {}),
@@ -247,8 +235,9 @@ REFUSED = {
     "missing: 'blk.1.ffn_up.weight'": ({}, {"blk.1.ffn_up.weight": None}),
     "missing: 'blk.0.attn_output.bias'": ({}, {"blk.0.attn_output.bias": None}),
     "unused: 'blk.1": ({"llama.block_count": 1}, {}),
-    "side scales": ({}, {"blk.0.ffn_up.scale": torch.ones(1)}),
-    "the config needs": ({"llama.feed_forward_length": 128}, {}),
+    "must hold one scale": ({}, {"blk.0.ffn_up.scale": torch.ones(96)}),
+    "not finite": ({}, {"blk.0.ffn_up.scale": torch.tensor([torch.nan])}),
+    "the model needs": ({"llama.feed_forward_length": 128}, {}),
     "not weights": ({}, {"output_norm.weight": torch.ones(64, dtype=torch.int32)}),
 }
 

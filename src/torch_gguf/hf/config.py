@@ -20,8 +20,27 @@ from torch_gguf.hf.tokenizer.vocabulary import special_token_ids
 
 # These say how a model was made or how to use its output, and change nothing in it.
 _DESCRIPTIVE_KEYS = {"rope.scaling.finetuned", "tensor_data_layout", "pooling_type", "classifier.output_labels"}
-# What a key means when it is absent, unless that is zero. Any other value needs a setting that reads it.
-_NEUTRAL_VALUES = {"attention.causal": True, "rope.scaling.type": "none"}
+# Where these keys mean "no such feature". For all the others, zero does.
+_NEUTRAL_VALUES = {
+    "attention.causal": (True,),
+    "rope.scaling.type": ("none",),
+    "expert_group_count": (0, 1),
+    "expert_group_used_count": (0, 1),
+    "expert_weights_scale": (0, 1),
+    "expert_gating_func": (0, 1),  # softmax
+}
+# The `gguf` package lags llama.cpp, so it does not know every key that changes what a model computes.
+_MODEL_KEYS = (
+    "attention.",
+    "rope.",
+    "expert",
+    "ssm.",
+    "swiglu",
+    "hidden_activation",
+    "final_logit",
+    "loop.",
+    "num_loops",
+)
 
 
 def read_config(architecture: Architecture, metadata: Mapping[str, Any], file: Contents) -> PreTrainedConfig:
@@ -31,6 +50,7 @@ def read_config(architecture: Architecture, metadata: Mapping[str, Any], file: C
     for setting in architecture.settings:
         setting.read(file, values)
     _refuse_unread(file)
+    _check_routing(file)
 
     layer_types = list(getattr(values, "layer_types", ()))
     with expressing(architecture):
@@ -81,12 +101,20 @@ def _read_vocab_size(file: Contents) -> int:
     return len(embedding)
 
 
+def _check_routing(file: Settings) -> None:
+    """transformers would find these faults only in the first forward pass."""
+    keys = ("expert_count", "expert_used_count", "expert_group_count", "expert_group_used_count")
+    experts, chosen, groups, chosen_groups = (file.optional(key, int) or 1 for key in keys)
+    if experts % groups or chosen_groups > groups or chosen > experts // groups * chosen_groups:
+        raise GGUFError(f"a token cannot use {chosen} of {experts} experts, from {chosen_groups} of {groups} groups")
+
+
 def _refuse_unread(settings: Settings) -> None:
     for key, value in settings.unread().items():
-        is_neutral = value == _NEUTRAL_VALUES[key] if key in _NEUTRAL_VALUES else not value
+        is_neutral = value in _NEUTRAL_VALUES[key] if key in _NEUTRAL_VALUES else not value
         if is_neutral or key in _DESCRIPTIVE_KEYS:
             continue
-        if key.startswith(("attention.", "rope.")) or _is_standard(key):
+        if key.startswith(_MODEL_KEYS) or _is_standard(key):
             raise settings.error(key, f"is {value!r:.50}, a setting that transformers cannot express for this model")
         warnings.warn(f"ignoring the key {settings.prefix + key!r:.200}, which GGUF does not define", stacklevel=2)
 

@@ -3,7 +3,6 @@
 import collections
 import copy
 import os
-import warnings
 from typing import Any
 
 import torch
@@ -15,8 +14,9 @@ from torch_gguf.hf.architectures import architecture_of_file, model_class_of
 from torch_gguf.hf.config import read_config, skip_config
 from torch_gguf.hf.parameters import Weights
 from torch_gguf.hf.quantizer import PackedConfig, untie
-from torch_gguf.hf.settings import Contents
+from torch_gguf.hf.settings import Contents, Settings
 from torch_gguf.hf.source import HUB_OPTIONS, find_file
+from torch_gguf.hf.tokenizer.vocabulary import PREFIX
 from torch_gguf.tensor import GGUFTensor
 from torch_gguf.tensor.packed import Precision
 from torch_gguf.weights import map_tensors
@@ -64,13 +64,14 @@ def from_pretrained(
         config = copy.deepcopy(config) if config else read_config(architecture, file.metadata, contents)
         dtype = _choose_dtype(options.pop("torch_dtype", dtype), device_map, tensors)
         config.update({name: options.pop(name) for name in list(options) if hasattr(config, name)})
+        suppressed = Settings(file.metadata, PREFIX).list_of("suppress_tokens", int, [])
         weights = Weights(architecture, copy.deepcopy(config), contents.tensors, dtype, dequantize)
 
     config.__dict__.pop("quantization_config", None)  # a config that was taken from another model brings its own
-    if packed := {name: tensor.to("meta") for name, tensor in weights.state.items() if isinstance(tensor, GGUFTensor)}:
-        config.quantization_config = vars(PackedConfig.of(packed, weights.replacements, precision))
-    if attention := _choose_attention(attn_implementation, config):
-        options["attn_implementation"] = attention
+    if any(isinstance(tensor, GGUFTensor) for tensor in weights.state.values()):
+        config.quantization_config = vars(PackedConfig.of(weights.state, weights.replacements, precision))
+    if attn_implementation or getattr(config, "attn_logit_softcapping", None):  # which sdpa would leave out
+        options["attn_implementation"] = attn_implementation or "eager"
     options.setdefault("use_kernels", False)  # loading a local file should fetch no code from the Hub
 
     chosen: Any = model_class or model_class_of(architecture)
@@ -89,6 +90,8 @@ def from_pretrained(
     if missing := sorted(report["missing_keys"]):
         raise GGUFError(f"{file.path}: {chosen.__name__} needs weights that the file lacks: {missing[:4]}")
     untie(model, weights.state)
+    if suppressed and model.can_generate():
+        model.generation_config.suppress_tokens = suppressed
     model.name_or_path = model.config.name_or_path = os.fspath(source)
     return (model, report) if wants_report else model
 
@@ -103,14 +106,6 @@ def _check_arguments(config: Any, model_class: Any, precision: str, options: dic
         raise TypeError(f"model_class must be a concrete transformers class such as LlamaModel, not {model_class!r}")
     if options.get("quantization_config") is not None:
         raise ValueError("a GGUF model is quantized already, and takes no quantization_config")
-
-
-def _choose_attention(requested: str | None, config: PreTrainedConfig) -> str | None:
-    if not getattr(config, "attn_logit_softcapping", None):
-        return requested
-    if requested == "sdpa":
-        warnings.warn("sdpa leaves out this model's cap on attention scores, which changes its output", stacklevel=3)
-    return requested or "eager"
 
 
 def _choose_dtype(dtype: torch.dtype | str | None, device_map: Any, tensors: dict[str, torch.Tensor]) -> torch.dtype:

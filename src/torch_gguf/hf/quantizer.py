@@ -21,7 +21,7 @@ _METHOD = "torch_gguf"
 class _Placeholders:
     """What a model needs on the meta device before it can take a file's tensors."""
 
-    weights: Mapping[str, GGUFTensor] = field(default_factory=dict)
+    weights: Mapping[str, Tensor] = field(default_factory=dict)
     modules: Mapping[str, nn.Module] = field(default_factory=dict)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "_Placeholders":
@@ -38,10 +38,11 @@ class PackedConfig(QuantizationConfigMixin):
 
     @classmethod
     def of(
-        cls, weights: Mapping[str, GGUFTensor], modules: Mapping[str, nn.Module], precision: Precision
+        cls, weights: Mapping[str, Tensor], modules: Mapping[str, nn.Module], precision: Precision
     ) -> "PackedConfig":
-        formats = sorted({weight.format.name for weight in weights.values()})
-        return cls(formats=formats, precision=precision, placeholders=_Placeholders(weights, modules))
+        formats = sorted({weight.format.name for weight in weights.values() if isinstance(weight, GGUFTensor)})
+        placeholders = _Placeholders({name: weight.to("meta") for name, weight in weights.items()}, modules)
+        return cls(formats=formats, precision=precision, placeholders=placeholders)
 
     def to_dict(self) -> dict[str, Any]:
         return {"quant_method": self.quant_method, "precision": self.precision, "formats": self.formats}
@@ -81,7 +82,7 @@ class PackedQuantizer(HfQuantizer):
                 model.set_submodule(path, module)
         for name, parameter in list(model.named_parameters(remove_duplicate=False)):
             weight = _find(model, model.all_tied_weights_keys.get(name, name), placeholders.weights)
-            if weight is not None:
+            if isinstance(weight, GGUFTensor):
                 install(model, name, nn.Parameter(weight.to(parameter.dtype), requires_grad=False))
 
     def _process_model_after_weight_loading(self, model: PreTrainedModel, **kwargs: Any) -> PreTrainedModel:

@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 import numpy as np
 from torch import Tensor
 
-from torch_gguf.errors import GGUFError, naming  # noqa
+from torch_gguf.errors import GGUFError
 from torch_gguf.hf.regrouping import fused_parts
 
 T = TypeVar("T")

@@ -2,6 +2,7 @@
 
 import copy
 import re
+import sys
 import time
 import uuid
 from collections.abc import Callable
@@ -60,7 +61,9 @@ def stream(
     **settings: Any,
 ) -> Timing:
     """Passes the answer to `write` as it comes. It ends with the model's context at the latest."""
-    context = model.config.max_position_embeddings
+    if not model.can_generate():
+        raise ValueError(f"this model is an encoder, {type(model).__name__}, which generates no text")
+    context = getattr(model.config, "max_position_embeddings", sys.maxsize)  # T5, BLOOM and Mamba have no limit
     if len(prompt) >= context:
         raise ValueError(f"the prompt has {len(prompt):,} tokens, but the model's context holds only {context:,}")
     ids = torch.tensor([prompt], device=model.device)

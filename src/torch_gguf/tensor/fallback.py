@@ -107,6 +107,7 @@ class DeferredView(DequantizedView):
     """Values that are dequantized only if they are read. Many callers want no more than a weight's dtype or device."""
 
     compute: Callable[[], Tensor]
+    _is_hf_initialized = True  # or transformers would try to fill it with random numbers
 
     def __new__(cls, compute: Callable[[], Tensor], shape: Sequence[int], like: Tensor) -> Any:
         view: Any = Tensor._make_wrapper_subclass(cls, shape, dtype=like.dtype, device=like.device)

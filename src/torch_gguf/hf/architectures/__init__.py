@@ -24,6 +24,8 @@ def architecture_of_file(metadata: Mapping[str, Any], tensors: Mapping[str, Tens
     kind = _OLD_KINDS.get(general.get("architecture", str, "")) or general.optional("type", str)
     if kind in _NOT_MODELS or (kind := "adapter" if "adapter.type" in metadata else None):
         raise GGUFError(f"this is {_NOT_MODELS[kind]}, not a model")
+    if rotated := [key for key in metadata if key.startswith("prism.hadamard.")]:
+        raise GGUFError(f"the key {rotated[0]!r:.200} asks for rotated activations, which transformers cannot express")
     name = general.get("architecture", str)
     for architecture in ARCHITECTURES:
         if architecture.name == name and architecture.applies(Contents(metadata, name, tensors)):

@@ -56,6 +56,11 @@ def expert_counts(total: str, chosen: str = "num_experts_per_tok") -> tuple[Key,
     return Key("expert_count", total), Key("expert_used_count", chosen)
 
 
+def normalized_routing(always: bool) -> tuple[Fixed, Key]:
+    """llama.cpp knows it by the family and its converter is silent, but a file that does record it is believed."""
+    return Fixed(norm_topk_prob=always), Key("expert_weights_norm", "norm_topk_prob", bool, always)
+
+
 ATTENTION = {
     "input_layernorm": "attn_norm",
     "self_attn.q_proj": "attn_q",

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from torch_gguf.hf.architectures import common
 from torch_gguf.hf.architectures.common import FEED_FORWARD, RMS_EPSILON, SILU, decoder, expert_counts
-from torch_gguf.hf.architectures.keys import Draft, Fixed, Idle, Implied, Key, Revealed
+from torch_gguf.hf.architectures.keys import Draft, Fixed, Implied, Key, Revealed
 from torch_gguf.hf.architectures.rotary import Rope
 from torch_gguf.hf.architectures.table import Architecture, Layout, stored_as
 from torch_gguf.hf.architectures.transforms import Config, Cut, Reordered, ungrouped
@@ -157,7 +157,8 @@ MINIMAX_M2 = Architecture(
         *_PARTLY_ROTATED,
         *expert_counts("num_local_experts"),
         Implied(_GATING, _SIGMOID),
-        Idle("expert_feed_forward_length", lambda c: c.intermediate_size),
+        Implied("expert_feed_forward_length", lambda c: c.intermediate_size),
+        Implied("expert_weights_norm", True),
     ),
     decoder({"mlp.e_score_correction_bias": "exp_probs_b.bias"}),
 )

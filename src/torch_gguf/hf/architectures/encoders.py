@@ -4,6 +4,7 @@ from dataclasses import replace
 
 import torch
 
+from torch_gguf.assembled import dense
 from torch_gguf.hf.architectures import common
 from torch_gguf.hf.architectures.keys import Fixed, Idle, Implied, Key, LayerCount, Revealed
 from torch_gguf.hf.architectures.table import Architecture, Layout, Table, in_layers
@@ -65,10 +66,8 @@ def _head_is_embedding(file: Contents, config: Config) -> bool:
     embedding, head = (file.tensors.get(f"{name}.weight") for name in ("token_embd", "output"))
     if head is None or embedding is None or head.shape != embedding.shape:
         return head is None
-    first_rows = (
-        torch.nn.functional.embedding(torch.arange(len(head))[:64], matrix).float() for matrix in (embedding, head)
-    )
-    return bool(torch.cosine_similarity(*(rows.flatten() for rows in first_rows), dim=0) > 0.95)
+    ours, theirs = (dense(matrix[:64], None, torch.float32).flatten() for matrix in (embedding, head))
+    return bool(torch.cosine_similarity(ours, theirs, dim=0) > 0.95)
 
 
 T5_ENCODER = Architecture(

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from torch_gguf.hf.architectures import common
 from torch_gguf.hf.architectures.common import ATTENTION_BIAS, MLP_BIAS, OPTIONAL_WINDOW, decoder, expert_counts
-from torch_gguf.hf.architectures.keys import Fixed, Idle, Implied, Key, LayerPattern
+from torch_gguf.hf.architectures.keys import Fixed, Idle, Implied, Key, LayerPattern, Setting
 from torch_gguf.hf.architectures.rotary import Rope, head_size
 from torch_gguf.hf.architectures.table import Architecture, Layout, stored_as
 from torch_gguf.hf.architectures.transforms import Reordered
@@ -29,10 +29,16 @@ MISTRAL = replace(
     LLAMA, model_class="MistralForCausalLM", settings=(*SETTINGS, OPTIONAL_WINDOW), applies=_beyond_llama_class
 )
 
+_EXPERTS = (
+    *expert_counts("num_local_experts"),
+    Implied("expert_feed_forward_length", lambda c: c.intermediate_size),
+    Implied("expert_weights_norm", True),
+)
+
 MIXTRAL = replace(
     LLAMA,
     model_class="MixtralForCausalLM",
-    settings=(*MISTRAL.settings, *expert_counts("num_local_experts")),
+    settings=(*MISTRAL.settings, *_EXPERTS),
     applies=lambda file: bool(file.optional("expert_count", int)),
 )
 
@@ -47,7 +53,7 @@ SMOLLM3 = replace(
     ),
 )
 
-_GRANITE = (
+_GRANITE: tuple[Setting, ...] = (
     *SETTINGS,
     ATTENTION_BIAS,
     Key("attention.scale", "attention_multiplier", float, lambda c: head_size(c) ** -0.5),
@@ -67,7 +73,7 @@ GRANITE = replace(
 GRANITE_MOE = Architecture(
     "granitemoe",
     "GraniteMoeForCausalLM",
-    (*_GRANITE, *expert_counts("num_local_experts")),
+    (*_GRANITE, *_EXPERTS),
     decoder(
         _ATTENTION,
         common.experts("block_sparse_moe.experts", "block_sparse_moe.router"),

@@ -88,7 +88,7 @@ OLMOE = Architecture(
         *OLMO2.settings,
         *common.expert_counts("num_experts"),
         Key("attention.clamp_kqv", "clip_qkv", float, None),
-        Fixed(norm_topk_prob=False),
+        *common.normalized_routing(False),
     ),
     decoder(),
 )

@@ -50,14 +50,14 @@ QWEN2_MOE = Architecture(
         *_SETTINGS,
         *_EXPERTS,
         _SHARED_WIDTH,
-        Fixed(norm_topk_prob=False),
+        *common.normalized_routing(False),
         Revealed(qkv_bias="blk.{}.attn_q.bias"),
     ),
     decoder(_SHARED_EXPERT),
 )
 
 QWEN3_MOE = Architecture(
-    "qwen3moe", "Qwen3MoeForCausalLM", (*QWEN3.settings, *_EXPERTS, Fixed(norm_topk_prob=True)), decoder()
+    "qwen3moe", "Qwen3MoeForCausalLM", (*QWEN3.settings, *_EXPERTS, *common.normalized_routing(True)), decoder()
 )
 
 _HYBRID = (
@@ -111,7 +111,7 @@ QWEN3_NEXT = Architecture(
         common.FEED_FORWARD,
         *_EXPERTS,
         _SHARED_WIDTH,
-        Fixed(norm_topk_prob=True),
+        *common.normalized_routing(True),
     ),
     _hybrid(
         {

@@ -25,7 +25,7 @@ _STATE_SPACE = (
 
 
 def _backbone(mixer: Table) -> dict[str, str | Layout]:
-    shared = {"in_proj": "ssm_in", "conv1d": stored_as("ssm_conv1d", DEPTHWISE_KERNEL), "out_proj": "ssm_out"}
+    shared: Table = {"in_proj": "ssm_in", "conv1d": stored_as("ssm_conv1d", DEPTHWISE_KERNEL), "out_proj": "ssm_out"}
     layer = {"norm": "attn_norm"} | {f"mixer.{name}": entry for name, entry in {**shared, **mixer}.items()}
     outer = {"backbone.embeddings": "token_embd", "backbone.norm_f": "output_norm", "lm_head": "output"}
     return {**outer, **in_layers(layer, "backbone.layers")}

@@ -6,8 +6,9 @@ from typing import Any
 
 from transformers import PreTrainedTokenizerFast
 
+from torch_gguf.errors import naming
 from torch_gguf.file import GGUFFile
-from torch_gguf.hf.settings import Settings, naming
+from torch_gguf.hf.settings import Settings
 from torch_gguf.hf.source import HUB_OPTIONS, find_file
 from torch_gguf.hf.tokenizer.models import build_tokenizer
 from torch_gguf.hf.tokenizer.special import frame_pairs, special_options
