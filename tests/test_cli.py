@@ -95,7 +95,7 @@ UNCONVERTIBLE = {
     "hidden_act": lambda: (tiny_model(hidden_act="gelu"), None),
     "'dynamic'": lambda: (tiny_model(rope_parameters={"rope_type": "dynamic", "factor": 2.0}), None),
     "only 300 embeddings": lambda: (tiny_model(vocab_size=300), None),
-    "'gpt2' are not supported": lambda: (transformers.GPT2Config(), None),
+    "'opt' are not supported": lambda: (transformers.OPTConfig(), None),
 }
 
 
