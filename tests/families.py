@@ -128,4 +128,4 @@ def output(model, ids, **inputs):
     """The logits, or an encoder's last hidden state."""
     if model.can_generate() and model.config.is_encoder_decoder:
         inputs.setdefault("decoder_input_ids", ids.flip(1))
-    return model(ids, **inputs)[0]
+    return model(input_ids=ids, **inputs)[0]

@@ -83,6 +83,10 @@ def tiny_file(folder, family="Llama", tokenizer=None, **settings):
     return path
 
 
+def exact(path, **options):
+    return tg.from_pretrained(path, precision="exact", **options)
+
+
 def edited(path, metadata=(), tensors=(), name="edited.gguf"):
     """A copy of a file with some keys and tensors replaced, or removed where the new value is None."""
     contents = [tg.load_file(path) | dict(tensors), tg.GGUFFile(path).metadata | dict(metadata)]

@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 import torch
 from families import FAMILIES, family_file, family_model, output, require_transformers
-from models import edited, random_ids
+from models import edited, exact, random_ids
 from safetensors.torch import load_file
 from support import relative_error
 
@@ -26,10 +26,6 @@ pytestmark = [
 
 ZOO = sorted(path.parent.name for path in Path(os.environ.get("TORCH_GGUF_TEST_DATA", "")).glob("zoo/*/model.gguf"))
 IDS = random_ids(2, 20)
-
-
-def exact(path, **options):
-    return tg.from_pretrained(path, precision="exact", **options)
 
 
 @pytest.fixture(params=ZOO or ["any"])

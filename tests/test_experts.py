@@ -1,9 +1,11 @@
 """Stacks of experts in a loaded model, and side scales."""
 
+import warnings
+
 import pytest
 import torch
 from families import family_file, output
-from models import edited, random_ids
+from models import edited, exact, random_ids
 from support import random_blocks, relative_error
 
 import torch_gguf as tg
@@ -14,10 +16,6 @@ pytestmark = pytest.mark.filterwarnings("error:.*packed form")
 
 IDS = random_ids(2, 9)
 WIDE = {"hidden_size": 256, "moe_intermediate_size": 64, "num_hidden_layers": 1}
-
-
-def exact(path, **options):
-    return tg.from_pretrained(path, precision="exact", **options)
 
 
 def random_like(tensor, format):
@@ -64,7 +62,7 @@ def test_stacks_stay_in_the_map(mixed):
     start = model.model.embed_tokens.weight.data_ptr() - infos["token_embd.weight"].offset
     for part in ("gate", "up", "down"):
         stack, info = (
-            model.get_parameter(f"model.layers.0.mlp.experts.{part}_proj.weight"),
+            model.get_parameter(f"model.layers.0.mlp.experts.{part}_proj"),
             infos[f"blk.0.ffn_{part}_exps.weight"],
         )
         assert (stack.format, stack.data_ptr()) == (info.format, start + info.offset)
@@ -118,11 +116,12 @@ SCALED = {
 }
 
 
-@pytest.mark.filterwarnings("ignore:reading the weight of an assembled layer")
 @pytest.mark.parametrize("format", ["NVFP4", "F8_E4M3"])
 @pytest.mark.parametrize("family", SCALED)
 def test_side_scales(tmp_path, family, format):
     torch.manual_seed(0)
+    if family == "mamba":
+        warnings.filterwarnings("ignore", "reading the weight of an assembled layer")
     path = with_scales(family_file(tmp_path, family), format, *SCALED[family])
     expected = output(unpacked(path), IDS)
     assert relative_error(output(exact(path), IDS), expected) < 1e-4

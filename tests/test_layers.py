@@ -8,8 +8,20 @@ import pytest
 import torch_gguf
 
 ROOT = Path(torch_gguf.__file__).parent
-LAYERS = ["errors", "formats", "file", "backends", "encoders", "dispatch", "ops", "tensor", "nn", "assembled"]
-LAYERS += ["weights", "modules", "hf", "__init__", "cli", "__main__"]
+LAYERS = [
+    "errors",
+    "formats",
+    "file",
+    "backends",
+    "encoders",
+    "dispatch",
+    "ops",
+    "tensor",
+    "merging",
+    "nn",
+    "assembled",
+]
+LAYERS += ["quantization", "weights", "modules", "hf", "__init__", "cli", "__main__"]
 
 
 def imports(path):

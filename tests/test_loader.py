@@ -6,7 +6,7 @@ import pytest
 import torch
 import transformers
 from families import rope
-from models import VOCAB_SIZE, edited, peer, random_ids, tiny_file, tiny_model
+from models import VOCAB_SIZE, edited, exact, peer, random_ids, tiny_file, tiny_model
 from support import relative_error
 
 import torch_gguf as tg
@@ -47,10 +47,6 @@ def path(tmp_path_factory):
 @torch.no_grad()
 def logits(model, ids=IDS):
     return model(ids).logits
-
-
-def exact(path, **options):
-    return tg.from_pretrained(path, precision="exact", **options)
 
 
 @pytest.mark.parametrize("variant", VARIANTS)

@@ -5,12 +5,15 @@ from typing import TYPE_CHECKING, Any
 
 from torch_gguf.errors import GGUFError
 from torch_gguf.file import GGUFFile
+from torch_gguf.merging import requantize
 from torch_gguf.modules import load_into
 from torch_gguf.nn import QuantLinear
+from torch_gguf.quantization import quantize
 from torch_gguf.tensor import GGUFTensor
 from torch_gguf.weights import load_file, save_file
 
 if TYPE_CHECKING:
+    from torch_gguf.hf.adapters import load_adapter, save_adapter
     from torch_gguf.hf.compiled import compile
     from torch_gguf.hf.loader import from_pretrained
     from torch_gguf.hf.tokenizer import load_tokenizer
@@ -22,14 +25,24 @@ __all__ = [
     "QuantLinear",
     "compile",
     "from_pretrained",
+    "load_adapter",
     "load_file",
     "load_into",
     "load_tokenizer",
+    "quantize",
+    "requantize",
+    "save_adapter",
     "save_file",
 ]
 
 # These need transformers, which takes seconds to import.
-_IMPORTED_ON_USE = {"compile": "hf.compiled", "from_pretrained": "hf.loader", "load_tokenizer": "hf.tokenizer"}
+_IMPORTED_ON_USE = {
+    "load_adapter": "hf.adapters",
+    "save_adapter": "hf.adapters",
+    "compile": "hf.compiled",
+    "from_pretrained": "hf.loader",
+    "load_tokenizer": "hf.tokenizer",
+}
 
 if not TYPE_CHECKING:  # a visible __getattr__ would make type checkers accept any name
 

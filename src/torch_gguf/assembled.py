@@ -1,51 +1,34 @@
 """Layers whose weight is more than one packed tensor: it has a side scale, several parts, or its columns reordered."""
 
-from collections.abc import Sequence
+import contextlib
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from torch_gguf.merging import set_values
 from torch_gguf.tensor import GGUFTensor
 from torch_gguf.tensor.fallback import DeferredView
 from torch_gguf.tensor.products import autocast, expert_linear
 
 
 class Product(nn.Module):
-    """One tensor of a file, a matrix or a stack of experts, with the scale and the bias that lie beside it."""
+    """One matrix of a file, with the scale that lies beside it."""
 
-    scale_bits: Tensor | None
+    weight: Tensor
+    weight_scale: Tensor | None
 
-    def __init__(self, weight: Tensor, scale: Tensor | None = None, bias: Tensor | None = None) -> None:
+    def __init__(self, weight: Tensor, scale: Tensor | None = None) -> None:
         super().__init__()
-        self.weight = nn.Parameter(weight, requires_grad=not isinstance(weight, GGUFTensor))
-        self.bias = None if bias is None else nn.Parameter(bias)
-        # As integers, which no cast of the model rounds: a scale can be too small for float16.
-        self.register_buffer("scale_bits", None if scale is None else scale.float().view(torch.int32))
+        hold(self, "weight", weight, scale)
 
-    def forward(self, x: Tensor, ids: Tensor | None = None) -> Tensor:
-        if self.scale_bits is None:
-            out = self._multiply(x, ids)
-        else:
-            scale, dtype = self.scale_bits.view(torch.float32), autocast(x).dtype
-            with torch.autocast(x.device.type, enabled=False):  # before its scale, a product can overflow float16
-                out = self._multiply(x.to(torch.promote_types(dtype, torch.float32)), ids)
-            out = (out * (scale if ids is None else scale[ids, None])).to(dtype)
-        if self.bias is None:
-            return out
-        return out + (self.bias if ids is None else self.bias[ids]).to(out.dtype)
-
-    def _multiply(self, x: Tensor, ids: Tensor | None) -> Tensor:
-        return F.linear(x, self.weight) if ids is None else expert_linear(x, self.weight, ids)
-
-    def dequantize(self) -> Tensor:
-        scale = None if self.scale_bits is None else self.scale_bits.view(torch.float32)
-        return dense(self.weight.detach(), scale, self.weight.dtype)
+    def forward(self, x: Tensor) -> Tensor:
+        return scaled_product(x, self.weight, self.weight_scale)
 
     def extra_repr(self) -> str:
-        format = self.weight.format.name if isinstance(self.weight, GGUFTensor) else self.weight.dtype
-        return f"{list(self.weight.shape)}, format={format}, scaled={self.scale_bits is not None}"
+        return describe(self, "weight")
 
 
 class AssembledLinear(nn.Linear):
@@ -73,12 +56,60 @@ class AssembledLinear(nn.Linear):
     @property
     def weight(self) -> Tensor:  # type: ignore[override]
         """The matrix that a plain layer would hold, for code that bypasses `forward`. Writing to it raises."""
+        if draft := vars(self).get("_draft"):
+            return draft[0]
         return DeferredView(self._dequantize, (self.out_features, self.in_features), self.parts[0].weight)
 
+    @contextlib.contextmanager
+    def editing(self) -> Iterator[None]:
+        """Meanwhile `weight` is a plain parameter. What is written to it goes to the parts, which become dense."""
+        self._draft = [draft := nn.Parameter(self._dequantize(), requires_grad=False)]
+        try:
+            yield
+        finally:
+            del self._draft
+        weight = draft if self.columns is None else draft[:, self.columns]
+        weight = weight if self.rows is None else weight[self.rows.argsort()]
+        for part, rows in zip(self.parts, weight.split([len(part.weight) for part in self.parts]), strict=True):
+            set_held_values(part, "weight", rows)
+
     def _dequantize(self) -> Tensor:
-        weight = torch.cat([part.dequantize() for part in self.parts])
+        weight = torch.cat([held_values(part, "weight") for part in self.parts])
         weight = weight if self.rows is None else weight[self.rows]
         return weight if self.columns is None else weight[:, self.columns.argsort()]
+
+
+def hold(module: nn.Module, name: str, weight: Tensor, scale: Tensor | None) -> None:
+    """The scale is kept as the bits of its float32, which no cast rounds: it can be too small for float16."""
+    module.register_parameter(name, nn.Parameter(weight, requires_grad=not isinstance(weight, GGUFTensor)))
+    module.register_buffer(f"{name}_scale", None if scale is None else scale.float().view(torch.int32))
+
+
+def held_values(module: nn.Module, name: str) -> Tensor:
+    weight, bits = getattr(module, name).detach(), getattr(module, f"{name}_scale")
+    return dense(weight, None if bits is None else bits.view(torch.float32), weight.dtype)
+
+
+def set_held_values(module: nn.Module, name: str, values: Tensor) -> None:
+    bits = getattr(module, f"{name}_scale")
+    set_values(module, name, values if bits is None else dense(values, 1 / bits.view(torch.float32), torch.float32))
+
+
+def describe(module: nn.Module, name: str) -> str:
+    weight, is_scaled = getattr(module, name), getattr(module, f"{name}_scale") is not None
+    format = weight.format.name if isinstance(weight, GGUFTensor) else weight.dtype
+    return f"{name}={'scaled ' * is_scaled}{format}{list(weight.shape)}"
+
+
+def scaled_product(x: Tensor, weight: Tensor, scale_bits: Tensor | None, ids: Tensor | None = None) -> Tensor:
+    """With a matrix, or with the experts `ids` of a stack."""
+    if scale_bits is None:
+        return F.linear(x, weight) if ids is None else expert_linear(x, weight, ids)
+    scale, dtype = scale_bits.view(torch.float32), autocast(x).dtype
+    wide = torch.promote_types(dtype, torch.float32)  # before its scale, a product can overflow float16
+    with torch.autocast(x.device.type, enabled=False):
+        out = scaled_product(x.to(wide), weight if isinstance(weight, GGUFTensor) else weight.to(wide), None, ids)
+    return (out * (scale if ids is None else scale[ids, None])).to(dtype)
 
 
 def dense(weight: Tensor, scale: Tensor | None, dtype: torch.dtype) -> Tensor:

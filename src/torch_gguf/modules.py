@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from torch_gguf.assembled import AssembledLinear, Product, dense
 from torch_gguf.errors import GGUFError, naming
 from torch_gguf.file import GGUFFile
+from torch_gguf.merging import watch_for_adapters
 from torch_gguf.nn import QuantLinear
 from torch_gguf.tensor import GGUFTensor
 from torch_gguf.weights import map_tensors
@@ -26,6 +27,7 @@ def load_into(module: Module, path: str | os.PathLike[str]) -> Module:
     Raises:
         GGUFError: if a tensor is missing, left over or of another shape. The module is then unchanged.
     """
+    watch_for_adapters()
     file = GGUFFile(path)
     tensors, targets = map_tensors(file), module.state_dict(keep_vars=True)
     present = {id(target): name for name, target in targets.items() if name in tensors}

@@ -1,14 +1,21 @@
 """The linear layer over a packed weight."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
+from torch_gguf.merging import watch_for_adapters
 from torch_gguf.tensor import GGUFTensor
 from torch_gguf.tensor.products import linear
 
 
 class QuantLinear(torch.nn.Linear):
     """An `nn.Linear` whose frozen weight is a `GGUFTensor`."""
+
+    def __new__(cls, *args: Any, **kwargs: Any) -> "QuantLinear":
+        watch_for_adapters()  # here, so that it holds for an unpickled layer too
+        return super().__new__(cls)
 
     @classmethod
     def from_weight(cls, weight: GGUFTensor, bias: Tensor | None = None) -> "QuantLinear":

@@ -28,6 +28,8 @@ def linear(dequantize: Dequantize, x: Tensor, blocks: Tensor, bias: Tensor | Non
 
 
 def linear_backward(dequantize: Dequantize, grad: Tensor, blocks: Tensor, format: Format) -> Tensor:
+    if grad.dtype == torch.bfloat16 and grad.is_cpu and torch.cpu._is_avx512_bf16_supported():
+        return _backward_in_bfloat16(dequantize, grad, blocks, format)
     wide = grad.to(torch.promote_types(grad.dtype, torch.float32))
     out = wide.new_zeros(len(grad), format.columns(blocks.shape[1]))
     for rows in row_panels(blocks, format):
@@ -35,10 +37,22 @@ def linear_backward(dequantize: Dequantize, grad: Tensor, blocks: Tensor, format
     return out.to(grad.dtype)
 
 
+def _backward_in_bfloat16(dequantize: Dequantize, grad: Tensor, blocks: Tensor, format: Format) -> Tensor:
+    """Twice as fast where there are instructions for it. In panels of columns, each sum stays in the GEMM's float32."""
+    step = format.block_bytes * max(1, 4 * PANEL_WEIGHTS // (len(blocks) * format.block_size))
+    with torch.autocast("cpu", enabled=False):
+        return torch.cat(
+            [grad @ dequantize(panel.contiguous(), format, grad.dtype) for panel in blocks.split(step, 1)], 1
+        )
+
+
 def by_expert(product: Callable[[Tensor, Tensor], Tensor], x: Tensor, blocks: Tensor, ids: Tensor) -> Tensor:
     """Calls `product(inputs, matrix)` once for each chosen expert."""
     choices, order = ids.flatten().sort(stable=True)
     chosen, counts = choices.unique_consecutive(return_counts=True)
     inputs = x.expand(*ids.shape, -1).flatten(0, 1)[order].split(counts.tolist())
-    products = torch.cat([product(rows, blocks[expert]) for expert, rows in zip(chosen.tolist(), inputs, strict=True)])
+    matrices = blocks.unbind()  # one node for autograd, where indexing would make a whole gradient for each expert
+    products = torch.cat(
+        [product(rows, matrices[expert]) for expert, rows in zip(chosen.tolist(), inputs, strict=True)]
+    )
     return products[order.argsort()].unflatten(0, ids.shape)

@@ -12,6 +12,7 @@ from torch_gguf.errors import GGUFError, naming
 from torch_gguf.file import GGUFFile
 from torch_gguf.hf.architectures import architecture_of_file, model_class_of
 from torch_gguf.hf.config import read_config, skip_config
+from torch_gguf.hf.origin import remember
 from torch_gguf.hf.parameters import Weights
 from torch_gguf.hf.quantizer import PackedConfig, untie
 from torch_gguf.hf.settings import Contents, Settings
@@ -65,7 +66,7 @@ def from_pretrained(
         dtype = _choose_dtype(options.pop("torch_dtype", dtype), device_map, tensors)
         config.update({name: options.pop(name) for name in list(options) if hasattr(config, name)})
         suppressed = Settings(file.metadata, PREFIX).list_of("suppress_tokens", int, [])
-        weights = Weights(architecture, copy.deepcopy(config), contents.tensors, dtype, dequantize)
+        weights = Weights(architecture, config, contents.tensors, dtype, dequantize)
 
     config.__dict__.pop("quantization_config", None)  # a config that was taken from another model brings its own
     if any(isinstance(tensor, GGUFTensor) for tensor in weights.state.values()):
@@ -83,13 +84,14 @@ def from_pretrained(
         config=config,
         state_dict=weights.state,
         dtype=dtype,
-        device_map=device_map,
+        device_map=copy.copy(device_map),  # the quantizer may edit it
         output_loading_info=True,
         **options,
     )
     if missing := sorted(report["missing_keys"]):
         raise GGUFError(f"{file.path}: {chosen.__name__} needs weights that the file lacks: {missing[:4]}")
     untie(model, weights.state)
+    remember(model, file)
     if suppressed and model.can_generate():
         model.generation_config.suppress_tokens = suppressed
     model.name_or_path = model.config.name_or_path = os.fspath(source)

@@ -1,7 +1,8 @@
 """Matches a file's tensors with a model's parameters, one for one."""
 
+import copy
 from collections.abc import Collection, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -12,7 +13,7 @@ from torch_gguf.hf.architectures import model_class_of
 from torch_gguf.hf.architectures.table import Architecture, Layout, generalize, reorders_rows
 from torch_gguf.hf.architectures.transforms import TRANSPOSED, Reordered
 from torch_gguf.hf.config import expressing
-from torch_gguf.hf.experts import STACKS, PackedExperts, is_experts
+from torch_gguf.hf.experts import STACKS, PackedExperts, Stack, is_experts
 from torch_gguf.hf.regrouping import split_fused, stack_experts
 from torch_gguf.modules import is_plain_linear, match
 from torch_gguf.tensor import GGUFTensor
@@ -29,6 +30,22 @@ def weights_of(architecture: Architecture, model: PreTrainedModel, own_head: boo
         if isinstance(module, nn.ModuleList) and generalize(path)[0] in architecture.modules:
             weights[f"{path}.weight"] = torch.stack([weights.pop(f"{path}.{i}.weight") for i in range(len(module))])
     return weights
+
+
+class Plan(NamedTuple):
+    skeleton: PreTrainedModel  # the stock model, on the meta device
+    layouts: dict[str, Layout]  # of each parameter
+    wanted: dict[str, Tensor]  # the file's tensors, on the meta device
+
+
+def plan(architecture: Architecture, config: PreTrainedConfig, present: Collection[str]) -> Plan:
+    """How a file with the tensors `present` holds a model of this config."""
+    with expressing(architecture), torch.device("meta"):
+        skeleton = model_class_of(architecture)(copy.deepcopy(config), **architecture.arguments)
+        weights = weights_of(architecture, skeleton, own_head="output.weight" in present)
+        layouts = {name: architecture.locate(name, present) for name, weight in weights.items() if weight.numel()}
+        parts = [layout.to_file(weights[name], config) for name, layout in layouts.items()]
+    return Plan(skeleton, layouts, {name: like for part in parts for name, like in part.items()})
 
 
 class Weights:
@@ -50,17 +67,9 @@ class Weights:
         self._config, self._dtype = config, dtype
 
         tensors = stack_experts(tensors)
-        with expressing(architecture), torch.device("meta"):
-            skeleton = model_class_of(architecture)(config, **architecture.arguments)
-            weights = weights_of(architecture, skeleton, own_head="output.weight" in tensors)
-            # A model with no shared experts still has their parameters.
-            self.state |= {
-                name: torch.empty(like.shape, device="cpu") for name, like in weights.items() if not like.numel()
-            }
-            layouts = {name: architecture.locate(name, tensors) for name in weights if name not in self.state}
-            wanted = {
-                k: v for name, layout in layouts.items() for k, v in layout.to_file(weights[name], config).items()
-            }
+        skeleton, layouts, wanted = plan(architecture, config, tensors)
+        # A model with no shared experts still has their parameters.
+        self.state |= {name: torch.empty(like.shape) for name, like in skeleton.named_parameters() if not like.numel()}
         used = {
             name: t for name, t in tensors.items() if name in wanted or generalize(name)[0] not in architecture.spare
         }
@@ -100,9 +109,9 @@ class Weights:
         bias = self._dense(layouts["bias"]) if "bias" in layouts else None
         return AssembledLinear(parts, bias, **orders)
 
-    def _stack(self, stem: str) -> Product:
+    def _stack(self, stem: str) -> Stack:
         bias = self._tensors.get(f"{stem}.bias")
-        return Product(*self._factors(f"{stem}.weight"), None if bias is None else dense(bias, None, self._dtype))
+        return Stack(*self._factors(f"{stem}.weight"), None if bias is None else dense(bias, None, self._dtype))
 
     def _factors(self, name: str) -> tuple[Tensor, Tensor | None]:
         """A plain tensor takes its scale in."""

@@ -10,11 +10,15 @@ from transformers import PreTrainedModel
 from transformers.quantizers import HfQuantizer, register_quantization_config, register_quantizer
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
+from torch_gguf.hf.devices import PackedNames, check_tensor_parallel, offload_to_map
+from torch_gguf.merging import watch_for_adapters
 from torch_gguf.modules import install
 from torch_gguf.tensor import GGUFTensor
 from torch_gguf.tensor.packed import Precision
 
 _METHOD = "torch_gguf"
+
+watch_for_adapters()  # a model that is loaded or unpickled brings this module in
 
 
 @dataclass
@@ -52,6 +56,7 @@ class PackedConfig(QuantizationConfigMixin):
 class PackedQuantizer(HfQuantizer):
     requires_calibration = True  # it loads packed weights and never makes them
     quantization_config: PackedConfig
+    _offloading: dict[str, Any] | None = None  # a device map that is applied only once the model is loaded
 
     @property
     def is_trainable(self) -> bool:
@@ -71,8 +76,15 @@ class PackedQuantizer(HfQuantizer):
         """They are for the names in checkpoints, and would take the stacks of experts for single ones."""
         return []
 
+    def validate_environment(self, *args: Any, device_map: Any = None, **kwargs: Any) -> None:
+        """transformers would write offloaded weights out with safetensors. Ours are on disk already, in the map."""
+        if isinstance(device_map, dict) and "disk" in device_map.values():
+            self._offloading = dict(device_map)
+            device_map.update(dict.fromkeys(device_map, "cpu"))
+
     def _process_model_before_weight_loading(self, model: PreTrainedModel, **kwargs: Any) -> None:
         placeholders, self.quantization_config.placeholders = self.quantization_config.placeholders, _Placeholders()
+        check_tensor_parallel(model, functools.partial(_find, model, named=placeholders.weights), placeholders.modules)
         untie(model, [*placeholders.weights, *(f"{path}.weight" for path in placeholders.modules)])
 
         for path, _ in list(model.named_modules()):
@@ -87,8 +99,13 @@ class PackedQuantizer(HfQuantizer):
 
     def _process_model_after_weight_loading(self, model: PreTrainedModel, **kwargs: Any) -> PreTrainedModel:
         for parameter in model.parameters():
-            if isinstance(parameter, GGUFTensor):
+            if isinstance(local := getattr(parameter, "_local_tensor", parameter), GGUFTensor):
                 parameter.requires_grad_(False)
+                if local is not parameter:  # a shard of the columns, which every product would otherwise copy
+                    parameter._local_tensor = local.contiguous()
+        vars(model)["_ddp_params_and_buffers_to_ignore"] = PackedNames(model)
+        if self._offloading:
+            offload_to_map(model, self._offloading)
         model.get_memory_footprint = functools.partial(_memory_footprint, model)  # type: ignore[method-assign]
         return model
 

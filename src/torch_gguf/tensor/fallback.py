@@ -20,6 +20,25 @@ def refuse_write(operation: object) -> RuntimeError:
     )
 
 
+def refuse_training() -> RuntimeError:
+    return RuntimeError(
+        "a packed GGUF weight cannot be trained: add an adapter with PEFT, list the module in its modules_to_save, "
+        "or load the model with dequantize=True"
+    )
+
+
+class Untrainable(torch.autograd.Function):
+    """Marks a result whose packed weight asks for a gradient, which would otherwise stay None without a word."""
+
+    @staticmethod
+    def forward(ctx: Any, result: Tensor, weight: Tensor) -> Tensor:
+        return result.clone()
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor) -> Any:
+        raise refuse_training()
+
+
 def warn_once(operation: str) -> None:
     if operation not in _warned:
         _warned.add(operation)
@@ -39,6 +58,8 @@ def run(func: Any, args: Any, kwargs: dict[str, Any], packed: type[Tensor] | Non
     if torch._C._dispatch_has_kernel_for_dispatch_key(func.name(), "CompositeImplicitAutograd"):
         return func._op_dk(torch._C.DispatchKey.CompositeImplicitAutograd, *args, **kwargs)
 
+    if func.namespace == "c10d":  # whose schemas do not say what they write to
+        raise refuse_write(func)
     from_packed = (DequantizedView, packed or DequantizedView)
     is_view = False
     for position, argument in enumerate(func._schema.arguments):

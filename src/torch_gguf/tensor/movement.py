@@ -1,5 +1,6 @@
 """Copies, casts and row operations, which move packed bytes without decoding them."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -7,7 +8,7 @@ from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
 from torch_gguf import ops
-from torch_gguf.tensor.fallback import read_only_array, refuse_write, warn_once
+from torch_gguf.tensor.fallback import read_only_array, refuse_training, refuse_write, warn_once
 from torch_gguf.tensor.packed import GGUFTensor, implements, wrap
 
 aten = torch.ops.aten
@@ -19,6 +20,15 @@ def _on_blocks(func: Any, w: GGUFTensor, *args: Any, **kwargs: Any) -> Any:
 
 def _keeps_rows_whole(w: Any, dim: int) -> bool:
     return isinstance(w, GGUFTensor) and not w._encoding.transposed and dim % w.dim() < w.dim() - 1
+
+
+def _is_along_blocks(w: GGUFTensor, dim: int) -> bool:
+    return not w._encoding.transposed and dim % w.dim() == w.dim() - 1
+
+
+def _in_bytes(w: GGUFTensor, columns: Sequence[int]) -> list[int] | None:
+    """Counts of columns as counts of bytes, if they are all whole blocks."""
+    return None if any(count % w.format.block_size for count in columns) else list(map(w.format.row_bytes, columns))
 
 
 implements(aten.detach.default, aten.alias.default, aten._pin_memory.default)(_on_blocks)
@@ -40,13 +50,26 @@ def _copy(
 
 @implements(aten.copy_.default)
 def _copy_into(func: Any, target: Tensor, source: Tensor, non_blocking: bool = False) -> Any:
-    if not (isinstance(target, GGUFTensor) and isinstance(source, GGUFTensor)):
+    if not isinstance(target, GGUFTensor):
         return NotImplemented
+    if not isinstance(source, GGUFTensor):  # DDP's first broadcast, for one, brings a weight's own values back
+        return target if not target.is_meta and holds(target, source) else NotImplemented
     ours, theirs = target._encoding, source._encoding
     if (ours.format, ours.transposed) != (theirs.format, theirs.transposed):
         raise RuntimeError(f"cannot copy {source} into {target}: their blocks differ; assign the tensor instead")
     target.blocks.copy_(source.blocks, non_blocking)
     return target
+
+
+def holds(w: GGUFTensor, values: Tensor) -> bool:
+    return w.shape == values.shape and torch.equal(w.dequantize(), values.to(w.device, w.dtype))
+
+
+if torch.distributed.is_available():
+
+    @implements(torch.ops.c10d.broadcast_.default)
+    def _broadcast(func: Any, tensors: list[GGUFTensor], *args: Any, **kwargs: Any) -> Any:
+        return tensors, func([tensor.blocks for tensor in tensors], *args, **kwargs)[1]
 
 
 @implements(Tensor.data.__set__)  # type: ignore[attr-defined]
@@ -55,6 +78,14 @@ def _set_data(func: Any, target: GGUFTensor, source: Tensor) -> None:
         raise refuse_write("assigning a plain tensor to .data")
     func(target, source)
     target.blocks, target._encoding = source.blocks, source._encoding
+
+
+@implements(Tensor.requires_grad_, Tensor.requires_grad.__set__)  # type: ignore[attr-defined]
+def _require_grad(func: Any, w: GGUFTensor, requires_grad: bool = True) -> Any:
+    """`nn.Parameter(w)` asks too, without meaning it, before `w` is a parameter. That raises in the backward pass."""
+    if requires_grad and isinstance(w, torch.nn.Parameter) and not w.requires_grad:
+        raise refuse_training()
+    return NotImplemented
 
 
 # A wrapper has no memory of its own, and accelerate takes tensors with equal pointers for one tied weight.
@@ -94,11 +125,16 @@ def _along_dim(func: Any, w: Any, dim: int = 0, *args: Any) -> Any:
 def _slice(func: Any, w: GGUFTensor, dim: int = 0, start: Any = None, end: Any = None, step: int = 1) -> Any:
     if not start and step == 1 and (end is None or end >= w.shape[dim]):
         return _on_blocks(aten.alias.default, w)
+    if _is_along_blocks(w, dim) and step == 1 and (edges := _in_bytes(w, slice(start, end).indices(w.shape[-1])[:2])):
+        return _on_blocks(func, w, dim, *edges)
     return _along_dim(func, w, dim, start, end, step)
 
 
 @implements(aten.split.Tensor, aten.split_with_sizes.default)
 def _split(func: Any, w: GGUFTensor, sizes: Any, dim: int = 0) -> Any:
+    is_list = isinstance(sizes, list | tuple)
+    if _is_along_blocks(w, dim) and (runs := _in_bytes(w, sizes if is_list else [sizes])):
+        return _on_blocks(func, w, runs if is_list else runs[0], dim)
     return _on_blocks(func, w, sizes, dim) if _keeps_rows_whole(w, dim) else NotImplemented
 
 
@@ -125,9 +161,9 @@ def _stack(func: Any, parts: list[Any], dim: int = 0) -> Any:
 def _reshape(func: Any, w: GGUFTensor, shape: list[int], **options: Any) -> Any:
     stand_in = torch.empty_strided(w.shape, w.stride(), device="meta")
     shape = func(stand_in, shape, **options).shape
-    if w._encoding.transposed or not shape or shape[-1] != w.shape[-1]:
+    if w._encoding.transposed or not shape or not (row_bytes := _in_bytes(w, shape[-1:])):
         return NotImplemented
-    return _on_blocks(func, w, [*shape[:-1], w.blocks.shape[-1]], **options)
+    return _on_blocks(func, w, [*shape[:-1], *row_bytes], **options)
 
 
 @implements(aten.unsqueeze.default)
@@ -159,3 +195,20 @@ def _transpose(func: Any, w: GGUFTensor, first: int = 0, second: int = -1) -> An
     order = list(range(w.dim()))
     order[first], order[second] = order[second], order[first]
     return _permute(aten.permute.default, w, order)
+
+
+# FSDP2 pads a shard with the first of these, and takes the gathered whole through the second.
+@implements(aten.new_zeros.default)
+def _more_rows(
+    func: Any, w: GGUFTensor, shape: list[int], dtype: Any = None, device: Any = None, **options: Any
+) -> Any:
+    """Zero bytes decode to zero in every format."""
+    if dtype or device or not _keeps_rows_whole(w, 0) or shape[1:] != list(w.shape[1:]):
+        return func(w.blocks, shape, dtype=dtype or w.dtype, device=device, **options)
+    return _on_blocks(func, w, [*shape[:-1], w.blocks.shape[-1]], **options)
+
+
+@implements(aten.as_strided.default)
+def _same_layout(func: Any, w: GGUFTensor, shape: list[int], strides: list[int], offset: int | None = None) -> Any:
+    is_same = w.shape == tuple(shape) and not offset and w.stride() == tuple(strides)
+    return _on_blocks(aten.alias.default, w) if is_same else NotImplemented

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from torch_gguf import ops
 from torch_gguf.formats import Format, get_format
-from torch_gguf.tensor import fallback
+from torch_gguf.tensor import fallback, sharding
 
 Precision = Literal["exact", "fast"]
 Handler = Callable[..., Any]
@@ -119,6 +119,22 @@ class GGUFTensor(Tensor):
     def _stable_hash_for_caching(self) -> str:
         """Lets AOTAutograd reuse its cache across processes."""
         return repr((self._encoding, self.shape, self.stride(), self.device, self.requires_grad))
+
+    def fsdp_pre_all_gather(
+        self, mesh: Any, shape: torch.Size, strides: Any, module: Any, policy: Any
+    ) -> tuple[tuple[Tensor], torch.Size]:
+        """FSDP2 gathers the packed bytes."""
+        return (sharding.outgoing(self.blocks, shape, mesh.size()),), shape
+
+    def fsdp_post_all_gather(
+        self, gathered: tuple[Tensor], shape: torch.Size, dtype: torch.dtype, *, out: Any = None
+    ) -> Any:
+        blocks = sharding.incoming(gathered[0], shape, self.blocks.shape[-1])
+        if out is None:
+            whole = blocks.contiguous()
+            return wrap(whole, self._encoding._replace(dtype=dtype)), (whole,)
+        sharding.refill(out.blocks, blocks)
+        return None
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
         twin = wrap(self.blocks.clone(), self._encoding)

@@ -9,6 +9,7 @@ from torch._subclasses import FakeTensor
 
 from torch_gguf import ops
 from torch_gguf.backends.panels import by_expert
+from torch_gguf.tensor.fallback import Untrainable
 from torch_gguf.tensor.packed import GGUFTensor, implements
 
 aten = torch.ops.aten
@@ -26,6 +27,8 @@ def autocast(x: Tensor) -> Tensor:
 def linear(x: Tensor, weight: GGUFTensor, bias: Tensor | None = None) -> Tensor:
     """`x @ weight.T + bias`, in the dtype of `x` or of autocast."""
     x = autocast(x)
+    if weight.requires_grad and torch.is_grad_enabled():
+        return Untrainable.apply(linear(x, weight.detach(), bias), weight)
     format, _, precision, transposed = weight._encoding
     if bias is not None:
         bias = bias.to(x.dtype)
@@ -80,6 +83,18 @@ def _addmm(func: Any, bias: Tensor, left: Any, right: Any, *, beta: float = 1, a
     if product is NotImplemented:
         return product
     return alpha * product if beta == 0 else alpha * product + beta * bias
+
+
+# TRL's chunked loss multiplies by slices of the head, into buffers of its own.
+@implements(aten.mm.out, aten.addmm.out)
+def _into_out(func: Any, *args: Any, out: Tensor, **scales: float) -> Any:
+    product = (_matmul if func is aten.mm.out else _addmm)(func, *args, **scales) if _is_plain(out) else NotImplemented
+    return product if product is NotImplemented else out.resize_(product.shape).copy_(product)
+
+
+@implements(aten.addmm_.default)
+def _accumulate(func: Any, total: Tensor, *args: Any, **scales: float) -> Any:
+    return _into_out(aten.addmm.out, total, *args, out=total, **scales)
 
 
 @implements(aten.embedding.default)

@@ -132,6 +132,7 @@ DEEPSEEK_V2 = Architecture(
         },
     ),
     spare=("blk.{}.attn_kv_b.weight",),  # some files hold both forms
+    unadapted=("attn_q", "attn_q_a", "attn_q_b", "attn_kv_a_mqa", "attn_kv_b", "attn_k_b", "attn_v_b", "output"),
 )
 
 DEEPSEEK_V3 = replace(

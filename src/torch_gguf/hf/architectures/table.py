@@ -29,6 +29,9 @@ class Layout:
         otherwise = self.otherwise and self.otherwise.renamed(rename)
         return replace(self, names=tuple(map(rename, self.names)), otherwise=otherwise)
 
+    def is_among(self, present: Collection[str]) -> bool:
+        return any(name in present for name in self.names)
+
     def from_file(self, tensors: Sequence[Tensor], config: Config) -> Tensor:
         tensor = torch.cat(list(self.cut.runs(tensors)), self.cut.dim) if len(tensors) > 1 else tensors[0]
         for transform in self.transforms:
@@ -68,6 +71,7 @@ class Architecture:
     # Among the architectures of one name, a file gets the first that applies to it.
     applies: Callable[[Contents], bool] = lambda file: True
     spare: tuple[str, ...] = ()  # tensors that some files hold although the model never reads them
+    unadapted: tuple[str, ...] = ()  # stems of the matrices for which llama.cpp ignores an adapter
     arguments: Mapping[str, Any] = field(default_factory=dict)  # of the class, besides the config
     since: str = "5.17"  # the oldest supported transformers that has the class as this table describes it
 
@@ -81,7 +85,7 @@ class Architecture:
         if entry is None or suffix not in ("", "weight", "bias"):
             raise ValueError(f"a {self.name} file has no place for the parameter {parameter!r}")
         layout = _as_layout(entry).renamed(lambda stem: stem.format(layer) + (suffix and f".{suffix}"))
-        if layout.otherwise and layout.names[0] not in present and layout.otherwise.names[0] in present:
+        if layout.otherwise and not layout.is_among(present) and layout.otherwise.is_among(present):
             layout = layout.otherwise
         if suffix == "bias":  # it follows the weight's rows, and is otherwise stored as it is
             return replace(layout, transforms=tuple(filter(reorders_rows, layout.transforms)))

@@ -1,0 +1,134 @@
+"""`load_adapter`: one of llama.cpp's LoRA files as a PEFT model."""
+
+import os
+import re
+import statistics
+from collections.abc import Mapping
+from typing import Any
+
+import peft
+import torch
+from torch import Tensor, nn
+from transformers import PreTrainedModel
+from transformers.pytorch_utils import Conv1D
+
+from torch_gguf.assembled import dense
+from torch_gguf.errors import GGUFError, naming
+from torch_gguf.file import GGUFFile
+from torch_gguf.hf.adapters import factors
+from torch_gguf.hf.adapters.factors import ALPHA_KEY, EMBEDDING, TYPE_KEY, Factors
+from torch_gguf.hf.architectures import architecture_of_model
+from torch_gguf.hf.origin import origin_of
+from torch_gguf.hf.parameters import Plan, plan
+from torch_gguf.hf.regrouping import fused_parts
+from torch_gguf.hf.settings import Settings
+from torch_gguf.weights import map_tensors
+
+_ADAPTER = "default"
+
+
+def load_adapter(model: PreTrainedModel, path: str | os.PathLike[str], *, is_trainable: bool = False) -> peft.PeftModel:
+    """Wraps `model`, packed or dense, in the LoRA of a GGUF file. As in PEFT, `model` itself gets the new layers.
+
+    Raises:
+        GGUFError: if the file is no adapter for this model, which is then unchanged.
+    """
+    if not isinstance(model, PreTrainedModel) or hasattr(model, "peft_config"):
+        raise TypeError("load_adapter takes a transformers model that has no adapter yet")
+    architecture, file = architecture_of_model(model.config, type(model).__name__), GGUFFile(path)
+    if type(model).__name__ != architecture.model_class:
+        raise TypeError(f"a {architecture.name} adapter is for {architecture.model_class}, not {type(model).__name__}")
+    with naming(file.path):
+        alpha = _read_alpha(file.metadata, architecture.name)
+        stored = _read_pairs(map_tensors(file), alpha)
+        layout = plan(architecture, model.config, {*stored, *origin_of(model).formats.keys() & {"output.weight"}})
+        updates = _by_parameter(stored, layout, model.config)
+
+    tuned = peft.get_peft_model(model, _config_for(model, layout.skeleton, updates, alpha, is_trainable))
+    with torch.no_grad():
+        for parameter, layer in factors.lora_layers(model):
+            a, b = factors.factors_of(layer, _ADAPTER)
+            a.copy_(updates[parameter].a)
+            b.copy_(updates[parameter].b / layer.scaling[_ADAPTER])
+    return tuned.train(model.training and is_trainable)  # type: ignore[return-value]
+
+
+def _read_alpha(metadata: Mapping[str, Any], architecture: str) -> float:
+    keys = Settings(metadata, "")
+    if keys.optional(TYPE_KEY, str) != "lora":
+        raise GGUFError("this is not a LoRA adapter")
+    if (theirs := keys.get("general.architecture", str)) != architecture:
+        raise GGUFError(f"the adapter is for the architecture {theirs!r:.50}, but the model is {architecture!r}")
+    if "adapter.alora.invocation_tokens" in keys:
+        raise GGUFError("this is an activated LoRA, which is not supported")
+    return keys.get(ALPHA_KEY, float, 0.0)
+
+
+def _read_pairs(tensors: Mapping[str, Tensor], alpha: float) -> dict[str, Factors]:
+    """With llama.cpp's scale in `b`."""
+    pairs = {}
+    for tensor in tensors:
+        name = re.sub(r"\.lora_[ab]$", "", tensor)
+        if name == tensor or not {f"{name}.lora_a", f"{name}.lora_b"} <= tensors.keys():
+            raise GGUFError(f"tensor {tensor!r:.100} is not one of a pair, lora_a and lora_b")
+        if name not in pairs:
+            a, b = (dense(tensors[f"{name}.lora_{side}"], None, torch.float64) for side in "ab")
+            a, b = torch.atleast_2d(a, b)
+            if not (a.numel() and b.numel() and a.isfinite().all() and b.isfinite().all()):
+                raise GGUFError(f"the factors of {name!r:.100} are empty, or not finite")
+            pairs[name] = Factors(a.mT if name == EMBEDDING else a, b * (alpha / b.shape[-1] if alpha else 1))
+    if not pairs:
+        raise GGUFError("the adapter holds no tensors")
+    return pairs
+
+
+def _by_parameter(stored: Mapping[str, Factors], layout: Plan, config: Any) -> dict[str, Factors]:
+    wanted = layout.wanted
+    left: dict[str, Factors] = {}
+    for name, (a, b) in stored.items():
+        parts = [name] if name in wanted else fused_parts(name)
+        if not parts or not all(part in wanted and wanted[part].dim() > 1 for part in parts):
+            raise GGUFError(f"the model has no matrix {name!r:.100}")
+        *experts, _, columns = wanted[parts[0]].shape
+        rows = [wanted[part].shape[-2] for part in parts]
+        if name == EMBEDDING:  # whose inputs are the tokens
+            columns, rows = rows[0], [columns]
+        if (a.shape, b.shape) != ((*experts, b.shape[-1], columns), (*experts, sum(rows), b.shape[-1])):
+            shape = (*experts, sum(rows), columns)
+            raise GGUFError(f"the factors of {name!r}, {tuple(b.shape)} and {tuple(a.shape)}, do not make {shape}")
+        left |= {part: Factors(a, run) for part, run in zip(parts, b.split(rows, -2), strict=True)}
+
+    updates = {}
+    for parameter, place in layout.layouts.items():
+        if factors.can_follow(place) and (own := {name: left.pop(name) for name in place.names if name in left}):
+            update = factors.joined(own, {name: wanted[name] for name in place.names})
+            updates[parameter] = factors.from_file(update, place, config)
+    if left:
+        raise GGUFError(f"PEFT cannot express an adapter on {min(left)!r}")
+    return updates
+
+
+def _config_for(
+    model: PreTrainedModel, skeleton: nn.Module, updates: Mapping[str, Factors], alpha: float, is_trainable: bool
+) -> peft.LoraConfig:
+    modules, parameters, ranks = [], [], {}
+    for name, update in updates.items():
+        path = name.rpartition(".")[0]
+        if isinstance(skeleton.get_submodule(path), nn.Linear | nn.Embedding | Conv1D):
+            modules.append(path)
+            ranks[path] = update.rank
+        else:
+            parameters.append(name)
+            ranks[name] = update.rank
+    rank = statistics.mode(ranks.values())
+    task = "SEQ_2_SEQ_LM" if model.config.is_encoder_decoder else "CAUSAL_LM"
+    return peft.LoraConfig(
+        r=rank,
+        lora_alpha=alpha or rank,  # type: ignore[arg-type]
+        rank_pattern={re.escape(name): own for name, own in ranks.items() if own != rank},
+        target_modules=modules,
+        target_parameters=parameters or None,
+        fan_in_fan_out=any(isinstance(module, Conv1D) for module in skeleton.modules()),
+        task_type=task if model.can_generate() else "FEATURE_EXTRACTION",
+        inference_mode=not is_trainable,
+    )
