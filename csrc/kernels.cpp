@@ -13,6 +13,9 @@
 namespace tg::TG_ISA {
 
 template <class F>
+void encode(const Dense& dense);  // in encoders.cpp
+
+template <class F>
 void multiply(const Tile& tile, const Strip* x, int tokens, float* out) {
   if (tokens > kFewTokens) return multiply_many<F::coding>(unpacker<F>, tile, x, tokens, out);
   multiply_few<F>(tile, x, tokens, out);
@@ -28,6 +31,7 @@ constexpr Kernels kernels(const char* name) {
       [](const Tile& tile, const float* x, int tokens, float* out) {
         multiply_exact(unpacker<F>, tile, x, tokens, out);
       },
+      encode<F>,
   };
 }
 

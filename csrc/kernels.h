@@ -41,6 +41,16 @@ struct Tile {
   const Codebook* codebook;
 };
 
+constexpr int kDenseBlocks = 16;  // one for each lane of the widest vector
+
+// kDenseBlocks consecutive blocks to encode. The values are finite, and in the format's range.
+struct Dense {
+  const float* values;
+  const float* importance;  // null, or a positive weight of at most 1 for each value
+  uint8_t* blocks;
+  const Codebook* codebook;
+};
+
 constexpr int kTileRows = 64;   // the most rows in a tile, and the distance between tokens in a product's `out`
 constexpr int kFewTokens = 12;  // up to here, codes go from the unpacker to the dot products in registers
 
@@ -62,6 +72,8 @@ struct Kernels {
   void (*multiply)(const Tile& tile, const Strip* x, int tokens, float* out);
   // From `x[tokens][columns]` to `out[tokens][kTileRows]`.
   void (*multiply_exact)(const Tile& tile, const float* x, int tokens, float* out);
+  // Fits and packs blocks. No block's bytes depend on its neighbours.
+  void (*encode)(const Dense& dense);
 };
 
 struct InstructionSet {

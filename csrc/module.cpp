@@ -107,6 +107,16 @@ PyObject* dequantize(Arguments in) {
   return run_without_gil([&](const tg::Machine& machine) { tg::dequantize(machine, weights, dtype, out); });
 }
 
+PyObject* encode(Arguments in) {
+  const auto weights = in.weights();
+  const float* values = in.address<float>();
+  const float* importance = in.address<float>();
+  return run_without_gil([&](const tg::Machine& machine) {
+    tg::encode(machine, weights.format, values, weights.count * weights.rows, weights.columns, importance,
+               const_cast<uint8_t*>(weights.blocks));
+  });
+}
+
 PyObject* gather(Arguments in) {
   const auto weights = in.weights();
   const auto ids = in.ids();
@@ -180,6 +190,7 @@ PyMethodDef method(const char* name, const char* doc) {
 
 PyMethodDef methods[] = {
     method<dequantize>("dequantize", "dequantize(*weights, dtype, out)"),
+    method<encode>("encode", "encode(*weights, values, importance)"),
     method<gather>("gather", "gather(*weights, ids, id_count, dtype, out)"),
     method<linear>("linear", "linear(*weights, x, out, tokens, dtype, fast, bias)"),
     method<experts>("experts", "experts(*weights, x, out, tokens, dtype, fast, ids, id_count)"),

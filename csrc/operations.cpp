@@ -15,7 +15,7 @@ constexpr int64_t kRoundValues = 1 << 24;  // activations prepared at a time, wh
 constexpr int kFewTokenRows = 16;          // short tiles, so that even a small matrix has work for every thread
 
 // The least work that repays waking a thread.
-constexpr int64_t kProductsPerThread = 1 << 16, kValuesPerThread = 1 << 14;
+constexpr int64_t kProductsPerThread = 1 << 16, kValuesPerThread = 1 << 14, kEncodedPerThread = 1 << 12;
 
 int64_t divide_up(int64_t a, int64_t b) { return (a + b - 1) / b; }
 int64_t item_size(Dtype dtype) { return dtype == Dtype::kFloat32 ? 4 : 2; }
@@ -76,6 +76,19 @@ void decode_rows(const Machine& machine, const Weights& weights, int64_t count, 
   machine.threads.limited(count * weights.columns, kValuesPerThread).run(count, [&](int64_t i, int) {
     kernels.dequantize(tiles.at(row_of(i), 1), dtype, static_cast<char*>(out) + i * weights.columns * item_size(dtype));
   });
+}
+
+// A row's importance as shares of each block's largest, continued into the next rows so that any kDenseBlocks blocks
+// find theirs in one piece. No share is zero, so that values of no importance still have a fit.
+std::vector<float> importance_shares(const float* importance, int64_t columns, int block_size) {
+  constexpr float kLeast = 0x1p-30f;
+  std::vector<float> shares(columns + kDenseBlocks * block_size);
+  for (int64_t first = 0; first < std::ssize(shares); first += block_size) {
+    const float* block = importance + first % columns;
+    const float largest = *std::max_element(block, block + block_size);
+    for (int i = 0; i < block_size; ++i) shares[first + i] = largest > 0 ? std::max(block[i] / largest, kLeast) : 1;
+  }
+  return shares;
 }
 
 // Consecutive entries of a product's order that meet the same matrix.
@@ -178,14 +191,32 @@ struct Product {
 }  // namespace
 
 void dequantize(const Machine& machine, const Weights& weights, Dtype dtype, void* out) {
-  decode_rows(
-      machine, weights, weights.rows, [](int64_t i) { return i; }, dtype, out);
+  decode_rows(machine, weights, weights.rows, [](int64_t i) { return i; }, dtype, out);
+}
+
+void encode(const Machine& machine, const BlockFormat& format, const float* values, int64_t rows, int64_t columns,
+            const float* importance, uint8_t* blocks) {
+  const int64_t size = format.layout.block_size, bytes = format.layout.block_bytes, count = rows * columns / size;
+  const auto shares =
+      importance ? importance_shares(importance, columns, format.layout.block_size) : std::vector<float>();
+  // The last few blocks go through a padded copy.
+  const int64_t whole = count / kDenseBlocks * kDenseBlocks;
+  std::vector<float> last_values(values + whole * size, values + count * size);
+  last_values.resize(kDenseBlocks * size);
+  std::vector<uint8_t> last_blocks(kDenseBlocks * bytes);
+  const Kernels& kernels = machine.set.formats[format.index];
+  machine.threads.limited(count * size, kEncodedPerThread).run(divide_up(count, kDenseBlocks), [&](int64_t task, int) {
+    const int64_t first = task * kDenseBlocks;
+    kernels.encode({first < whole ? values + first * size : last_values.data(),
+                    importance ? &shares[first * size % columns] : nullptr,
+                    first < whole ? blocks + first * bytes : last_blocks.data(), &format.codebook});
+  });
+  std::copy_n(last_blocks.data(), (count - whole) * bytes, blocks + whole * bytes);
 }
 
 void gather(const Machine& machine, const Weights& weights, std::span<const int64_t> ids, Dtype dtype, void* out) {
   check_ids(ids, weights.rows);
-  decode_rows(
-      machine, weights, std::ssize(ids), [=](int64_t i) { return ids[i]; }, dtype, out);
+  decode_rows(machine, weights, std::ssize(ids), [=](int64_t i) { return ids[i]; }, dtype, out);
 }
 
 void linear(const Machine& machine, const Weights& weights, const Operands& operands, const void* bias) {

@@ -32,6 +32,11 @@ struct Operands {
 
 void dequantize(const Machine& machine, const Weights& weights, Dtype dtype, void* out);
 
+// Packs `values[rows][columns]` into `blocks`. The values are finite and in the format's range. `importance` is null or
+// has a finite weight, zero or more, for each column.
+void encode(const Machine& machine, const BlockFormat& format, const float* values, int64_t rows, int64_t columns,
+            const float* importance, uint8_t* blocks);
+
 // Decodes the rows `ids`. Throws std::out_of_range for an id that is no row.
 void gather(const Machine& machine, const Weights& weights, std::span<const int64_t> ids, Dtype dtype, void* out);
 

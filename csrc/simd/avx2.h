@@ -22,6 +22,7 @@ struct Floats {
   TG_INLINE Floats(__m256 vector) : v(vector) {}
   TG_INLINE Floats(float each) : v(_mm256_set1_ps(each)) {}
 };
+using Mask = Words;
 using Quad = Array<Words, 4>;
 using Table = Words;
 
@@ -64,6 +65,7 @@ TG_INLINE Words operator-(Words a, Words b) { return _mm256_sub_epi32(a.v, b.v);
 TG_INLINE Words operator<<(Words a, int bits) { return _mm256_slli_epi32(a.v, bits); }
 TG_INLINE Words operator>>(Words a, int bits) { return _mm256_srli_epi32(a.v, bits); }
 TG_INLINE Words operator>>(Words a, Words bits) { return _mm256_srlv_epi32(a.v, bits.v); }
+TG_INLINE Words min_signed(Words a, Words b) { return _mm256_min_epi32(a.v, b.v); }
 TG_INLINE Words max_signed(Words a, Words b) { return _mm256_max_epi32(a.v, b.v); }
 TG_INLINE uint32_t largest_lane(Words a) {
   __m128i v = _mm_max_epu32(low(a), high(a));
@@ -121,9 +123,14 @@ TG_INLINE Words as_words(Floats a) { return _mm256_castps_si256(a.v); }
 TG_INLINE Floats to_floats(Words a) { return _mm256_cvtepi32_ps(a.v); }
 TG_INLINE Words round_to_words(Floats a) { return _mm256_cvtps_epi32(a.v); }
 TG_INLINE Floats operator+(Floats a, Floats b) { return _mm256_add_ps(a.v, b.v); }
+TG_INLINE Floats operator-(Floats a, Floats b) { return _mm256_sub_ps(a.v, b.v); }
 TG_INLINE Floats operator*(Floats a, Floats b) { return _mm256_mul_ps(a.v, b.v); }
 TG_INLINE Floats operator/(Floats a, Floats b) { return _mm256_div_ps(a.v, b.v); }
 TG_INLINE Floats multiply_add(Floats a, Floats b, Floats c) { return _mm256_fmadd_ps(a.v, b.v, c.v); }
+TG_INLINE Floats minimum(Floats a, Floats b) { return _mm256_min_ps(a.v, b.v); }
+TG_INLINE Floats maximum(Floats a, Floats b) { return _mm256_max_ps(a.v, b.v); }
+TG_INLINE Mask operator<(Floats a, Floats b) { return as_words(_mm256_cmp_ps(a.v, b.v, _CMP_LT_OQ)); }
+TG_INLINE Floats blend(Mask mask, Floats yes, Floats no) { return _mm256_blendv_ps(no.v, yes.v, as_floats(mask).v); }
 TG_INLINE float sum_lanes(Floats a) {
   __m128 v = _mm_add_ps(_mm256_castps256_ps128(a.v), _mm256_extractf128_ps(a.v, 1));
   v = _mm_add_ps(v, _mm_movehl_ps(v, v));

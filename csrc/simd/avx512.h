@@ -22,6 +22,7 @@ struct Floats {
   TG_INLINE Floats(__m512 vector) : v(vector) {}
   TG_INLINE Floats(float each) : v(_mm512_set1_ps(each)) {}
 };
+using Mask = __mmask16;
 using Quad = Array<Words, 4>;
 using Table = Words;
 
@@ -62,6 +63,7 @@ TG_INLINE Words operator-(Words a, Words b) { return _mm512_sub_epi32(a.v, b.v);
 TG_INLINE Words operator<<(Words a, int bits) { return _mm512_slli_epi32(a.v, bits); }
 TG_INLINE Words operator>>(Words a, int bits) { return _mm512_srli_epi32(a.v, bits); }
 TG_INLINE Words operator>>(Words a, Words bits) { return _mm512_srlv_epi32(a.v, bits.v); }
+TG_INLINE Words min_signed(Words a, Words b) { return _mm512_min_epi32(a.v, b.v); }
 TG_INLINE Words max_signed(Words a, Words b) { return _mm512_max_epi32(a.v, b.v); }
 TG_INLINE uint32_t largest_lane(Words a) { return _mm512_reduce_max_epu32(a.v); }
 TG_INLINE Words add_bytes(Words a, Words b) { return _mm512_add_epi8(a.v, b.v); }
@@ -124,9 +126,14 @@ TG_INLINE Words as_words(Floats a) { return _mm512_castps_si512(a.v); }
 TG_INLINE Floats to_floats(Words a) { return _mm512_cvtepi32_ps(a.v); }
 TG_INLINE Words round_to_words(Floats a) { return _mm512_cvtps_epi32(a.v); }
 TG_INLINE Floats operator+(Floats a, Floats b) { return _mm512_add_ps(a.v, b.v); }
+TG_INLINE Floats operator-(Floats a, Floats b) { return _mm512_sub_ps(a.v, b.v); }
 TG_INLINE Floats operator*(Floats a, Floats b) { return _mm512_mul_ps(a.v, b.v); }
 TG_INLINE Floats operator/(Floats a, Floats b) { return _mm512_div_ps(a.v, b.v); }
 TG_INLINE Floats multiply_add(Floats a, Floats b, Floats c) { return _mm512_fmadd_ps(a.v, b.v, c.v); }
+TG_INLINE Floats minimum(Floats a, Floats b) { return _mm512_min_ps(a.v, b.v); }
+TG_INLINE Floats maximum(Floats a, Floats b) { return _mm512_max_ps(a.v, b.v); }
+TG_INLINE Mask operator<(Floats a, Floats b) { return _mm512_cmp_ps_mask(a.v, b.v, _CMP_LT_OQ); }
+TG_INLINE Floats blend(Mask mask, Floats yes, Floats no) { return _mm512_mask_blend_ps(mask, no.v, yes.v); }
 TG_INLINE float sum_lanes(Floats a) { return _mm512_reduce_add_ps(a.v); }
 TG_INLINE Floats from_float16(Words a) { return _mm512_cvtph_ps(_mm512_cvtepi32_epi16(a.v)); }
 TG_INLINE Floats repeat_float16(const void* from) { return _mm512_cvtph_ps(_mm256_set1_epi16(read<int16_t>(from))); }

@@ -24,6 +24,7 @@ struct Floats {
   TG_INLINE Floats(float32x4_t vector) : v(vector) {}
   TG_INLINE Floats(float each) : v(vdupq_n_f32(each)) {}
 };
+using Mask = Words;
 using Quad = Array<Words, 4>;
 using Table = Words;
 
@@ -78,6 +79,7 @@ TG_INLINE Words operator-(Words a, Words b) { return vsubq_u32(a.v, b.v); }
 TG_INLINE Words operator<<(Words a, int bits) { return vshlq_u32(a.v, vdupq_n_s32(bits)); }
 TG_INLINE Words operator>>(Words a, int bits) { return a << -bits; }
 TG_INLINE Words operator>>(Words a, Words bits) { return vshlq_u32(a.v, vnegq_s32(s32(bits))); }
+TG_INLINE Words min_signed(Words a, Words b) { return from_s32(vminq_s32(s32(a), s32(b))); }
 TG_INLINE Words max_signed(Words a, Words b) { return from_s32(vmaxq_s32(s32(a), s32(b))); }
 TG_INLINE uint32_t largest_lane(Words a) { return vmaxvq_u32(a.v); }
 TG_INLINE Words add_bytes(Words a, Words b) { return from_u8(vaddq_u8(u8(a), u8(b))); }
@@ -116,9 +118,14 @@ TG_INLINE Words as_words(Floats a) { return vreinterpretq_u32_f32(a.v); }
 TG_INLINE Floats to_floats(Words a) { return vcvtq_f32_s32(s32(a)); }
 TG_INLINE Words round_to_words(Floats a) { return from_s32(vcvtnq_s32_f32(a.v)); }
 TG_INLINE Floats operator+(Floats a, Floats b) { return vaddq_f32(a.v, b.v); }
+TG_INLINE Floats operator-(Floats a, Floats b) { return vsubq_f32(a.v, b.v); }
 TG_INLINE Floats operator*(Floats a, Floats b) { return vmulq_f32(a.v, b.v); }
 TG_INLINE Floats operator/(Floats a, Floats b) { return vdivq_f32(a.v, b.v); }
 TG_INLINE Floats multiply_add(Floats a, Floats b, Floats c) { return vfmaq_f32(c.v, a.v, b.v); }
+TG_INLINE Floats minimum(Floats a, Floats b) { return vminq_f32(a.v, b.v); }
+TG_INLINE Floats maximum(Floats a, Floats b) { return vmaxq_f32(a.v, b.v); }
+TG_INLINE Mask operator<(Floats a, Floats b) { return vcltq_f32(a.v, b.v); }
+TG_INLINE Floats blend(Mask mask, Floats yes, Floats no) { return vbslq_f32(mask.v, yes.v, no.v); }
 TG_INLINE float sum_lanes(Floats a) { return vaddvq_f32(a.v); }
 TG_INLINE Floats from_float16(Words a) { return vcvt_f32_f16(vreinterpret_f16_u16(vmovn_u32(a.v))); }
 TG_INLINE Floats repeat_float16(const void* from) { return from_float16(read<uint16_t>(from)); }

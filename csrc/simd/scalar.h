@@ -16,6 +16,7 @@ constexpr int kFullRangeZero = 0;
 
 using Words = uint32_t;  // 32-bit lanes, which some operations treat as four bytes or two halves
 using Floats = float;
+using Mask = bool;  // what comparing two Floats gives
 using Quad = Array<Words, 4>;  // 16 bytes for each lane
 using Table = Array<uint8_t, 16>;
 
@@ -70,6 +71,7 @@ TG_INLINE Quad gather_quad(const uint8_t* from, int first, Start start) {
 
 // Integers.
 
+TG_INLINE Words min_signed(Words a, Words b) { return static_cast<int32_t>(a) < static_cast<int32_t>(b) ? a : b; }
 TG_INLINE Words max_signed(Words a, Words b) { return static_cast<int32_t>(a) > static_cast<int32_t>(b) ? a : b; }
 TG_INLINE uint32_t largest_lane(Words words) { return words; }
 TG_INLINE Words add_bytes(Words a, Words b) {
@@ -117,6 +119,10 @@ TG_INLINE Words as_words(Floats floats) { return read<Words>(&floats); }
 TG_INLINE Floats to_floats(Words words) { return static_cast<Floats>(static_cast<int32_t>(words)); }
 TG_INLINE Words round_to_words(Floats floats) { return static_cast<Words>(lrintf(floats)); }
 TG_INLINE Floats multiply_add(Floats a, Floats b, Floats c) { return a * b + c; }
+// The layers differ on NaN.
+TG_INLINE Floats minimum(Floats a, Floats b) { return a < b ? a : b; }
+TG_INLINE Floats maximum(Floats a, Floats b) { return a > b ? a : b; }
+TG_INLINE Floats blend(Mask mask, Floats yes, Floats no) { return mask ? yes : no; }
 TG_INLINE float sum_lanes(Floats floats) { return floats; }
 
 TG_INLINE Floats from_float16(Words half) {

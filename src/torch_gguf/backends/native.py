@@ -80,6 +80,13 @@ def dequantize(blocks: Tensor, format: Format, dtype: torch.dtype) -> Tensor:
     return out
 
 
+def encode(values: Tensor, format: Format, importance: Tensor | None) -> Tensor:
+    """Packs contiguous float32 rows that are in the format's range, given contiguous float32 `[columns]` or None."""
+    blocks = values.new_empty(len(values), format.row_bytes(values.shape[1]), dtype=torch.uint8)
+    _kernels.encode(*_weights(blocks, format), values.data_ptr(), 0 if importance is None else importance.data_ptr())
+    return blocks
+
+
 def gather(blocks: Tensor, ids: Tensor, format: Format, dtype: torch.dtype) -> Tensor:
     count = ids.numel()
     out = blocks.new_empty(count, format.columns(blocks.shape[1]), dtype=dtype)

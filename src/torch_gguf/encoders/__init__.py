@@ -1,32 +1,70 @@
 """Dense values to packed blocks."""
 
+import warnings
+from collections.abc import Callable, Iterator
+
 import torch
 from torch import Tensor
 
-from torch_gguf.encoders.symmetric import encode_q4_0, encode_q8_0
+from torch_gguf.backends import native
+from torch_gguf.encoders import symmetric
+from torch_gguf.encoders.checks import check_range, checked_importance
 from torch_gguf.formats import Format
 
-# Each takes float32 `[blocks, block_size]` and returns the format's fields.
-ENCODERS = {"Q4_0": encode_q4_0, "Q8_0": encode_q8_0}
+# Bounds the staging buffer, which then stays in cache. It is a multiple of every block size.
+_CHUNK_WEIGHTS = 2**20
 
-_CHUNK_WEIGHTS = 2**18  # bounds the temporaries, which then stay in cache
+_Encoder = Callable[[Tensor, Format, Tensor | None], Tensor]
 
 
 @torch.no_grad()
-def encode(dense: Tensor, format: Format) -> Tensor:
-    """`[..., columns]` as uint8 `[..., row_bytes]`."""
-    if format.name not in ENCODERS:
-        raise ValueError(f"there is no encoder for {format.name}, only for {', '.join(ENCODERS)}")
-    row_bytes = format.row_bytes(dense.shape[-1])
-    values = dense.reshape(-1, format.block_size)
-    blocks = values.new_empty(len(values), format.block_bytes, dtype=torch.uint8)
-    step = _CHUNK_WEIGHTS // format.block_size
-    for start in range(0, len(values), step):
-        chunk = values[start : start + step].float()
-        if not chunk.isfinite().all():
-            raise ValueError(f"cannot encode NaN or infinity as {format.name}")
-        for name, field in ENCODERS[format.name](chunk).items():
-            if field.is_floating_point() and not field.isfinite().all():
-                raise ValueError(f"a value of {chunk.abs().max():.3g} is too large for {format.name}'s scales")
-            blocks[start : start + step, format.fields[name]] = field.view(torch.uint8)
-    return blocks.view(*dense.shape[:-1], row_bytes)
+def encode(dense: Tensor, format: Format, importance: Tensor | None = None) -> Tensor:
+    """`[..., columns]` as uint8 `[..., row_bytes]` on the same device. Chunks are encoded on the CPU, as float32."""
+    if dense.dim() == 0:
+        raise ValueError("the values must have the shape [..., columns], not that of a scalar")
+    blocks = torch.empty(*dense.shape[:-1], format.row_bytes(dense.shape[-1]), dtype=torch.uint8, device=dense.device)
+    if dense.is_meta or not dense.numel():
+        return blocks
+    if importance is not None:
+        importance = checked_importance(torch.as_tensor(importance), dense.shape)
+    encoder = _encoder(format, weighted=importance is not None)
+    staging = torch.empty(min(dense.numel(), _CHUNK_WEIGHTS), dtype=torch.float32, device="cpu")
+    for source, target, weights in _chunks(dense, blocks, importance, format):
+        if hasattr(source, "from_blocks"):  # already packed, in a layer that this one cannot import
+            source = source.dequantize()
+        values = staging[: source.numel()].view(source.shape).copy_(source).view(-1, source.shape[-1])
+        check_range(values, source, format)
+        target.copy_(encoder(values, format, weights).view(target.shape))
+    return blocks
+
+
+def _encoder(format: Format, weighted: bool) -> _Encoder:
+    reason = native.unavailable_reason()
+    if reason is None:
+        return native.encode
+    if format.name not in symmetric.FIELDS:
+        raise RuntimeError(f"cannot encode {format.name}, only {' and '.join(symmetric.FIELDS)}: {reason}")
+    if weighted:
+        warnings.warn(f"the importance is ignored: {reason}", stacklevel=1)
+    return lambda values, format, _: symmetric.encode(values, format)
+
+
+def _chunks(
+    dense: Tensor, blocks: Tensor, importance: Tensor | None, format: Format
+) -> Iterator[tuple[Tensor, Tensor, Tensor | None]]:
+    """Matching views of at most a chunk, each with one row of importance. A reshape might copy everything."""
+    per_expert = importance is not None and importance.dim() == 2
+    step = _CHUNK_WEIGHTS * len(dense) // dense.numel()
+    if step >= len(dense) and not per_expert:
+        yield dense, blocks, importance
+    elif dense.dim() == 1:
+        for start in range(0, len(dense), step):
+            columns, packed = slice(start, start + step), slice(format.row_bytes(start), format.row_bytes(start + step))
+            yield dense[columns], blocks[packed], None if importance is None else importance[columns]
+    elif per_expert or not step:
+        for i in range(len(dense)):
+            own = importance[i] if importance is not None and per_expert else importance
+            yield from _chunks(dense[i], blocks[i], own, format)
+    else:
+        for start in range(0, len(dense), step):
+            yield dense[start : start + step], blocks[start : start + step], importance
