@@ -6,7 +6,7 @@ from tokenizers import pre_tokenizers
 
 import torch_gguf as tg
 from torch_gguf.hf.tokenizer.bpe import pre_tokenizer_for
-from torch_gguf.hf.tokenizer.export import _PROBE
+from torch_gguf.hf.tokenizer.original import PROBE
 from torch_gguf.hf.tokenizer.splits import SPLITS
 
 TEXT = "It's I'LL  1234567x (aB/c)+=$5!\n/\r\n\r\n   e\u0301Яя 中文の。한 नमस्ते 🦙½ _id\t\n  "
@@ -124,4 +124,4 @@ def test_each_name_cuts_as_llama_tokenize_does(file_for, tmp_path, name):
 
 def test_the_writers_probe_tells_all_splits_apart():
     splits = {split.patterns: split for split in SPLITS.values()}
-    assert len({tuple(pre_tokenizer_for(split).pre_tokenize_str(_PROBE)) for split in splits.values()}) == len(splits)
+    assert len({tuple(pre_tokenizer_for(split).pre_tokenize_str(PROBE)) for split in splits.values()}) == len(splits)

@@ -1,89 +1,111 @@
 """A transformers tokenizer as GGUF metadata."""
 
-import json
-import re
+import os
+import warnings
 from collections.abc import Sequence
 from typing import Any
 
-from tokenizers import Tokenizer
-from transformers import PreTrainedTokenizerFast
+from transformers import AutoTokenizer, PreTrainedTokenizerFast
+from transformers.utils import cached_file
 
-from torch_gguf.hf.tokenizer.bpe import pre_tokenizer_for
+from torch_gguf.hf.tokenizer.kinds import kind_keys
 from torch_gguf.hf.tokenizer.models import build_tokenizer
-from torch_gguf.hf.tokenizer.splits import SPLITS
-from torch_gguf.hf.tokenizer.vocabulary import END_KEYS, PREFIX, SPACE, SPECIAL_KEYS, TokenType, Vocabulary
+from torch_gguf.hf.tokenizer.original import PROBE, Original, inexpressible
+from torch_gguf.hf.tokenizer.vocabulary import END_KEYS, PREFIX, SPECIAL_KEYS, TokenType, Vocabulary
 
-# A text on which the known pre-tokenizers all differ.
-_PROBE = (
-    "It's 1234567 or 3.14, isn't it? I'LL see camelCase/paths_(x)!!\n/\n  two  spaces  7\t\r\n\r\n"
-    "`a+b`=$5^2 <=> naïve 中文字 日本語です 한국어 Привет नमस्ते ½ 🦙\n   "
-)
+# What the splits' probe leaves out: long runs, which show the order of merges, and text that normalizers change.
+_MORE = "".join(f"a{' ' * count}the" for count in (2, 3, 5, 18, 37)) + "\n\n\n---- ====== CAFÉ cafe\u0301 \ufb01n"
+
+
+def checkpoint_tokenizer(source: str | os.PathLike[str]) -> PreTrainedTokenizerFast:
+    """The tokenizer in a folder or a Hub repository. None of the checkpoint's code is run.
+
+    A tokenizer's class rebuilds it from defaults, which can drop steps of the saved one. Yet only the class reads the
+    older files, and often only the class knows which token is EOS.
+    """
+    try:
+        is_saved = cached_file(source, "tokenizer.json") is not None
+    except OSError:
+        is_saved = False
+    try:
+        by_class = AutoTokenizer.from_pretrained(source, trust_remote_code=False)
+    except (ValueError, OSError, ImportError):
+        if not is_saved:
+            raise
+        return PreTrainedTokenizerFast.from_pretrained(source)
+    if not is_saved:
+        if not isinstance(by_class, PreTrainedTokenizerFast):
+            raise ValueError(f"{source} has no tokenizer.json, and its {type(by_class).__name__} cannot make one")
+        if len(by_class) <= len(by_class.added_tokens_decoder) + 1:  # given no files, a class makes up a stub
+            raise ValueError(f"{source} holds no tokenizer")
+        return by_class
+    tokenizer = PreTrainedTokenizerFast.from_pretrained(source)
+    added = tokenizer.get_added_vocab()
+    for name in (*SPECIAL_KEYS, "cls_token"):
+        if getattr(tokenizer, name) is None and (token := getattr(by_class, name)) in added:
+            setattr(tokenizer, name, token)
+    return tokenizer
 
 
 def write_tokenizer(tokenizer: PreTrainedTokenizerFast, vocab_size: int, end_ids: Sequence[int]) -> dict[str, Any]:
     """The metadata for a model with `vocab_size` embeddings, which stops at `end_ids`."""
-    backend = tokenizer.backend_tokenizer
-    model = json.loads(backend.to_str())["model"]
-    if model["type"] != "BPE":
-        raise ValueError(f"a tokenizer of type {model['type']} cannot be written, only BPE")
-    if (highest := max(backend.get_vocab().values())) >= vocab_size:
-        raise ValueError(f"the tokenizer has a token {highest}, but the model has only {vocab_size} embeddings")
-
-    keys = _token_keys(backend, vocab_size, model["byte_fallback"]) | _special_keys(tokenizer, end_ids)
-    keys |= _sentencepiece_keys(backend, model, keys["tokens"]) if model["byte_fallback"] else _bpe_keys(backend, model)
+    original = Original(tokenizer, vocab_size)
+    keys = _special_keys(tokenizer, vocab_size)
+    keys |= kind_keys(original, keys)
     metadata = {PREFIX + key: value for key, value in keys.items()}
-    rebuilt = build_tokenizer(Vocabulary(metadata))
-    if rebuilt.encode(_PROBE).ids != tokenizer.encode(_PROBE, add_special_tokens=False):
-        raise ValueError("GGUF cannot express this tokenizer: the converted one would give other token ids")
+    metadata |= _end_keys(metadata, [keys.get("eos_token_id"), tokenizer.eos_token_id, *end_ids], vocab_size)
+    _check_ids(tokenizer, original, Vocabulary(metadata))
     return metadata | _template_keys(tokenizer.chat_template)
 
 
-def _token_keys(backend: Tokenizer, vocab_size: int, has_byte_tokens: bool) -> dict[str, Any]:
-    tokens, types = [f"[PAD{id}]" for id in range(vocab_size)], [TokenType.UNUSED] * vocab_size
-    for token, id in backend.get_vocab().items():
-        is_byte = has_byte_tokens and re.fullmatch("<0x[0-9A-F]{2}>", token)
-        tokens[id], types[id] = token, TokenType.BYTE if is_byte else TokenType.NORMAL
-    for id, added in backend.get_added_tokens_decoder().items():
-        types[id] = TokenType.CONTROL if added.special else TokenType.USER_DEFINED
-    return {"tokens": tokens, "token_type": [int(type) for type in types]}
+def _special_keys(tokenizer: PreTrainedTokenizerFast, vocab_size: int) -> dict[str, Any]:
+    """A file frames a text with BOS and EOS, so the tokens that do it here get those names, whatever their own."""
+    named = {key: getattr(tokenizer, f"{name}_id") for name, key in SPECIAL_KEYS.items()}
+    keys: dict[str, Any] = {key: id for key, id in named.items() if id is not None and id < vocab_size}
+    framed = tokenizer("a", return_special_tokens_mask=True)
+    ids, mask = framed["input_ids"], framed["special_tokens_mask"]
+    if 0 not in mask:
+        raise inexpressible("it gives no token for a letter")
+    opening, closing = ids[: mask.index(0)], ids[len(ids) - mask[::-1].index(0) :]
+    for end, frame in ("bos", opening), ("eos", closing):
+        if len(frame) > 1:
+            raise inexpressible("it frames a text with tokens other than BOS and EOS")
+        if frame and frame[0] >= vocab_size:
+            raise ValueError(f"every text gets the token {frame[0]}, but the model has only {vocab_size} embeddings")
+        keys |= {f"add_{end}_token": bool(frame)} | {f"{end}_token_id": id for id in frame}
+
+    # RoBERTa puts a separator between the first text's EOS and the second text.
+    pair = tokenizer("a", "a", return_special_tokens_mask=True)
+    following, is_frame = (pair[field][len(ids) : len(ids) + 1] for field in ("input_ids", "special_tokens_mask"))
+    if any(is_frame) and (following != opening or following == closing):
+        return keys | {"add_sep_token": True, "seperator_token_id": following[0]}
+    return keys | {"add_sep_token": False}
 
 
-def _special_keys(tokenizer: PreTrainedTokenizerFast, end_ids: Sequence[int]) -> dict[str, Any]:
-    keys = {key: id for name, key in SPECIAL_KEYS.items() if (id := getattr(tokenizer, f"{name}_id")) is not None}
-    ends = dict.fromkeys(id for id in (tokenizer.eos_token_id, *end_ids) if id is not None)
-    keys |= dict(zip(END_KEYS, ends, strict=False))
-    bare, framed = tokenizer.encode("a", add_special_tokens=False), tokenizer.encode("a")
-    adds_bos, adds_eos = framed[0] != bare[0], framed[-1] != bare[-1]
-    if framed != [tokenizer.bos_token_id] * adds_bos + bare + [tokenizer.eos_token_id] * adds_eos:
-        raise ValueError("GGUF cannot express this tokenizer: it frames a text with tokens other than BOS and EOS")
-    return keys | {"add_bos_token": adds_bos, "add_eos_token": adds_eos}
+def _end_keys(metadata: dict[str, Any], ids: Sequence[int | None], vocab_size: int) -> dict[str, Any]:
+    """A file has three keys for them. When those are too few, they go to the tokens that are not known by sight."""
+    ends = list(dict.fromkeys(id for id in ids if id is not None and 0 <= id < vocab_size))
+    if len(ends) > len(END_KEYS):
+        known = Vocabulary(metadata).end_ids(vocab_size)
+        ends[1:] = sorted(ends[1:], key=known.__contains__)
+        if lost := [id for id in ends[len(END_KEYS) :] if id not in known]:
+            warnings.warn(f"GGUF records only three end tokens, so generation will not stop at {lost}", stacklevel=3)
+    return {PREFIX + key: id for key, id in zip(END_KEYS, ends, strict=False)}
 
 
-def _bpe_keys(backend: Tokenizer, model: dict[str, Any]) -> dict[str, Any]:
-    """A file can only name its pre-tokenizer, so this finds a known one that cuts text in the same places."""
+def _check_ids(tokenizer: PreTrainedTokenizerFast, original: Original, vocabulary: Vocabulary) -> None:
+    def encode(text: str) -> list[int]:
+        return tokenizer.encode(text, add_special_tokens=False, verbose=False)
 
-    def words(pre_tokenizer: Any) -> list[str]:
-        return [word for word, _ in pre_tokenizer.pre_tokenize_str(_PROBE)] if pre_tokenizer else []
-
-    alike = [name for name, split in SPLITS.items() if words(pre_tokenizer_for(split)) == words(backend.pre_tokenizer)]
-    if not alike:
-        raise ValueError("GGUF cannot express this tokenizer: it splits text unlike any supported pre-tokenizer")
-    name = max(alike, key=lambda name: SPLITS[name].whole_words == model["ignore_merges"])
-    keys: dict[str, Any] = {"model": "gpt2", "pre": name, "merges": [" ".join(merge) for merge in model["merges"]]}
-    if backend.normalizer and backend.normalizer.normalize_str("e\N{COMBINING ACUTE ACCENT}") == "é":
-        keys["normalizer.nfc"] = True
-    return keys
-
-
-def _sentencepiece_keys(backend: Tokenizer, model: dict[str, Any], tokens: list[str]) -> dict[str, Any]:
-    """Only the order of the scores matters, and the merges still have it."""
-    first_rank = {"".join(merge): rank for rank, merge in reversed(list(enumerate(model["merges"])))}
-    return {
-        "model": "llama",
-        "pre": "default",
-        "scores": [-float(first_rank.get(token, len(model["merges"]))) for token in tokens],
-        "add_space_prefix": backend.encode("a", add_special_tokens=False).tokens[0].startswith(SPACE),
-    }
+    text = PROBE + _MORE  # ends in a letter, since the forms of one Unigram disagree about a last space
+    if "Precompiled" in original.steps:  # the library maps CRLF as one character, unlike SentencePiece and a file
+        text = text.replace("\r\n", "\n")
+    if vocabulary.model == "t5" and original.model.get("byte_fallback") and TokenType.BYTE in original.types:
+        warnings.warn("GGUF's Unigram has no byte fallback: a character that it lacks becomes unknown", stacklevel=3)
+        spelled = {id for id, type in enumerate(original.types) if type == TokenType.BYTE}
+        text = "".join(character for character in text if spelled.isdisjoint(encode(character))).strip()
+    if build_tokenizer(vocabulary).encode(text).ids != encode(text):
+        raise inexpressible("the converted one would give other token ids")
 
 
 def _template_keys(templates: str | dict[str, str] | None) -> dict[str, Any]:

@@ -45,7 +45,7 @@ _GPT4O = _by_case(_THREE_DIGITS, f"{_CONTRACTION}?")
 # The original's cuts. llama.cpp misses those at capitals and some of those before digits.
 _TINY_AYA = (r"\d{1,3}(?=(?:\d{3})*\b)", _by_case(_THREE_DIGITS, f"{_CONTRACTION}?", r"\p{Lu}\p{Lt}", r"\p{Ll}"))
 
-# A tokenizer that is written to a file gets the first name that fits.
+# A tokenizer that is written to a file gets the first name that fits, unless its tokens point to another.
 _NAMED = {
     "gpt-2 phi-2 mpt olmo jais trillion granite-docling gigachat a.x-4.0 mellum exaone4": Split((_GPT2,)),
     "roberta-bpe modern-bert jina-es jina-de jina-v1-en jina-v2-es jina-v2-de jina-v2-code": Split((_GPT2,)),

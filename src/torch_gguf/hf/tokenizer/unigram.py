@@ -39,6 +39,20 @@ def build(vocabulary: Vocabulary) -> Tokenizer:
     return tokenizer
 
 
+def white_space_map() -> bytes:
+    """A character map that turns all white space into spaces. Each node has a block to itself for its children."""
+    cut = pre_tokenizers.WhitespaceSplit()
+    blanks = [text.encode() for text in map(chr, range(0x3001)) if text.isspace() and not cut.pre_tokenize_str(text)]
+    nodes = sorted({blank[:end] for blank in blanks for end in range(len(blank) + 1)})
+    blocks = {node: 256 * number for number, node in enumerate(nodes, start=1)}
+    units = np.zeros(256 * (len(nodes) + 1), "<u4")
+    for node, block in blocks.items():
+        index, label = (blocks[node[:-1]] ^ node[-1], node[-1]) if node else (0, 0)
+        units[index] = (index ^ block) << 10 | (node in blanks) << 8 | label
+        units[block] = (node in blanks) << 31  # every leaf points to the one text
+    return units.nbytes.to_bytes(4, "little") + units.tobytes() + b" \0"
+
+
 def _character_map(settings: Settings) -> list[normalizers.Normalizer]:
     data = bytes(byte & 0xFF for byte in settings.list_of(_CHARSMAP, int, []))  # some files store signed bytes
     if not data:
