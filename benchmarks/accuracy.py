@@ -18,11 +18,13 @@ SCORED = slice(CONTEXT // 2, CONTEXT - 1)  # the positions of each chunk that ll
 RANGE = 16  # it raises each log-probability to within this much of the largest
 
 
-def llama_cpp_predictions(program: Path, model: Path, text: Path, chunks: int) -> tuple[torch.Tensor, torch.Tensor]:
+def llama_cpp_predictions(
+    program: Path, model: Path, text: Path, chunks: int, *more: object
+) -> tuple[torch.Tensor, torch.Tensor]:
     """The token ids `[chunks, CONTEXT]`, and log-probabilities `[chunks, scored positions, vocabulary]`."""
     with tempfile.TemporaryDirectory() as folder:
         saved = Path(folder, "logits")
-        options = ["-m", model, "-f", text, "-c", CONTEXT, "--chunks", chunks, "--save-all-logits", saved]
+        options = ["-m", model, "-f", text, "-c", CONTEXT, "--chunks", chunks, "--save-all-logits", saved, *more]
         result = subprocess.run([program, *map(str, options)], capture_output=True, text=True, errors="replace")
         data = saved.read_bytes() if saved.exists() else b""
     if result.returncode or len(data) <= 20:

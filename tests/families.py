@@ -8,8 +8,8 @@ import transformers
 from models import VOCAB_SIZE, randomized
 from packaging.version import Version
 
+import torch_gguf as tg
 from torch_gguf.hf.architectures import ARCHITECTURES
-from torch_gguf.hf.export import write_model
 
 
 def rope(kind="default", **parameters):
@@ -119,7 +119,7 @@ def family_model(name, **changes):
 
 
 def family_file(folder, name, **changes):
-    write_model(family_model(name, **changes), folder / f"{name}.gguf", None, "Q8_0")
+    tg.save_model(family_model(name, **changes), folder / f"{name}.gguf", None, "Q8_0")
     return folder / f"{name}.gguf"
 
 

@@ -12,7 +12,6 @@ import transformers
 from tokenizers import decoders, normalizers, pre_tokenizers, processors, trainers
 
 import torch_gguf as tg
-from torch_gguf.hf.export import write_model
 
 VOCAB_SIZE = 448
 CHAT_TEMPLATE = (
@@ -79,7 +78,7 @@ def randomized(model):
 
 def tiny_file(folder, family="Llama", tokenizer=None, **settings):
     path = folder / f"{family}.gguf"
-    write_model(tiny_model(family, **settings), path, tokenizer, "Q8_0")
+    tg.save_model(tiny_model(family, **settings), path, tokenizer, "Q8_0")
     return path
 
 

@@ -17,7 +17,6 @@ import torch_gguf as tg
 from torch_gguf.assembled import dense
 from torch_gguf.formats import Format
 from torch_gguf.hf.architectures import ARCHITECTURES, architecture_of_file
-from torch_gguf.hf.export import write_model
 
 pytestmark = [
     pytest.mark.filterwarnings("ignore:Initializing zero-element"),
@@ -51,13 +50,18 @@ def test_llama_cpps_conversion_matches_the_original_model(zoo, dequantize):
 
 
 def test_we_write_what_llama_cpp_does(zoo, tmp_path):
-    write_model(exact(zoo, dequantize=True), tmp_path / "ours.gguf", None, "Q8_0")
+    tg.save_model(exact(zoo, dequantize=True), tmp_path / "ours.gguf", None, "Q8_0")
     ours, theirs = tg.load_file(tmp_path / "ours.gguf"), tg.load_file(zoo)
     shared = ours.keys() & theirs.keys()  # they fuse some, and keep the prediction layers
     assert len(shared) > len(ours) / 2
     for name in shared:
         bound = 0.01 if theirs[name].nbytes < theirs[name].numel() else 1e-6  # Q8_0 holds MXFP4 only roughly
         assert relative_error(*(dense(each[name], None, torch.float64) for each in (ours, theirs))) <= bound, name
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_loading_and_saving_gives_the_same_file(zoo, tmp_path, dtype):
+    assert tg.save_model(exact(zoo, dtype=dtype), tmp_path / "copy.gguf").read_bytes() == zoo.read_bytes()
 
 
 def test_every_class_has_a_family():

@@ -9,7 +9,8 @@ import pytest
 import tokenizers
 import torch
 import transformers
-from models import byte_level_tokenizer, edited, peer, random_ids, run_llama_cpp, tiny_model
+from families import FAMILIES, family_model, output
+from models import TEXTS, byte_level_tokenizer, edited, exact, peer, random_ids, run_llama_cpp, tiny_model
 from support import relative_error
 
 import torch_gguf as tg
@@ -68,6 +69,62 @@ def test_llama_cpp_runs_a_converted_real_model(command, tmp_path, preset):
     command("convert", peer("models/smollm2-135m"), tmp_path / "a.gguf", "--preset", preset)
     options = ["-p", "The capital of Italy is Rome. The capital of France is", "-n", 2, "--temp", 0, "-no-cnv", "-t", 1]
     assert b"France is Paris" in run_llama_cpp("llama-completion", "-m", tmp_path / "a.gguf", *options)
+
+
+def test_convert_with_every_option(command, checkpoint, tmp_path):
+    (tmp_path / "text.txt").write_text("\r\n".join(TEXTS), encoding="utf-8-sig", newline="")
+    options = ["--preset", "q4_k_m", "--format", "attn_[kv]=BF16", "--max-shard-size", "40K"]
+    assert (
+        "more"
+        in command("convert", checkpoint, tmp_path / "a.gguf", *options, "--calibration", tmp_path / "text.txt").out
+    )
+    (first,) = tmp_path.glob("a-00001-of-*.gguf")
+    assert tg.GGUFFile(first).tensors["blk.0.attn_k.weight"].format.name == "BF16"
+    assert not list(tmp_path.glob(".*"))
+
+    importance = tg.Importance.collect(tiny_model(), byte_level_tokenizer(), "\n".join(TEXTS).replace("\r\n", "\n"))
+    importance.save(tmp_path / "imatrix.gguf")
+    command("convert", checkpoint, tmp_path / "b.gguf", *options[:4], "--importance", tmp_path / "imatrix.gguf")
+    command("convert", checkpoint, tmp_path / "c.gguf", *options[:4])
+    a, b, c = (
+        tg.load_file(each)["blk.0.ffn_up.weight"].blocks for each in (first, tmp_path / "b.gguf", tmp_path / "c.gguf")
+    )
+    assert torch.equal(a, b) and not torch.equal(a, c)
+
+
+def test_convert_names_a_calibration_text_that_is_not_utf_8(command, checkpoint, tmp_path):
+    (tmp_path / "text.txt").write_text("naïve", encoding="utf-16")
+    options = [checkpoint, tmp_path / "a.gguf", "--calibration", tmp_path / "text.txt"]
+    assert "text.txt is not UTF-8" in command("convert", *options, status=1).err
+
+
+def test_convert_from_another_gguf(command, path, tmp_path):
+    command("convert", path, tmp_path / "a.gguf", "--preset", "Q4_0")
+    assert tg.GGUFFile(tmp_path / "a.gguf").metadata == tg.GGUFFile(path).metadata | {"general.file_type": 2}
+    assert tg.from_pretrained(tmp_path / "a.gguf").model.layers[0].mlp.up_proj.weight.format.name == "Q4_0"
+
+
+QUICK = {"mixtral", "gemma4", "qwen3_next", "gpt_oss", "deepseek_v3", "gpt2", "stablelm", "t5", "bert"}
+
+
+@pytest.mark.parametrize(
+    "family", [pytest.param(f, marks=() if f in QUICK else pytest.mark.exhaustive) for f in FAMILIES]
+)
+def test_convert_each_family(command, tmp_path, family):
+    command("convert", save_checkpoint(tmp_path / "checkpoint", model := family_model(family)), tmp_path / "a.gguf")
+    assert (
+        relative_error(output(exact(tmp_path / "a.gguf"), random_ids(1, 16)), output(model, random_ids(1, 16))) < 1e-4
+    )
+
+
+def test_convert_takes_the_text_model_of_a_multimodal_checkpoint(command, tmp_path):
+    text, vision = family_model("gemma3"), {"hidden_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1}
+    whole = transformers.Gemma3ForConditionalGeneration(
+        transformers.Gemma3Config(text_config=text.config, vision_config=vision)
+    )
+    whole.model.language_model.load_state_dict(text.model.state_dict())
+    command("convert", save_checkpoint(tmp_path / "checkpoint", whole), tmp_path / "a.gguf")
+    assert relative_error(output(exact(tmp_path / "a.gguf"), random_ids(1, 16)), output(text, random_ids(1, 16))) < 1e-4
 
 
 def broken_weight():
@@ -167,7 +224,7 @@ def test_errors_take_one_line(command, path, tmp_path):
         "prompt is empty": ["generate", path, "", "--raw"],
         "context holds only": ["generate", edited(path, {"llama.context_length": 4}), "Hello"],
         "there is no folder": ["convert", path.parent, tmp_path / "absent/a.gguf"],
-        "is a file": ["convert", path, tmp_path / "a.gguf"],
+        "an HTML page": ["convert", tmp_path / "bad.gguf", tmp_path / "a.gguf"],
     }
     for cause, arguments in failures.items():
         output = command(*arguments, status=1)

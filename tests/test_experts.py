@@ -11,6 +11,7 @@ from support import random_blocks, relative_error
 import torch_gguf as tg
 from torch_gguf.assembled import dense
 from torch_gguf.hf.experts import PackedExperts
+from torch_gguf.weights import stored
 
 pytestmark = pytest.mark.filterwarnings("error:.*packed form")
 
@@ -72,7 +73,7 @@ def test_only_the_chosen_experts_are_read(mixed):
     experts = next(module for module in exact(mixed).modules() if isinstance(module, PackedExperts))
     x, ids, weights = torch.randn(40, 256), torch.tensor([[3, 1]] * 40), torch.rand(40, 2)
     expected = experts(x, ids, weights)
-    for stack in experts.parameters():
+    for stack in (experts.gate_proj, experts.up_proj, experts.down_proj):
         stack.blocks[[0, 2]] = 255  # scales of NaN
     assert torch.equal(experts(x, ids, weights), expected)
 
@@ -126,6 +127,13 @@ def test_side_scales(tmp_path, family, format):
     expected = output(unpacked(path), IDS)
     assert relative_error(output(exact(path), IDS), expected) < 1e-4
     assert relative_error(output(exact(path, dequantize=True), IDS), expected) < 1e-4
+    copy, original = tg.load_file(tg.save_model(exact(path), tmp_path / "copy.gguf")), tg.load_file(path)
+    assert copy.keys() == original.keys()
+    assert all(torch.equal(*(stored(each[name]).view(torch.uint8) for each in (copy, original))) for name in copy)
+    assert (
+        relative_error(output(exact(tg.save_model(exact(path), tmp_path / "F16.gguf", preset="F16")), IDS), expected)
+        < 0.02
+    )
 
 
 def test_a_fused_tensor_shares_its_scale(tmp_path):

@@ -105,7 +105,7 @@ def test_dequantize_gives_an_ordinary_model(path, tmp_path):
 
 
 def test_save_pretrained_refuses_a_packed_model(path, tmp_path):
-    with pytest.raises(ValueError, match="not serializable"):
+    with pytest.raises(ValueError, match="save_model"):
         tg.from_pretrained(path).save_pretrained(tmp_path)
 
 

@@ -15,6 +15,8 @@ from torch_gguf.weights import load_file, save_file
 if TYPE_CHECKING:
     from torch_gguf.hf.adapters import load_adapter, save_adapter
     from torch_gguf.hf.compiled import compile
+    from torch_gguf.hf.export import save_model
+    from torch_gguf.hf.importance import Importance
     from torch_gguf.hf.loader import from_pretrained
     from torch_gguf.hf.tokenizer import load_tokenizer
 
@@ -22,6 +24,7 @@ __all__ = [
     "GGUFError",
     "GGUFFile",
     "GGUFTensor",
+    "Importance",
     "QuantLinear",
     "compile",
     "from_pretrained",
@@ -33,10 +36,13 @@ __all__ = [
     "requantize",
     "save_adapter",
     "save_file",
+    "save_model",
 ]
 
 # These need transformers, which takes seconds to import.
 _IMPORTED_ON_USE = {
+    "Importance": "hf.importance",
+    "save_model": "hf.export",
     "load_adapter": "hf.adapters",
     "save_adapter": "hf.adapters",
     "compile": "hf.compiled",

@@ -9,7 +9,7 @@ import torch
 
 from torch_gguf.file import GGUFFile, PendingTensor, write_file
 from torch_gguf.file.reader import map_stored
-from torch_gguf.formats import PLAIN_TYPES, Format
+from torch_gguf.formats import PLAIN_TYPES, Format, PlainType
 from torch_gguf.tensor import GGUFTensor
 
 _PLAIN_TYPE_OF = {plain.dtype: plain for plain in PLAIN_TYPES.values()}
@@ -49,12 +49,15 @@ def stored(tensor: torch.Tensor) -> torch.Tensor:
     return tensor.blocks if isinstance(tensor, GGUFTensor) else tensor
 
 
+def format_of(tensor: torch.Tensor) -> Format | PlainType:
+    return tensor.format if isinstance(tensor, GGUFTensor) else _PLAIN_TYPE_OF[tensor.dtype]
+
+
 def _pending(name: str, tensor: torch.Tensor) -> PendingTensor:
     if not isinstance(tensor, torch.Tensor):
         raise TypeError(f"{name!r} is a {type(tensor).__name__}, not a tensor")
-    format = tensor.format if isinstance(tensor, GGUFTensor) else _PLAIN_TYPE_OF.get(tensor.dtype)
-    if format is None:
+    if tensor.dtype not in _PLAIN_TYPE_OF:
         raise TypeError(f"GGUF has no type for {name!r}, which is {tensor.dtype}")
     if isinstance(tensor, GGUFTensor) and tensor._encoding.transposed:
         raise ValueError(f"{name!r} is a transposed view, but a file's blocks run along rows; save the original")
-    return PendingTensor(format, tuple(tensor.shape), functools.partial(stored, tensor))
+    return PendingTensor(format_of(tensor), tuple(tensor.shape), functools.partial(stored, tensor))

@@ -1,9 +1,11 @@
 """Writes a GGUF file one tensor at a time, and replaces the target only once the whole file is on disk."""
 
 import contextlib
+import math
 import os
 import secrets
 import shutil
+import stat
 import struct
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
@@ -13,7 +15,7 @@ import numpy as np
 import torch
 
 from torch_gguf.file.header import ALIGNMENT_KEY, MAGIC, MAX_DIMENSIONS, align, alignment_of, stored_bytes
-from torch_gguf.file.reader import SPLIT_KEYS
+from torch_gguf.file.reader import SPLIT_KEYS, shard_names
 from torch_gguf.file.values import ValueType, element_type_of, type_of
 from torch_gguf.formats import Format, PlainType
 
@@ -29,22 +31,56 @@ class PendingTensor(NamedTuple):
 
 
 def write_file(path: str | os.PathLike[str], metadata: Mapping[str, Any], tensors: Mapping[str, PendingTensor]) -> None:
-    # The result is one file, even if the metadata came from shards.
-    metadata = {key: value for key, value in metadata.items() if key not in SPLIT_KEYS}
-    alignment = alignment_of(metadata)
+    write_shards(Path(path), metadata, tensors, None)
+
+
+def write_shards(
+    path: Path, metadata: Mapping[str, Any], tensors: Mapping[str, PendingTensor], limit: int | None
+) -> Path:
+    """As few files as hold at most `limit` bytes of tensors each, or one tensor. Returns the path of the first."""
+    metadata = {key: value for key, value in metadata.items() if key not in SPLIT_KEYS}  # they were the source's
     if ALIGNMENT_KEY in metadata:
-        metadata[ALIGNMENT_KEY] = alignment  # readers accept only uint32 here
-    header = _encode_header(metadata, tensors, alignment)
-    with _replacing(Path(path)) as file:
-        file.write(header)
-        for name, tensor in tensors.items():
-            file.write(bytes(-file.tell() % alignment))
-            stored = tensor.stored().detach().cpu().contiguous()
-            if stored.nbytes != stored_bytes(tensor.format, tensor.shape):
-                raise ValueError(f"the bytes of {name!r} are not a {tensor.format.name} tensor of shape {tensor.shape}")
-            if stored.nbytes:
-                file.write(stored.as_strided([stored.numel()], [1]).view(torch.uint8).numpy().data)
+        metadata[ALIGNMENT_KEY] = alignment_of(metadata)  # readers accept only uint32 here
+    groups = _group(tensors, limit or math.inf)
+    stem = path.stem if path.suffix.lower() == ".gguf" else path.name
+    names = shard_names(f"{stem}-00001-of-{len(groups):05}.gguf") if len(groups) > 1 else [path.name]
+    with contextlib.ExitStack() as replacements:  # none takes an old file's place until all are complete
+        for index, (name, group) in enumerate(zip(names, groups, strict=True)):
+            keys = metadata if index == 0 else {key: metadata[key] for key in metadata.keys() & {ALIGNMENT_KEY}}
+            if len(groups) > 1:
+                place = np.uint16(index), np.uint16(len(groups)), np.int32(len(tensors))
+                keys = keys | dict(zip(SPLIT_KEYS, place, strict=True))
+            header = _encode_header(keys, group, alignment_of(keys))
+            with replacements.enter_context(_replacing(path.with_name(name))).open("r+b") as file:
+                _write(file, header, group, alignment_of(keys))
+    return path.with_name(names[0])
+
+
+def _group(tensors: Mapping[str, PendingTensor], limit: float) -> list[dict[str, PendingTensor]]:
+    groups: list[dict[str, PendingTensor]] = [{}]
+    filled = 0
+    for name, tensor in tensors.items():
+        size = stored_bytes(tensor.format, tensor.shape)
+        if groups[-1] and filled + size > limit:
+            groups.append({})
+            filled = 0
+        groups[-1][name] = tensor
+        filled += size
+    return groups
+
+
+def _write(file: BinaryIO, header: bytes, tensors: Mapping[str, PendingTensor], alignment: int) -> None:
+    file.write(header)
+    for name, tensor in tensors.items():
         file.write(bytes(-file.tell() % alignment))
+        stored = tensor.stored().detach().cpu().contiguous()
+        if stored.nbytes != stored_bytes(tensor.format, tensor.shape):
+            raise ValueError(f"the bytes of {name!r} are not a {tensor.format.name} tensor of shape {tensor.shape}")
+        if stored.nbytes:
+            file.write(stored.as_strided([stored.numel()], [1]).view(torch.uint8).numpy().data)
+    file.write(bytes(-file.tell() % alignment))
+    file.flush()
+    os.fsync(file.fileno())
 
 
 def check_target(path: Path) -> None:
@@ -55,7 +91,7 @@ def check_target(path: Path) -> None:
 
 
 @contextlib.contextmanager
-def _replacing(path: Path) -> Iterator[BinaryIO]:
+def _replacing(path: Path) -> Iterator[Path]:
     """A new file that takes the place of `path` on success. Maps of the old file keep the old contents.
 
     A link is replaced, not followed: in the Hub's cache it leads to a blob that is named after its contents.
@@ -63,12 +99,12 @@ def _replacing(path: Path) -> Iterator[BinaryIO]:
     check_target(path)
     temporary = path.with_name(f".{path.name[:50]}.{secrets.token_hex(4)}.part")
     try:
-        with temporary.open("xb") as file:
-            if path.exists():
-                shutil.copymode(path, temporary)
-            yield file
-            file.flush()
-            os.fsync(file.fileno())
+        temporary.touch(exist_ok=False)
+        if path.exists():  # as private as the old file from the start, yet writable
+            temporary.chmod(path.stat().st_mode | stat.S_IRUSR | stat.S_IWUSR)
+        yield temporary
+        if path.exists():
+            shutil.copymode(path, temporary)
         temporary.replace(path)
     finally:
         temporary.unlink(missing_ok=True)

@@ -60,15 +60,19 @@ class PackedExperts(nn.Module):
     def forward(
         self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor, updates: Sequence[Update] = ()
     ) -> Tensor:
-        x, ids = hidden_states.unsqueeze(1), top_k_index
+        x, ids = self.inner(hidden_states, top_k_index, updates), top_k_index
+        out = sum(_terms(updates, "down_proj", x, ids), self._project("down_proj", x, ids))
+        return (out * top_k_weights.unsqueeze(2)).sum(1).to(hidden_states.dtype)
+
+    def inner(self, hidden_states: Tensor, ids: Tensor, updates: Sequence[Update] = ()) -> Tensor:
+        """The input of `down_proj`, for each token and each of its experts."""
+        x = hidden_states.unsqueeze(1)
         runs = [self._project(stack, x, ids) for stack in self._stacks("gate_up_proj")]
         gate, up = runs[0].chunk(2, -1) if self.is_fused else runs
         for term in _terms(updates, "gate_up_proj", x, ids):
             to_gate, to_up = self._halves(term, -1)
             gate, up = gate + to_gate, up + to_up
-        x = self.glu(gate, up)
-        out = sum(_terms(updates, "down_proj", x, ids), self._project("down_proj", x, ids))
-        return (out * top_k_weights.unsqueeze(2)).sum(1).to(hidden_states.dtype)
+        return self.glu(gate, up)
 
     def stock(self, parameter: str) -> Tensor:
         """A parameter of the stock class, whose values are dequantized only if they are read."""

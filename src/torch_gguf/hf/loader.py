@@ -12,7 +12,7 @@ from torch_gguf.errors import GGUFError, naming
 from torch_gguf.file import GGUFFile
 from torch_gguf.hf.architectures import architecture_of_file, model_class_of
 from torch_gguf.hf.config import read_config, skip_config
-from torch_gguf.hf.origin import remember
+from torch_gguf.hf.origin import Origin, remember
 from torch_gguf.hf.parameters import Weights
 from torch_gguf.hf.quantizer import PackedConfig, untie
 from torch_gguf.hf.settings import Contents, Settings
@@ -62,7 +62,10 @@ def from_pretrained(
         contents = Contents(file.metadata, architecture.name, tensors)
         if config:
             skip_config(architecture, contents)
-        config = copy.deepcopy(config) if config else read_config(architecture, file.metadata, contents)
+        recorded = None if config else read_config(architecture, file.metadata, contents)
+        origin = Origin(file.metadata, frozenset(tensors), recorded, map_tensors(file))
+        config = copy.deepcopy(config or recorded)
+        assert config is not None
         dtype = _choose_dtype(options.pop("torch_dtype", dtype), device_map, tensors)
         config.update({name: options.pop(name) for name in list(options) if hasattr(config, name)})
         suppressed = Settings(file.metadata, PREFIX).list_of("suppress_tokens", int, [])
@@ -91,7 +94,7 @@ def from_pretrained(
     if missing := sorted(report["missing_keys"]):
         raise GGUFError(f"{file.path}: {chosen.__name__} needs weights that the file lacks: {missing[:4]}")
     untie(model, weights.state)
-    remember(model, file)
+    remember(model, origin)
     if suppressed and model.can_generate():
         model.generation_config.suppress_tokens = suppressed
     model.name_or_path = model.config.name_or_path = os.fspath(source)

@@ -1,26 +1,31 @@
-"""What a loaded model remembers of its file: an adapter must name that file's tensors, and saving keeps its keys."""
+"""What a loaded model remembers of its file: an adapter must name that file's tensors, and saving keeps the rest."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from typing import Any
 
-from torch import nn
-
-from torch_gguf.file import GGUFFile
+from torch import Tensor, nn
+from transformers import PreTrainedConfig
 
 
 @dataclass(frozen=True)
 class Origin:
-    metadata: dict[str, Any]
-    formats: dict[str, str]  # of each tensor
+    metadata: dict[str, Any] = field(default_factory=dict)
+    names: frozenset[str] = frozenset()  # of the tensors
+    # The file's own config, and its tensors in a map that nothing writes to. A pickle goes without these.
+    config: PreTrainedConfig | None = None
+    tensors: dict[str, Tensor] = field(default_factory=dict)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "Origin":
         return self
 
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(replace(self, config=None, tensors={}))
 
-def remember(model: nn.Module, file: GGUFFile) -> None:
-    vars(model)["_gguf_origin"] = Origin(file.metadata, {name: info.format.name for name, info in file.tensors.items()})
+
+def remember(model: nn.Module, origin: Origin) -> None:
+    vars(model)["_gguf_origin"] = origin
 
 
 def origin_of(model: nn.Module) -> Origin:
     """Empty for a model that did not come from a GGUF file."""
-    return vars(model).get("_gguf_origin") or Origin({}, {})
+    return vars(model).get("_gguf_origin") or Origin()

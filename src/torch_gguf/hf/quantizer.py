@@ -103,6 +103,7 @@ class PackedQuantizer(HfQuantizer):
                 parameter.requires_grad_(False)
                 if local is not parameter:  # a shard of the columns, which every product would otherwise copy
                     parameter._local_tensor = local.contiguous()
+        vars(model)["save_pretrained"] = _refuse_save_pretrained
         vars(model)["_ddp_params_and_buffers_to_ignore"] = PackedNames(model)
         if self._offloading:
             offload_to_map(model, self._offloading)
@@ -121,6 +122,13 @@ def _find(model: PreTrainedModel, name: str, named: Mapping[str, Any]) -> Any:
     """Names have a prefix under a head that they lack in the base model, and the caller may choose either class."""
     prefix = f"{model.base_model_prefix}."
     return next((named[each] for each in (name, prefix + name, name.removeprefix(prefix)) if each in named), None)
+
+
+def _refuse_save_pretrained(*args: Any, **kwargs: Any) -> None:
+    raise ValueError(
+        "safetensors cannot hold packed weights: write a GGUF file with torch_gguf.save_model(model, path), "
+        "or load the model with dequantize=True for a dense checkpoint"
+    )
 
 
 def _memory_footprint(model: nn.Module, return_buffers: bool = True) -> int:

@@ -37,6 +37,10 @@ def split_fused(tensors: Mapping[str, Tensor], wanted: Mapping[str, Tensor]) -> 
     return split
 
 
+def is_one_expert(name: str) -> bool:
+    return bool(_ONE_EXPERT.fullmatch(name))
+
+
 def stack_experts(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
     """The first Mixtral files hold a tensor for each expert. Stacking copies them out of the map."""
     stacked, experts = dict(tensors), dict[str, dict[int, Tensor]]()

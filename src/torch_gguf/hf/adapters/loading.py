@@ -41,7 +41,7 @@ def load_adapter(model: PreTrainedModel, path: str | os.PathLike[str], *, is_tra
     with naming(file.path):
         alpha = _read_alpha(file.metadata, architecture.name)
         stored = _read_pairs(map_tensors(file), alpha)
-        layout = plan(architecture, model.config, {*stored, *origin_of(model).formats.keys() & {"output.weight"}})
+        layout = plan(architecture, model.config, {*stored, *origin_of(model).names & {"output.weight"}})
         updates = _by_parameter(stored, layout, model.config)
 
     tuned = peft.get_peft_model(model, _config_for(model, layout.skeleton, updates, alpha, is_trainable))

@@ -39,7 +39,7 @@ def save_adapter(model: peft.PeftModel, path: str | os.PathLike[str]) -> None:
     base, configs = model.get_base_model(), [model.peft_config[adapter] for adapter in model.active_adapters]
     for config in configs:
         _check_expressible(config)
-    architecture, present = architecture_of_model(base.config, type(base).__name__), origin_of(base).formats
+    architecture, present = architecture_of_model(base.config, type(base).__name__), origin_of(base).names
     _, layouts, wanted = plan(architecture, base.config, present)
 
     updates: dict[str, Factors] = {}
@@ -60,7 +60,7 @@ def save_adapter(model: peft.PeftModel, path: str | os.PathLike[str]) -> None:
                 f"llama.cpp would ignore the adapter on {parameter}; leave it out of the targets. {_ADVICE}"
             )
         updates |= factors.to_file(factors.summed(terms), layout, base.config)
-    for name in [name for name in present if name not in wanted]:
+    for name in [name for name in sorted(present) if name not in wanted]:
         if parts := {part: updates.pop(part) for part in fused_parts(name) if part in updates}:
             updates[name] = factors.joined(parts, {part: wanted[part] for part in fused_parts(name)})
 

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from torch_gguf.hf.architectures import common
@@ -13,7 +14,6 @@ from torch_gguf.hf.architectures.rotary import Rope
 from torch_gguf.hf.architectures.table import Architecture, Layout, stored_as
 from torch_gguf.hf.architectures.transforms import Config, Cut, Reordered, ungrouped
 from torch_gguf.hf.settings import Contents
-from torch_gguf.tensor import GGUFTensor
 
 _GATING, _SOFTMAX, _SIGMOID = "expert_gating_func", 1, 2
 
@@ -85,10 +85,10 @@ class _KeysAndValues(Cut):
 
     def runs(self, tensors: Sequence[Tensor]) -> Sequence[Tensor]:
         keys, values = tensors
-        if isinstance(keys, GGUFTensor):  # The heads' rows, side by side, are still rows of whole blocks.
-            blocks = keys.blocks.transpose(0, 1).flatten(1)
-            return GGUFTensor.from_blocks(blocks, keys.format, keys.dtype, keys.precision).T, values.flatten(0, 1)
-        return keys.mT.flatten(0, 1), values.flatten(0, 1)
+        return keys.transpose(0, 1).flatten(1).T, values.flatten(0, 1)  # side by side, the heads are still whole blocks
+
+    def restore(self, index: int, shape: torch.Size, run: Tensor) -> Tensor:
+        return run.view(shape) if index else run.T.unflatten(1, (shape[0], -1)).transpose(0, 1)
 
     def to_file(self, tensor: Tensor, config: Config) -> Sequence[Tensor]:
         heads = config.num_attention_heads

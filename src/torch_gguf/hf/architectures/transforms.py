@@ -78,5 +78,9 @@ class Cut:
         """The file's tensors as runs of the parameter, packed if they were."""
         return tensors
 
+    def restore(self, index: int, shape: torch.Size, run: Tensor) -> Tensor:
+        """One of the `runs` as the file's tensor again."""
+        return run.view(shape)
+
     def to_file(self, tensor: Tensor, config: Config) -> Sequence[Tensor]:
         return tensor.split(list(self.sizes(config)), self.dim) if self.sizes else tensor.chunk(2, self.dim)

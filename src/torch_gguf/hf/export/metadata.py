@@ -1,0 +1,87 @@
+"""The keys of a file that is being written: the source's, with whatever has changed since."""
+
+from pathlib import Path
+from typing import Any
+
+from transformers import PreTrainedModel, PreTrainedTokenizerFast
+
+from torch_gguf.encoders.presets import PRESETS
+from torch_gguf.errors import GGUFError
+from torch_gguf.hf.architectures.table import Architecture
+from torch_gguf.hf.config import write_config
+from torch_gguf.hf.export.tensors import Source, fuse_as, leftovers, unchanged
+from torch_gguf.hf.origin import origin_of
+from torch_gguf.hf.tokenizer import read_tokenizer
+from torch_gguf.hf.tokenizer.export import write_tokenizer
+
+_QUANTIZATION_VERSION = 2  # of ggml's block layouts
+
+
+def describe(
+    architecture: Architecture,
+    model: PreTrainedModel,
+    weights: dict[str, Source],
+    tokenizer: PreTrainedTokenizerFast | None,
+    preset: str | None,
+) -> tuple[dict[str, Any], dict[str, Source]]:
+    """The metadata, and `weights` together with the tensors that go with that metadata."""
+    origin, likes = origin_of(model), {name: source.like for name, source in weights.items()}
+    keys, extra = write_config(architecture, model.config, likes)
+    metadata = dict(origin.metadata) or {
+        "general.architecture": architecture.name,
+        "general.type": "model",
+        "general.name": Path(model.name_or_path or "").name or architecture.name,
+        "general.quantization_version": _QUANTIZATION_VERSION,
+    }
+    sources = fuse_as(weights, origin)
+    if origin.config is not None and _is_same(origin.config, model.config):
+        sources |= leftovers(sources, origin)
+        order = {name: index for index, name in enumerate(origin.tensors)}
+        sources = dict(sorted(sources.items(), key=lambda item: order.get(item[0], len(order))))
+    else:
+        metadata = {key: value for key, value in metadata.items() if not key.startswith(f"{architecture.name}.")} | keys
+        sources = {name: unchanged(tensor) for name, tensor in extra.items()} | sources
+    if preset:
+        metadata |= {
+            "general.file_type": PRESETS[preset].file_type,
+            "general.quantization_version": _QUANTIZATION_VERSION,
+        }
+    return _with_tokenizer(metadata, model, tokenizer), sources
+
+
+def _is_same(loaded: Any, current: Any) -> bool:
+    """In what a file records. Loading and training set other attributes."""
+    ours, theirs = loaded.to_dict(), current.to_dict()
+    unrecorded = {"dtype", "use_cache", "_name_or_path", "tie_word_embeddings", "architectures", "is_encoder_decoder"}
+    return all(
+        theirs.get(key) == value for key, value in ours.items() if key not in unrecorded and "token_id" not in key
+    )
+
+
+def _with_tokenizer(metadata: dict[str, Any], model: Any, tokenizer: PreTrainedTokenizerFast | None) -> dict[str, Any]:
+    if tokenizer is not None and not _holds(metadata, tokenizer):
+        ends = model.generation_config.eos_token_id if model.can_generate() else None
+        own = write_tokenizer(tokenizer, model.config.vocab_size, [ends] if isinstance(ends, int) else ends or [])
+        metadata = {key: value for key, value in metadata.items() if not key.startswith("tokenizer.")} | own
+    tokens, was = metadata.get("tokenizer.ggml.tokens"), origin_of(model).config
+    if tokens and was is not None and model.config.vocab_size not in (was.vocab_size, len(tokens)):
+        raise ValueError(
+            f"the model now has {model.config.vocab_size} embeddings; pass the tokenizer that goes with it"
+        )
+    metadata.setdefault("tokenizer.ggml.model", "none")
+    if segments := getattr(model.config, "type_vocab_size", None):
+        metadata.setdefault("tokenizer.ggml.token_type_count", segments)
+    return metadata
+
+
+def _holds(metadata: dict[str, Any], tokenizer: PreTrainedTokenizerFast) -> bool:
+    """Whether these keys load as this very tokenizer. They say more than could be recovered from it."""
+
+    def state(each: PreTrainedTokenizerFast) -> tuple:
+        texts = each.encode("a", "b"), each.backend_tokenizer.model.__getstate__(), each.get_added_vocab()
+        return *texts, each.special_tokens_map, each.chat_template
+
+    try:
+        return state(read_tokenizer(metadata)) == state(tokenizer)
+    except GGUFError:
+        return False
