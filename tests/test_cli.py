@@ -117,6 +117,13 @@ def test_convert_each_family(command, tmp_path, family):
     )
 
 
+def test_convert_keeps_t5s_own_head(command, tmp_path):
+    model, ids = family_model("t5", tie_word_embeddings=False), random_ids(1, 16)
+    model.lm_head.weight = torch.nn.Parameter(model.lm_head.weight.flip(0))
+    command("convert", save_checkpoint(tmp_path / "checkpoint", model), tmp_path / "a.gguf")
+    assert relative_error(output(exact(tmp_path / "a.gguf"), ids), output(model, ids)) < 1e-4
+
+
 def test_convert_takes_the_text_model_of_a_multimodal_checkpoint(command, tmp_path):
     text, vision = family_model("gemma3"), {"hidden_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1}
     whole = transformers.Gemma3ForConditionalGeneration(

@@ -10,6 +10,7 @@ import transformers
 from families import FAMILIES, family_file, family_model
 from models import random_ids, tiny_file
 from support import relative_error
+from tuning import tuned
 
 import torch_gguf as tg
 from torch_gguf.hf.compiled import program
@@ -156,6 +157,11 @@ def test_each_family(tmp_path, family):
     assert_matches_eager(model, random_ids(1, 5))
     with torch._dynamo.config.patch(error_on_recompile=family in QUICK):
         assert_matches_eager(model, random_ids(1, 13))
+
+
+def test_an_adapter_on_experts(tmp_path):
+    model = tuned(load(family_file(tmp_path, "qwen3_moe")), target_modules=["gate_proj", "up_proj", "down_proj"])
+    assert_matches_eager(tg.compile(model), random_ids(1, 5))
 
 
 @pytest.mark.filterwarnings("ignore:this generation is not compiled")

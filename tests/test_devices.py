@@ -51,6 +51,11 @@ def test_a_tied_weight_can_be_in_two_places(tmp_path, embedding, head):
     assert torch.equal(output(model, IDS), output(exact(path), IDS))
 
 
+def test_an_offloaded_model_refuses_a_merge_that_it_would_forget(tmp_path):
+    with pytest.raises(RuntimeError, match="offloaded"):
+        tuned(exact(tiny_file(tmp_path), device_map={"": "disk"})).merge_and_unload()
+
+
 TRAINED = ["even", "odd", "experts"]
 JOBS = [f"{how}:{model}" for how in ("data_parallel", "fully_sharded", "tensor_parallel") for model in TRAINED]
 JOBS += ["inside_another_module:even"]

@@ -82,6 +82,17 @@ def test_pefts_own_files_pass_between_packed_and_dense_models(case, tmp_path):
         assert sum(map(is_packed, loaded.parameters())) == packed
 
 
+@pytest.mark.parametrize("family", ["llama", "qwen3_moe"])
+def test_transformers_own_methods_for_adapters(tmp_path, family):
+    path, model = family_file(tmp_path, family), tuned(exact(tmp_path / f"{family}.gguf", dequantize=True))
+    model.save_pretrained(tmp_path / "dense")
+    first, second = exact(path), exact(path)
+    first.load_adapter(str(tmp_path / "dense"))
+    first.save_pretrained(tmp_path / "packed")
+    second.load_adapter(str(tmp_path / "packed"))
+    assert all(relative_error(output(each, IDS), output(model, IDS)) < 1e-4 for each in (first, second))
+
+
 @pytest.mark.parametrize("safe_merge", [False, True])
 def test_a_merged_model_behaves_like_the_tuned_one(case, safe_merge):
     path, settings = case

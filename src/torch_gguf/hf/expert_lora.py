@@ -1,13 +1,13 @@
 """PEFT's LoRA on packed experts. Its own wrapper would add the update to the whole stack on every forward pass."""
 
-from typing import Any
+from typing import Any, cast
 
 import torch
 from peft.tuners import lora
 from peft.tuners.tuners_utils import check_adapters_to_merge
 from torch import Tensor, nn
 
-from torch_gguf.hf.experts import Update
+from torch_gguf.hf.experts import PackedExperts, Update
 
 
 def take_over(wrapper: nn.Module) -> None:
@@ -25,8 +25,12 @@ def expert_factors(wrapper: Any, adapter: str) -> tuple[Tensor, Tensor]:
 class ParamWrapper(lora.ParamWrapper):  # PEFT knows its wrappers by this name
     """Has the stock wrapper's parameters, so adapters pass between dense and packed models."""
 
+    @property
+    def experts(self) -> PackedExperts:
+        return cast(PackedExperts, self.get_base_layer())
+
     def get_param(self) -> Tensor:
-        return self.get_base_layer().stock(self.parameter_name)
+        return self.experts.stock(self.parameter_name)
 
     def forward(self, x: Tensor, *args: Any, updates: tuple[Update, ...] = (), **kwargs: Any) -> Tensor:
         self._check_forward_args(x, *args, **kwargs)
@@ -51,8 +55,7 @@ class ParamWrapper(lora.ParamWrapper):  # PEFT knows its wrappers by this name
 
     @torch.no_grad()
     def _add(self, adapter: str, sign: int, check: bool) -> None:
-        experts = self.get_base_layer()
-        values = experts.stock_values(self.parameter_name) + sign * self.get_delta_weight(adapter)
+        values = self.experts.stock_values(self.parameter_name) + sign * self.get_delta_weight(adapter)
         if check and not values.isfinite().all():
             raise ValueError(f"merging the adapter {adapter!r} would give weights that are not finite")
-        experts.set_stock_values(self.parameter_name, values)
+        self.experts.set_stock_values(self.parameter_name, values)

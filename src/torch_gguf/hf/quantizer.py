@@ -102,8 +102,8 @@ class PackedQuantizer(HfQuantizer):
             if isinstance(local := getattr(parameter, "_local_tensor", parameter), GGUFTensor):
                 parameter.requires_grad_(False)
                 if local is not parameter:  # a shard of the columns, which every product would otherwise copy
-                    parameter._local_tensor = local.contiguous()
-        vars(model)["save_pretrained"] = _refuse_save_pretrained
+                    parameter._local_tensor = local.contiguous()  # type: ignore[attr-defined]
+        vars(model)["save_pretrained"] = functools.partial(_save_only_adapters, model)
         vars(model)["_ddp_params_and_buffers_to_ignore"] = PackedNames(model)
         if self._offloading:
             offload_to_map(model, self._offloading)
@@ -124,7 +124,9 @@ def _find(model: PreTrainedModel, name: str, named: Mapping[str, Any]) -> Any:
     return next((named[each] for each in (name, prefix + name, name.removeprefix(prefix)) if each in named), None)
 
 
-def _refuse_save_pretrained(*args: Any, **kwargs: Any) -> None:
+def _save_only_adapters(model: Any, *args: Any, **kwargs: Any) -> None:
+    if model._hf_peft_config_loaded:  # by `add_adapter` or `load_adapter`, and then nothing else is saved
+        return type(model).save_pretrained(model, *args, **kwargs)
     raise ValueError(
         "safetensors cannot hold packed weights: write a GGUF file with torch_gguf.save_model(model, path), "
         "or load the model with dequantize=True for a dense checkpoint"

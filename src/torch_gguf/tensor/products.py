@@ -10,7 +10,7 @@ from torch._subclasses import FakeTensor
 from torch_gguf import ops
 from torch_gguf.backends.panels import by_expert
 from torch_gguf.tensor.fallback import Untrainable
-from torch_gguf.tensor.packed import GGUFTensor, implements
+from torch_gguf.tensor.packed import GGUFTensor, implements, wrap
 
 aten = torch.ops.aten
 
@@ -28,7 +28,7 @@ def linear(x: Tensor, weight: GGUFTensor, bias: Tensor | None = None) -> Tensor:
     """`x @ weight.T + bias`, in the dtype of `x` or of autocast."""
     x = autocast(x)
     if weight.requires_grad and torch.is_grad_enabled():
-        return Untrainable.apply(linear(x, weight.detach(), bias), weight)
+        return Untrainable.apply(linear(x, wrap(weight.blocks, weight._encoding), bias), weight)
     format, _, precision, transposed = weight._encoding
     if bias is not None:
         bias = bias.to(x.dtype)

@@ -36,7 +36,8 @@ def save_adapter(model: peft.PeftModel, path: str | os.PathLike[str]) -> None:
     """
     if not isinstance(model, peft.PeftModel):
         raise TypeError(f"save_adapter takes a PeftModel, not a {type(model).__name__}")
-    base, configs = model.get_base_model(), [model.peft_config[adapter] for adapter in model.active_adapters]
+    base: Any = model.get_base_model()
+    configs: list[Any] = [model.peft_config[adapter] for adapter in model.active_adapters]
     for config in configs:
         _check_expressible(config)
     architecture, present = architecture_of_model(base.config, type(base).__name__), origin_of(base).names

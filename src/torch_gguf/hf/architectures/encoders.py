@@ -6,7 +6,7 @@ import torch
 
 from torch_gguf.assembled import dense
 from torch_gguf.hf.architectures import common
-from torch_gguf.hf.architectures.keys import Fixed, Idle, Implied, Key, LayerCount, Revealed
+from torch_gguf.hf.architectures.keys import Draft, Fixed, Idle, Implied, Key, LayerCount, Revealed
 from torch_gguf.hf.architectures.table import Architecture, Layout, Table, in_layers
 from torch_gguf.hf.architectures.transforms import Config
 from torch_gguf.hf.settings import Contents
@@ -61,13 +61,18 @@ def _stack(path: str, prefix: str, cross_attention: Table) -> dict[str, str | La
     return {f"{path}.final_layer_norm": f"{prefix}.output_norm", **in_layers(layer, f"{path}.block", f"{prefix}.blk")}
 
 
-def _head_is_embedding(file: Contents, config: Config) -> bool:
+class _ScaledOutput:
     """The first T5 scales its output to reuse the embedding. Some files hold a copy of that, in another format."""
-    embedding, head = (file.tensors.get(f"{name}.weight") for name in ("token_embd", "output"))
-    if head is None or embedding is None or head.shape != embedding.shape:
-        return head is None
-    ours, theirs = (dense(matrix[:64], None, torch.float32).flatten() for matrix in (embedding, head))
-    return bool(torch.cosine_similarity(ours, theirs, dim=0) > 0.95)
+
+    def read(self, file: Contents, config: Config) -> None:
+        embedding, head = file.tensors["token_embd.weight"], file.tensors.get("output.weight")
+        if head is not None and head.shape == embedding.shape:
+            ours, theirs = (dense(matrix[:64], None, torch.float32).flatten() for matrix in (embedding, head))
+            config.tie_word_embeddings = bool(torch.cosine_similarity(ours, theirs, dim=0) > 0.95)
+
+    def write(self, config: Config, file: Draft) -> None:
+        if "output.weight" not in file.tensors and not getattr(config, "scale_decoder_outputs", True):
+            raise ValueError("a t5 file cannot express a tied head whose input is not scaled")
 
 
 T5_ENCODER = Architecture(
@@ -100,7 +105,7 @@ T5 = Architecture(
             "decoder_block_count", "num_decoder_layers", default=lambda c: c.num_hidden_layers, prefix="dec.blk"
         ),
         Key("decoder_start_token_id", "decoder_start_token_id", default=0),
-        Revealed(tie_word_embeddings=_head_is_embedding),
+        _ScaledOutput(),
     ),
     {
         **T5_ENCODER.modules,

@@ -4,10 +4,11 @@ from torch import Tensor
 
 from torch_gguf.hf.architectures import common
 from torch_gguf.hf.architectures.common import EVEN_HEAD_SIZE, NO_KV_HEADS, TRUNK, layer_norm_epsilon
-from torch_gguf.hf.architectures.keys import Fixed, Idle, Implied, Key, LayerCount, Revealed
+from torch_gguf.hf.architectures.keys import Draft, Fixed, Idle, Implied, Key, LayerCount, Revealed
 from torch_gguf.hf.architectures.rotary import Rope, head_size
 from torch_gguf.hf.architectures.table import Architecture, Table, in_layers, stored_as
 from torch_gguf.hf.architectures.transforms import TRANSPOSED, Config, Reordered, ungrouped
+from torch_gguf.hf.settings import Contents
 
 _EPSILON = layer_norm_epsilon("layer_norm_epsilon")
 _END = {"transformer.ln_f": "output_norm", "lm_head": "output"}
@@ -94,27 +95,34 @@ BLOOM = Architecture(
     | in_layers(_layer("self_attention"), "transformer.h"),
 )
 
-_SECOND_NORM = "blk.{}.attn_norm_2.weight"
+
+class _FalconHeads:
+    """The 7B models have one key-value head and one norm. The others are of the class's "new" architecture."""
+
+    def read(self, file: Contents, config: Config) -> None:
+        common.KV_HEADS.read(file, config)
+        config.num_kv_heads, config.multi_query = config.num_key_value_heads, config.num_key_value_heads == 1
+        config.num_ln_in_parallel_attn = 1 + file.has("blk.{}.attn_norm_2.weight")
+        config.new_decoder_architecture = not config.multi_query or config.num_ln_in_parallel_attn == 2
+
+    def write(self, config: Config, file: Draft) -> None:
+        has_one = config.multi_query and not config.new_decoder_architecture
+        file.keys[common.KV_HEADS.name] = 1 if has_one else config.num_kv_heads
+
 
 FALCON = Architecture(
     "falcon",
     "FalconForCausalLM",
     (
         *TRUNK,
-        common.KV_HEADS,
+        _FalconHeads(),
         *EVEN_HEAD_SIZE,
         _EPSILON,
         Rope(),
         Key("feed_forward_length", "ffn_hidden_size"),
         Implied("tensor_data_layout", "jploski"),
         Fixed(alibi=False, parallel_attn=True, activation="gelu"),
-        Revealed(
-            bias="blk.{}.attn_qkv.bias",
-            num_kv_heads=lambda file, c: c.num_key_value_heads,
-            multi_query=lambda file, c: c.num_key_value_heads == 1,
-            new_decoder_architecture=lambda file, c: c.num_key_value_heads > 1 or file.has(_SECOND_NORM),
-            num_ln_in_parallel_attn=lambda file, c: 1 + file.has(_SECOND_NORM),
-        ),
+        Revealed(bias="blk.{}.attn_qkv.bias"),
     ),
     {"transformer.word_embeddings": "token_embd", **_END}
     | in_layers({**_layer("self_attention"), "ln_mlp": "attn_norm", "ln_attn": "attn_norm_2"}, "transformer.h"),

@@ -17,7 +17,7 @@ from torch_gguf.hf.origin import Origin, origin_of
 from torch_gguf.hf.parameters import plan
 from torch_gguf.hf.regrouping import fused_parts, is_one_expert
 from torch_gguf.tensor import GGUFTensor
-from torch_gguf.weights import format_of
+from torch_gguf.weights import format_of, stored
 
 _SIDES = ("scale", "input_scale")
 
@@ -46,7 +46,7 @@ def sources_of(architecture: Architecture, model: Any) -> dict[str, Source]:
     origin, state = origin_of(model), _State(model)
     config, present = model.config, origin.names - {"output.weight"}
     skeleton, layouts, wanted = plan(
-        architecture, config, present | {"output.weight"} if _has_own_head(model) else present
+        architecture, config, present | {"output.weight"} if state.has_own_head() else present
     )
 
     sources: dict[str, Source] = {}
@@ -105,11 +105,22 @@ class _State:
             return torch.stack(likes), lambda: torch.stack([read() for read in reads])
         if (tensor := self.left.pop(name, None)) is None or hasattr(tensor, "device_mesh"):
             raise ValueError(f"the model's {name} is missing, or is sharded over several processes")
-        return tensor.to("meta"), functools.partial(self._offloaded, name) if tensor.is_meta else lambda: tensor
+        return tensor.to("meta"), functools.partial(self._values, name)
 
     def scale(self, name: str) -> dict[str, Tensor]:
         bits = self.left.pop(f"{name}_scale", None)
         return {} if bits is None else {"scale": bits.view(torch.float32)}
+
+    def has_own_head(self) -> bool:
+        ends = head, embedding = self.model.get_output_embeddings(), self.model.get_input_embeddings()
+        if head is None or not (head.weight.is_meta or embedding.weight.is_meta):
+            return head is not None and head.weight is not embedding.weight
+        # Offloading hides a tie, and T5's class claims one even where the checkpoint has a head.
+        paths = [next(path for path, module in self.model.named_modules() if module is end) for end in ends]
+        if f"{paths[0]}.weight" not in self.model.all_tied_weights_keys:
+            return True
+        ours, theirs = (stored(self._values(f"{path}.weight")).cpu() for path in paths)
+        return not torch.equal(ours, theirs)
 
     def check_all_taken(self, skeleton: Any) -> None:
         aliases = skeleton.get_expanded_tied_weights_keys(all_submodels=True)
@@ -118,20 +129,14 @@ class _State:
         if extra := [name for name in weights if name not in aliases and not name.startswith("pooler.")]:
             raise ValueError(f"a file of this architecture has no place for {', '.join(extra[:4])}")
 
-    def _offloaded(self, name: str) -> Tensor:
+    def _values(self, name: str) -> Tensor:
         path, _, attribute = name.rpartition(".")
         module = self.model.get_submodule(path)
+        if not (tensor := getattr(module, attribute)).is_meta:
+            return tensor.detach()
         if not has_offloaded_params(module):
             raise ValueError("is on the meta device, and has no values")
-        return module._hf_hook.weights_map[attribute].to(getattr(module, attribute).dtype)
-
-
-def _has_own_head(model: Any) -> bool:
-    if (head := model.get_output_embeddings()) is None:
-        return False
-    if head.weight.is_meta:  # offloading parts tied weights
-        return not any(name.startswith(("lm_head", "embed_out")) for name in model.all_tied_weights_keys)
-    return head.weight is not model.get_input_embeddings().weight
+        return module._hf_hook.weights_map[attribute].to(tensor.dtype)
 
 
 def _of_parameter(
