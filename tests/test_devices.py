@@ -6,6 +6,7 @@ import subprocess
 import sys
 
 import accelerate
+import peft
 import pytest
 import ranks
 import torch
@@ -51,9 +52,14 @@ def test_a_tied_weight_can_be_in_two_places(tmp_path, embedding, head):
     assert torch.equal(output(model, IDS), output(exact(path), IDS))
 
 
-def test_an_offloaded_model_refuses_a_merge_that_it_would_forget(tmp_path):
+def test_an_offloaded_model_takes_an_adapter_but_refuses_a_merge_that_it_would_forget(tmp_path):
+    whole = tuned(exact(path := tiny_file(tmp_path, num_hidden_layers=4)))
+    whole.save_pretrained(tmp_path / "adapter")
+    base = exact(path, device_map="auto", max_memory={"cpu": exact(path).get_memory_footprint() // 2})
+    model = peft.PeftModel.from_pretrained(base, tmp_path / "adapter")
+    assert relative_error(output(model, IDS), output(whole, IDS)) < 1e-5
     with pytest.raises(RuntimeError, match="offloaded"):
-        tuned(exact(tiny_file(tmp_path), device_map={"": "disk"})).merge_and_unload()
+        accelerate.cpu_offload(whole, execution_device="cpu").merge_and_unload()
 
 
 TRAINED = ["even", "odd", "experts"]

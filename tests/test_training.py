@@ -28,6 +28,7 @@ CASES = {
     "embedding_and_head": ("llama", {}, {"target_modules": ["embed_tokens", "lm_head", "k_proj"]}),
     "tied_embedding_and_head": ("gemma", {}, {"target_modules": ["embed_tokens", "lm_head"]}),
     "modules_to_save": ("llama", TIED, {"modules_to_save": ["lm_head", "embed_tokens", "norm"]}),
+    "trainable_tokens": ("llama", TIED, {"trainable_token_indices": IDS[0, :3].tolist()}),
     "conv1d": ("gpt2", {}, {}),
     "reordered_columns": ("qwen3_5", {}, {}),
     "reordered_columns_dora": ("qwen3_5", {}, DORA),
@@ -79,7 +80,7 @@ def test_pefts_own_files_pass_between_packed_and_dense_models(case, tmp_path):
         packed = sum(map(is_packed, base.parameters()))
         loaded = peft.PeftModel.from_pretrained(base, tmp_path / "adapter")
         assert relative_error(output(loaded, IDS), output(model, IDS)) < 1e-4
-        assert sum(map(is_packed, loaded.parameters())) == packed
+        assert sum(map(is_packed, loaded.parameters())) == packed - (packed and "trainable_token_indices" in settings)
 
 
 @pytest.mark.parametrize("family", ["llama", "qwen3_moe"])
@@ -109,10 +110,9 @@ def test_merging_can_be_undone_and_a_copy_merges_alone(case):
     path, settings = case
     model = tuned(exact(path), **settings)
     expected, twin = output(model, IDS), copy.deepcopy(model)
+    packed = list(map(is_packed, model.parameters()))
     twin.merge_adapter()
-    assert sum(map(is_packed, twin.parameters())) < sum(map(is_packed, model.parameters())) or "lm_head" in str(
-        settings
-    )
+    assert list(map(is_packed, twin.parameters())) != packed == list(map(is_packed, model.parameters()))
     twin.unmerge_adapter()
     assert relative_error(output(twin, IDS), expected) < 1e-4
     with twin.disable_adapter():

@@ -65,7 +65,9 @@ def requantize(model: Module) -> Module:
 def _on_new_child(parent: Any, name: str, child: nn.Module | None) -> None:
     if child is None:
         return
-    if name == "base_layer" and hasattr(type(parent), "merge"):
+    if name == "base_layer" and type(parent).__name__ == "TrainableTokensLayer":  # it trains a copy of some rows
+        unpack(child)
+    elif name == "base_layer" and hasattr(type(parent), "merge"):
         _adjust_wrapper(parent, child.get_base_layer() if hasattr(child, "get_base_layer") else child)  # type: ignore[operator]
     elif name == "modules_to_save" and type(parent).__module__.startswith("peft."):
         vars(child)["_trains_its_members"] = True

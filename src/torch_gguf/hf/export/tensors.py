@@ -5,19 +5,19 @@ from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import torch
-from accelerate.utils import has_offloaded_params
-from torch import Tensor, nn
+from torch import Tensor
 
 from torch_gguf.assembled import AssembledLinear, dense
 from torch_gguf.encoders.presets import is_roundable
 from torch_gguf.formats import Format, PlainType
 from torch_gguf.hf.architectures.table import Architecture, Layout, stored_as
 from torch_gguf.hf.experts import STACKS, PackedExperts
+from torch_gguf.hf.export.state import State
 from torch_gguf.hf.origin import Origin, origin_of
 from torch_gguf.hf.parameters import plan
 from torch_gguf.hf.regrouping import fused_parts, is_one_expert
 from torch_gguf.tensor import GGUFTensor
-from torch_gguf.weights import format_of, stored
+from torch_gguf.weights import format_of
 
 _SIDES = ("scale", "input_scale")
 
@@ -43,7 +43,7 @@ def unchanged(tensor: Tensor, scales: Mapping[str, Tensor] | None = None) -> Sou
 
 def sources_of(architecture: Architecture, model: Any) -> dict[str, Source]:
     """Every weight of the model, under the names of the architecture's table."""
-    origin, state = origin_of(model), _State(model)
+    origin, state = origin_of(model), State(model)
     config, present = model.config, origin.names - {"output.weight"}
     skeleton, layouts, wanted = plan(
         architecture, config, present | {"output.weight"} if state.has_own_head() else present
@@ -78,65 +78,11 @@ def fuse_as(sources: dict[str, Source], origin: Origin) -> dict[str, Source]:
 def leftovers(sources: Mapping[str, Source], origin: Origin) -> dict[str, Source]:
     """The file's tensors that are no weights of the model, such as RoPE's divisors and prediction layers."""
     left = {}
-    for name, tensor in origin.tensors.items():
+    for name in origin.tensors:
         is_written = name in sources or any(part in sources for part in fused_parts(name))
         if not (is_written or is_one_expert(name) or name.rpartition(".")[2] in _SIDES or name == "output.weight"):
-            left[name] = unchanged(tensor, _sides(name, origin))
+            left[name] = _original(name, origin)
     return left
-
-
-class _State:
-    """A model's parameters by name, wherever accelerate has offloaded them. It notes those that were never taken."""
-
-    def __init__(self, model: Any) -> None:
-        self.model, self.left = model, model.state_dict()
-
-    def module(self, path: str, parameter: str) -> nn.Module:
-        try:
-            return self.model.get_submodule(path)
-        except AttributeError:
-            raise ValueError(f"a {type(self.model).__name__} lacks {parameter}, which the file needs") from None
-
-    def take(self, name: str) -> tuple[Tensor, Callable[[], Tensor]]:
-        """The tensor on the meta device, and a way to its values."""
-        path = name.rpartition(".")[0]
-        if isinstance(norms := self.model.get_submodule(path), nn.ModuleList):  # one for each head
-            likes, reads = zip(*(self.take(f"{path}.{i}.weight") for i in range(len(norms))), strict=True)
-            return torch.stack(likes), lambda: torch.stack([read() for read in reads])
-        if (tensor := self.left.pop(name, None)) is None or hasattr(tensor, "device_mesh"):
-            raise ValueError(f"the model's {name} is missing, or is sharded over several processes")
-        return tensor.to("meta"), functools.partial(self._values, name)
-
-    def scale(self, name: str) -> dict[str, Tensor]:
-        bits = self.left.pop(f"{name}_scale", None)
-        return {} if bits is None else {"scale": bits.view(torch.float32)}
-
-    def has_own_head(self) -> bool:
-        ends = head, embedding = self.model.get_output_embeddings(), self.model.get_input_embeddings()
-        if head is None or not (head.weight.is_meta or embedding.weight.is_meta):
-            return head is not None and head.weight is not embedding.weight
-        # Offloading hides a tie, and T5's class claims one even where the checkpoint has a head.
-        paths = [next(path for path, module in self.model.named_modules() if module is end) for end in ends]
-        if f"{paths[0]}.weight" not in self.model.all_tied_weights_keys:
-            return True
-        ours, theirs = (stored(self._values(f"{path}.weight")).cpu() for path in paths)
-        return not torch.equal(ours, theirs)
-
-    def check_all_taken(self, skeleton: Any) -> None:
-        aliases = skeleton.get_expanded_tied_weights_keys(all_submodels=True)
-        weights = [name for name, tensor in self.left.items() if tensor.is_floating_point() and tensor.numel()]
-        # llama.cpp's converter drops BERT's pooler too.
-        if extra := [name for name in weights if name not in aliases and not name.startswith("pooler.")]:
-            raise ValueError(f"a file of this architecture has no place for {', '.join(extra[:4])}")
-
-    def _values(self, name: str) -> Tensor:
-        path, _, attribute = name.rpartition(".")
-        module = self.model.get_submodule(path)
-        if not (tensor := getattr(module, attribute)).is_meta:
-            return tensor.detach()
-        if not has_offloaded_params(module):
-            raise ValueError("is on the meta device, and has no values")
-        return module._hf_hook.weights_map[attribute].to(tensor.dtype)
 
 
 def _of_parameter(
@@ -145,35 +91,40 @@ def _of_parameter(
     sources = {}
     for name, part in layout.to_file(like, config).items():
         sources[name] = _plain_or_packed(name, part, functools.partial(_part, read, layout, config, name))
-    originals = {name: origin.tensors[name] for name in layout.names if name in origin.tensors}
-    if isinstance(like, GGUFTensor) or len(originals) < len(sources):
+    if isinstance(like, GGUFTensor) or not origin.tensors.keys() >= sources.keys():
         return sources
-    if all(
-        is_roundable(name, t.shape) and format_of(t) == sources[name].format and not _sides(name, origin)
-        for name, t in originals.items()
-    ):
-        return sources  # only reordered, so there is no need to read a large matrix twice
     # Loading may have cast it, shifted it or taken a scale in. If nothing else has happened, the file's own is exact.
-    scales = {name: _sides(name, origin) if is_roundable(name, t.shape) else {} for name, t in originals.items()}
-    if any(isinstance(tensor, GGUFTensor) and not scales[name] for name, tensor in originals.items()):
-        return sources  # the caller asked for it dense
-    if all(tensor.numel() == sources[name].like.numel() for name, tensor in originals.items()):
-        values = [
-            dense(t, scales[name].get("scale"), torch.float32).view(sources[name].shape)
-            for name, t in originals.items()
-        ]
-        if torch.equal(layout.from_file(values, config).to(like.dtype), read().cpu()):
-            return {name: unchanged(tensor, scales[name]) for name, tensor in originals.items()}
-    return sources
+    originals = {name: _original(name, origin) for name in sources}
+    if not all(_is_lossy_to_load(name, originals[name], source) for name, source in sources.items()):
+        return sources
+    values = [
+        dense(original.read(), original.scales.get("scale"), torch.float32).view(sources[name].shape)
+        for name, original in originals.items()
+    ]
+    return originals if torch.equal(layout.from_file(values, config).to(like.dtype), read().cpu()) else sources
 
 
-def _of_experts(state: _State, path: str, name: str, origin: Origin) -> Source:
+def _original(name: str, origin: Origin) -> Source:
+    tensor = origin.tensors[name]
+    return unchanged(tensor, _sides(name, origin) if is_roundable(name, tensor.shape) else {})
+
+
+def _is_lossy_to_load(name: str, original: Source, current: Source) -> bool:
+    """A packed tensor without a scale is dense only because the caller wanted that."""
+    if original.shape.numel() != current.shape.numel() or (
+        isinstance(original.like, GGUFTensor) and not original.scales
+    ):
+        return False
+    return bool(original.scales) or original.format != current.format or not is_roundable(name, original.shape)
+
+
+def _of_experts(state: State, path: str, name: str, origin: Origin) -> Source:
     stem, suffix = name.split(".")[-2:]
     parameter = f"{path}.{STACKS[stem]}{'_bias' * (suffix == 'bias')}"
     return _as_held(name, *state.take(parameter), state.scale(parameter), origin)
 
 
-def _of_part(state: _State, path: str, layout: Layout, name: str, shape: torch.Size, origin: Origin) -> Source:
+def _of_part(state: State, path: str, layout: Layout, name: str, shape: torch.Size, origin: Origin) -> Source:
     index = layout.names.index(name)
     like, read = state.take(part := f"{path}.parts.{index}.weight")
     restore = functools.partial(layout.cut.restore, index, shape)
