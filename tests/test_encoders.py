@@ -100,7 +100,9 @@ def test_the_error_is_below_ggmls(isa, name, weighted):
 
 
 @each_weighting
-@pytest.mark.parametrize("name", GGML_ERRORS)
+@pytest.mark.parametrize(  # ggml takes half a minute to prepare its tables for IQ1 and IQ2
+    "name", [pytest.param(n, marks=pytest.mark.exhaustive) if n.startswith(("IQ1", "IQ2")) else n for n in GGML_ERRORS]
+)
 def test_the_recorded_errors_are_ggmls(name, weighted):
     dense, importance = sample()
     importance = importance if weighted else None
@@ -181,8 +183,10 @@ def test_only_the_proportions_of_the_importance_matter(factor):
 @each_format
 def test_awkward_blocks_stay_finite_and_no_worse_than_zeros(isa, name, weighted):
     (noise,), importance = sample(1, 256)
-    importance = (importance**4).where(noise > -0.03, 0) if weighted else None
-    spike, limit = torch.eye(256)[7], LARGEST[name]
+    importance = (importance**4).where(noise > -0.03, 0)
+    spike, limit = torch.eye(256)[importance.argmax()], LARGEST[name]
+    ignored_spike = torch.eye(256)[importance.argmin()]
+    importance = importance if weighted else None
     rows = [0 * noise, *(torch.full((256,), value) for value in (1.0, -1.0, 3e-5, limit, -limit))]
     rows += [noise * 10.0**power for power in (-43, -38, -30, -20, -12, -8, -7, -6, -5, -4, -3)]
     rows += [noise.abs() + 1, -noise.abs() - 1, noise.sign() * limit, noise / noise.abs().max() * limit]
@@ -190,6 +194,7 @@ def test_awkward_blocks_stay_finite_and_no_worse_than_zeros(isa, name, weighted)
     dense = torch.stack(rows)
     values = round_trip(dense, name, importance)
     assert values.isfinite().all()
+    assert round_trip(1e-6 * noise - limit * ignored_spike[None], name, importance).isfinite().all()
     assert not values[0].any()
     weights = 1 if importance is None else importance.clamp(min=importance.max() * 2**-30)  # as a zero counts
     errors, of_zeros = ((weights * difference.double() ** 2).sum(1) for difference in (values - dense, dense))
@@ -341,16 +346,15 @@ def test_without_the_extension_what_is_missing_is_named(monkeypatch):
 
 
 @each_format
-def test_the_driver_encodes_as_well_as_this_processor(name):
-    """`.ci/native` runs this for NEON."""
+def test_the_driver_encodes_as_this_processor_does(monkeypatch, name):
+    """`.ci/native` runs this for NEON. The vector layers all fuse their multiply-adds, so they round alike."""
     if not (command := shlex.split(os.environ.get("TORCH_GGUF_DRIVER", ""))):
         pytest.skip("TORCH_GGUF_DRIVER is not the command that runs tests/driver")
     (dense, importance), table = sample(9), codebook(FORMATS[name])
+    importance /= importance.max()  # as `encode` would, with a rounding that the driver lacks
     table = b"" if table is None else table.tobytes()
     data = table + dense.numpy().tobytes() + importance.numpy().tobytes()
     output = subprocess.check_output([*command, name, *map(str, (len(table), *dense.shape))], input=data)
     values = decoded(torch.frombuffer(bytearray(output), dtype=torch.uint8).view(len(dense), -1), name)
-    with pytest.MonkeyPatch.context() as patch:
-        patch.delenv("TORCH_GGUF_ISA", raising=False)  # it names the driver's set
-        expected = error(round_trip(dense, name, importance), dense, importance)
-    assert error(values, dense, importance) == pytest.approx(expected, rel=1e-3)
+    monkeypatch.delenv("TORCH_GGUF_ISA", raising=False)  # it names the driver's set
+    assert torch.equal(values, round_trip(dense, name, importance))

@@ -3,6 +3,13 @@
 
 #include "simd/vector.h"
 
+// Fully unrolled, a loop's sums are put off to its end, and their terms spill.
+#if defined(__GNUC__) || defined(__clang__)
+#define TG_UNROLL_TWICE _Pragma("GCC unroll 2")
+#else
+#define TG_UNROLL_TWICE
+#endif
+
 namespace tg::TG_ISA::encoders {
 
 constexpr float kHuge = 3e38f, kTiny = 1e-30f;

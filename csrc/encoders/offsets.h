@@ -33,7 +33,7 @@ struct Bowl {
 template <int Top, int Size, class Visit>
 TG_INLINE void each_code(Group<Size> group, Line line, Visit visit) {
   const Floats inverse = ratio(1.0f, line.scale);
-  TG_UNROLL
+  TG_UNROLL_TWICE
   for (int i = 0; i < Size; ++i) {
     const Floats raised = group.values[i] + line.offset;
     visit(i, raised, clamp(round_product(raised, inverse), 0.0f, static_cast<float>(Top)));

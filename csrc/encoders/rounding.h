@@ -16,7 +16,7 @@ struct Integers {
   template <int Size, class Visit>
   TG_INLINE void each(Group<Size> group, Floats scale, Visit visit) const {
     const Floats inverse = ratio(1.0f, scale);
-    TG_UNROLL
+    TG_UNROLL_TWICE
     for (int i = 0; i < Size; ++i) visit(i, clamp(round_product(group.values[i], inverse), lowest, highest));
   }
 

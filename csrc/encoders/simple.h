@@ -51,12 +51,12 @@ inline void pack(Block<TQ1_0>& b) {
 // ggml searches in the next four formats only if it has importance, so without it they have less time.
 
 inline void pack(Block<Q4_0>& b) {
-  const Ladder ladder = b.weighted ? Ladder{7, 8, 0.04f, true, 1} : Ladder{2, 2, 0.05f, true};
+  const Ladder ladder = b.weighted ? Ladder{7, 8, 0.04f, true, 1} : Ladder{1, 1, 0.055f, true};
   b.put_all<4, 16>(Q4_0::qs, with_scale(b, Integers<-8, 7>{}, ladder).items, 32);
 }
 
 inline void pack(Block<Q5_0>& b) {
-  const Ladder ladder = b.weighted ? Ladder{11, 4, 0.02f, true, 1} : Ladder{4, 2, 0.025f, true};
+  const Ladder ladder = b.weighted ? Ladder{11, 4, 0.02f, true, 1} : Ladder{3, 1, 0.033f, true};
   const auto codes = with_scale(b, Integers<-16, 15>{}, ladder);
   b.put_all<4, 16>(Q5_0::qs, codes.items, 32);
   b.put_all<1>(Q5_0::qh, codes.items, 32, 4);
@@ -64,7 +64,7 @@ inline void pack(Block<Q5_0>& b) {
 
 template <int Top, class F>
 TG_INLINE Array<Words, 32> with_line(Block<F>& b) {
-  const Line line = fit_line<Top>(b, b.weighted ? Ladder{4, 3, 0.35f, false, 2} : Ladder{0, 1, 0.4f, false, 1});
+  const Line line = fit_line<Top>(b, b.weighted ? Ladder{4, 3, 0.35f, false, 2} : Ladder{0, 1, 0.4f});
   b.put_half(F::d, line.scale);
   b.put_half(F::m, opposite(line.offset));
   Array<Words, 32> codes;
@@ -88,11 +88,11 @@ template <class F>
 TG_INLINE Floats pack_bytes(Block<F>& b, Words* codes) {
   const Floats extreme = absolute(b.range().extreme());
   Best<Floats> best;
+  Floats least = 0.0f;
   for (int top = 127; top > 115; --top) {
-    const Floats wanted = minimum(extreme / static_cast<float>(top), kLargestHalf);
-    const Floats nearest = nearest_half(wanted);
-    // A subnormal scale is so coarse that rounding it down could clip.
-    const Floats scale = blend(nearest * 127.25f < extreme, nearest + kLeastHalf, nearest);
+    // Subnormal scales are so coarse that rounding could give the last one again.
+    const Floats scale = nearest_half(maximum(extreme / static_cast<float>(top), least));
+    least = scale + kLeastHalf;
     best.offer(scale, probe<Bytes, 32>({}, b, scale).at(scale));
   }
   b.put_half(F::d, best.value);

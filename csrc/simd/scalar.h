@@ -16,7 +16,7 @@ constexpr int kFullRangeZero = 0;
 
 using Words = uint32_t;  // 32-bit lanes, which some operations treat as four bytes or two halves
 using Floats = float;
-using Mask = bool;  // what comparing two Floats gives
+using Mask = bool;             // what comparing two Floats gives
 using Quad = Array<Words, 4>;  // 16 bytes for each lane
 using Table = Array<uint8_t, 16>;
 
