@@ -63,7 +63,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("model", type=Path)
     parser.add_argument("--threads", type=int, default=torch.get_num_threads(), help="default: %(default)s")
-    parser.add_argument("--rounds", type=int, default=2, help="turns of each base; default: %(default)s")
+    parser.add_argument("--rounds", type=int, default=3, help="turns of each base; default: %(default)s")
     options = parser.parse_args()
 
     runs: dict[str, list[tuple[float, int]]] = {base: [] for base in BASES}
