@@ -34,9 +34,8 @@ def presets(options: argparse.Namespace, folder: Path) -> None:
     original = transformers.AutoModelForCausalLM.from_pretrained(
         options.checkpoint, dtype=torch.float32, use_kernels=False
     )
-    print(
-        "| Preset | Size, MB | llama-quantize's | Mean KL | llama-quantize's | Same token ids |\n|---|--:|--:|--:|--:|---|"
-    )
+    print("| Preset | Size, MB | llama-quantize's | Mean KL | llama-quantize's | Same token ids |")
+    print("|---|--:|--:|--:|--:|---|")
     for preset in PRESETS:
         ours, theirs = files = folder / "ours.gguf", folder / "theirs.gguf"
         for command in (
