@@ -34,7 +34,7 @@ def zoo(reference_data, request):
     return path
 
 
-@pytest.mark.parametrize("dequantize", [False, True])
+@pytest.mark.parametrize("dequantize", [False, pytest.param(True, marks=pytest.mark.exhaustive)])
 def test_llama_cpps_conversion_matches_the_original_model(zoo, dequantize):
     inputs = load_file(zoo.with_name("expected.safetensors"))
     expected = inputs.pop("logits" if "logits" in inputs else "last_hidden_state")
@@ -59,7 +59,7 @@ def test_we_write_what_llama_cpp_does(zoo, tmp_path):
         assert relative_error(*(dense(each[name], None, torch.float64) for each in (ours, theirs))) <= bound, name
 
 
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("dtype", [pytest.param(torch.float32, marks=pytest.mark.exhaustive), torch.bfloat16])
 def test_loading_and_saving_gives_the_same_file(zoo, tmp_path, dtype):
     assert tg.save_model(exact(zoo, dtype=dtype), tmp_path / "copy.gguf").read_bytes() == zoo.read_bytes()
 

@@ -104,7 +104,7 @@ def test_convert_from_another_gguf(command, path, tmp_path):
     assert tg.from_pretrained(tmp_path / "a.gguf").model.layers[0].mlp.up_proj.weight.format.name == "Q4_0"
 
 
-QUICK = {"mixtral", "gemma4", "qwen3_next", "gpt_oss", "deepseek_v3", "gpt2", "stablelm", "t5", "bert"}
+QUICK = {"mixtral", "gemma4", "gpt2", "bert"}
 
 
 @pytest.mark.parametrize(

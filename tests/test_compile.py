@@ -2,6 +2,7 @@
 
 import copy
 import pickle
+import warnings
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -159,13 +160,14 @@ def test_each_family(tmp_path, family):
         assert_matches_eager(model, random_ids(1, 13))
 
 
+@pytest.mark.exhaustive
 def test_an_adapter_on_experts(tmp_path):
     model = tuned(load(family_file(tmp_path, "qwen3_moe")), target_modules=["gate_proj", "up_proj", "down_proj"])
     assert_matches_eager(tg.compile(model), random_ids(1, 5))
 
 
-@pytest.mark.filterwarnings("ignore:this generation is not compiled")
 def test_guesses_are_checked_eagerly_by_a_model_that_is_compiled_whole(tmp_path):
+    warnings.filterwarnings("ignore", "this generation is not compiled")
     model, ids = load(family_file(tmp_path, "gpt2")), random_ids(1, 4).repeat(1, 2).to(DEVICE)
     expected = model.generate(ids, max_new_tokens=6)
     assert torch.equal(tg.compile(model).generate(ids, max_new_tokens=6, prompt_lookup_num_tokens=2), expected)

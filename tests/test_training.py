@@ -94,7 +94,7 @@ def test_transformers_own_methods_for_adapters(tmp_path, family):
     assert all(relative_error(output(each, IDS), output(model, IDS)) < 1e-4 for each in (first, second))
 
 
-@pytest.mark.parametrize("safe_merge", [False, True])
+@pytest.mark.parametrize("safe_merge", [False, pytest.param(True, marks=pytest.mark.exhaustive)])
 def test_a_merged_model_behaves_like_the_tuned_one(case, safe_merge):
     path, settings = case
     before, model = path.read_bytes(), tuned(exact(path), **settings)
