@@ -6,7 +6,6 @@ hook of torch's tells us when PEFT wraps a packed layer, and only that wrapper i
 
 import contextlib
 import functools
-from collections.abc import Iterator
 from typing import Any, TypeVar
 
 import torch
@@ -85,15 +84,10 @@ def _adjust_wrapper(wrapper: nn.Module, layer: Any) -> None:
 
 
 def _rewrite(wrapper: Any, method: str, *args: Any, **kwargs: Any) -> None:
-    with _editing(wrapper.get_base_layer()):
-        getattr(type(wrapper), method)(wrapper, *args, **kwargs)
-
-
-@contextlib.contextmanager
-def _editing(layer: Any) -> Iterator[None]:
+    layer = wrapper.get_base_layer()
     unpack(layer)
     with layer.editing() if hasattr(layer, "editing") else contextlib.nullcontext():
-        yield
+        getattr(type(wrapper), method)(wrapper, *args, **kwargs)
 
 
 def _dequantize_saved_layer(wrapper: Any, state: dict[str, Tensor], prefix: str, metadata: Any) -> None:

@@ -38,7 +38,7 @@ def linear_backward(dequantize: Dequantize, grad: Tensor, blocks: Tensor, format
 
 
 def _backward_in_bfloat16(dequantize: Dequantize, grad: Tensor, blocks: Tensor, format: Format) -> Tensor:
-    """Twice as fast where there are instructions for it. In panels of columns, each sum stays in the GEMM's float32."""
+    """For processors with bfloat16 instructions. In panels of columns, each sum stays in the GEMM's float32."""
     step = format.block_bytes * max(1, PANEL_WEIGHTS // (len(blocks) * format.block_size))
     with torch.autocast("cpu", enabled=False):
         return torch.cat(

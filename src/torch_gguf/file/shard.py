@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import torch
 
-from torch_gguf.errors import GGUFError
+from torch_gguf.errors import GGUFError, naming
 from torch_gguf.file.header import TensorInfo, parse_header
 from torch_gguf.formats import Format
 
@@ -24,11 +24,8 @@ class Shard:
             self._identity = _identify(file.fileno())
             if not self._identity.size:
                 raise GGUFError(f"{path}: the file is empty")
-            with mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
-                try:
-                    self.header = parse_header(data)
-                except GGUFError as error:
-                    raise GGUFError(f"{path}: {error}") from None
+            with mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data, naming(path):
+                self.header = parse_header(data)
 
     def map(self) -> dict[str, torch.Tensor]:
         """Every tensor in a new map: plain types as themselves, block formats as uint8 `[..., row_bytes]`."""

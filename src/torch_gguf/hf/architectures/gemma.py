@@ -76,7 +76,7 @@ GEMMA3 = replace(
     ),
 )
 
-_KINDS = _SLIDING, _FULL = "sliding_attention", "full_attention"
+_SLIDING, _FULL = "sliding_attention", "full_attention"
 _SUFFIXES = {_SLIDING: "_swa", _FULL: ""}
 _FREQUENCIES = "rope_freqs.weight"
 _STILL = 1e30  # the divisor of a frequency that does not turn
@@ -124,7 +124,7 @@ class _HeadsByLayerType:
             for key in ("attention.key_length", "attention.value_length", "rope.dimension_count"):
                 file.keys[key + suffix] = sizes.get(kind, sizes[_FULL])
             file.keys[f"rope.freq_base{suffix}"] = float(config.rope_parameters[kind]["rope_theta"])
-        local, full = (config.rope_parameters[kind] for kind in _KINDS)
+        local, full = config.rope_parameters[_SLIDING], config.rope_parameters[_FULL]
         if (local["rope_type"], full["rope_type"], full.get("factor", 1)) != ("default", "proportional", 1):
             raise ValueError(f"a gemma4 file cannot express the RoPE parameters {config.rope_parameters}")
         file.tensors[_FREQUENCIES] = divisors = torch.ones(sizes[_FULL] // 2)
