@@ -1,20 +1,8 @@
+# If this build fails, pyproject.toml has the package installed without the extension.
 cmake_minimum_required(VERSION 3.26)
-project(torch_gguf LANGUAGES NONE)
+project(torch_gguf LANGUAGES CXX)
 
-# Without the extension the package still runs, on its compiled torch decoders.
-include(CheckLanguage)
-check_language(CXX)
-if(NOT CMAKE_CXX_COMPILER)
-  message(WARNING "No C++ compiler was found: torch_gguf is installed without its native CPU kernels.")
-  return()
-endif()
-enable_language(CXX)
-
-find_package(Python 3.11 COMPONENTS Interpreter Development.SABIModule)
-if(NOT Python_Development.SABIModule_FOUND)
-  message(WARNING "Python's headers were not found: torch_gguf is installed without its native CPU kernels.")
-  return()
-endif()
+find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.SABIModule)
 
 set(CMAKE_POSITION_INDEPENDENT_CODE ON)
 set(CMAKE_CXX_VISIBILITY_PRESET hidden)
