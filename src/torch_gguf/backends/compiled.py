@@ -1,5 +1,6 @@
 """The torch decoders under `torch.compile`, for devices and installs that have no kernels of ours."""
 
+import functools
 from collections.abc import Callable
 
 import torch
@@ -7,7 +8,7 @@ from torch import Tensor
 
 from torch_gguf.backends import panels
 from torch_gguf.backends.decoders import decode, table_on
-from torch_gguf.formats import Format
+from torch_gguf.formats import FORMATS, Format
 
 FUSED_TOKENS = 4  # The fused product decodes the matrix once per token; beyond this, decoding it to memory is cheaper.
 
@@ -38,6 +39,17 @@ def _decode_and_dot(x: Tensor, blocks: Tensor, format: Format, table: Tensor | N
     """A multiply and sum, which Inductor fuses with the decoder; it would not fuse a matmul."""
     weights = decode(blocks, format, table)
     return (weights * x.view(weights.shape[1:])).sum((2, 3))
+
+
+@functools.cache
+def runs_on_cpu() -> bool:
+    """Compiles one decoder, which takes seconds unless it is in Inductor's cache."""
+    format = FORMATS["Q8_0"]
+    try:
+        dequantize(torch.zeros(2, format.block_bytes, dtype=torch.uint8, device="cpu"), format, torch.float32)
+    except torch._dynamo.exc.BackendCompilerFailed:
+        return False
+    return True
 
 
 def dequantize(blocks: Tensor, format: Format, dtype: torch.dtype) -> Tensor:

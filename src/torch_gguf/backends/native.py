@@ -42,7 +42,11 @@ _unavailable_reason: str | None = None
 try:
     _kernels = _load_kernels()
 except (ImportError, OSError, AttributeError) as error:
-    _unavailable_reason = f"the native CPU kernels did not load ({error}); reinstall torch-gguf with a C++20 compiler"
+    _fault = "were not built" if isinstance(error, ModuleNotFoundError) else f"did not load ({error})"
+    _unavailable_reason = (
+        f"the native CPU kernels {_fault}. Install a C++20 compiler and Python's headers, then repeat the "
+        "`pip install` of torch-gguf with `--force-reinstall --no-deps --no-cache-dir --verbose`"
+    )
     _kernels = _MissingKernels()
 
 _loaded_formats: dict[str, object] = {}

@@ -47,18 +47,26 @@ def _choose(device_type: str, dtype: torch.dtype, forced: str | None) -> str:
         if name == "native" and (isa := os.environ.get("TORCH_GGUF_ISA")):
             raise RuntimeError(f"TORCH_GGUF_ISA={isa} cannot run: {obstacle}")
         # Inductor writes Triton for CUDA and C++ for the CPU. Without those, only the eager decoders are left.
-        name = "compiled" if name == "native" and _has_cpp_compiler() else "reference"
-        warnings.warn(f"torch_gguf is using its much slower {name} back end: {obstacle}", stacklevel=1)
+        name = "compiled" if name == "native" and can_compile_for_cpu() else "reference"
+        _warn_once(f"torch_gguf is using its much slower {name} back end: {obstacle}")
     return name
 
 
-def _has_cpp_compiler() -> bool:
+@functools.cache  # Python's own record of warnings is cleared whenever a library changes the filters
+def _warn_once(message: str) -> None:
+    warnings.warn(message, stacklevel=1)
+
+
+def can_compile_for_cpu() -> bool:
+    """Whether Inductor can build the C++ that it writes."""
     from torch._inductor import cpp_builder  # takes a second to import
 
     try:
-        return bool(cpp_builder.get_cpp_compiler())
+        cpp_builder.get_cpp_compiler()
     except RuntimeError:
         return False
+    # What failed to build our kernels, such as an old compiler or missing headers, may fail Inductor too.
+    return not _load("native").unavailable_reason() or _load("compiled").runs_on_cpu()
 
 
 def _obstacle(name: str, device_type: str, dtype: torch.dtype) -> str | None:

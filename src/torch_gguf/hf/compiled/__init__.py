@@ -13,6 +13,7 @@ from transformers.cache_utils import DynamicLayer
 from transformers.generation import GenerationMode
 from transformers.utils import output_capturing
 
+from torch_gguf.backends.selection import can_compile_for_cpu
 from torch_gguf.hf.compiled.generation import Generation, capacity_for, find_cache
 from torch_gguf.hf.compiled.stages import fits_stages
 from torch_gguf.hf.compiled.step import DEVICE_TYPES, Step
@@ -118,7 +119,9 @@ def _lasting_obstacle(model: Any) -> str | None:
     return None
 
 
-def _obstacle(model: nn.Module, settings: GenerationConfig) -> str | None:
+def _obstacle(model: Any, settings: GenerationConfig) -> str | None:
+    if model.device.type == "cpu" and not can_compile_for_cpu():
+        return "on the CPU, that takes a C++20 compiler and Python's headers"
     if settings.output_hidden_states or settings.output_attentions:
         return "it returns hidden states or attentions"
     if any(map(_is_hooked, model.modules())):
