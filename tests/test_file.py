@@ -2,7 +2,6 @@ import copy
 import gc
 import os
 import pickle
-import random
 import struct
 import subprocess
 import sys
@@ -11,6 +10,7 @@ import gguf
 import numpy as np
 import pytest
 import torch
+from raw_files import NUMBER_TYPES, entry, key, raw, string, write_shards, write_with_gguf_package
 from support import random_blocks
 
 import torch_gguf as tg
@@ -18,49 +18,6 @@ from torch_gguf.file import PendingTensor, write_file
 from torch_gguf.formats import FORMATS, PLAIN_TYPES
 
 ARCHITECTURE = {"general.architecture": "test"}
-NUMBER_TYPES = ["uint8", "int8", "uint16", "int16", "uint32", "int32", "uint64", "int64", "float32", "float64"]
-
-
-def string(text):
-    return struct.pack("<Q", len(text)) + text
-
-
-def key(name, type_id, payload):
-    return string(name) + struct.pack("<I", type_id) + payload
-
-
-def entry(name, dims, type_id, offset):
-    return string(name) + struct.pack(f"<I{len(dims)}QIQ", len(dims), *dims, type_id, offset)
-
-
-def raw(keys=(), entries=(), data=b"", version=3, counts=None):
-    header = (
-        b"GGUF" + struct.pack("<IQQ", version, *(counts or (len(entries), len(keys)))) + b"".join([*keys, *entries])
-    )
-    return header + bytes(-len(header) % 32) + data
-
-
-def finish(writer):
-    writer.write_header_to_file()
-    writer.write_kv_data_to_file()
-    writer.write_tensors_to_file()
-    writer.close()
-
-
-def write_with_gguf_package(path, alignment=None):
-    writer = gguf.GGUFWriter(path, "test")
-    if alignment:
-        writer.add_custom_alignment(alignment)
-    for name in NUMBER_TYPES:
-        getattr(writer, f"add_{name}")(name, 7)
-        writer.add_key_value(f"{name}s", [1, 2], gguf.GGUFValueType.ARRAY, gguf.GGUFValueType[name.upper()])
-    writer.add_bool("flag", True)
-    writer.add_array("texts", ["", "naïve 🦙"])
-    writer.add_array("nested", [[1, 2], [3]])
-    writer.add_tensor("packed", random_blocks("Q5_0", 3, 32).numpy(), raw_dtype=gguf.GGMLQuantizationType.Q5_0)
-    writer.add_tensor("plain", np.arange(6, dtype=np.float32).reshape(2, 3))
-    finish(writer)
-    return path
 
 
 @pytest.mark.parametrize("alignment", [None, 1, 8, 4096])
@@ -124,86 +81,11 @@ def test_version_2_invalid_utf8_and_odd_alignment(tmp_path):
     assert string(b"a\xff") in (tmp_path / "b.gguf").read_bytes()
 
 
-NESTED = struct.pack("<IQ", 9, 1)
-DAMAGED = {
-    "empty": b"",
-    "Git LFS pointer": b"version https://git-lfs.github.com/spec/v1\noid sha256:0\n",
-    "HTML page": b"\n<!DOCTYPE html><html></html>",
-    "old GGML file": b"tjgg\x03\0\0\0",
-    "not a GGUF file": b"PK\x03\x04",
-    "big-endian": b"GGUF" + struct.pack(">IQQ", 3, 0, 0),
-    "version 1": raw(version=1),
-    "header runs past": raw([key(b"a", 8, string(b"text"))])[:40],
-    "tensors; the limit": raw(counts=(2**60, 0)),
-    "keys; the limit": raw(counts=(0, 2**60)),
-    "bytes in a string": raw([key(b"a", 8, struct.pack("<Q", 2**60))]),
-    "array elements": raw([key(b"a", 9, struct.pack("<IQ", 0, 2**60))]),
-    "list of strings": raw([key(b"a", 9, struct.pack("<IQQ", 8, 2, 2**63))]),
-    "nested": raw([key(b"a", 9, NESTED * 10_000)]),
-    "value type 13": raw([key(b"a", 13, b"")]),
-    "duplicate metadata key": raw([key(b"a", 0, b"\1")] * 2),
-    "general.alignment": raw([key(b"general.alignment", 4, bytes(4))]),
-    "duplicate tensor": raw([], [entry(b"t", [8], 0, 0), entry(b"t", [8], 0, 32)], bytes(64)),
-    "type id 99": raw([], [entry(b"t", [8], 99, 0)], bytes(32)),
-    "partial Q4_0 block": raw([], [entry(b"t", [48], 2, 0)], bytes(32)),
-    "dimensions": raw([], [entry(b"t", [1] * 9, 0, 0)], bytes(32)),
-    "impossible shape": raw([], [entry(b"t", [2**63, 0], 0, 0)]),
-    "misaligned": raw([], [entry(b"t", [1], 0, 4)], bytes(32)),
-    "past the end": raw([], [entry(b"t", [16], 0, 0)], bytes(63)),
-    "overlaps": raw([], [entry(b"t", [16], 0, 0), entry(b"u", [8], 0, 32)], bytes(64)),
-    "fork": raw([], [entry(b"t", [32], 2, 0), entry(b"u", [8], 0, 64)], bytes(96)),
-}
-
-
-@pytest.mark.parametrize("cause", DAMAGED)
-def test_damage_is_reported_with_the_file_and_the_cause(tmp_path, monkeypatch, cause):
-    monkeypatch.chdir(tmp_path)
-    (tmp_path / "bad.gguf").write_bytes(DAMAGED[cause])
-    with pytest.raises(tg.GGUFError, match=f"^bad.gguf: .*{cause}"):
-        tg.load_file("bad.gguf")
-
-
-def test_random_damage_raises_nothing_but_gguf_error(tmp_path):
-    whole = write_with_gguf_package(tmp_path / "a.gguf").read_bytes()
-    generator, refused = random.Random(0), 0
-    for _ in range(1000):
-        data = bytearray(whole[: generator.choice([len(whole), generator.randrange(1, len(whole))])])
-        for _ in range(generator.randrange(4)):
-            data[generator.randrange(len(data))] = generator.choice([0, 1, 9, 255, generator.randrange(256)])
-        (tmp_path / "b.gguf").write_bytes(data)
-        try:
-            tg.load_file(tmp_path / "b.gguf")
-        except tg.GGUFError:
-            refused += 1
-    assert 500 < refused < 1000
-
-
-def write_shards(folder, tensors=3):
-    folder.mkdir(exist_ok=True)
-    writer = gguf.GGUFWriter(folder / "m.gguf", "test", split_max_tensors=2, small_first_shard=True)
-    for index in range(tensors):
-        writer.add_tensor(f"t{index}", np.full(4, index, np.float32))
-    finish(writer)
-    return sorted(folder.glob("m-*.gguf"))
-
-
 def test_any_shard_opens_the_whole_model_which_saves_as_one_file(tmp_path):
     for shard in write_shards(tmp_path):
         assert {name: int(tensor[0]) for name, tensor in tg.load_file(shard).items()} == {"t0": 0, "t1": 1, "t2": 2}
     tg.save_file(tg.load_file(shard), tmp_path / "one.gguf", tg.GGUFFile(shard).metadata)
     assert tg.GGUFFile(tmp_path / "one.gguf").metadata == ARCHITECTURE
-
-
-def test_missing_foreign_and_renamed_shards(tmp_path):
-    first, second, third = write_shards(tmp_path)
-    second.unlink()
-    with pytest.raises(tg.GGUFError, match=f"{second.name} is missing"):
-        tg.GGUFFile(first)
-    write_shards(tmp_path / "other", tensors=4)[1].rename(second)
-    with pytest.raises(tg.GGUFError, match="not shard 2 of the model"):
-        tg.GGUFFile(first)
-    with pytest.raises(tg.GGUFError, match="one of 3 shards"):
-        tg.GGUFFile(third.rename(tmp_path / "renamed.gguf"))
 
 
 def test_writes_reach_neither_the_file_nor_another_load(tmp_path):
@@ -241,6 +123,9 @@ def test_a_failed_write_leaves_the_old_file_and_nothing_else(tmp_path):
         (torch.ones(1), ARCHITECTURE | {"bad": None}, "key 'bad'"),
         (torch.ones(1), ARCHITECTURE | {"bad": [1, "a"]}, "key 'bad'"),
         (torch.ones(1), ARCHITECTURE | {"bad": 2**64}, "key 'bad'"),
+        (torch.ones(1), ARCHITECTURE | {"bad": [[[[[[[[[1]]]]]]]]]}, "could not be read back: arrays are nested"),
+        (torch.ones(1), ARCHITECTURE | {"é": 1, "\udcc3\udca9": 2}, "could not be read back: duplicate"),
+        (torch.ones([1] * 9), ARCHITECTURE, "9 dimensions in tensor 't'"),
         (torch.ones(1, dtype=torch.bool), ARCHITECTURE, "no type for 't'"),
         (np.ones(1), ARCHITECTURE, "not a tensor"),
         (tg.GGUFTensor.from_blocks(torch.zeros(32, 34, dtype=torch.uint8), "Q8_0").T, ARCHITECTURE, "transposed"),

@@ -9,6 +9,7 @@ import torch_gguf
 
 ROOT = Path(torch_gguf.__file__).parent
 LAYERS = [
+    "terminal",
     "errors",
     "formats",
     "file",

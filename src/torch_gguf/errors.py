@@ -4,9 +4,14 @@ import contextlib
 from collections.abc import Iterator
 from pathlib import Path
 
+from torch_gguf.terminal import printable
+
 
 class GGUFError(ValueError):
     """A GGUF file is damaged, or holds something that cannot be loaded."""
+
+    def __str__(self) -> str:
+        return printable(super().__str__(), keep="\n")  # it may quote the file, and a traceback goes to a terminal
 
 
 @contextlib.contextmanager

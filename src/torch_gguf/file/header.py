@@ -18,13 +18,15 @@ ALIGNMENT_KEY = "general.alignment"
 DEFAULT_ALIGNMENT = 32
 
 # Far above any real model, yet low enough to bound what a damaged header can cost.
+MAX_HEADER_BYTES = 2**28
 MAX_KEYS = 2**16
 MAX_TENSORS = 2**17
 MAX_ELEMENTS = 2**24  # in all arrays together
 MAX_ARRAYS = 2**16
 MAX_NESTING = 8
 MAX_DIMENSIONS = 8
-MAX_STRING_BYTES = 2**28
+MAX_STRING_BYTES = 2**26
+MAX_NAME_BYTES = 2**16
 
 _TENSOR_TYPES: dict[int, Format | PlainType] = {
     **{format.type_id: format for format in FORMATS.values()},
@@ -70,8 +72,8 @@ def align(offset: int, alignment: int) -> int:
     return offset + -offset % alignment
 
 
-def parse_header(data: mmap.mmap) -> Header:
-    """Parses and checks a whole file's header. Errors give the cause; the caller adds the file's name."""
+def parse_header(data: mmap.mmap | bytes) -> Header:
+    """Parses the header that `data` starts with. Errors give the cause; the caller adds the file's name."""
     if data[:4] != MAGIC:
         raise GGUFError(f"not a GGUF file{_guess_contents(data[:256])}")
     cursor = _Cursor(data, len(MAGIC))
@@ -84,7 +86,7 @@ def parse_header(data: mmap.mmap) -> Header:
 
     metadata: dict[str, Any] = {}
     for _ in range(key_count):
-        key = cursor.string()
+        key = cursor.name()
         if key in metadata:
             raise GGUFError(f"duplicate metadata key {key!r:.200}")
         metadata[key] = cursor.value(cursor.value_type())
@@ -95,10 +97,7 @@ def parse_header(data: mmap.mmap) -> Header:
         if tensors.setdefault(tensor.name, tensor) is not tensor:
             raise GGUFError(f"duplicate tensor {tensor.name!r:.200}")
 
-    alignment = alignment_of(metadata)
-    data_start = align(cursor.position, alignment)
-    _check_layout(list(tensors.values()), alignment, max(len(data) - data_start, 0))
-    return Header(version, metadata, tensors, data_start)
+    return Header(version, metadata, tensors, align(cursor.position, alignment_of(metadata)))
 
 
 def _guess_contents(start: bytes) -> str:
@@ -111,13 +110,18 @@ def _guess_contents(start: bytes) -> str:
     return f": it starts with {start[:8]!r}"
 
 
-def _check_layout(tensors: list[TensorInfo], alignment: int, data_bytes: int) -> None:
-    tensors.sort(key=lambda tensor: (tensor.offset, tensor.nbytes))
+def check_layout(header: Header, file_bytes: int) -> None:
+    """The tensors must follow one another, aligned and inside the file."""
+    alignment, data_bytes = alignment_of(header.metadata), max(file_bytes - header.data_start, 0)
+    tensors = sorted(header.tensors.values(), key=lambda tensor: (tensor.offset, tensor.nbytes))
     for tensor in tensors:
         if tensor.offset % alignment:
             raise GGUFError(f"tensor {tensor.name!r:.200} is misaligned: its offset is no multiple of {alignment}")
         if (missing := tensor.offset + tensor.nbytes - data_bytes) > 0:
-            raise GGUFError(f"truncated: tensor {tensor.name!r:.200} ends {missing:,} bytes past the end of the file")
+            raise GGUFError(
+                f"tensor {tensor.name!r:.200} ends {missing:,} bytes past the end of the file: "
+                "the file is truncated, or the tensor's offset is out of range"
+            )
     # Forks of llama.cpp reuse type ids for blocks of other sizes, which shows only as an overlap or a gap.
     for tensor, following in itertools.pairwise(tensors):
         expected = align(tensor.offset + tensor.nbytes, alignment)
@@ -132,16 +136,21 @@ def _check_layout(tensors: list[TensorInfo], alignment: int, data_bytes: int) ->
 class _Cursor:
     """Reads the header's fields in order, never past the end of the file."""
 
-    def __init__(self, data: mmap.mmap, position: int) -> None:
+    def __init__(self, data: mmap.mmap | bytes, position: int) -> None:
         self.data = data
         self.position = position
         self.arrays = self.elements = 0
 
     def take(self, size: int) -> bytes:
+        self.expect(size)
         start, self.position = self.position, self.position + size
-        if self.position > len(self.data):
-            raise GGUFError("truncated: the header runs past the end of the file")
         return self.data[start : self.position]
+
+    def expect(self, size: int) -> None:
+        if self.position + size > len(self.data):
+            raise GGUFError("truncated: the header runs past the end of the file")
+        if self.position + size > MAX_HEADER_BYTES:
+            raise GGUFError(f"the header is longer than the limit of {MAX_HEADER_BYTES:,} bytes")
 
     def integer(self, size: int) -> int:
         return int.from_bytes(self.take(size), "little")
@@ -152,23 +161,27 @@ class _Cursor:
             raise GGUFError(f"the header claims {count:,} {what}; the limit is {limit:,}")
         return count
 
-    def string(self) -> str:
+    def string(self, limit: int = MAX_STRING_BYTES, what: str = "bytes in a string") -> str:
         # Some vocabularies hold invalid UTF-8; surrogate escapes let it be written back unchanged.
-        return self.take(self.count(8, MAX_STRING_BYTES, "bytes in a string")).decode(errors="surrogateescape")
+        return self.take(self.count(8, limit, what)).decode(errors="surrogateescape")
+
+    def name(self) -> str:
+        return self.string(MAX_NAME_BYTES, "bytes in a name")
 
     def strings(self, count: int) -> list[str]:
         """`string` for each of a vocabulary's tokens, three times as fast for making no calls of its own."""
-        data, end, strings = self.data, self.position, []
-        last, read_length = len(data) - _LENGTH.size, _LENGTH.unpack_from
+        self.expect(count * _LENGTH.size)
+        data, position, strings = self.data, self.position, []
+        last, read_length = min(len(data), MAX_HEADER_BYTES) - _LENGTH.size, _LENGTH.unpack_from
         for _ in range(count):
-            if end > last or (length := read_length(data, end)[0]) > MAX_STRING_BYTES:
+            start = position + 8
+            end = start + (length := read_length(data, position)[0])
+            if end > last or length > MAX_STRING_BYTES:
                 break
-            start = end + 8
-            end = start + length
             strings.append(data[start:end].decode("utf-8", "surrogateescape"))
-        if len(strings) < count or end > len(data):
-            raise GGUFError("truncated or damaged: a list of strings runs past the end of the header")
-        self.position = end
+            position = end
+        self.position = position
+        strings += [self.string() for _ in range(count - len(strings))]  # the header's last, or one that is at fault
         return strings
 
     def value_type(self) -> ValueType:
@@ -203,8 +216,9 @@ class _Cursor:
         return remember_type(values, stored_as)
 
     def tensor(self) -> TensorInfo:
-        name = self.string()
-        shape = tuple(self.numbers(ValueType.UINT64, self.count(4, MAX_DIMENSIONS, "dimensions in a tensor"))[::-1])
+        name = self.name()
+        dimensions = self.count(4, MAX_DIMENSIONS, f"dimensions in tensor {name!r:.200}")
+        shape = tuple(self.numbers(ValueType.UINT64, dimensions)[::-1])
         type_id, offset = self.integer(4), self.integer(8)
         if type_id not in _TENSOR_TYPES:
             raise GGUFError(f"tensor {name!r:.200} has the unknown type id {type_id}")

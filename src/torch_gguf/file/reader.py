@@ -12,6 +12,7 @@ from torch_gguf.file.header import TensorInfo
 from torch_gguf.file.shard import Shard
 
 SPLIT_KEYS = _INDEX, _COUNT, _TENSOR_COUNT = "split.no", "split.count", "split.tensors.count"
+_IDENTITY_KEYS = {"general.architecture", "general.name", "general.uuid"}
 _SHARD_NAME = re.compile(r"(?P<stem>.*)-\d{5}(?P<of>-of-)(?P<count>\d{5})(?P<suffix>\.gguf)", re.IGNORECASE)
 
 
@@ -72,7 +73,14 @@ def _open_shards(given: Shard) -> list[Shard]:
         if not path.is_file():
             raise GGUFError(f"{given.path}: the shard {path.name} is missing")
         shard = given if path == given.path else Shard(path)
-        if [shard.header.metadata.get(key) for key in SPLIT_KEYS] != [index, count, metadata.get(_TENSOR_COUNT)]:
+        own = shard.header.metadata
+        is_in_place = [own.get(key) for key in SPLIT_KEYS] == [index, count, metadata.get(_TENSOR_COUNT)]
+        if not is_in_place or (shards and _contradicts(own, shards[0].header.metadata)):
             raise GGUFError(f"{path}: not shard {index + 1} of the model that {given.path.name} belongs to")
         shards.append(shard)
     return shards
+
+
+def _contradicts(later: dict[str, Any], first: dict[str, Any]) -> bool:
+    """GGUF has no key that ties shards together, but some converters repeat the model's name in each."""
+    return any(later[key] != first[key] for key in _IDENTITY_KEYS & later.keys() & first.keys())

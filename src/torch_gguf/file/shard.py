@@ -9,7 +9,7 @@ from typing import NamedTuple
 import torch
 
 from torch_gguf.errors import GGUFError, naming
-from torch_gguf.file.header import TensorInfo, parse_header
+from torch_gguf.file.header import TensorInfo, check_layout, parse_header
 from torch_gguf.formats import Format
 
 _MAP_NORESERVE = 0x4000  # Linux's flag, which the mmap module has only from Python 3.13
@@ -20,12 +20,15 @@ class Shard:
 
     def __init__(self, path: Path) -> None:
         self.path = path
+        if path.exists() and not path.is_file():  # opening a pipe would wait for its writer
+            raise GGUFError(f"{path}: a folder, a pipe or a device, not a file")
         with path.open("rb") as file:
             self._identity = _identify(file.fileno())
             if not self._identity.size:
                 raise GGUFError(f"{path}: the file is empty")
             with mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data, naming(path):
                 self.header = parse_header(data)
+                check_layout(self.header, len(data))
 
     def map(self) -> dict[str, torch.Tensor]:
         """Every tensor in a new map: plain types as themselves, block formats as uint8 `[..., row_bytes]`."""

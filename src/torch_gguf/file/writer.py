@@ -14,7 +14,8 @@ from typing import Any, BinaryIO, NamedTuple
 import numpy as np
 import torch
 
-from torch_gguf.file.header import ALIGNMENT_KEY, MAGIC, MAX_DIMENSIONS, align, alignment_of, stored_bytes
+from torch_gguf.errors import GGUFError
+from torch_gguf.file.header import ALIGNMENT_KEY, MAGIC, align, alignment_of, parse_header, stored_bytes
 from torch_gguf.file.reader import SPLIT_KEYS, shard_names
 from torch_gguf.file.values import ValueType, element_type_of, type_of
 from torch_gguf.formats import Format, PlainType
@@ -121,12 +122,15 @@ def _encode_header(metadata: Mapping[str, Any], tensors: Mapping[str, PendingTen
             raise kind(f"cannot store the metadata key {key!r}: {error}") from None
     offset = 0
     for name, (format, shape, _) in tensors.items():
-        if len(shape) > MAX_DIMENSIONS:
-            raise ValueError(f"{name!r} has {len(shape)} dimensions; the limit is {MAX_DIMENSIONS}")
         entry = struct.pack(f"<I{len(shape)}QIQ", len(shape), *reversed(shape), format.type_id, offset)
         parts += [_encode_string(name), entry]
         offset = align(offset + stored_bytes(format, shape), alignment)
-    return b"".join(parts)
+    header = b"".join(parts)
+    try:
+        parse_header(header)
+    except GGUFError as error:
+        raise ValueError(f"the file could not be read back: {error}") from None
+    return header
 
 
 def _encode_string(text: str) -> bytes:

@@ -105,5 +105,10 @@ class Contents(Settings):
         """Those of the tensors that are there. They hold settings, and no weights."""
         return {name: self.tensors.pop(name) for name in names if name in self.tensors}
 
-    def drop(self, prefixes: tuple[str, ...]) -> None:
-        self.take([name for name in self.tensors if name.startswith(prefixes)])
+    def by_layer(self, prefix: str) -> dict[int, list[str]]:
+        """The names of the tensors that start with `prefix` and a layer's number."""
+        pattern, names = re.compile(rf"{re.escape(prefix)}\.([0-9]{{1,9}})\."), dict[int, list[str]]()
+        for name in self.tensors:
+            if found := pattern.match(name):
+                names.setdefault(int(found[1]), []).append(name)
+        return names

@@ -12,6 +12,7 @@ from torch_gguf.hf.architectures.transforms import Config
 from torch_gguf.hf.settings import Contents
 
 _REQUIRED: Any = object()
+_MOST_LAYERS = 2**12
 
 
 class Draft(NamedTuple):
@@ -138,11 +139,12 @@ class LayerCount(Key):
         if not 0 < layers <= count:
             raise file.error("nextn_predict_layers", f"does not fit a {self.name} of {count}")
         # Building even an empty model takes time for each layer.
-        if count > len(file.tensors) or not any(
-            name.startswith(f"{self.prefix}.{layers - 1}.") for name in file.tensors
-        ):
-            raise GGUFError(f"{self.name} is {count}, but the tensors of some layers are missing")
-        file.drop(tuple(f"{self.prefix}.{layer}." for layer in range(layers, count)))
+        if count > _MOST_LAYERS:
+            raise GGUFError(f"{self.name} is {count}; the limit is {_MOST_LAYERS:,} layers")
+        by_layer = file.by_layer(self.prefix)
+        if empty := [layer for layer in range(layers) if layer not in by_layer]:
+            raise GGUFError(f"{self.name} is {count}, but the tensors of {self.prefix}.{empty[0]} are missing")
+        file.take(name for layer in range(layers, count) for name in by_layer.get(layer, ()))
         setattr(config, self.attribute, layers)
 
 
