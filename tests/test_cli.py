@@ -11,13 +11,14 @@ import torch
 import transformers
 from families import FAMILIES, family_model, output
 from models import TEXTS, byte_level_tokenizer, edited, exact, peer, random_ids, run_llama_cpp, tiny_model
-from support import relative_error
+from support import random_blocks, relative_error
 
 import torch_gguf as tg
 from torch_gguf.cli import main
-from torch_gguf.cli.terminal import printable
+from torch_gguf.formats import FORMATS
 from torch_gguf.hf.streaming import encode_prompt
 from torch_gguf.ops import describe_backend
+from torch_gguf.terminal import printable
 
 
 @pytest.fixture
@@ -216,6 +217,100 @@ def test_inspect_escapes_what_could_steer_a_terminal(command, path):
     assert re.search(r"blk\.0\.attn_k\.weight +Q8_0 +\[64, 64\]", output)
     assert re.search(r"llama\.block_count +2\n", output)
     assert "<think>" not in output and "<think>" in command("inspect", path, "--full").out
+
+
+def test_check_passes_a_sound_file(command, path):
+    assert command("inspect", path, "--check").out.endswith("Every scale and value is finite.\n")
+
+
+# Where a block keeps a floating-point scale, and the bytes that make it NaN or infinite.
+BAD_SCALES = [
+    (name, field, value)
+    for name, format in FORMATS.items()
+    for field in format.fields.keys() & {"d", "dmin", "m"}
+    for value in ([0, 0x7C], [1, 0xFE])
+    if name not in ("Q8_K", "NVFP4")
+]
+BAD_SCALES += [("Q8_K", "d", [0, 0, 0x80, 0x7F]), ("NVFP4", "d", [1, 1, 0x7F, 1]), ("MXFP4", "e", [0xFF])]
+BAD_SCALES += [("IQ1_M", "scales", [0, 0, 0, 0, 0, 0xC0, 0, 0x70])]
+
+
+def test_check_names_each_tensor_with_a_scale_that_is_not_finite(command, tmp_path):
+    tensors = {f"sound.{name}": tg.GGUFTensor.from_blocks(random_blocks(name, 2, 256), name) for name in FORMATS}
+    tensors["sound.NVFP4"].blocks.bitwise_and_(0x7E)
+    tensors |= {"sound.empty": tensors["sound.Q4_0"][:0], "sound.large": torch.tensor(1e300, dtype=torch.float64)}
+    for index, (name, field, value) in enumerate(BAD_SCALES):
+        blocks = torch.zeros(3, FORMATS[name].block_bytes, dtype=torch.uint8)
+        blocks[2, FORMATS[name].fields[field]] = torch.tensor(value)
+        tensors[f"bad.{index}"] = tg.GGUFTensor.from_blocks(blocks, name)
+    tensors["side.scale"] = torch.tensor([1, torch.inf], dtype=torch.bfloat16)
+    tg.save_file(tensors, tmp_path / "a.gguf", {"general.architecture": "test"})
+
+    assert "Damaged" not in command("inspect", tmp_path / "a.gguf").out
+    output = command("inspect", tmp_path / "a.gguf", "--check", status=1)
+    rows = [" ".join(row.split()) for row in output.out.partition("Damaged\n")[2].splitlines()]
+    expected = [f"bad.{index} a non-finite scale in 1 of 3 blocks" for index in range(len(BAD_SCALES))]
+    assert rows == [*expected, "side.scale non-finite values: 1 of 2"]
+    assert "a.gguf: tensor 'bad.0' has a non-finite scale" in output.err
+    assert {name for name, _, _ in BAD_SCALES} == FORMATS.keys()
+
+
+@pytest.mark.parametrize("options", [[], ["--traceback"]])
+def test_a_templates_error_is_escaped(command, path, options):
+    hostile = edited(path, {"tokenizer.chat_template": "{{ raise_exception('\x1b[2J') }}"})
+    error = command(*options, "generate", hostile, "Hi", status=1).err
+    assert r"\x1b[2J" in error and "\x1b" not in error and ("Traceback" in error) == bool(options)
+
+
+def perplexity(command, *arguments):
+    found = re.fullmatch(r"perplexity: (\S+) \+/- (\S+) over (\S+) tokens\n", command("perplexity", *arguments).out)
+    return [float(figure.replace(",", "")) for figure in found.groups()]
+
+
+@pytest.fixture
+def text(tmp_path):
+    (tmp_path / "text.txt").write_bytes(("".join(TEXTS).replace("\r", "") + "<|im_end|>").encode() * 3)
+    return tmp_path / "text.txt"
+
+
+@pytest.mark.parametrize("adds_bos", [False, True])
+def test_perplexity_is_that_of_the_original_model(command, path, text, adds_bos):
+    tokenizer = byte_level_tokenizer()
+    ids = [tokenizer.bos_token_id] * adds_bos + tokenizer.encode(text.read_text("utf-8"), split_special_tokens=True)
+    chunks = torch.tensor(ids[: len(ids) // 32 * 32]).view(-1, 32)
+    chunks[:, 0] = tokenizer.bos_token_id if adds_bos else chunks[:, 0]
+    loss = tiny_model()(chunks, labels=chunks.where(torch.arange(32) > 16, -100)).loss
+    arguments = [edited(path, {"tokenizer.ggml.add_bos_token": adds_bos}), text, "-c", 32, "--precision", "exact"]
+    value, _, tokens = result = perplexity(command, *arguments)
+    assert value == pytest.approx(float(loss.exp()), rel=1e-4) and tokens == 15 * len(chunks)
+    assert perplexity(command, *arguments, "--chunks", 2)[2] == 30
+
+    text.write_text(text.read_text("utf-8"), encoding="utf-8-sig", newline="\r\n")
+    assert perplexity(command, *arguments) == result
+
+
+@pytest.mark.parametrize("adds_bos", [False, True])
+def test_perplexity_agrees_with_llama_cpp(command, tmp_path, adds_bos):
+    (tmp_path / "a.gguf").symlink_to(peer("models/smollm2-135m-Q4_K_M.gguf"))
+    model = edited(tmp_path / "a.gguf", {"tokenizer.ggml.add_bos_token": True}) if adds_bos else tmp_path / "a.gguf"
+    text, options = peer("llama_cpp_python-*/vendor/llama.cpp/CONTRIBUTING.md"), ["-c", 128, "--chunks", 8]
+    table = run_llama_cpp("llama-perplexity", "-m", model, "-f", text, "--no-escape", "-t", 1, *options).decode()
+    assert perplexity(command, model, text, *options)[0] == pytest.approx(
+        float(re.findall(r"\[8\]([\d.]+)", table)[0]), rel=0.01
+    )
+
+
+def test_perplexity_names_what_it_cannot_measure(command, path, text, tmp_path):
+    (tmp_path / "empty.txt").touch()
+    tg.save_model(family_model("t5"), tmp_path / "t5.gguf", byte_level_tokenizer())
+    failures = {
+        "the text has 0 tokens": [path, tmp_path / "empty.txt"],
+        "does not fit the model's context": [path, text, "-c", 2048],
+        "needs a causal model": [tmp_path / "t5.gguf", text],
+        "holds NaN": [edited(path, {}, {"output_norm.weight": torch.full([64], torch.nan)}), text, "-c", 32],
+    }
+    for cause, arguments in failures.items():
+        assert cause in command("perplexity", *arguments, status=1).err
 
 
 def test_info(command):

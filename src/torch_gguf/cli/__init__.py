@@ -3,12 +3,13 @@
 import argparse
 import os
 import sys
+import traceback
 from collections.abc import Sequence
 
-from torch_gguf.cli import convert, generate, info, inspect
-from torch_gguf.cli.terminal import printable
+from torch_gguf.cli import convert, generate, info, inspect, perplexity
+from torch_gguf.terminal import printable
 
-_COMMANDS = {"generate": generate, "inspect": inspect, "convert": convert, "info": info}
+_COMMANDS = {"generate": generate, "perplexity": perplexity, "inspect": inspect, "convert": convert, "info": info}
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -29,7 +30,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         return 130
     except Exception as error:
         if options.traceback:
-            raise
+            print(printable(traceback.format_exc(), keep="\n"), file=sys.stderr)
         message = " ".join(line.strip() for line in str(error).split("\n") if line.strip()) or type(error).__name__
         print(f"torch-gguf: error: {printable(message)}", file=sys.stderr)
         return 1

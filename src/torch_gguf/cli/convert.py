@@ -6,9 +6,10 @@ import tempfile
 from pathlib import Path
 
 import torch_gguf
-from torch_gguf.cli.terminal import printable
+from torch_gguf.cli.arguments import read_text
 from torch_gguf.encoders.presets import PRESETS
 from torch_gguf.file.reader import shard_names
+from torch_gguf.terminal import printable
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -31,7 +32,7 @@ def run(options: argparse.Namespace) -> None:
     formats = dict(options.format)
     check_options(options.out, options.preset, formats, options.max_shard_size)
     importance = options.importance and torch_gguf.Importance.load(options.importance)
-    text = options.calibration and _read_text(options.calibration)
+    text = options.calibration and read_text(options.calibration)
     with tempfile.TemporaryDirectory(prefix=".", suffix=".part", dir=options.out.parent) as scratch:
         if Path(options.model).is_file():
             model, tokenizer = torch_gguf.from_pretrained(options.model), None
@@ -46,13 +47,6 @@ def run(options: argparse.Namespace) -> None:
     names = [first.name] if first == options.out else shard_names(first.name)
     size = sum(first.with_name(name).stat().st_size for name in names)
     print(printable(f"Wrote {first}{f' and {len(names) - 1} more' * (len(names) > 1)} ({size / 1e6:,.1f} MB)"))
-
-
-def _read_text(path: Path) -> str:
-    try:
-        return path.read_text(encoding="utf-8-sig")
-    except UnicodeDecodeError as error:
-        raise ValueError(f"{path} is not UTF-8 text ({error.reason} at byte {error.start}); save it as UTF-8") from None
 
 
 def _override(text: str) -> tuple[str, str]:

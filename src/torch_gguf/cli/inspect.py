@@ -1,4 +1,4 @@
-"""List a file's metadata and tensors, without reading its weights."""
+"""List a file's metadata and tensors, and check its weights if asked."""
 
 import argparse
 import collections
@@ -6,8 +6,10 @@ import math
 from collections.abc import Collection, Sequence
 from typing import Any
 
-from torch_gguf.cli.terminal import printable
+from torch_gguf.cli.non_finite import find_non_finite
+from torch_gguf.errors import GGUFError
 from torch_gguf.file import GGUFFile, TensorInfo
+from torch_gguf.terminal import printable
 
 _SHOWN_CHARACTERS, _SHOWN_ELEMENTS = 80, 5
 
@@ -15,6 +17,7 @@ _SHOWN_CHARACTERS, _SHOWN_ELEMENTS = 80, 5
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("file", metavar="FILE", help="a GGUF file, or any shard of a split model")
     parser.add_argument("--full", action="store_true", help="show long strings and lists whole")
+    parser.add_argument("--check", action="store_true", help="read every weight, and fail on NaN or infinity")
 
 
 def run(options: argparse.Namespace) -> None:
@@ -29,6 +32,18 @@ def run(options: argparse.Namespace) -> None:
     for tensor in tensors:
         by_format[tensor.format.name].append(tensor)
     _print_table("Formats", [(name, *_totals(group)) for name, group in sorted(by_format.items())])
+    if options.check:
+        _check(file)
+
+
+def _check(file: GGUFFile) -> None:
+    faults = dict(find_non_finite(file))
+    _print_table("Damaged", list(faults.items()))
+    if faults:
+        (name, fault), *others = faults.items()
+        more = f"; {len(others)} more of the tensors are damaged" if others else ""
+        raise GGUFError(f"{file.path}: tensor {name!r:.200} has {fault}{more}")
+    print("\nEvery scale and value is finite.")
 
 
 def _totals(tensors: Collection[TensorInfo]) -> list[str]:

@@ -1,0 +1,43 @@
+"""The arguments that several subcommands take."""
+
+import argparse
+import functools
+import math
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch
+
+import torch_gguf
+
+
+def add_model_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("model", metavar="MODEL", help="a file, a folder or a Hub repository, as in org/repo:Q4_K_M")
+    add("--device", default="cuda" if torch.cuda.is_available() else "cpu", help="default: %(default)s")
+    add("--dtype", choices=("auto", "float32", "bfloat16", "float16"), default="auto", help="of the activations")
+    add("--precision", choices=("fast", "exact"), default="fast", help="default: %(default)s")
+
+
+def load_model(options: argparse.Namespace) -> Any:
+    return torch_gguf.from_pretrained(
+        options.model, dtype=options.dtype, device_map=options.device, precision=options.precision
+    )
+
+
+def number(kind: type, low: float, high: float = math.inf) -> Callable[[str], float]:
+    @functools.wraps(kind, updated=())  # argparse puts the name in its messages
+    def parse(text: str) -> float:
+        if not (low <= (value := kind(text)) <= high and math.isfinite(value)):
+            raise argparse.ArgumentTypeError(f"must be at least {low}" + f" and at most {high}" * (high < math.inf))
+        return value
+
+    return parse
+
+
+def read_text(path: Path) -> str:
+    try:
+        return path.read_text(encoding="utf-8-sig")
+    except UnicodeDecodeError as error:
+        raise ValueError(f"{path} is not UTF-8 text ({error.reason} at byte {error.start}); save it as UTF-8") from None
