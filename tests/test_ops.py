@@ -91,6 +91,32 @@ def test_bad_arguments_are_named(op, args, message):
         op(*args)
 
 
+def shrunk(tensor, share):
+    whole = torch.stack([tensor, tensor])
+    view = whole[1]
+    whole.untyped_storage().resize_(int(whole.nbytes * share))
+    return view
+
+
+@pytest.mark.parametrize("share", [0, 0.99])
+@pytest.mark.parametrize(
+    ("op", "args"),
+    [
+        (ops.dequantize, (MATRIX, "Q4_0", torch.float32)),
+        (ops.embedding, (IDS, MATRIX, "Q4_0", torch.float32)),
+        (ops.linear, (torch.ones(2, 64), MATRIX, torch.ones(5), "Q4_0", True)),
+        (ops.linear_backward, (torch.ones(2, 5), MATRIX, "Q4_0")),
+        (ops.experts, (torch.ones(4, 1, 64), STACK, IDS, "Q4_0", True)),
+        (ops.experts_backward, (torch.ones(4, 2, 5), STACK, IDS, "Q4_0")),
+    ],
+    ids=lambda value: getattr(value, "__name__", ""),
+)
+def test_freed_memory_is_never_read(op, args, share):
+    for index in [index for index, arg in enumerate(args) if torch.is_tensor(arg)]:
+        with pytest.raises(RuntimeError, match="freed"):
+            op(*args[:index], shrunk(args[index], share), *args[index + 1 :])
+
+
 @pytest.mark.parametrize(
     ("forced", "device", "message"),
     [("fast", "cpu", "must be one of"), ("native", "cuda", "takes CPU tensors"), ("triton", "mps", "cannot run")],

@@ -64,13 +64,26 @@ def _check_ids(ids: Tensor) -> None:
         raise TypeError(f"ids must be int64 or int32, not {ids.dtype}")
 
 
+def _readable(tensor: Tensor) -> Tensor:
+    """Contiguous, and with all its bytes behind its address. FSDP frees a storage while its tensors live on."""
+    tensor = tensor.contiguous()
+    if tensor.is_cpu or tensor.is_cuda:  # elsewhere no kernel of ours takes an address
+        storage = tensor.untyped_storage()
+        if not (start := storage.data_ptr()) or tensor.data_ptr() + tensor.nbytes > start + storage.nbytes():
+            raise RuntimeError(f"the memory of a {tensor.dtype} {list(tensor.shape)} is freed or was never allocated")
+    return tensor
+
+
 def _ids_below(limit: int, ids: Tensor) -> Tensor:
+    if not ids.numel():
+        return ids.long()
+    ids = _readable(ids)
     # Reading CUDA ids would wait for the device. There the kernels assert, as torch's own do.
-    if ids.numel() and not (ids.is_cuda and limit):
+    if not (ids.is_cuda and limit):
         for extreme in map(int, torch.aminmax(ids)):
             if not 0 <= extreme < limit:
                 raise IndexError(f"index {extreme} is out of range for a packed weight of length {limit}")
-    return ids.long().contiguous()
+    return ids.long()
 
 
 def _check_dequantize(blocks: Tensor, format: Format, dtype: torch.dtype) -> Shape:
@@ -82,7 +95,7 @@ def _dequantize(blocks: Tensor, name: str, dtype: torch.dtype) -> Tensor:
     shape = _check_dequantize(blocks, format, dtype)
     if not blocks.numel():
         return blocks.new_empty(shape, dtype=dtype)
-    rows = blocks.reshape(-1, blocks.shape[-1]).contiguous()
+    rows = _readable(blocks).view(-1, blocks.shape[-1])
     return backend_for(blocks.device, dtype).dequantize(rows, format, dtype).view(shape)
 
 
@@ -104,7 +117,7 @@ def _embedding(ids: Tensor, blocks: Tensor, name: str, dtype: torch.dtype) -> Te
     ids = _ids_below(len(blocks), ids).view(-1)
     if 0 in shape:
         return blocks.new_empty(shape, dtype=dtype)
-    return backend_for(blocks.device, dtype).gather(blocks.contiguous(), ids, format, dtype).view(shape)
+    return backend_for(blocks.device, dtype).gather(_readable(blocks), ids, format, dtype).view(shape)
 
 
 embedding = _define(
@@ -127,8 +140,8 @@ def _linear(x: Tensor, blocks: Tensor, bias: Tensor | None, name: str, fast: boo
     shape = _check_linear(x, blocks, bias, format)
     if not (x.numel() and blocks.numel()):
         return x.new_zeros(shape) if bias is None else x.new_zeros(shape) + bias
-    bias = None if bias is None else bias.contiguous()
-    return backend_for(x.device, x.dtype).linear(x.contiguous(), blocks.contiguous(), bias, format, fast)
+    bias = None if bias is None else _readable(bias)
+    return backend_for(x.device, x.dtype).linear(_readable(x), _readable(blocks), bias, format, fast)
 
 
 linear = _define(
@@ -154,8 +167,8 @@ def _linear_backward(grad: Tensor, blocks: Tensor, name: str) -> Tensor:
     shape = _check_linear_backward(grad, blocks, format)
     if not (grad.numel() and blocks.numel()):
         return grad.new_zeros(shape)
-    rows = grad.reshape(-1, len(blocks)).contiguous()
-    return backend_for(grad.device, grad.dtype).linear_backward(rows, blocks.contiguous(), format).view(shape)
+    rows = _readable(grad).view(-1, len(blocks))
+    return backend_for(grad.device, grad.dtype).linear_backward(rows, _readable(blocks), format).view(shape)
 
 
 linear_backward = _define(
@@ -170,7 +183,8 @@ def _check_experts(x: Tensor, blocks: Tensor, ids: Tensor, format: Format, backw
     inputs, outputs = (blocks.shape[1], columns) if backward else (columns, blocks.shape[1])
     _check_ids(ids)
     _check_width(x, inputs)
-    if ids.dim() != 2 or x.dim() != 3 or len(x) != len(ids) or x.shape[1] not in (ids.shape[1], 1):
+    # `len` would fix the number of tokens in a traced graph.
+    if ids.dim() != 2 or x.dim() != 3 or x.shape[0] != ids.shape[0] or x.shape[1] not in (ids.shape[1], 1):
         raise RuntimeError(
             f"ids [tokens, slots] need an input [tokens, slots or 1, {inputs}], "
             f"but they are {list(ids.shape)} and {list(x.shape)}"
@@ -184,7 +198,7 @@ def _experts(x: Tensor, blocks: Tensor, ids: Tensor, name: str, fast: bool) -> T
     ids = _ids_below(len(blocks), ids)
     if not (ids.numel() and blocks.numel()):
         return x.new_zeros(shape)
-    return backend_for(x.device, x.dtype).experts(x.contiguous(), blocks.contiguous(), ids, format, fast)
+    return backend_for(x.device, x.dtype).experts(_readable(x), _readable(blocks), ids, format, fast)
 
 
 experts = _define(
@@ -205,8 +219,8 @@ def _experts_backward(grad: Tensor, blocks: Tensor, ids: Tensor, name: str) -> T
     ids = _ids_below(len(blocks), ids)
     if not (ids.numel() and blocks.numel()):
         return grad.new_zeros(shape)
-    grad = grad.expand(*ids.shape, -1).contiguous()
-    return backend_for(grad.device, grad.dtype).experts_backward(grad, blocks.contiguous(), ids, format)
+    grad = _readable(grad).expand(*ids.shape, -1).contiguous()
+    return backend_for(grad.device, grad.dtype).experts_backward(grad, _readable(blocks), ids, format)
 
 
 experts_backward = _define(
