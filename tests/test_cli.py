@@ -219,6 +219,10 @@ def test_inspect_escapes_what_could_steer_a_terminal(command, path):
     assert "<think>" not in output and "<think>" in command("inspect", path, "--full").out
 
 
+def test_inspect_lists_a_format_whose_tensors_are_all_empty(command, path):
+    assert re.search(r"F16 +1 tensor +0 B", command("inspect", edited(path, {}, {"a": torch.ones(0).half()})).out)
+
+
 def test_check_passes_a_sound_file(command, path):
     assert command("inspect", path, "--check").out.endswith("Every scale and value is finite.\n")
 
@@ -295,9 +299,8 @@ def test_perplexity_agrees_with_llama_cpp(command, tmp_path, adds_bos):
     model = edited(tmp_path / "a.gguf", {"tokenizer.ggml.add_bos_token": True}) if adds_bos else tmp_path / "a.gguf"
     text, options = peer("llama_cpp_python-*/vendor/llama.cpp/CONTRIBUTING.md"), ["-c", 128, "--chunks", 8]
     table = run_llama_cpp("llama-perplexity", "-m", model, "-f", text, "--no-escape", "-t", 1, *options).decode()
-    assert perplexity(command, model, text, *options)[0] == pytest.approx(
-        float(re.findall(r"\[8\]([\d.]+)", table)[0]), rel=0.01
-    )
+    expected = float(re.findall(r"\[8\]([\d.]+)", table)[0])
+    assert perplexity(command, model, text, *options)[0] == pytest.approx(expected, rel=0.01)
 
 
 def test_perplexity_names_what_it_cannot_measure(command, path, text, tmp_path):
