@@ -243,6 +243,7 @@ INEXPRESSIBLE = [
     ("gemma4", "attention.sliding_window_pattern", [True, False, False, True], "head_count_kv"),
     ("gemma4", "feed_forward_length", [96, 64, 96, 96], "differs between layers"),
     ("gemma4", "attention.sliding_window_pattern", [True], "1 values for 4 layers"),
+    ("gemma4", "expert_used_count", None, "expert_used_count' is missing"),
     ("gemma2", "rope.freq_base_swa", 500.0, "freq_base_swa"),
     ("lfm2", "attention.sliding_window", 8, "sliding_window"),
     ("deepseek_v3", "attention.temperature_scale", 0.1, "temperature_scale"),

@@ -105,6 +105,8 @@ def _check_routing(file: Settings) -> None:
     """transformers would find these faults only in the first forward pass."""
     keys = ("expert_count", "expert_used_count", "expert_group_count", "expert_group_used_count")
     experts, chosen, groups, chosen_groups = (file.optional(key, int) or 1 for key in keys)
+    if experts > 1:
+        file.positive("expert_used_count", int)
     if experts % groups or chosen_groups > groups or chosen > experts // groups * chosen_groups:
         raise GGUFError(f"a token cannot use {chosen} of {experts} experts, from {chosen_groups} of {groups} groups")
 
