@@ -161,6 +161,19 @@ def test_each_family(tmp_path, family):
 
 
 @pytest.mark.exhaustive
+@pytest.mark.parametrize("family", ["llama", "gemma3"])
+def test_threads_may_start_before_anything_is_compiled(tmp_path, monkeypatch, family):
+    torch._dynamo.reset()
+    monkeypatch.setattr(program, "_functions", {})
+    model = tg.compile(load(family_file(tmp_path, family)))
+    prompts = [random_ids(batch, length) for length in (3, 9, 20) for batch in (1, 2)]
+    with ThreadPoolExecutor(3) as pool:
+        results = list(pool.map(lambda ids: generate(model, ids), prompts))
+    for actual, ids in zip(results, prompts, strict=True):
+        assert_same(actual, generate(model, ids, disable_compile=True))
+
+
+@pytest.mark.exhaustive
 def test_an_adapter_on_experts(tmp_path):
     model = tuned(load(family_file(tmp_path, "qwen3_moe")), target_modules=["gate_proj", "up_proj", "down_proj"])
     assert_matches_eager(tg.compile(model), random_ids(1, 5))

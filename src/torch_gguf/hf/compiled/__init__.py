@@ -1,6 +1,7 @@
 """`compile`: makes `generate` decode through a compiled step over a static cache."""
 
 import abc
+import threading
 import warnings
 from collections import deque
 from collections.abc import Callable
@@ -19,6 +20,9 @@ from torch_gguf.hf.compiled.stages import fits_stages
 from torch_gguf.hf.compiled.step import DEVICE_TYPES, Step
 
 Model = TypeVar("Model", bound=nn.Module)
+
+# While Dynamo traces, `torch.compiler.is_compiling()` is true on every thread, which breaks a model that runs there.
+_tracing_may_start = threading.RLock()
 
 
 def compile(model: Model) -> Model:
@@ -39,6 +43,8 @@ def compile(model: Model) -> Model:
         _valid_auto_compile_criteria=decoder.applies,
         get_compiled_call=decoder.start,
     )
+    if isinstance(decoder, _Whole):
+        vars(inner).update(generate=decoder.generate)
     return model
 
 
@@ -88,6 +94,10 @@ class _Staged(_Decoder):
 
 class _Whole(_Decoder):
     """Compiles the model's own forward over transformers' static cache. It suits any family, and takes longer."""
+
+    def generate(self, *arguments: Any, **named: Any) -> Any:
+        with _tracing_may_start:
+            return type(self.model).generate(self.model, *arguments, **named)
 
     def prepare_cache(self, settings: Any, arguments: dict[str, Any], *rest: Any, **named: Any) -> Any:
         is_default = find_cache(arguments) is None and settings.cache_implementation is None
