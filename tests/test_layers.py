@@ -22,7 +22,7 @@ LAYERS = [
     "nn",
     "assembled",
 ]
-LAYERS += ["quantization", "weights", "modules", "hf", "__init__", "cli", "__main__"]
+LAYERS += ["quantization", "weights", "matching", "comfy", "flux", "modules", "hf", "__init__", "cli", "__main__"]
 
 
 def imports(path):

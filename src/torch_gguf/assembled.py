@@ -34,6 +34,7 @@ class Product(nn.Module):
 class AssembledLinear(nn.Linear):
     """An `nn.Linear` whose weight is `cat(parts)[rows]`, and applies to `input[..., columns]`."""
 
+    parts: Any
     rows: Tensor | None
     columns: Tensor | None
 
@@ -42,8 +43,25 @@ class AssembledLinear(nn.Linear):
     ) -> None:
         nn.Module.__init__(self)
         self.in_features, self.out_features = parts[0].weight.shape[1], sum(len(part.weight) for part in parts)
-        self.parts: Any = nn.ModuleList(parts)
         self.register_parameter("bias", None if bias is None else nn.Parameter(bias))
+        self._take(parts, rows, columns)
+
+    @classmethod
+    def assemble(cls, layer: Any, part: Product) -> None:
+        """Turns a plain layer into one of these in place, so that its hooks and every reference to it hold."""
+        del layer.weight
+        layer.__class__ = cls
+        layer._take([part], None, None)
+
+    def disassemble(self) -> None:
+        """Undoes `assemble`, all but the scale: the layer is about to get another weight."""
+        weight = self.parts[0].weight
+        del self.parts, self.rows, self.columns
+        self.__class__ = nn.Linear  # type: ignore[assignment]
+        self.register_parameter("weight", weight)
+
+    def _take(self, parts: Sequence[Product], rows: Tensor | None, columns: Tensor | None) -> None:
+        self.parts = nn.ModuleList(parts).train(self.training)
         self.register_buffer("rows", rows)
         self.register_buffer("columns", columns)
 

@@ -15,7 +15,8 @@ from torch_gguf.hf.architectures.transforms import TRANSPOSED, Reordered
 from torch_gguf.hf.config import expressing
 from torch_gguf.hf.experts import STACKS, PackedExperts, Stack, is_experts
 from torch_gguf.hf.regrouping import split_fused, stack_experts
-from torch_gguf.modules import is_plain_linear, match
+from torch_gguf.matching import match
+from torch_gguf.modules import is_plain_linear
 from torch_gguf.tensor import GGUFTensor
 from torch_gguf.weights import stored
 

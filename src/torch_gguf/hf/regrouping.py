@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from torch_gguf.errors import GGUFError
-from torch_gguf.modules import shaped
+from torch_gguf.matching import shaped
 
 # Each holds the rows of its parts, one after another.
 _FUSED = {

@@ -9,7 +9,7 @@ from torch.utils._pytree import tree_map_only
 
 from torch_gguf import ops
 from torch_gguf.tensor.fallback import read_only_array, refuse_training, refuse_write, warn_once
-from torch_gguf.tensor.packed import GGUFTensor, implements, wrap
+from torch_gguf.tensor.packed import GGUFTensor, implements, reshaped, rows_to_fill_blocks, wrap
 
 aten = torch.ops.aten
 
@@ -18,17 +18,34 @@ def _on_blocks(func: Any, w: GGUFTensor, *args: Any, **kwargs: Any) -> Any:
     return tree_map_only(Tensor, lambda blocks: wrap(blocks, w._encoding), func(w.blocks, *args, **kwargs))
 
 
+def _mirrors_blocks(w: Any) -> bool:
+    """Whether each dimension of the values is the same dimension of the blocks."""
+    return isinstance(w, GGUFTensor) and not (w._encoding.transposed or w._encoding.folded)
+
+
 def _keeps_rows_whole(w: Any, dim: int) -> bool:
-    return isinstance(w, GGUFTensor) and not w._encoding.transposed and dim % w.dim() < w.dim() - 1
+    return _mirrors_blocks(w) and dim % w.dim() < w.dim() - 1
 
 
 def _is_along_blocks(w: GGUFTensor, dim: int) -> bool:
-    return not w._encoding.transposed and dim % w.dim() == w.dim() - 1
+    return _mirrors_blocks(w) and dim % w.dim() == w.dim() - 1
+
+
+def _is_along_folded_rows(w: Any, dim: int) -> bool:
+    return isinstance(w, GGUFTensor) and bool(w._encoding.folded) and not w._encoding.transposed and not dim % w.dim()
 
 
 def _in_bytes(w: GGUFTensor, columns: Sequence[int]) -> list[int] | None:
     """Counts of columns as counts of bytes, if they are all whole blocks."""
     return None if any(count % w.format.block_size for count in columns) else list(map(w.format.row_bytes, columns))
+
+
+def _between_blocks(w: GGUFTensor, dim: int, counts: Sequence[int]) -> list[int] | None:
+    """Counts along the dimension that blocks run through as counts along `w.blocks`, if none of them cuts a block."""
+    if _is_along_folded_rows(w, dim):
+        rows = rows_to_fill_blocks(w.format, w._encoding.folded)
+        return None if any(count % rows for count in counts) else [count // rows for count in counts]
+    return _in_bytes(w, counts) if _is_along_blocks(w, dim) else None
 
 
 implements(aten.detach.default, aten.alias.default, aten._pin_memory.default)(_on_blocks)
@@ -55,7 +72,7 @@ def _copy_into(func: Any, target: Tensor, source: Tensor, non_blocking: bool = F
     if not isinstance(source, GGUFTensor):  # DDP's first broadcast, for one, brings a weight's own values back
         return target if not target.is_meta and holds(target, source) else NotImplemented
     ours, theirs = target._encoding, source._encoding
-    if (ours.format, ours.transposed) != (theirs.format, theirs.transposed):
+    if (ours.format, ours.transposed, ours.folded) != (theirs.format, theirs.transposed, theirs.folded):
         raise RuntimeError(f"cannot copy {source} into {target}: their blocks differ; assign the tensor instead")
     target.blocks.copy_(source.blocks, non_blocking)
     return target
@@ -125,16 +142,16 @@ def _along_dim(func: Any, w: Any, dim: int = 0, *args: Any) -> Any:
 def _slice(func: Any, w: GGUFTensor, dim: int = 0, start: Any = None, end: Any = None, step: int = 1) -> Any:
     if not start and step == 1 and (end is None or end >= w.shape[dim]):
         return _on_blocks(aten.alias.default, w)
-    if _is_along_blocks(w, dim) and step == 1 and (edges := _in_bytes(w, slice(start, end).indices(w.shape[-1])[:2])):
-        return _on_blocks(func, w, dim, *edges)
+    if step == 1 and (edges := _between_blocks(w, dim, slice(start, end).indices(w.shape[dim])[:2])):
+        return _on_blocks(func, w, dim % w.dim(), *edges)
     return _along_dim(func, w, dim, start, end, step)
 
 
 @implements(aten.split.Tensor, aten.split_with_sizes.default)
 def _split(func: Any, w: GGUFTensor, sizes: Any, dim: int = 0) -> Any:
     is_list = isinstance(sizes, list | tuple)
-    if _is_along_blocks(w, dim) and (runs := _in_bytes(w, sizes if is_list else [sizes])):
-        return _on_blocks(func, w, runs if is_list else runs[0], dim)
+    if runs := _between_blocks(w, dim, sizes if is_list else [sizes]):
+        return _on_blocks(func, w, runs if is_list else runs[0], dim % w.dim())
     return _on_blocks(func, w, sizes, dim) if _keeps_rows_whole(w, dim) else NotImplemented
 
 
@@ -147,8 +164,9 @@ def _index(func: Any, w: Any, indices: list[Tensor | None]) -> Any:
 
 @implements(aten.cat.default)
 def _cat(func: Any, parts: list[Any], dim: int = 0) -> Any:
-    if all(_keeps_rows_whole(part, dim) and part._encoding == parts[0]._encoding for part in parts):
-        return wrap(func([part.blocks for part in parts], dim), parts[0]._encoding)
+    are_rows = all(_keeps_rows_whole(part, dim) or _is_along_folded_rows(part, dim) for part in parts)
+    if are_rows and all(part._encoding == parts[0]._encoding for part in parts):
+        return wrap(func([part.blocks for part in parts], dim % parts[0].dim()), parts[0]._encoding)
     return NotImplemented
 
 
@@ -161,19 +179,21 @@ def _stack(func: Any, parts: list[Any], dim: int = 0) -> Any:
 def _reshape(func: Any, w: GGUFTensor, shape: list[int], **options: Any) -> Any:
     stand_in = torch.empty_strided(w.shape, w.stride(), device="meta")
     shape = func(stand_in, shape, **options).shape
-    if w._encoding.transposed or not shape or not (row_bytes := _in_bytes(w, shape[-1:])):
+    if _is_along_folded_rows(w, 0) and shape.numel() == w.numel():
+        return reshaped(w, shape)
+    if not _mirrors_blocks(w) or not shape or not (row_bytes := _in_bytes(w, shape[-1:])):
         return NotImplemented
     return _on_blocks(func, w, [*shape[:-1], *row_bytes], **options)
 
 
 @implements(aten.unsqueeze.default)
 def _unsqueeze(func: Any, w: GGUFTensor, dim: int) -> Any:
-    return NotImplemented if w._encoding.transposed or dim in (-1, w.dim()) else _on_blocks(func, w, dim)
+    return _on_blocks(func, w, dim) if _mirrors_blocks(w) and dim not in (-1, w.dim()) else NotImplemented
 
 
 @implements(aten.squeeze.default, aten.squeeze.dim, aten.squeeze.dims)
 def _squeeze(func: Any, w: GGUFTensor, *dims: Any) -> Any:
-    return NotImplemented if w._encoding.transposed else _on_blocks(func, w, *dims)
+    return _on_blocks(func, w, *dims) if _mirrors_blocks(w) else NotImplemented
 
 
 @implements(aten.permute.default)
@@ -187,7 +207,10 @@ def _permute(func: Any, w: GGUFTensor, order: list[int]) -> Any:
         return NotImplemented
     transposed = stored[-1] != last
     stored.remove(last)
-    return wrap(func(w.blocks, [*stored, last]), w._encoding._replace(transposed=transposed))
+    if w._encoding.folded and stored != sorted(stored):
+        return NotImplemented
+    blocks = aten.alias(w.blocks) if w._encoding.folded else func(w.blocks, [*stored, last])
+    return wrap(blocks, w._encoding._replace(transposed=transposed))
 
 
 @implements(aten.transpose.int, aten.t.default)

@@ -1,6 +1,7 @@
 """The tensor subclass, its pickled form, and the tables in which it looks operations up."""
 
 import copy
+import math
 from collections.abc import Callable, Sequence
 from typing import Any, Literal, NamedTuple
 
@@ -39,6 +40,9 @@ class Encoding(NamedTuple):
     dtype: torch.dtype
     precision: Precision
     transposed: bool = False  # The last two dimensions are swapped, so blocks run along the last but one.
+    # The shape of `w[0]`, if the last dimension is no whole number of blocks, as with a convolution's kernel. Blocks
+    # then run on through the values in their order, and each row of `blocks` holds the fewest rows that fill one.
+    folded: tuple[int, ...] = ()
 
 
 class GGUFTensor(Tensor):
@@ -85,6 +89,7 @@ class GGUFTensor(Tensor):
     def dequantize(self) -> Tensor:
         """The values, as a plain tensor of this dtype."""
         values = ops.dequantize(self.blocks, self._encoding.format, self._encoding.dtype)
+        values = values.view(_stored_shape(self.blocks, self._encoding)) if self._encoding.folded else values
         return values.mT if self._encoding.transposed else values
 
     def __repr__(self, *, tensor_contents: Any = None) -> Any:  # type: ignore[override]
@@ -143,7 +148,8 @@ class GGUFTensor(Tensor):
         return twin.requires_grad_(self.requires_grad)
 
     def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
-        return rebuild, (PICKLE_VERSION, self.blocks, *self._encoding, isinstance(self, torch.nn.Parameter))
+        *encoding, folded = self._encoding
+        return rebuild, (PICKLE_VERSION, self.blocks, *encoding, isinstance(self, torch.nn.Parameter), *folded)
 
 
 def wrap(
@@ -151,9 +157,11 @@ def wrap(
 ) -> GGUFTensor:
     if shape is None or strides is None:
         format = get_format(encoding.format)
-        shape = [*blocks.shape[:-1], format.columns(blocks.shape[-1])]
-        # Strides mirror the blocks', so that torch knows which reshapes are views.
-        strides = [*(stride // format.block_bytes * format.block_size for stride in blocks.stride()[:-1]), 1]
+        shape = _stored_shape(blocks, encoding)
+        if encoding.folded:
+            strides = [math.prod(shape[dim + 1 :]) for dim in range(len(shape))]
+        else:  # They mirror the blocks', so that torch knows which reshapes are views.
+            strides = [*(stride // format.block_bytes * format.block_size for stride in blocks.stride()[:-1]), 1]
         if encoding.transposed:
             shape[-2:], strides[-2:] = shape[:-3:-1], strides[:-3:-1]
     tensor: Any = Tensor._make_wrapper_subclass(GGUFTensor, shape, strides, dtype=encoding.dtype, device=blocks.device)
@@ -161,12 +169,39 @@ def wrap(
     return tensor
 
 
+def _stored_shape(blocks: Tensor, encoding: Encoding) -> list[int]:
+    """Of the values, before any transposition."""
+    columns = get_format(encoding.format).columns(blocks.shape[-1])
+    if encoding.folded:
+        return [blocks.shape[0] * (columns // math.prod(encoding.folded)), *encoding.folded]
+    return [*blocks.shape[:-1], columns]
+
+
+def rows_to_fill_blocks(format: Format, row: Sequence[int]) -> int:
+    """The fewest rows of this shape that make whole blocks."""
+    return format.block_size // math.gcd(format.block_size, math.prod(row))
+
+
+def reshaped(tensor: Tensor, shape: Sequence[int]) -> Tensor:
+    """`tensor.reshape(shape)`, except that a packed one stays packed even where its blocks straddle the new rows."""
+    if not isinstance(tensor, GGUFTensor) or tensor._encoding.transposed:
+        return tensor.reshape(shape)
+    format = tensor.format
+    folded = tuple(shape[1:]) if shape[-1] % format.block_size else ()
+    if folded:
+        rows = rows_to_fill_blocks(format, folded)
+        shape = shape[0] // rows, rows * math.prod(folded)
+    blocks = tensor.blocks.reshape(*shape[:-1], format.row_bytes(shape[-1]))
+    return wrap(blocks, tensor._encoding._replace(folded=folded))
+
+
 def rebuild(version: int, *state: Any) -> Tensor:
     """Unpickles a `GGUFTensor`. Saved files refer to this function by its module and name, so it must stay here."""
     if version != PICKLE_VERSION:
         raise ValueError(f"this GGUFTensor was saved in version {version} of the pickled form; upgrade torch_gguf")
-    blocks, format, dtype, precision, transposed, is_parameter = state
+    blocks, format, dtype, precision, transposed, is_parameter, *folded = state
     tensor: Tensor = GGUFTensor.from_blocks(blocks, format, dtype, precision)
+    tensor = reshaped(tensor, [tensor.numel() // math.prod(folded), *folded]) if folded else tensor
     tensor = tensor.mT.detach() if transposed else tensor
     return torch.nn.Parameter(tensor, requires_grad=False) if is_parameter else tensor
 

@@ -1,4 +1,4 @@
-"""Products and embedding lookups on packed bytes."""
+"""Products, convolutions and embedding lookups with packed weights."""
 
 from typing import Any
 
@@ -9,8 +9,8 @@ from torch._subclasses import FakeTensor
 
 from torch_gguf import ops
 from torch_gguf.backends.panels import by_expert
-from torch_gguf.tensor.fallback import Untrainable
-from torch_gguf.tensor.packed import GGUFTensor, implements, wrap
+from torch_gguf.tensor.fallback import Untrainable, refuse_training
+from torch_gguf.tensor.packed import GGUFTensor, implements, rows_to_fill_blocks, wrap
 
 aten = torch.ops.aten
 
@@ -29,10 +29,12 @@ def linear(x: Tensor, weight: GGUFTensor, bias: Tensor | None = None) -> Tensor:
     x = autocast(x)
     if weight.requires_grad and torch.is_grad_enabled():
         return Untrainable.apply(linear(x, wrap(weight.blocks, weight._encoding), bias), weight)
-    format, _, precision, transposed = weight._encoding
+    format, _, precision, transposed, folded = weight._encoding
     if bias is not None:
         bias = bias.to(x.dtype)
-    if transposed:
+    if folded:  # through autograd, which saves the packed weight, to the handler of `mm`
+        out = torch.mm(x.reshape(x.shape[:-1].numel(), x.shape[-1]), weight.t()).view(*x.shape[:-1], len(weight))
+    elif transposed:
         out = ops.linear_backward(x, weight.blocks, format)
     elif bias is None or bias.shape == weight.blocks.shape[:1]:
         return ops.call_linear(x, weight.blocks, bias, format, precision == "fast")
@@ -52,6 +54,15 @@ def expert_linear(x: Tensor, stack: Tensor, ids: Tensor) -> Tensor:
     return by_expert(F.linear, x, stack, ids)
 
 
+def _decoded(weight: GGUFTensor, dtype: torch.dtype) -> Tensor:
+    """The values for one operation that has no packed kernel. Autograd is above this, and saves only `weight`."""
+    blocks, encoding = weight.blocks, weight._encoding._replace(dtype=dtype)
+    if torch._C._current_graph_task_id() >= 0:
+        # A compiler that saw the backward pass repeat the forward's call would keep the first result instead.
+        blocks = blocks.view(torch.int8).view(torch.uint8)
+    return wrap(blocks, encoding).dequantize()
+
+
 def _is_packed_matrix(tensor: Any) -> bool:
     return isinstance(tensor, GGUFTensor) and tensor.dim() == 2
 
@@ -69,6 +80,8 @@ def _linear(func: Any, input: Tensor, weight: Any, bias: Tensor | None = None) -
 @implements(torch.matmul, Tensor.matmul, Tensor.__matmul__, aten.matmul.default, aten.mm.default, aten.mv.default)
 def _matmul(func: Any, input: Any, other: Any, out: Tensor | None = None) -> Any:
     if out is None and _is_packed_matrix(other) and _is_plain(input):
+        if other._encoding.folded and func is aten.mm.default:  # the kernels take rows of whole blocks
+            return func(input, _decoded(other, input.dtype))
         return linear(input, other.t())
     if out is None and _is_packed_matrix(input) and _is_plain(other):
         return linear(other, input) if other.dim() == 1 else linear(other.mT, input).mT.contiguous()
@@ -101,4 +114,33 @@ def _accumulate(func: Any, total: Tensor, *args: Any, **scales: float) -> Any:
 def _embedding(func: Any, weight: Any, ids: Tensor, *gradient_options: Any) -> Any:
     if not _is_packed_matrix(weight) or weight._encoding.transposed:
         return NotImplemented
-    return ops.embedding(ids, weight.blocks, weight._encoding.format, weight._encoding.dtype)
+    format, dtype, _, _, folded = weight._encoding
+    if not folded:
+        return ops.embedding(ids, weight.blocks, format, dtype)
+    rows = rows_to_fill_blocks(weight.format, folded)
+    groups = ops.embedding(ids.flatten() // rows, weight.blocks, format, dtype).unflatten(1, (rows, *folded))
+    return groups[torch.arange(ids.numel(), device=ids.device), ids.flatten() % rows].view(*ids.shape, *folded)
+
+
+@implements(aten.convolution.default)
+def _convolution(func: Any, x: Tensor, weight: Any, bias: Tensor | None, *options: Any) -> Any:
+    if not (isinstance(weight, GGUFTensor) and _is_plain(x)):
+        return NotImplemented
+    return func(x, _decoded(weight, x.dtype), None if bias is None else bias.to(x.dtype), *options)
+
+
+@implements(aten.convolution_backward.default)
+def _convolution_backward(func: Any, grad: Tensor, x: Tensor, weight: Any, *options: Any) -> Any:
+    if not isinstance(weight, GGUFTensor):
+        return NotImplemented
+    _, needs_weight, _ = options[-1]
+    if needs_weight:
+        raise refuse_training()
+    return func(grad, x, _decoded(weight, x.dtype), *options)
+
+
+@implements(F.multi_head_attention_forward)
+def _attention(func: Any, query: Tensor, key: Tensor, value: Tensor, *args: Any, **kwargs: Any) -> Any:
+    """Its projections skip the handler of `linear`, and torch would expand the weight for a strided input."""
+    contiguous = {id(x): x.contiguous() for x in (query, key, value)}  # it tells self-attention by identity
+    return func(*(contiguous[id(x)] for x in (query, key, value)), *args, **kwargs)
