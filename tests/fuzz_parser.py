@@ -54,9 +54,9 @@ def fuzz():
     for name, module in list(sys.modules.items()):
         if name.startswith(("torch_gguf.file.", "torch_gguf.cli.")):
             own = [each for each in vars(module).values() if getattr(each, "__module__", None) == name]
-            for each in own + [method for each in own for method in getattr(each, "__dict__", {}).values()]:
-                if hasattr(each, "__code__"):
-                    atheris.instrument_func(each)
+            for member in own + [method for each in own for method in getattr(each, "__dict__", {}).values()]:
+                if hasattr(member, "__code__"):
+                    atheris.instrument_func(member)
 
     with tempfile.TemporaryDirectory() as folder:
 

@@ -1,13 +1,11 @@
 """What people do with a transformers model gives, with a packed one, what it gives with the original."""
 
 import json
-import subprocess
-import sys
 
 import pytest
 import torch
 import transformers
-from families import FAMILIES, family_file, family_model, output
+from families import family_file, family_model, output
 from models import TEXTS, byte_level_tokenizer, exact, random_ids, tiny_file, tiny_model
 from support import relative_error
 from torch.export import Dim

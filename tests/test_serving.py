@@ -43,8 +43,8 @@ def test_a_data_loader_forks_after_a_product(path):
     source = f"""
 import torch, torch_gguf as tg
 torch.set_num_threads(2)
-weight = tg.load_file({str(path)!r})["output.weight"]
-layers = [tg.QuantLinear.from_weight(tg.GGUFTensor.from_blocks(weight.blocks, "Q8_0", precision=p)) for p in ("fast", "exact")]
+blocks = tg.load_file({str(path)!r})["output.weight"].blocks
+layers = [tg.QuantLinear.from_weight(tg.GGUFTensor.from_blocks(blocks, "Q8_0", precision=p)) for p in ("fast", "exact")]
 products = lambda x: torch.stack([layer(x) for layer in layers])
 inputs = [torch.randn(tokens, 256) for tokens in (1, 8, 64, 200)]
 expected = [products(x) for x in inputs]
