@@ -7,20 +7,18 @@ that of the fastest run.
 """
 
 import argparse
-import multiprocessing
 import os
-import re
 import subprocess
 import tempfile
 import time
 from collections.abc import Callable
-from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
 import transformers
 from llama_cpp import best_rate
+from measuring import in_fresh_process, memory, seconds
 from transformers.generation import BaseStreamer
 
 from torch_gguf import compile, from_pretrained
@@ -69,16 +67,6 @@ class Clock(BaseStreamer):
 
     def end(self) -> None:
         pass
-
-
-def seconds(function: Callable[[], Any]) -> float:
-    start = time.perf_counter()
-    function()
-    return time.perf_counter() - start
-
-
-def memory(field: str) -> int:
-    return 1024 * int(re.search(rf"{field}:\s*(\d+)", Path("/proc/self/status").read_text())[1])
 
 
 @torch.no_grad()
@@ -141,8 +129,7 @@ def report(llama_bench: Path, path: Path, threads: int, rounds: int) -> None:
         for _ in range(rounds):
             limits.append(processor_limits(threads))
             # A fresh process, so that the load time and the memory are the model's own.
-            with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
-                ours.append(process.submit(measure, path, threads, compiler_cache).result())
+            ours.append(in_fresh_process(measure, path, threads, compiler_cache))
             theirs.append({test: best_rate(llama_bench, path, threads, **test._asdict()) for test in tests})
 
     bandwidth, peak = map(max, zip(*limits, strict=True))

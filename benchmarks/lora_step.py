@@ -7,15 +7,13 @@ runs in a fresh process, in turns, and its time is that of the fastest step.
 """
 
 import argparse
-import multiprocessing
 import tempfile
-from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 import peft
 import torch
 import transformers
-from cpu import memory, seconds
+from measuring import in_fresh_process, memory, seconds
 
 import torch_gguf
 
@@ -52,11 +50,6 @@ def measure(base: str, path: Path, folder: Path, threads: int) -> tuple[float, i
         optimizer.zero_grad()
 
     return min(seconds(step) for _ in range(STEPS)), memory("VmHWM") - after_imports
-
-
-def in_fresh_process(function: object, *arguments: object) -> tuple[float, int]:
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
-        return process.submit(function, *arguments).result()
 
 
 def main() -> None:

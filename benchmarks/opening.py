@@ -2,13 +2,14 @@
 
 python benchmarks/opening.py
 
-Each call runs in a forked process that may allocate 4 GB more than it starts with. It needs Linux.
+Each call runs in a forked process that may allocate 4 GB more than it starts with. Last, one process loads and frees
+the usual model 100 times. It needs Linux.
 """
 
+import functools
+import gc
 import itertools
-import multiprocessing
 import os
-import re
 import resource
 import string
 import struct
@@ -16,11 +17,11 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable
-from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 import torch
 import transformers
+from measuring import in_fresh_process, memory
 
 import torch_gguf as tg
 
@@ -56,10 +57,6 @@ def write_model(path: Path, layers: int, tokens: int, without: str = "", **keys:
     return path
 
 
-def memory(field: str) -> int:
-    return int(re.search(rf"{field}:\s*(\d+)", Path("/proc/self/status").read_text())[1]) * 1024
-
-
 def capped(read: Callable, path: Path) -> tuple[float, float, bool]:
     """Seconds, megabytes at the peak, and whether the file was refused."""
     resource.setrlimit(resource.RLIMIT_DATA, (memory("VmData") + ALLOWANCE,) * 2)
@@ -73,8 +70,7 @@ def capped(read: Callable, path: Path) -> tuple[float, float, bool]:
 
 
 def forked(function: Callable, *arguments: object, **named: object) -> object:
-    with ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as pool:
-        return pool.submit(function, *arguments, **named).result()
+    return in_fresh_process(functools.partial(function, *arguments, **named), start="fork")
 
 
 def cost(read: Callable, path: Path, refused: bool = False) -> tuple[float, float]:
@@ -123,6 +119,15 @@ def report_refusals(folder: Path) -> None:
         print(f"| {name} | {cell(*map(max, zip(*costs, strict=True)))} |", flush=True)
 
 
+def report_leaks(path: Path) -> None:
+    print("\n| Loads and frees | Memory, MB | Open files |\n|--:|--:|--:|")
+    for count in range(1, 101):
+        tg.from_pretrained(path).generate(**tg.load_tokenizer(path)("abc", return_tensors="pt"), max_new_tokens=1)
+        gc.collect()
+        if count in (1, 10, 50, 100):
+            print(f"| {count} | {memory('VmRSS') / 1e6:,.0f} | {len(os.listdir('/proc/self/fd'))} |", flush=True)
+
+
 def main() -> None:
     transformers.logging.disable_progress_bar()
     torch.set_num_threads(1)  # a forked process cannot use its parent's threads
@@ -131,6 +136,7 @@ def main() -> None:
             read(write_model(Path(name, "small.gguf"), 1, 100))
         report_growth(Path(name))
         report_refusals(Path(name))
+        report_leaks(Path(name, "1.gguf"))
 
 
 if __name__ == "__main__":
