@@ -5,6 +5,18 @@ import torch
 
 import torch_gguf as tg
 
+SMALL_FLUX = {
+    "num_layers": 2,
+    "num_single_layers": 2,
+    "attention_head_dim": 32,
+    "num_attention_heads": 2,
+    "in_channels": 32,
+    "joint_attention_dim": 96,
+    "pooled_projection_dim": 32,
+    "axes_dims_rope": (8, 12, 12),
+    "guidance_embeds": True,
+}
+
 
 def write(path, weights, format="Q8_0", *, reshape=True, prefix="", architecture="flux", shapes=None):
     """Returns the values that the file holds, as the `gguf` package decodes them. `shapes` overrides recorded ones."""

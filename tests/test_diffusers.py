@@ -5,7 +5,7 @@ import sys
 
 import pytest
 import torch
-from comfy_files import flux_weights, write
+from comfy_files import SMALL_FLUX, flux_weights, write
 from support import relative_error
 
 import torch_gguf as tg
@@ -13,19 +13,9 @@ from torch_gguf.tensor import fallback
 
 diffusers = pytest.importorskip("diffusers")
 Flux = diffusers.FluxTransformer2DModel
+dequantize_gguf_tensor = pytest.importorskip("diffusers.quantizers.gguf.utils").dequantize_gguf_tensor
 
 REAL_WIDTH = 3072
-SMALL = {
-    "num_layers": 2,
-    "num_single_layers": 2,
-    "attention_head_dim": 32,
-    "num_attention_heads": 2,
-    "in_channels": 32,
-    "joint_attention_dim": 96,
-    "pooled_projection_dim": 32,
-    "axes_dims_rope": (8, 12, 12),
-    "guidance_embeds": True,
-}
 
 
 @pytest.fixture(autouse=True)
@@ -96,15 +86,18 @@ def assert_holds(model, state):
 
 
 def compare_with_diffusers(config, path, format, dtype, converter):
-    values = write(path, flux_weights(config), format, reshape=False)
-    state = converter(config)(values)
+    """diffusers decodes in float16, so each side is held to the dense model of its own reading of the same bytes."""
+    state = converter(config)(write(path, flux_weights(config), format, reshape=False))
+    ours, peer = tg.load_into(empty(config, dtype), path), theirs(config, path, dtype)
+    for name, weight in ours.named_parameters():
+        if isinstance(weight, tg.GGUFTensor):
+            assert torch.equal(weight.blocks, peer.get_parameter(name).as_tensor()), name
+    rounded = {name: dequantize_gguf_tensor(weight).float() for name, weight in peer.named_parameters()}
     with torch.no_grad():
-        expected, peer = run(dense(config, state)), run(theirs(config, path, dtype), dtype)
-        actual = run(tg.load_into(empty(config, dtype), path), dtype)
-    assert actual.dtype == dtype
-    assert relative_error(actual, expected) < (1e-5 if dtype == torch.float32 else 2e-2)
-    # diffusers decodes in float16, so it is the one that strays from the dense model in float32.
-    assert relative_error(actual, peer) < (2e-3 if dtype == torch.float32 else 3e-2)
+        actual, tolerance = run(ours, dtype), 1e-5 if dtype == torch.float32 else 2e-2
+        assert actual.dtype == dtype
+        assert relative_error(actual, run(dense(config, state))) < tolerance
+        assert relative_error(run(peer, dtype), run(dense(config, rounded))) < tolerance
 
 
 @pytest.mark.parametrize(
@@ -121,14 +114,14 @@ def compare_with_diffusers(config, path, format, dtype, converter):
     ],
 )
 def test_matches_diffusers_own_loading(path, converter, format, dtype, changes):
-    compare_with_diffusers(SMALL | changes, path, format, dtype, converter)
+    compare_with_diffusers(SMALL_FLUX | changes, path, format, dtype, converter)
 
 
 @pytest.mark.exhaustive
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 def test_matches_unchanged_diffusers_at_the_real_width(path, converter, dtype):
     config = dict(empty({"num_layers": 1, "num_single_layers": 1, "guidance_embeds": True}).config)
-    compare_with_diffusers({key: config[key] for key in SMALL}, path, "Q4_K", dtype, converter)
+    compare_with_diffusers({key: config[key] for key in SMALL_FLUX}, path, "Q4_K", dtype, converter)
 
 
 @pytest.mark.parametrize(
@@ -142,7 +135,7 @@ def test_matches_unchanged_diffusers_at_the_real_width(path, converter, dtype):
 )
 @pytest.mark.parametrize("device", ["meta", "cpu"])
 def test_every_matrix_stays_packed(path, converter, format, options, changes, device):
-    config = SMALL | changes
+    config = SMALL_FLUX | changes
     # diffusers' converter needs a single block, which is then left out.
     spare = flux_weights(config | {"num_single_layers": 1}) if not config["num_single_layers"] else {}
     state = converter(config)(spare | write(path, flux_weights(config), format, **options))
@@ -156,28 +149,28 @@ def test_every_matrix_stays_packed(path, converter, format, options, changes, de
 
 
 def test_a_file_with_the_names_of_diffusers(path):
-    state = write(path, Flux(**SMALL).state_dict())
-    assert_holds(tg.load_into(empty(SMALL), path), state)
+    state = write(path, Flux(**SMALL_FLUX).state_dict())
+    assert_holds(tg.load_into(empty(SMALL_FLUX), path), state)
 
 
 def test_a_whole_checkpoint_with_comfyuis_names_for_norms(path, converter):
-    weights = flux_weights(SMALL)
+    weights = flux_weights(SMALL_FLUX)
     renamed = {f"model.diffusion_model.{name.replace('.scale', '.weight')}": each for name, each in weights.items()}
     values = write(path, renamed | {"vae.decoder.conv_in.bias": torch.ones(4)})
-    state = converter(SMALL)({name: values[stored] for name, stored in zip(weights, renamed, strict=True)})
-    assert_holds(tg.load_into(empty(SMALL), path), state)
+    state = converter(SMALL_FLUX)({name: values[stored] for name, stored in zip(weights, renamed, strict=True)})
+    assert_holds(tg.load_into(empty(SMALL_FLUX), path), state)
 
 
 @pytest.mark.parametrize(("stored", "wanted"), [("scale", "scale"), ("scale", "weight"), ("weight", "scale")])
 def test_a_module_with_the_original_names(path, stored, wanted):
     model = torch.nn.Module()
-    for name, weight in flux_weights(SMALL).items():
+    for name, weight in flux_weights(SMALL_FLUX).items():
         *layers, attribute = name.replace("scale", wanted).split(".")
         layer = model
         for child in layers:
             layer = layer._modules.setdefault(child, torch.nn.Module())
         layer.register_parameter(attribute, torch.nn.Parameter(weight.to("meta")))
-    values = write(path, {name.replace("scale", stored): weight for name, weight in flux_weights(SMALL).items()})
+    values = write(path, {name.replace("scale", stored): weight for name, weight in flux_weights(SMALL_FLUX).items()})
     renamed = {name.replace(f"_norm.{stored}", f"_norm.{wanted}"): weight for name, weight in values.items()}
     assert_holds(tg.load_into(model, path), renamed)
 
@@ -191,8 +184,8 @@ def test_a_module_with_the_original_names(path, stored, wanted):
     ],
 )
 def test_another_variant_is_refused_in_the_files_names(path, changes, cause):
-    write(path, flux_weights(SMALL))
-    model = empty(SMALL | changes)
+    write(path, flux_weights(SMALL_FLUX))
+    model = empty(SMALL_FLUX | changes)
     with pytest.raises(tg.GGUFError, match=f"flux.gguf: .*{cause}"):
         tg.load_into(model, path)
     assert all(weight.is_meta for weight in model.parameters())
@@ -202,9 +195,9 @@ def test_another_variant_is_refused_in_the_files_names(path, changes, cause):
 @pytest.mark.parametrize("reshape", [False, True])
 def test_a_lora_trains_as_over_the_dense_model(path, converter, reshape):
     peft = pytest.importorskip("peft")
-    state = converter(SMALL)(write(path, flux_weights(SMALL), reshape=reshape))
+    state = converter(SMALL_FLUX)(write(path, flux_weights(SMALL_FLUX), reshape=reshape))
     gradients = []
-    for model in (tg.load_into(empty(SMALL), path), dense(SMALL, state)):
+    for model in (tg.load_into(empty(SMALL_FLUX), path), dense(SMALL_FLUX, state)):
         torch.manual_seed(0)
         model.add_adapter(peft.LoraConfig(r=4, target_modules=["to_q", "proj_mlp"], init_lora_weights=False))
         model.enable_gradient_checkpointing()
