@@ -69,7 +69,7 @@ def test_every_class_has_a_family():
 
 
 def test_the_docs_list_every_architecture():
-    page = (Path(__file__).parents[1] / "docs/architectures.md").read_text(encoding="utf-8")
+    page = (Path(__file__).parents[1] / "docs/models.md").read_text(encoding="utf-8")
     assert not [each.name for each in ARCHITECTURES if f"`{each.name}`" not in page or each.model_class not in page]
 
 

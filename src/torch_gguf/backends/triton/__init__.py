@@ -9,7 +9,7 @@ from torch_gguf.formats import Format
 
 INTERPRETED = bool(floats.INTERPRETED)
 
-# The most that each kernel takes. docs/gpu.md gives the reasons.
+# The most that each kernel takes. docs/backends.md gives the reasons.
 GEMV_TOKENS = 4
 GEMM_TOKENS = 128
 GEMV_SLOTS = 64
