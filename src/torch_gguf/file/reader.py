@@ -68,7 +68,7 @@ def _open_shards(given: Shard) -> list[Shard]:
     paths = [given.path.with_name(name) for name in shard_names(given.path.name)]
     if len(paths) != count or given.path not in paths:
         raise GGUFError(f"{given.path}: one of {count!r:.20} shards, but not named NAME-00001-of-0000N.gguf to match")
-    shards = []
+    shards: list[Shard] = []
     for index, path in enumerate(paths):
         if not path.is_file():
             raise GGUFError(f"{given.path}: the shard {path.name} is missing")
