@@ -77,25 +77,25 @@ def measure(loader: str, path: Path, dtype: torch.dtype) -> tuple[list[float], l
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--format", default="Q4_K", help="default: %(default)s")
-    parser.add_argument("--rounds", type=int, default=3, help="turns of each way; default: %(default)s")
+    parser.add_argument("--dtype", choices=("float32", "bfloat16"), default="float32", help="default: %(default)s")
+    parser.add_argument("--rounds", type=int, default=2, help="turns of each way; default: %(default)s")
     options = parser.parse_args()
 
     with tempfile.TemporaryDirectory() as folder:
         in_fresh_process(write_model, path := Path(folder, "flux.gguf"), options.format)
         print(f"{path.stat().st_size / 1e6:,.0f} MB\n")
         steps = " | ".join(f"{size}, s" for size in TOKENS)
-        print(f"| dtype | Loader | Load, s | {steps} | Peak memory, MB | Difference |\n|---|---|{'--:|' * 5}")
-        for dtype in ("float32", "bfloat16"):
-            runs, outputs = {loader: [] for loader in LOADERS}, {}
-            for loader in [*LOADERS] * options.rounds:
-                figures, output = in_fresh_process(measure, loader, path, getattr(torch, dtype))
-                runs[loader].append(figures)
-                outputs[loader] = torch.tensor(output)
-            for loader, results in runs.items():
-                *times, peaks = zip(*results, strict=True)
-                cells = [f"{min(each):.2f}" for each in times] + [f"{max(peaks):,.0f}"]
-                difference = (outputs[loader] - outputs["diffusers"]).norm() / outputs["diffusers"].norm()
-                print(f"| {dtype} | {loader} | {' | '.join(cells)} | {f'{difference:.2%}' if difference else ''} |")
+        print(f"| Loader | Load, s | {steps} | Peak memory, MB | Difference |\n|---|{'--:|' * 5}")
+        runs, outputs = {loader: [] for loader in LOADERS}, {}
+        for loader in [*LOADERS] * options.rounds:
+            figures, output = in_fresh_process(measure, loader, path, getattr(torch, options.dtype))
+            runs[loader].append(figures)
+            outputs[loader] = torch.tensor(output)
+    for loader, results in runs.items():
+        *times, peaks = zip(*results, strict=True)
+        cells = [f"{min(each):.2f}" for each in times] + [f"{max(peaks):,.0f}"]
+        difference = (outputs[loader] - outputs["diffusers"]).norm() / outputs["diffusers"].norm()
+        print(f"| {loader} | {' | '.join(cells)} | {f'{difference:.2%}' if difference else ''} |")
 
 
 if __name__ == "__main__":

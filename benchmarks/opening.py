@@ -109,7 +109,7 @@ def report_refusals(folder: Path) -> None:
             model("width", embedding_length=64),
             model("missing", without="blk.9.ffn_up.weight"),
         ],
-        "An array of 2^24 strings or floats that swallows a 1 GB file": [
+        "A 1 GB file with an array of 2^24 strings or floats, and a fault after it": [
             written(raw([key(b"a", 9, struct.pack("<IQ", element, 2**24))], counts=(0, 3)), 2**30) for element in (8, 6)
         ],
     }
