@@ -147,7 +147,7 @@ QUICK = {"qwen3_moe", "gpt2"}  # one that is compiled in stages, and one that is
 @pytest.mark.parametrize(
     "family",
     [
-        pytest.param(name, marks=() if name in QUICK else pytest.mark.exhaustive)
+        pytest.param(name, marks=pytest.mark.slow if name in QUICK else pytest.mark.exhaustive)
         for name, (model_class, _) in FAMILIES.items()
         if not model_class.endswith(("MambaForCausalLM", "EncoderModel", "BertModel"))
     ],

@@ -23,6 +23,7 @@ def check_product(name, tokens, rows, columns):
     assert relative_error(ops.linear(x, blocks, bias, name, False), expected) < 1e-5
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", formats)
 def test_new_shapes_do_not_recompile(name):
     check_product(name, 1, 4, 1024), check_product(name, 9, 4, 1024)

@@ -51,7 +51,7 @@ def mixed(tmp_path_factory):
     return with_formats(path, gate="Q4_K", up="IQ3_S", down="Q5_0")
 
 
-@pytest.mark.parametrize("backend", ["native", "reference", "compiled"])
+@pytest.mark.parametrize("backend", ["native", "reference", pytest.param("compiled", marks=pytest.mark.slow)])
 def test_stacks_of_different_formats(mixed, backend, monkeypatch):
     expected = output(unpacked(mixed), IDS)
     monkeypatch.setenv("TORCH_GGUF_BACKEND", backend)

@@ -47,7 +47,9 @@ def test_the_other_formats_decode_as_their_c_structs_say(name, layout):
 
 
 @pytest.mark.parametrize("name", sorted(FORMATS.keys() - ACTIVATION_FORMATS))
-@pytest.mark.parametrize("backend", [reference, compiled], ids=["reference", "compiled"])
+@pytest.mark.parametrize(
+    "backend", [reference, pytest.param(compiled, marks=pytest.mark.slow)], ids=["reference", "compiled"]
+)
 def test_decoders_equal_ggml_bit_for_bit(backend, name, reference_data):
     samples = np.load(reference_data / "blocks.npz")
     values = backend.dequantize(torch.from_numpy(samples[f"{name}.blocks"]), FORMATS[name], torch.float32)

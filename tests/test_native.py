@@ -300,8 +300,8 @@ import sys
 sys.modules["torch_gguf.backends._kernels"] = None
 import pytest
 from torch_gguf.backends import native
-assert "did not load" in native.unavailable_reason()
-pytest.raises(RuntimeError, native.instruction_set).match("did not load")
+assert "were not built" in native.unavailable_reason()
+pytest.raises(RuntimeError, native.instruction_set).match("were not built")
 """)
 
 

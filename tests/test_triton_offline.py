@@ -27,10 +27,14 @@ CAPABILITIES = (80, 90)
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="the same tests run on the GPU")
 @pytest.mark.parametrize("part", ["gemv and not experts", "experts", "not gemv and not experts"])
-def test_kernels_in_the_interpreter(part, pytestconfig):
+@pytest.mark.parametrize(
+    "cases",
+    [pytest.param("not exhaustive", marks=pytest.mark.slow), pytest.param("exhaustive", marks=pytest.mark.exhaustive)],
+)
+def test_kernels_in_the_interpreter(part, cases):
     """In another process, since Triton chooses between interpreter and compiler when a kernel is defined."""
     tests = Path(__file__).with_name("test_triton_kernels.py")
-    command = [sys.executable, "-m", "pytest", "-q", "-m", pytestconfig.option.markexpr, "-k", part, tests]
+    command = [sys.executable, "-m", "pytest", "-q", "-m", cases, "-k", part, tests]
     result = subprocess.run(command, env=os.environ | {"TRITON_INTERPRET": "1"}, capture_output=True, text=True)
     assert result.returncode == 0, result.stdout + result.stderr
 
@@ -66,12 +70,12 @@ WORK = [
 
 
 def configurations():
-    """By default each format meets one kind of work, one dtype and one card, in turn."""
+    """In CI each format meets one kind of work, one dtype and one card, in turn."""
     for i, name in enumerate(FORMATS):
         sampled = WORK[i % len(WORK)], DTYPES[i % 3], CAPABILITIES[i % 2]
         for case in ((work, dtype, card) for work in WORK for dtype in DTYPES for card in CAPABILITIES):
             (work, tokens), dtype, card = case
-            marks = () if case == sampled else pytest.mark.exhaustive
+            marks = pytest.mark.slow if case == sampled else pytest.mark.exhaustive
             yield pytest.param(
                 work, tokens, name, dtype, card, marks=marks, id=f"{name}-{work}-{tokens}-{dtype}-{card}"
             )
