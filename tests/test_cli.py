@@ -337,6 +337,7 @@ def test_errors_take_one_line(command, path, tmp_path):
         assert message.startswith("torch-gguf: error: ") and cause in message and message.isprintable()
 
 
+@pytest.mark.slow
 def test_the_quickstart_runs_a_given_file(path):
     script = Path(__file__).parents[1] / "examples/quickstart.py"
     output = subprocess.check_output([sys.executable, script, path, "Hello"]).decode(errors="replace")

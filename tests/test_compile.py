@@ -16,7 +16,7 @@ from tuning import tuned
 import torch_gguf as tg
 from torch_gguf.hf.compiled import program
 
-pytestmark = pytest.mark.filterwarnings("error:this generation is not compiled")
+pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("error:this generation is not compiled")]
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 
@@ -147,7 +147,7 @@ QUICK = {"qwen3_moe", "gpt2"}  # one that is compiled in stages, and one that is
 @pytest.mark.parametrize(
     "family",
     [
-        pytest.param(name, marks=pytest.mark.slow if name in QUICK else pytest.mark.exhaustive)
+        pytest.param(name, marks=() if name in QUICK else pytest.mark.exhaustive)
         for name, (model_class, _) in FAMILIES.items()
         if not model_class.endswith(("MambaForCausalLM", "EncoderModel", "BertModel"))
     ],

@@ -17,7 +17,7 @@ from tuning import is_packed, tuned
 
 import torch_gguf as tg
 
-pytestmark = pytest.mark.filterwarnings("ignore::UserWarning", "error:.*packed form")
+pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore::UserWarning", "error:.*packed form")]
 
 IDS = random_ids(2, 12)
 FAMILIES = ["gemma", "qwen3_next", "deepseek_v3", "gpt_oss", "gpt2", "t5"]  # Gemma's head is tied

@@ -79,6 +79,7 @@ def test_only_the_chosen_experts_are_read(mixed):
 
 
 @pytest.mark.parametrize("down", ["Q5_0", "F16"])
+@pytest.mark.slow
 def test_gradients_and_torch_compile(tmp_path, down):
     path = with_formats(family_file(tmp_path, "qwen3_moe", **WIDE), gate="Q4_K", down=down)
 

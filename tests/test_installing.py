@@ -51,6 +51,7 @@ for dtype in (torch.float32, torch.bfloat16, torch.float16):
     "compiler",
     ["missing", pytest.param("failing", marks=pytest.mark.skipif(sys.platform == "win32", reason="needs a shell"))],
 )
+@pytest.mark.slow
 def test_without_a_working_compiler_the_first_use_warns_once(compiler, tmp_path):
     path = tmp_path / "g++"
     if compiler == "failing":

@@ -172,6 +172,7 @@ def test_no_dense_weight_is_kept_for_backward(tmp_path, family):
 
 @pytest.mark.parametrize("family", ["llama", "qwen3_moe"])
 @pytest.mark.parametrize("how", ["checkpointing", "reentrant", "autocast", "compile"])
+@pytest.mark.slow
 def test_ways_of_training(tmp_path, family, how):
     path = family_file(tmp_path, family)
     # PEFT's wrapper for a router, which "all-linear" takes in, breaks the graph on any model.

@@ -20,6 +20,8 @@ from torch_gguf.backends import triton as backend
 if backend.INTERPRETED:
     pytest.skip("the interpreter compiles nothing", allow_module_level=True)
 
+pytestmark = pytest.mark.slow
+
 ROWS, COLUMNS = 1024, 4096
 DTYPES = (torch.bfloat16, torch.float16, torch.float32)
 CAPABILITIES = (80, 90)
@@ -27,10 +29,7 @@ CAPABILITIES = (80, 90)
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="the same tests run on the GPU")
 @pytest.mark.parametrize("part", ["gemv and not experts", "experts", "not gemv and not experts"])
-@pytest.mark.parametrize(
-    "cases",
-    [pytest.param("not exhaustive", marks=pytest.mark.slow), pytest.param("exhaustive", marks=pytest.mark.exhaustive)],
-)
+@pytest.mark.parametrize("cases", ["not exhaustive", pytest.param("exhaustive", marks=pytest.mark.exhaustive)])
 def test_kernels_in_the_interpreter(part, cases):
     """In another process, since Triton chooses between interpreter and compiler when a kernel is defined."""
     tests = Path(__file__).with_name("test_triton_kernels.py")
@@ -75,7 +74,7 @@ def configurations():
         sampled = WORK[i % len(WORK)], DTYPES[i % 3], CAPABILITIES[i % 2]
         for case in ((work, dtype, card) for work in WORK for dtype in DTYPES for card in CAPABILITIES):
             (work, tokens), dtype, card = case
-            marks = pytest.mark.slow if case == sampled else pytest.mark.exhaustive
+            marks = () if case == sampled else pytest.mark.exhaustive
             yield pytest.param(
                 work, tokens, name, dtype, card, marks=marks, id=f"{name}-{work}-{tokens}-{dtype}-{card}"
             )
