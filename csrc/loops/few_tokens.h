@@ -10,6 +10,9 @@ constexpr int kPrefetchDistance = 8192;
 // The activations that meet all of a tile's rows in turn. Past the L1 cache, a product takes twice as long.
 constexpr int kResidentStrips = (24 << 10) / sizeof(Strip);
 
+// Without vectors, several tokens share one loop: one for each count gains a tenth, and triples the time to compile.
+constexpr bool has_own_loop(int tokens) { return kLanes > 1 || tokens == 1; }
+
 // Adds each group's product with one token's activations to that group's lane.
 template <Coding coding>
 TG_INLINE Floats add_products(const Groups& weights, const Strip& x, int first, Floats sum) {
@@ -24,16 +27,18 @@ TG_INLINE Floats add_products(const Groups& weights, const Strip& x, int first, 
 }
 
 // Adds to `out`, and meanwhile prefetches as many bytes as it reads from `upcoming` on. Returns where those end.
-template <class F, int Tokens>
-TG_NOINLINE const void* add_columns(const Tile& tile, const Strip* x, float* __restrict out, const void* upcoming) {
+template <class F, int MostTokens>
+TG_NOINLINE const void* add_columns(const Tile& tile, const Strip* x, float* __restrict out, const void* upcoming,
+                                    int count) {
+  const int tokens = has_own_loop(MostTokens) ? MostTokens : count;
   constexpr bool kMayEndEarly = F::block_size < kStripSize;
   auto source = source_in_order<F>(tile);
   for (int row = 0; row < tile.rows; ++row) {
-    Floats sums[Tokens] = {};
+    Floats sums[MostTokens] = {};
     const uint8_t* strip = tile.blocks + row * tile.row_bytes;
     const Strip* activations = x;
     for (int64_t left = tile.columns / kGroupSize; left > 0;
-         left -= kGroups, strip += kStripBytes<F>, activations += Tokens) {
+         left -= kGroups, strip += kStripBytes<F>, activations += tokens) {
       TG_UNROLL
       for (int line = 0; line < kStripBytes<F>; line += kCacheLine) prefetch_to_l2(ahead(upcoming, line));
       upcoming = ahead(upcoming, kMayEndEarly && left < kGroups ? left * kStripBytes<F> / kGroups : kStripBytes<F>);
@@ -47,12 +52,12 @@ TG_NOINLINE const void* add_columns(const Tile& tile, const Strip* x, float* __r
           weights.offset = as_floats(as_words(weights.offset) & live);
         }
         TG_UNROLL
-        for (int token = 0; token < Tokens; ++token)
+        for (int token = 0; token < tokens; ++token)
           sums[token] = add_products<F::coding>(weights, activations[token], first, sums[token]);
       });
     }
     TG_UNROLL
-    for (int token = 0; token < Tokens; ++token) out[token * kTileRows + row] += sum_lanes(sums[token]);
+    for (int token = 0; token < tokens; ++token) out[token * kTileRows + row] += sum_lanes(sums[token]);
   }
   return upcoming;
 }
@@ -69,7 +74,8 @@ void multiply_few(const Tile& tile, const Strip* x, int tokens, float* out) {
     part.blocks += strip * kStripBytes<F>;
     part.columns = at_most(tile.columns - strip * kStripSize, static_cast<int>(step) * kStripSize);
     with_constant<kFewTokens>(tokens, [&](auto count) {
-      upcoming = add_columns<F, decltype(count)::value>(part, x + strip * tokens, out, upcoming);
+      constexpr int kCount = decltype(count)::value, kMost = has_own_loop(kCount) ? kCount : kFewTokens;
+      upcoming = add_columns<F, kMost>(part, x + strip * tokens, out, upcoming, kCount);
     });
   }
 }
