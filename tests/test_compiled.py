@@ -33,6 +33,7 @@ def test_new_shapes_do_not_recompile(name):
     assert counters["stats"]["unique_graphs"] == graphs
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", formats)
 def test_few_rows_never_store_the_decoded_matrix(name):
     blocks, x = random_blocks(name, 256, 2048), torch.randn(1, 2048)

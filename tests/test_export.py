@@ -177,6 +177,7 @@ def test_a_full_disk_leaves_the_old_files_whole(path, tmp_path, monkeypatch, max
     assert {file: file.read_bytes() for file in tmp_path.iterdir()} == before
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(sys.platform == "win32", reason="there is no SIGKILL")
 def test_a_kill_leaves_the_old_file_whole(path):
     script = """
