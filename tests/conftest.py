@@ -3,6 +3,9 @@ from pathlib import Path
 
 import pytest
 
+# There is a worker on every core, so torch's idle threads must sleep rather than spin. It reads this when imported.
+os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
+
 
 @pytest.fixture(scope="session")
 def reference_data():
