@@ -9,6 +9,7 @@ set(CMAKE_CXX_VISIBILITY_PRESET hidden)
 set(CMAKE_CXX_SCAN_FOR_MODULES OFF)
 add_subdirectory(csrc)
 
-python_add_library(_kernels MODULE USE_SABI 3.11 WITH_SOABI csrc/module.cpp)
-target_link_libraries(_kernels PRIVATE kernels)
-install(TARGETS _kernels LIBRARY DESTINATION torch_gguf/backends)
+# A top-level module, so that Python finds it even where a clone's `torch_gguf` folder hides the installed package.
+python_add_library(_torch_gguf_kernels MODULE USE_SABI 3.11 WITH_SOABI csrc/module.cpp)
+target_link_libraries(_torch_gguf_kernels PRIVATE kernels)
+install(TARGETS _torch_gguf_kernels LIBRARY DESTINATION .)

@@ -203,7 +203,7 @@ PyMethodDef methods[] = {
 };
 
 PyModuleDef definition = {PyModuleDef_HEAD_INIT,
-                          "_kernels",
+                          "_torch_gguf_kernels",
                           "CPU kernels. `*weights` stands for: format, blocks, rows, columns, matrices.",
                           -1,
                           methods,
@@ -214,4 +214,4 @@ PyModuleDef definition = {PyModuleDef_HEAD_INIT,
 
 }  // namespace
 
-PyMODINIT_FUNC PyInit__kernels() { return PyModule_Create(&definition); }
+PyMODINIT_FUNC PyInit__torch_gguf_kernels() { return PyModule_Create(&definition); }

@@ -35,7 +35,7 @@ def test_the_package_is_marked_as_typed():
 
 WITHOUT_THE_EXTENSION = """
 import sys, warnings
-sys.modules["torch_gguf.backends._kernels"] = None  # importing it now fails
+sys.modules["_torch_gguf_kernels"] = None  # importing it now fails
 import torch
 with warnings.catch_warnings(action="error"):
     import torch_gguf as tg

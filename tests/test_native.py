@@ -297,7 +297,7 @@ assert os.wait()[1] == 0
 def test_a_missing_extension_is_reported():
     run_python("""
 import sys
-sys.modules["torch_gguf.backends._kernels"] = None
+sys.modules["_torch_gguf_kernels"] = None
 import pytest
 from torch_gguf.backends import native
 assert "were not built" in native.unavailable_reason()

@@ -22,7 +22,7 @@ _EXACT_TOKENS = 32
 
 
 def _load_kernels() -> Any:
-    kernels = importlib.import_module("torch_gguf.backends._kernels")
+    kernels = importlib.import_module("_torch_gguf_kernels")
     name = {"win32": "torch_cpu.dll", "darwin": "libtorch_cpu.dylib"}.get(sys.platform, "libtorch_cpu.so")
     bundled = Path(torch.__file__).parent / "lib" / name
     library = ctypes.CDLL(str(bundled) if bundled.exists() else name)
