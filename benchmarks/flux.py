@@ -19,7 +19,7 @@ from measuring import in_fresh_process, memory, seconds
 import torch_gguf
 
 sys.path.append(str(Path(__file__).parents[1] / "tests"))
-from comfy_files import flux_weights, write
+from helpers.comfy_files import flux_weights, write
 
 BLOCKS = {"num_layers": 1, "num_single_layers": 2, "guidance_embeds": True}
 TOKENS = {"128 px": (64, 64), "512 px": (1024, 512)}  # of the image and of the text

@@ -21,7 +21,10 @@ from torch_gguf.formats import FORMATS
 
 ROWS, COLUMNS = 14336, 4096
 MAIN_FORMATS = ("Q4_0", "Q4_K", "Q6_K", "Q8_0")
-TESTS = [Path(__file__).parents[1] / "tests" / name for name in ("test_triton_kernels.py", "test_compile.py")]
+TESTS = [
+    Path(__file__).parents[1] / "tests" / name
+    for name in ("backends/test_triton_kernels.py", "hf/generation/test_compile.py")
+]
 
 Row = tuple[str, ...]
 HEADER = "Work", "torch_gguf", "Relative", "Dense bfloat16", "torch int4"

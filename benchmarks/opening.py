@@ -26,7 +26,7 @@ from measuring import in_fresh_process, memory
 import torch_gguf as tg
 
 sys.path.append(str(Path(__file__).parents[1] / "tests"))
-from raw_files import DAMAGED, key, raw
+from helpers.raw_files import DAMAGED, key, raw
 
 LAYERS, TOKENS = 32, 128_256  # as in Llama 3 8B
 WIDTH = 32

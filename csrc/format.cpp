@@ -34,14 +34,14 @@ Codebook pack_grid(std::span<const int8_t> table, int codes_per_entry) {
 
 BlockFormat::BlockFormat(std::string_view name, std::span<const int8_t> table) {
   const InstructionSet& set = *usable_instruction_sets().front();
-  while (index < set.format_count && set.formats[index].layout.name != name) ++index;
+  while (index < set.format_count && set.formats[index].geometry.name != name) ++index;
   if (index == set.format_count) throw std::invalid_argument("there is no native kernel for " + std::string(name));
-  layout = set.formats[index].layout;
-  if (std::ssize(table) != layout.codebook_entries * layout.codes_per_entry) {
+  geometry = set.formats[index].geometry;
+  if (std::ssize(table) != geometry.codebook_entries * geometry.codes_per_entry) {
     throw std::invalid_argument("the codebook of " + std::string(name) + " has the wrong size");
   }
-  if (layout.codes_per_entry > 1) {
-    codebook = pack_grid(table, layout.codes_per_entry);
+  if (geometry.codes_per_entry > 1) {
+    codebook = pack_grid(table, geometry.codes_per_entry);
   } else {
     std::copy(table.begin(), table.end(), codebook.levels);
   }

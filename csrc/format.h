@@ -13,10 +13,10 @@ struct BlockFormat {
   // std::invalid_argument if there is no such format or the table does not fit it.
   BlockFormat(std::string_view name, std::span<const int8_t> table);
 
-  int64_t row_bytes(int64_t columns) const { return columns / layout.block_size * layout.block_bytes; }
+  int64_t row_bytes(int64_t columns) const { return columns / geometry.block_size * geometry.block_bytes; }
 
   Codebook codebook{};
-  Layout layout{};
+  Geometry geometry{};
   int index = 0;  // into InstructionSet::formats
 };
 

@@ -54,7 +54,7 @@ struct Dense {
 constexpr int kTileRows = 64;   // the most rows in a tile, and the distance between tokens in a product's `out`
 constexpr int kFewTokens = 12;  // up to here, codes go from the unpacker to the dot products in registers
 
-struct Layout {
+struct Geometry {
   const char* name;
   int block_size;
   int block_bytes;
@@ -63,7 +63,7 @@ struct Layout {
 };
 
 struct Kernels {
-  Layout layout;
+  Geometry geometry;
   // Writes the tile's values to `out[rows][columns]`.
   void (*dequantize)(const Tile& tile, Dtype dtype, void* out);
   // Rounds one token to int8, in strips that lie `stride` apart.

@@ -60,7 +60,7 @@ class Arguments {
   tg::Weights weights() {
     const auto* format = static_cast<tg::BlockFormat*>(checked(PyCapsule_GetPointer(next(), kCapsuleName)));
     const tg::Weights weights{*format, address<uint8_t>(), size(), size(), size()};
-    if (weights.columns % format->layout.block_size) throw std::invalid_argument("a row must hold whole blocks");
+    if (weights.columns % format->geometry.block_size) throw std::invalid_argument("a row must hold whole blocks");
     return weights;
   }
 

@@ -196,9 +196,9 @@ void dequantize(const Machine& machine, const Weights& weights, Dtype dtype, voi
 
 void encode(const Machine& machine, const BlockFormat& format, const float* values, int64_t rows, int64_t columns,
             const float* importance, uint8_t* blocks) {
-  const int64_t size = format.layout.block_size, bytes = format.layout.block_bytes, count = rows * columns / size;
+  const int64_t size = format.geometry.block_size, bytes = format.geometry.block_bytes, count = rows * columns / size;
   const auto shares =
-      importance ? importance_shares(importance, columns, format.layout.block_size) : std::vector<float>();
+      importance ? importance_shares(importance, columns, format.geometry.block_size) : std::vector<float>();
   // The last few blocks go through a padded copy.
   const int64_t whole = count / kDenseBlocks * kDenseBlocks;
   std::vector<float> last_values(values + whole * size, values + count * size);

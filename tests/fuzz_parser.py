@@ -9,11 +9,11 @@ import sys
 import tempfile
 from pathlib import Path
 
-from raw_files import DAMAGED, write_with_gguf_package
+from helpers.raw_files import DAMAGED, write_with_gguf_package
 
 import torch_gguf as tg
+from torch_gguf.checkpoint.tensors import stored
 from torch_gguf.cli import main
-from torch_gguf.weights import stored
 
 
 def is_read(path):

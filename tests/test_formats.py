@@ -2,9 +2,9 @@ import gguf
 import numpy as np
 import pytest
 import torch
-from support import random_blocks
+from helpers.support import random_blocks
 
-from torch_gguf.backends import compiled, reference
+from torch_gguf.backends import inductor, reference
 from torch_gguf.formats import FORMATS, PLAIN_TYPES
 
 ACTIVATION_FORMATS = {"Q8_1", "Q8_K"}  # ggml uses these for activations, so its tools write no samples of them
@@ -48,7 +48,7 @@ def test_the_other_formats_decode_as_their_c_structs_say(name, layout):
 
 @pytest.mark.parametrize("name", sorted(FORMATS.keys() - ACTIVATION_FORMATS))
 @pytest.mark.parametrize(
-    "backend", [reference, pytest.param(compiled, marks=pytest.mark.slow)], ids=["reference", "compiled"]
+    "backend", [reference, pytest.param(inductor, marks=pytest.mark.slow)], ids=["reference", "inductor"]
 )
 def test_decoders_equal_ggml_bit_for_bit(backend, name, reference_data):
     samples = np.load(reference_data / "blocks.npz")

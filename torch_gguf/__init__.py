@@ -3,21 +3,21 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
+from torch_gguf.checkpoint.load_into import load_into
+from torch_gguf.checkpoint.tensors import load_file, save_file
 from torch_gguf.errors import GGUFError
 from torch_gguf.file import GGUFFile
-from torch_gguf.merging import requantize
-from torch_gguf.modules import load_into
 from torch_gguf.nn import QuantLinear
+from torch_gguf.peft.merge import requantize
 from torch_gguf.quantization import quantize
 from torch_gguf.tensor import GGUFTensor
-from torch_gguf.weights import load_file, save_file
 
 if TYPE_CHECKING:
     from torch_gguf.hf.adapters import load_adapter, save_adapter
-    from torch_gguf.hf.compiled import compile
+    from torch_gguf.hf.calibration.importance import Importance
     from torch_gguf.hf.export import save_model
-    from torch_gguf.hf.importance import Importance
-    from torch_gguf.hf.loader import from_pretrained
+    from torch_gguf.hf.generation.compile import compile
+    from torch_gguf.hf.loading.model import from_pretrained
     from torch_gguf.hf.tokenizer import load_tokenizer
 
 __all__ = [
@@ -41,12 +41,12 @@ __all__ = [
 
 # These need transformers, which takes seconds to import.
 _IMPORTED_ON_USE = {
-    "Importance": "hf.importance",
+    "Importance": "hf.calibration.importance",
     "save_model": "hf.export",
     "load_adapter": "hf.adapters",
     "save_adapter": "hf.adapters",
-    "compile": "hf.compiled",
-    "from_pretrained": "hf.loader",
+    "compile": "hf.generation.compile",
+    "from_pretrained": "hf.loading.model",
     "load_tokenizer": "hf.tokenizer",
 }
 

@@ -11,7 +11,8 @@ import torch
 
 from torch_gguf.backends import Backend
 
-NAMES = ("native", "triton", "compiled", "reference")
+# By the values of TORCH_GGUF_BACKEND.
+_MODULES = {"native": "native", "triton": "triton", "compiled": "inductor", "reference": "reference"}
 _PREFERRED = {"cpu": "native", "cuda": "triton"}
 
 
@@ -30,13 +31,13 @@ def _backend(device_type: str, dtype: torch.dtype, forced: str | None) -> Backen
 
 
 def _load(name: str) -> Any:
-    return importlib.import_module(f"torch_gguf.backends.{name}")
+    return importlib.import_module(f"torch_gguf.backends.{_MODULES[name]}")
 
 
 def _choose(device_type: str, dtype: torch.dtype, forced: str | None) -> str:
     if forced:
-        if forced not in NAMES:
-            raise ValueError(f"TORCH_GGUF_BACKEND is {forced!r}; it must be one of {', '.join(NAMES)}")
+        if forced not in _MODULES:
+            raise ValueError(f"TORCH_GGUF_BACKEND is {forced!r}; it must be one of {', '.join(_MODULES)}")
         if obstacle := _obstacle(forced, device_type, dtype):
             raise RuntimeError(f"TORCH_GGUF_BACKEND={forced} cannot run: {obstacle}")
         return forced

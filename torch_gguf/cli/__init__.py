@@ -7,7 +7,7 @@ import traceback
 from collections.abc import Sequence
 
 from torch_gguf.cli import convert, generate, info, inspect, perplexity
-from torch_gguf.terminal import printable
+from torch_gguf.errors import printable
 
 _COMMANDS = {"generate": generate, "perplexity": perplexity, "inspect": inspect, "convert": convert, "info": info}
 

@@ -7,9 +7,9 @@ from pathlib import Path
 
 import torch_gguf
 from torch_gguf.cli.arguments import read_text
-from torch_gguf.encoders.presets import PRESETS
+from torch_gguf.errors import printable
 from torch_gguf.file.reader import shard_names
-from torch_gguf.terminal import printable
+from torch_gguf.quantization.presets import PRESETS
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -7,7 +7,7 @@ import torch
 
 import torch_gguf
 from torch_gguf.cli.arguments import add_model_arguments, load_model, number
-from torch_gguf.terminal import printable
+from torch_gguf.errors import printable
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -25,7 +25,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(options: argparse.Namespace) -> None:
     # Importing transformers would slow every other command by seconds.
-    from torch_gguf.hf.streaming import encode_prompt, stream
+    from torch_gguf.hf.generation.streaming import encode_prompt, stream
 
     tokenizer = torch_gguf.load_tokenizer(options.model)
     prompt = sys.stdin.read() if options.prompt == "-" else options.prompt

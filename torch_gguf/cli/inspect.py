@@ -7,9 +7,8 @@ from collections.abc import Collection, Sequence
 from typing import Any
 
 from torch_gguf.cli.non_finite import find_non_finite
-from torch_gguf.errors import GGUFError
+from torch_gguf.errors import GGUFError, printable
 from torch_gguf.file import GGUFFile, TensorInfo
-from torch_gguf.terminal import printable
 
 _SHOWN_CHARACTERS, _SHOWN_ELEMENTS = 80, 5
 
@@ -25,8 +24,8 @@ def run(options: argparse.Namespace) -> None:
     tensors = file.tensors.values()
     print(printable(f"{file.path}: GGUF version {file.version}, {', '.join(_totals(tensors))}"))
 
-    describe = repr if options.full else _abridge
-    _print_table("Metadata", [(key, describe(value)) for key, value in file.metadata.items()])
+    show = repr if options.full else _abridge
+    _print_table("Metadata", [(key, show(value)) for key, value in file.metadata.items()])
     _print_table("Tensors", [(t.name, t.format.name, str(list(t.shape)), _size(t.nbytes)) for t in tensors])
     by_format = collections.defaultdict(list)
     for tensor in tensors:

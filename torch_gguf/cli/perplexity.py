@@ -17,7 +17,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(options: argparse.Namespace) -> None:
     # Importing transformers would slow every other command by seconds.
-    from torch_gguf.hf.perplexity import measure_perplexity
+    from torch_gguf.hf.calibration.perplexity import measure_perplexity
 
     text = read_text(options.text)
     model, tokenizer = load_model(options), torch_gguf.load_tokenizer(options.model)

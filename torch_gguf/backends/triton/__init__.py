@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from torch_gguf.backends.triton import chunked, decode, floats, gemm, gemv
-from torch_gguf.backends.triton.layout import aligned
+from torch_gguf.backends.triton.unpacker import aligned
 from torch_gguf.formats import Format
 
 INTERPRETED = bool(floats.INTERPRETED)

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from torch_gguf.backends.triton.floats import narrow
 from torch_gguf.backends.triton.launch import launch
-from torch_gguf.backends.triton.layout import UNIT, decode_tile, layout_of, table_on
+from torch_gguf.backends.triton.unpacker import UNIT, decode_tile, table_on, unpacker_for
 from torch_gguf.formats import Format
 
 TILE_ROWS, TILE_UNITS = 4, 32  # a unit for each thread
@@ -23,7 +23,7 @@ def decode_kernel(
     rows: tl.tensor,
     columns: tl.tensor,
     row_stride: tl.tensor,
-    LAYOUT: tl.constexpr,
+    UNPACKER: tl.constexpr,
     ROWS: tl.constexpr,
     UNITS: tl.constexpr,
 ) -> None:
@@ -37,7 +37,7 @@ def decode_kernel(
         tl.device_assert(known, "index out of range for a packed weight")
         source = tl.where(known, source, 0)
     unit = tl.minimum(first_unit + tl.arange(0, UNITS)[None, :], columns // 32 - 1)
-    values = decode_tile(blocks + source * row_stride, unit, table, LAYOUT)
+    values = decode_tile(blocks + source * row_stride, unit, table, UNPACKER)
     column = first_unit.to(tl.int64) * 32 + tl.arange(0, 32 * UNITS)[None, :]
     tl.store(out + row * columns + column, narrow(values, out.dtype.element_ty), (row < rows) & (column < columns))
 
@@ -51,7 +51,7 @@ def rows(blocks: Tensor, ids: Tensor | None, format: Format, dtype: torch.dtype)
         (triton.cdiv(rows, TILE_ROWS) * triton.cdiv(columns, UNIT * TILE_UNITS),),
         blocks.device,
         *(blocks, table_on(blocks.device, format), ids, out, len(blocks), rows, columns, blocks.stride(0)),
-        *(layout_of(blocks, format), TILE_ROWS, TILE_UNITS),
+        *(unpacker_for(blocks, format), TILE_ROWS, TILE_UNITS),
         num_warps=TILE_ROWS * TILE_UNITS // 32,
         debug=ids is not None,
     )

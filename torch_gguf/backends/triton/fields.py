@@ -15,17 +15,17 @@ class Unit(NamedTuple):
     block: tl.tensor  # bytes from there to the block; rows share this, and the work on it, if they are all aligned
     index: tl.tensor  # which unit of the block
     table: tl.tensor  # the codebook
-    layout: Any
+    unpacker: Any
 
 
 @triton.constexpr_function
-def _start(layout: Any, field: str) -> int:
-    return layout.format.fields[field].start
+def _start(unpacker: Any, field: str) -> int:
+    return unpacker.format.fields[field].start
 
 
 @triton.constexpr_function
-def _alignment(layout: Any, field: str, size: int) -> int:
-    return math.gcd(layout.format.block_bytes, layout.format.fields[field].start, size, 16)
+def _alignment(unpacker: Any, field: str, size: int) -> int:
+    return math.gcd(unpacker.format.block_bytes, unpacker.format.fields[field].start, size, 16)
 
 
 @triton.jit
@@ -56,12 +56,12 @@ def as_half(bits: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def byte(u: Unit, FIELD: tl.constexpr, index: tl.tensor = 0) -> tl.tensor:
-    return load(u.row + (u.block + index) + _start(u.layout, FIELD), 1)[0]
+    return load(u.row + (u.block + index) + _start(u.unpacker, FIELD), 1)[0]
 
 
 @triton.jit
 def short(u: Unit, FIELD: tl.constexpr, index: tl.tensor = 0) -> tl.tensor:
-    return load(u.row + (u.block + 2 * index) + _start(u.layout, FIELD), 2)[0]
+    return load(u.row + (u.block + 2 * index) + _start(u.unpacker, FIELD), 2)[0]
 
 
 @triton.jit
@@ -72,8 +72,8 @@ def half(u: Unit, FIELD: tl.constexpr) -> tl.tensor:
 @triton.jit
 def words(u: Unit, FIELD: tl.constexpr, COUNT: tl.constexpr, index: tl.tensor = 0) -> tl.tuple:
     """The `index`th run of `COUNT` 32-bit words, counted from the start of a field."""
-    ALIGNMENT: tl.constexpr = _alignment(u.layout, FIELD, 4 * COUNT)
-    at = u.block + 4 * COUNT * index + _start(u.layout, FIELD)
+    ALIGNMENT: tl.constexpr = _alignment(u.unpacker, FIELD, 4 * COUNT)
+    at = u.block + 4 * COUNT * index + _start(u.unpacker, FIELD)
     loaded = []
     if ALIGNMENT >= 4:
         for i in tl.static_range(0, 4 * COUNT, ALIGNMENT):

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from torch_gguf.backends.triton.floats import dot, narrow
 from torch_gguf.backends.triton.launch import launch, multiprocessors
-from torch_gguf.backends.triton.layout import decode_tile, layout_of, table_on
+from torch_gguf.backends.triton.unpacker import decode_tile, table_on, unpacker_for
 from torch_gguf.formats import Format
 
 
@@ -46,7 +46,7 @@ def gemm_kernel(
     inputs: tl.tensor,
     outputs: tl.tensor,
     row_bytes: tl.tensor,
-    LAYOUT: tl.constexpr,
+    UNPACKER: tl.constexpr,
     BACKWARD: tl.constexpr,
     EXPERTS: tl.constexpr,
     TOKENS: tl.constexpr,
@@ -84,7 +84,7 @@ def gemm_kernel(
             row = blocks + tl.minimum(step, inputs - 1).to(tl.int64) * row_bytes
         else:
             unit = tl.minimum(start // 32 + tl.arange(0, DEPTH // 32)[None, :], inputs // 32 - 1)
-        weights = narrow(decode_tile(row, unit, table, LAYOUT), activations.dtype)
+        weights = narrow(decode_tile(row, unit, table, UNPACKER), activations.dtype)
         total = dot(weights.trans() if BACKWARD else weights, activations, total)
 
     if bias is not None:
@@ -153,7 +153,14 @@ def product(
         x.device,
         *(x, blocks, table_on(x.device, format), bias if splits == 1 else None, order, bounds, parts),
         *(experts, tokens, token_tiles, tokens // (x.numel() // inputs), inputs, outputs, blocks.shape[-1]),
-        *(layout_of(blocks, format), backward, triton.next_power_of_2(experts), tile.tokens, tile.outputs, tile.depth),
+        *(
+            unpacker_for(blocks, format),
+            backward,
+            triton.next_power_of_2(experts),
+            tile.tokens,
+            tile.outputs,
+            tile.depth,
+        ),
         num_warps=tile.warps,
         num_stages=tile.stages,
         maxnreg=tile.registers,

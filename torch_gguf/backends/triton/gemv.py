@@ -12,8 +12,8 @@ from torch import Tensor
 from torch_gguf.backends.triton.fields import as_half, load
 from torch_gguf.backends.triton.floats import narrow
 from torch_gguf.backends.triton.launch import launch
-from torch_gguf.backends.triton.layout import UNIT, code_as_float, layout_of, table_on, unpack_units
 from torch_gguf.backends.triton.unpack import Unpacked
+from torch_gguf.backends.triton.unpacker import UNIT, code_as_float, table_on, unpack_units, unpacker_for
 from torch_gguf.formats import Format
 
 
@@ -62,14 +62,14 @@ def gemv_kernel(
     out: tl.tensor,
     experts: tl.tensor,
     rows: tl.tensor,
-    LAYOUT: tl.constexpr,
+    UNPACKER: tl.constexpr,
     ROW_UNITS: tl.constexpr,  # A constant row length turns each row's address into an immediate.
     TOKENS: tl.constexpr,
     SLOTS_PER_INPUT: tl.constexpr,
     ROWS: tl.constexpr,
     UNITS: tl.constexpr,
 ) -> None:
-    ROW_BYTES: tl.constexpr = ROW_UNITS // LAYOUT.units_per_block * LAYOUT.block_bytes
+    ROW_BYTES: tl.constexpr = ROW_UNITS // UNPACKER.units_per_block * UNPACKER.block_bytes
     # The last program steps back and repeats some rows, which spares every load a mask.
     first_row = tl.minimum(tl.program_id(0).to(tl.int64) * ROWS, rows - ROWS)
     blocks += first_row * ROW_BYTES
@@ -88,7 +88,7 @@ def gemv_kernel(
         unit = first_unit + tl.arange(0, UNITS)[None, :]
         inside = unit < ROW_UNITS
         unit = tl.minimum(unit, ROW_UNITS - 1)
-        w = unpack_units(row, unit, table, LAYOUT)
+        w = unpack_units(row, unit, table, UNPACKER)
         updated = []
         for token in tl.static_range(TOKENS):
             part = dot_unit(w, load_unit(x + (token * ROW_UNITS + unit) * 32))
@@ -125,7 +125,7 @@ def product(x: Tensor, blocks: Tensor, bias: Tensor | None, ids: Tensor | None, 
         (triton.cdiv(rows, tile.rows), slots),
         x.device,
         *(x.clone() if x.data_ptr() % 16 else x, blocks, table_on(x.device, format), bias, ids, out, len(blocks), rows),
-        *(layout_of(blocks, format), columns // UNIT, tokens, max(1, slots // inputs)),
+        *(unpacker_for(blocks, format), columns // UNIT, tokens, max(1, slots // inputs)),
         *(tile.rows, 32 * tile.warps),
         num_warps=tile.warps,
         num_stages=1,

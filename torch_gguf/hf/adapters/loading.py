@@ -12,17 +12,18 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
-from torch_gguf.assembled import dense
+from torch_gguf.checkpoint.tensors import map_tensors
 from torch_gguf.errors import GGUFError, naming
 from torch_gguf.file import GGUFFile
-from torch_gguf.hf.adapters import factors
-from torch_gguf.hf.adapters.factors import ALPHA_KEY, EMBEDDING, TYPE_KEY, Factors
+from torch_gguf.hf.adapters import low_rank
+from torch_gguf.hf.adapters.low_rank import ALPHA_KEY, EMBEDDING, TYPE_KEY
 from torch_gguf.hf.architectures import architecture_of_model
-from torch_gguf.hf.origin import origin_of
-from torch_gguf.hf.parameters import Plan, plan
-from torch_gguf.hf.regrouping import fused_parts
-from torch_gguf.hf.settings import Settings
-from torch_gguf.weights import map_tensors
+from torch_gguf.hf.architectures.regrouping import fused_parts
+from torch_gguf.hf.architectures.settings import Settings
+from torch_gguf.hf.loading.origin import origin_of
+from torch_gguf.hf.loading.parameters import Plan, plan
+from torch_gguf.nn.assembled import dense
+from torch_gguf.peft.factors import Factors, factors_of, lora_layers
 
 _ADAPTER = "default"
 
@@ -46,8 +47,8 @@ def load_adapter(model: PreTrainedModel, path: str | os.PathLike[str], *, is_tra
 
     tuned = peft.get_peft_model(model, _config_for(model, layout.skeleton, updates, alpha, is_trainable))
     with torch.no_grad():
-        for parameter, layer in factors.lora_layers(model):
-            a, b = factors.factors_of(layer, _ADAPTER)
+        for parameter, layer in lora_layers(model):
+            a, b = factors_of(layer, _ADAPTER)
             a.copy_(updates[parameter].a)
             b.copy_(updates[parameter].b / layer.scaling[_ADAPTER])
     return tuned.train(model.training and is_trainable)  # type: ignore[return-value]
@@ -100,9 +101,9 @@ def _by_parameter(stored: Mapping[str, Factors], layout: Plan, config: Any) -> d
 
     updates = {}
     for parameter, place in layout.layouts.items():
-        if factors.can_follow(place) and (own := {name: left.pop(name) for name in place.names if name in left}):
-            update = factors.joined(own, {name: wanted[name] for name in place.names})
-            updates[parameter] = factors.from_file(update, place, config)
+        if low_rank.can_follow(place) and (own := {name: left.pop(name) for name in place.names if name in left}):
+            update = low_rank.joined(own, {name: wanted[name] for name in place.names})
+            updates[parameter] = low_rank.from_file(update, place, config)
     if left:
         raise GGUFError(f"PEFT cannot express an adapter on {min(left)!r}")
     return updates

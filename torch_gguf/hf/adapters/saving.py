@@ -7,13 +7,14 @@ import peft
 import torch
 from peft.tuners import lora
 
-from torch_gguf.hf.adapters import factors
-from torch_gguf.hf.adapters.factors import ALPHA_KEY, EMBEDDING, TYPE_KEY, Factors
+from torch_gguf.checkpoint.tensors import save_file
+from torch_gguf.hf.adapters import low_rank
+from torch_gguf.hf.adapters.low_rank import ALPHA_KEY, EMBEDDING, TYPE_KEY
 from torch_gguf.hf.architectures import architecture_of_model
-from torch_gguf.hf.origin import origin_of
-from torch_gguf.hf.parameters import plan
-from torch_gguf.hf.regrouping import fused_parts
-from torch_gguf.weights import save_file
+from torch_gguf.hf.architectures.regrouping import fused_parts
+from torch_gguf.hf.loading.origin import origin_of
+from torch_gguf.hf.loading.parameters import plan
+from torch_gguf.peft.factors import Factors, factors_of, lora_layers
 
 _ADVICE = "Keep it with PEFT's save_pretrained, or merge it and write the model with torch_gguf.save_model."
 _BEYOND_THE_FORMAT = {
@@ -44,7 +45,7 @@ def save_adapter(model: peft.PeftModel, path: str | os.PathLike[str]) -> None:
     _, layouts, wanted = plan(architecture, base.config, present)
 
     updates: dict[str, Factors] = {}
-    for parameter, layer in factors.lora_layers(base):
+    for parameter, layer in lora_layers(base):
         if not (
             terms := [_scaled(parameter, layer, adapter) for adapter in model.active_adapters if adapter in layer.r]
         ):
@@ -60,10 +61,10 @@ def save_adapter(model: peft.PeftModel, path: str | os.PathLike[str]) -> None:
             raise ValueError(
                 f"llama.cpp would ignore the adapter on {parameter}; leave it out of the targets. {_ADVICE}"
             )
-        updates |= factors.to_file(factors.summed(terms), layout, base.config)
+        updates |= low_rank.to_file(low_rank.summed(terms), layout, base.config)
     for name in [name for name in sorted(present) if name not in wanted]:
         if parts := {part: updates.pop(part) for part in fused_parts(name) if part in updates}:
-            updates[name] = factors.joined(parts, {part: wanted[part] for part in fused_parts(name)})
+            updates[name] = low_rank.joined(parts, {part: wanted[part] for part in fused_parts(name)})
 
     # llama.cpp scales every update by alpha over its own rank. `b` takes the rest: rsLoRA, and each layer's own alpha.
     alpha, tensors = float(configs[0].lora_alpha or 1), {}
@@ -96,7 +97,7 @@ def _scaled(parameter: str, layer: Any, adapter: str) -> Factors:
         raise ValueError(
             f"a GGUF adapter cannot express the {type(variant or layer).__name__} on {parameter}. {_ADVICE}"
         )
-    a, b = (factor.cpu().double() for factor in factors.factors_of(layer, adapter))
+    a, b = (factor.cpu().double() for factor in factors_of(layer, adapter))
     if not (a.isfinite().all() and b.isfinite().all()):
         raise ValueError(f"the adapter on {parameter} holds NaN or infinity")
     return Factors(a, b * layer.scaling[adapter])

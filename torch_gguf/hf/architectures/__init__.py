@@ -8,11 +8,22 @@ from packaging.version import Version
 from torch import Tensor
 
 from torch_gguf.errors import GGUFError
-from torch_gguf.hf.architectures import deepseek, encoders, gemma, gpt, gpt_oss, llama, llama_like, phi, qwen, recurrent
+from torch_gguf.hf.architectures.settings import Contents, Settings
 from torch_gguf.hf.architectures.table import Architecture
-from torch_gguf.hf.settings import Contents, Settings
+from torch_gguf.hf.architectures.text import (
+    bert_and_t5,
+    deepseek,
+    gemma,
+    gpt,
+    gpt_oss,
+    llama,
+    llama_like,
+    phi,
+    qwen,
+    recurrent,
+)
 
-_FAMILIES = (llama, llama_like, qwen, gemma, phi, gpt, gpt_oss, deepseek, recurrent, encoders)
+_FAMILIES = (llama, llama_like, qwen, gemma, phi, gpt, gpt_oss, deepseek, recurrent, bert_and_t5)
 ARCHITECTURES: tuple[Architecture, ...] = tuple(each for family in _FAMILIES for each in family.ARCHITECTURES)
 
 _NOT_MODELS = {"adapter": "a LoRA adapter", "imatrix": "an importance matrix", "mmproj": "a multimodal projector"}

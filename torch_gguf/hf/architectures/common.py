@@ -3,9 +3,9 @@
 from torch_gguf.errors import GGUFError
 from torch_gguf.hf.architectures.keys import Draft, Fixed, Implied, Key, LayerCount, LayerPattern, Revealed
 from torch_gguf.hf.architectures.rotary import head_size
+from torch_gguf.hf.architectures.settings import Contents
 from torch_gguf.hf.architectures.table import Layout, Table, in_layers, stored_as
 from torch_gguf.hf.architectures.transforms import Config, Cut
-from torch_gguf.hf.settings import Contents
 
 _MOST_HEADS = 2**16
 

@@ -8,8 +8,8 @@ from typing import Any, NamedTuple, Protocol
 from torch import Tensor
 
 from torch_gguf.errors import GGUFError
+from torch_gguf.hf.architectures.settings import Contents
 from torch_gguf.hf.architectures.transforms import Config
-from torch_gguf.hf.settings import Contents
 
 _REQUIRED: Any = object()
 _MOST_LAYERS = 2**12

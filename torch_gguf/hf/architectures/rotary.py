@@ -6,9 +6,9 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from torch_gguf.hf.architectures.keys import Draft
+from torch_gguf.hf.architectures.rope import ROPE_TENSORS, read_rope, write_rope
+from torch_gguf.hf.architectures.settings import Contents
 from torch_gguf.hf.architectures.transforms import Config
-from torch_gguf.hf.rope import ROPE_TENSORS, read_rope, write_rope
-from torch_gguf.hf.settings import Contents
 
 _DIMENSIONS, _LOCAL_THETA = "rope.dimension_count", "rope.freq_base_swa"
 

@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 
 from torch_gguf.hf.architectures.keys import Setting
+from torch_gguf.hf.architectures.settings import Contents
 from torch_gguf.hf.architectures.transforms import Config, Cut, Reordered, Transform
-from torch_gguf.hf.settings import Contents
 
 
 @dataclass(frozen=True)

@@ -12,18 +12,18 @@ from torch import Tensor
 from tqdm.auto import tqdm
 from transformers import PreTrainedModel, PreTrainedTokenizerFast
 
-from torch_gguf.assembled import dense
-from torch_gguf.encoders import encode
-from torch_gguf.encoders.presets import PRESETS, TYPES, Traits, choose_formats, is_roundable
+from torch_gguf.checkpoint.tensors import stored
 from torch_gguf.file import PendingTensor
 from torch_gguf.file.writer import check_target, write_shards
 from torch_gguf.formats import Format, PlainType
 from torch_gguf.hf.architectures import architecture_of_model
-from torch_gguf.hf.export.metadata import describe
+from torch_gguf.hf.architectures.settings import Settings
+from torch_gguf.hf.calibration.importance import Importance
+from torch_gguf.hf.export.metadata import file_contents
 from torch_gguf.hf.export.tensors import Source, sources_of
-from torch_gguf.hf.importance import Importance
-from torch_gguf.hf.settings import Settings
-from torch_gguf.weights import stored
+from torch_gguf.nn.assembled import dense
+from torch_gguf.quantization.encoding import encode
+from torch_gguf.quantization.presets import PRESETS, TYPES, Traits, choose_formats, is_roundable
 
 
 def save_model(
@@ -55,7 +55,7 @@ def save_model(
         raise TypeError("save_model takes a transformers model with no adapter; call merge_and_unload() on a PeftModel")
     architecture = architecture_of_model(model.config, type(model).__name__)
     preset = preset and preset.upper()
-    metadata, sources = describe(architecture, model, sources_of(architecture, model), tokenizer, preset)
+    metadata, sources = file_contents(architecture, model, sources_of(architecture, model), tokenizer, preset)
 
     shapes = {name: source.shape for name, source in sources.items()}
     chosen = choose_formats(preset, shapes, _traits(metadata, importance is not None)) if preset else {}

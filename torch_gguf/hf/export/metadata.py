@@ -5,19 +5,19 @@ from typing import Any
 
 from transformers import PreTrainedModel, PreTrainedTokenizerFast
 
-from torch_gguf.encoders.presets import PRESETS
 from torch_gguf.errors import GGUFError
 from torch_gguf.hf.architectures.table import Architecture
-from torch_gguf.hf.config import write_config
 from torch_gguf.hf.export.tensors import Source, fuse_as, leftovers, unchanged
-from torch_gguf.hf.origin import origin_of
+from torch_gguf.hf.loading.config import write_config
+from torch_gguf.hf.loading.origin import origin_of
 from torch_gguf.hf.tokenizer import read_tokenizer
 from torch_gguf.hf.tokenizer.export import write_tokenizer
+from torch_gguf.quantization.presets import PRESETS
 
 _QUANTIZATION_VERSION = 2  # of ggml's block layouts
 
 
-def describe(
+def file_contents(
     architecture: Architecture,
     model: PreTrainedModel,
     weights: dict[str, Source],

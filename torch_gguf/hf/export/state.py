@@ -8,7 +8,7 @@ import torch
 from accelerate.utils import has_offloaded_params
 from torch import Tensor, nn
 
-from torch_gguf.weights import stored
+from torch_gguf.checkpoint.tensors import stored
 
 
 class State:

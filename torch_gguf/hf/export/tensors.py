@@ -7,17 +7,17 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from torch_gguf.assembled import AssembledLinear, dense
-from torch_gguf.encoders.presets import is_roundable
+from torch_gguf.checkpoint.tensors import format_of
 from torch_gguf.formats import Format, PlainType
+from torch_gguf.hf.architectures.regrouping import fused_parts, is_one_expert
 from torch_gguf.hf.architectures.table import Architecture, Layout, stored_as
-from torch_gguf.hf.experts import STACKS, PackedExperts
 from torch_gguf.hf.export.state import State
-from torch_gguf.hf.origin import Origin, origin_of
-from torch_gguf.hf.parameters import plan
-from torch_gguf.hf.regrouping import fused_parts, is_one_expert
+from torch_gguf.hf.loading.origin import Origin, origin_of
+from torch_gguf.hf.loading.parameters import plan
+from torch_gguf.nn.assembled import AssembledLinear, dense
+from torch_gguf.nn.experts import STACKS, PackedExperts
+from torch_gguf.quantization.presets import is_roundable
 from torch_gguf.tensor import GGUFTensor
-from torch_gguf.weights import format_of
 
 _SIDES = ("scale", "input_scale")
 

@@ -8,8 +8,8 @@ from transformers import PreTrainedTokenizerFast
 
 from torch_gguf.errors import naming
 from torch_gguf.file import GGUFFile
-from torch_gguf.hf.settings import Settings
-from torch_gguf.hf.source import HUB_OPTIONS, find_file
+from torch_gguf.hf.architectures.settings import Settings
+from torch_gguf.hf.loading.source import HUB_OPTIONS, find_file
 from torch_gguf.hf.tokenizer.models import build_tokenizer
 from torch_gguf.hf.tokenizer.special import frame_pairs, special_options
 from torch_gguf.hf.tokenizer.vocabulary import Vocabulary

@@ -6,7 +6,7 @@ import numpy as np
 from tokenizers import Regex, Tokenizer, normalizers, pre_tokenizers
 from tokenizers.models import Unigram
 
-from torch_gguf.hf.settings import Settings
+from torch_gguf.hf.architectures.settings import Settings
 from torch_gguf.hf.tokenizer.spaces import mark_spaces
 from torch_gguf.hf.tokenizer.vocabulary import SPACE, TokenType, Vocabulary
 

@@ -5,7 +5,7 @@ import functools
 from collections.abc import Mapping
 from typing import Any
 
-from torch_gguf.hf.settings import Settings
+from torch_gguf.hf.architectures.settings import Settings
 
 PREFIX = "tokenizer.ggml."
 SPACE = "\N{LOWER ONE EIGHTH BLOCK}"  # how SentencePiece writes one

@@ -1,0 +1,131 @@
+"""A tiny model of every class that the loader uses, mostly with options that the reference data lacks."""
+
+import copy
+
+import pytest
+import torch
+import transformers
+from packaging.version import Version
+
+import torch_gguf as tg
+from helpers.models import VOCAB_SIZE, randomized
+from torch_gguf.hf.architectures import ARCHITECTURES
+
+
+def rope(kind="default", **parameters):
+    return {"rope_parameters": {"rope_type": kind, "rope_theta": 3000.0, **parameters}}
+
+
+BASE = {"hidden_size": 64, "num_hidden_layers": 2, "num_attention_heads": 4}
+DENSE = {**BASE, "intermediate_size": 96, "num_key_value_heads": 2, "max_position_embeddings": 2**17}
+WIDE = {**DENSE, "head_dim": 32}
+YARN = {"factor": 32.0, "original_max_position_embeddings": 4096}
+EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32}
+LOCAL_EXPERTS = {"num_local_experts": 4, "num_experts_per_tok": 2}
+ROUTED = {"n_routed_experts": 8, "num_experts_per_tok": 2, "moe_intermediate_size": 32, "first_k_dense_replace": 1}
+GROUPED = {**ROUTED, "n_group": 4, "topk_group": 2, "routed_scaling_factor": 1.5}
+LATENT = {**DENSE, "num_key_value_heads": 4, "kv_lora_rank": 32, "qk_rope_head_dim": 16, "qk_nope_head_dim": 64}
+LATENT |= {"v_head_dim": 24, "q_lora_rank": 32}
+DELTA = {**WIDE, "layer_types": ["linear_attention", "full_attention"], "linear_key_head_dim": 16}
+DELTA |= {"linear_value_head_dim": 48, "linear_num_key_heads": 2, "linear_num_value_heads": 6}
+DELTA_MOE = {**DELTA, **EXPERTS, "shared_expert_intermediate_size": 64}
+WINDOW = {"sliding_window": 6, "layer_types": ["sliding_attention", "full_attention"]}
+GEMMA4 = {**WIDE, **WINDOW, "global_head_dim": 64, "vocab_size_per_layer_input": VOCAB_SIZE}
+GEMMA4 |= {"num_hidden_layers": 4, "layer_types": WINDOW["layer_types"] * 2, "num_kv_shared_layers": 2}
+GEMMA4_MOE = {"enable_moe_block": True, "num_experts": 4, "top_k_experts": 2, "moe_intermediate_size": 32}
+T5 = {"d_model": 64, "d_kv": 8, "d_ff": 96, "num_layers": 2, "num_heads": 4, "decoder_start_token_id": 0}
+
+FAMILIES = {
+    "llama": ("LlamaForCausalLM", {**WIDE, **rope("yarn", **YARN)}),
+    "mistral": ("MistralForCausalLM", {**WIDE, "sliding_window": 6}),
+    "mixtral": ("MixtralForCausalLM", {**WIDE, **LOCAL_EXPERTS}),
+    "smollm3": ("SmolLM3ForCausalLM", {**DENSE, "no_rope_layers": [0, 1]}),
+    "granite": ("GraniteForCausalLM", {**DENSE, "logits_scaling": 3.0, "attention_multiplier": 0.1, "mlp_bias": True}),
+    "granite_moe": ("GraniteMoeForCausalLM", {**DENSE, **LOCAL_EXPERTS, "residual_multiplier": 0.5}),
+    "granite_shared": ("GraniteMoeSharedForCausalLM", {**DENSE, **LOCAL_EXPERTS, "shared_intermediate_size": 32}),
+    "cohere": ("CohereForCausalLM", DENSE),
+    "cohere2": ("Cohere2ForCausalLM", {**DENSE, **WINDOW}),
+    "glm4": ("Glm4ForCausalLM", {**WIDE, "attention_bias": False}),
+    "nemotron": ("NemotronForCausalLM", {**WIDE, "attention_bias": True, "mlp_bias": True}),
+    "olmo2": ("Olmo2ForCausalLM", DENSE),
+    "olmo3": ("Olmo3ForCausalLM", {**DENSE, **WINDOW}),
+    "olmoe": ("OlmoeForCausalLM", {**DENSE, "num_experts": 4, "num_experts_per_tok": 2, "clip_qkv": 0.5}),
+    "stablelm": ("StableLmForCausalLM", {**DENSE, "qk_layernorm": True, "use_parallel_residual": True}),
+    "starcoder2": ("Starcoder2ForCausalLM", {**DENSE, "sliding_window": 4096}),
+    "qwen2": ("Qwen2ForCausalLM", DENSE),
+    "qwen2_moe": ("Qwen2MoeForCausalLM", {**DENSE, **EXPERTS, "shared_expert_intermediate_size": 64}),
+    "qwen3": ("Qwen3ForCausalLM", WIDE),
+    "qwen3_moe": ("Qwen3MoeForCausalLM", {**WIDE, **EXPERTS, "norm_topk_prob": True}),
+    "qwen3_next": ("Qwen3NextForCausalLM", DELTA_MOE),
+    "qwen3_5": ("Qwen3_5ForCausalLM", {**DELTA, **rope("yarn", **YARN, mrope_section=[2, 1, 1])}),
+    "qwen3_5_moe": ("Qwen3_5MoeForCausalLM", {**DELTA_MOE, **rope(mrope_section=[2, 1, 1])}),
+    "gemma": ("GemmaForCausalLM", {**WIDE, "num_key_value_heads": 1}),
+    "gemma2": ("Gemma2ForCausalLM", {**WIDE, "query_pre_attn_scalar": 32}),
+    "gemma3": ("Gemma3ForCausalLM", {**WIDE, **WINDOW, "query_pre_attn_scalar": 32}),
+    "gemma4": (
+        "Gemma4ForCausalLM",
+        {**GEMMA4, **GEMMA4_MOE, "attention_k_eq_v": True, "num_global_key_value_heads": 1},
+    ),
+    "phi2": ("PhiForCausalLM", DENSE),
+    "phi3": ("Phi3ForCausalLM", {**DENSE, **rope(partial_rotary_factor=0.75), "tie_word_embeddings": True}),
+    "gpt2": ("GPT2LMHeadModel", {**BASE, "n_inner": 96}),
+    "gpt_neox": ("GPTNeoXForCausalLM", {**BASE, "intermediate_size": 96, "use_parallel_residual": False}),
+    "bloom": ("BloomForCausalLM", BASE),
+    "falcon": (
+        "FalconForCausalLM",
+        {**BASE, "new_decoder_architecture": True, "num_kv_heads": 2, "num_ln_in_parallel_attn": 1},
+    ),
+    "gpt_oss": ("GptOssForCausalLM", {**WIDE, **LOCAL_EXPERTS, **WINDOW}),
+    "deepseek_v2": (
+        "DeepseekV2ForCausalLM",
+        {**LATENT, **GROUPED, **rope("yarn", **YARN, mscale=0.707, mscale_all_dim=0.707)}
+        | {"q_lora_rank": None, "topk_method": "group_limited_greedy"},
+    ),
+    "deepseek_v3": (
+        "DeepseekV3ForCausalLM",
+        {**LATENT, **GROUPED, **rope("yarn", **YARN, mscale=1.0, mscale_all_dim=1.0)},
+    ),
+    "glm4_moe": ("Glm4MoeForCausalLM", {**WIDE, **GROUPED, "n_shared_experts": 0, "norm_topk_prob": False}),
+    "minimax_m2": ("MiniMaxM2ForCausalLM", {**WIDE, **LOCAL_EXPERTS}),
+    "lfm2": ("Lfm2ForCausalLM", {**DENSE, "layer_types": ["conv", "full_attention"], "conv_bias": True}),
+    "mamba": ("MambaForCausalLM", {"hidden_size": 64, "num_hidden_layers": 2, "time_step_rank": 64, "use_bias": True}),
+    "falcon_mamba": ("FalconMambaForCausalLM", {"hidden_size": 64, "num_hidden_layers": 2}),
+    "mamba2": (
+        "Mamba2ForCausalLM",
+        {"hidden_size": 64, "num_hidden_layers": 2, "num_heads": 2, "n_groups": 1, "state_size": 16, "chunk_size": 16},
+    ),
+    "bert": ("BertModel", {**BASE, "intermediate_size": 96, "type_vocab_size": 1}),
+    "t5": ("T5ForConditionalGeneration", {**T5, "feed_forward_proj": "gated-gelu", "num_decoder_layers": 1}),
+    "t5_encoder": ("T5EncoderModel", T5),
+    "umt5": ("UMT5ForConditionalGeneration", T5),
+    "umt5_encoder": ("UMT5EncoderModel", T5),
+}
+
+
+def require_transformers(version):
+    if Version(transformers.__version__).release < Version(version).release:
+        pytest.skip(f"this family needs transformers {version}")
+
+
+def family_model(name, **changes):
+    class_name, settings = FAMILIES[name]
+    architecture = [each for each in ARCHITECTURES if each.model_class == class_name][-1]
+    require_transformers(architecture.since)
+    torch.manual_seed(0)
+    model_class = getattr(transformers, class_name)
+    tokens = {"vocab_size": VOCAB_SIZE, "pad_token_id": None, "bos_token_id": None, "eos_token_id": None}
+    config = model_class.config_class(**copy.deepcopy(tokens | settings | changes), attn_implementation="eager")
+    return randomized(model_class(config, **architecture.arguments))
+
+
+def family_file(folder, name, **changes):
+    tg.save_model(family_model(name, **changes), folder / f"{name}.gguf", None, "Q8_0")
+    return folder / f"{name}.gguf"
+
+
+@torch.no_grad()
+def output(model, ids, **inputs):
+    """The logits, or an encoder's last hidden state."""
+    if model.can_generate() and model.config.is_encoder_decoder:
+        inputs.setdefault("decoder_input_ids", ids.flip(1))
+    return model(input_ids=ids, **inputs)[0]

@@ -1,0 +1,127 @@
+"""Where each pre-tokenizer cuts. The vocabulary holds every piece of the text, so each word becomes one token."""
+
+import pytest
+from helpers.models import llama_tokenize
+from tokenizers import pre_tokenizers
+
+import torch_gguf as tg
+from torch_gguf.hf.tokenizer.bpe import pre_tokenizer_for
+from torch_gguf.hf.tokenizer.original import PROBE
+from torch_gguf.hf.tokenizer.splits import SPLITS
+
+TEXT = "It's I'LL  1234567x (aB/c)+=$5!\n/\r\n\r\n   e\u0301Яя 中文の。한 नमस्ते 🦙½ _id\t\n  "
+
+# llama-tokenize's words, for one name of each split. Those of `tiny_aya` come from the original's patterns.
+WORDS = {
+    "gpt-2": (
+        "It|'s| I|'|LL| | 1234567|x| (|aB|/|c|)+=$|5|!|\n|/|\r\n\r\n  | e|"
+        "\u0301|Яя| 中文の|。|한| नमस|्|त|े| 🦙|½| _|id|\t\n  "
+    ),
+    "smollm": (
+        "It|'s| I|'|LL|  |1|2|3|4|5|6|7|x| (|aB|/|c|)+=$|5|!|\n|/|\r\n\r\n  | e|"
+        "\u0301|Яя| 中文の|。|한| नमस|्|त|े| 🦙|½| _|id|\t\n  "
+    ),
+    "llama-bpe": (
+        "<s>|It|'s| I|'LL| | |123|456|7|x| (|aB|/c|)+=$|5|!\n|/\r\n\r\n|  | e|"
+        "\u0301Яя| 中文の|。한| नमस|्त|े| 🦙|½| _|id|\t\n|  "
+    ),
+    "qwen2": (
+        "It|'s| I|'LL| | |1|2|3|4|5|6|7|x| (|aB|/c|)+=$|5|!\n|/\r\n\r\n|  | e|"
+        "\u0301Яя| 中文の|。한| नमस|्त|े| 🦙|½| _|id|\t\n|  "
+    ),
+    "qwen35": (
+        "It|'s| I|'LL| | |1|2|3|4|5|6|7|x| (|aB|/c|)+=$|5|!\n|/\r\n\r\n|  | e"
+        "\u0301Яя| 中文の|。한| नमस्ते| 🦙|½| _|id|\t\n|  "
+    ),
+    "tekken": (
+        "<s>|It|'s| I|'LL| | |1|2|3|4|5|6|7|x| (|a|B|/c|)+=$|5|!\n/\r\n\r\n|  | e"
+        "\u0301Яя| 中文の|。한| नमस्ते| 🦙|½| _|id|\t\n|  "
+    ),
+    "tekken-num3": (
+        "<s>|It|'s| I|'LL| | |1|234|567|x| (|a|B|/c|)+=$|5|!\n/\r\n\r\n|  | e"
+        "\u0301Яя| 中文の|。한| नमस्ते| 🦙|½| _|id|\t\n|  "
+    ),
+    "gpt-4o": (
+        "It's| I'LL| | |123|456|7|x| (|a|B|/c|)+=$|5|!\n/\r\n\r\n|  | e\u0301Яя| 中文の|。한| नमस्ते| 🦙|½| _|id|\t\n|  "
+    ),
+    "tiny_aya": (
+        "It's| I'LL| | |123|456|7|x| (|a|B|/c|)+=$|5|!\n/\r\n\r\n|  | e\u0301|Яя| 中文の|。한| नमस्ते| 🦙|½| _|id|\t\n|  "
+    ),
+    "bloom": ("It's| I'LL| | 1234567x| (|aB/c|)|+=$5|!\n|/|\r\n\r\n  | e\u0301Яя| 中文の|。|한| नमस्ते| 🦙½| _id|\t\n  "),
+    "viking": (
+        "It's| I'LL| | |1|2|3|4|5|6|7|x| (|aB/c|)|+=$|5|!\n|/|\r\n\r\n  | e"
+        "\u0301Яя| 中文の|。|한| नमस्ते| 🦙|½| _id|\t\n  "
+    ),
+    "minicpm5": (
+        "It|'s| I|'LL|  |123|456|7|x| (|aB|/c|)+=$|5|!\n|/\r\n\r\n|  | e|"
+        "\u0301Яя| 中文の|。한| नमस|्त|े| 🦙|½| _|id|\t\n|  "
+    ),
+    "deepseek-v3": (
+        "It|'s| I|'LL|  |123|456|7|x| (|aB|/c|)+=$|5|!\n|/\r\n\r\n|  | e"
+        "\u0301Яя| |中文の|。|한| नमस्ते| 🦙|½| _|id|\t\n|  "
+    ),
+    "deepseek-coder": (
+        "It|'|s| I|'|LL|  |1|2|3|4|5|6|7|x| (|aB|/|c|)|+=$|5|!|\n|/|\r|\n|\r|\n|  | e|"
+        "\u0301|Яя| |中文の|。|한| |नमस|्|त|े| 🦙|½| _|id|\t|\n|  "
+    ),
+    "deepseek-llm": (
+        "It|'|s| I|'|LL|  |1234567|x| (|aB|/|c|)+=$|5|!|\n|/|\r|\n|\r|\n|  | e|"
+        "\u0301|Яя| |中文の|。|한| |नमस्ते| 🦙|½| _|id|\t|\n|  "
+    ),
+    "falcon": (
+        "It|'|s| I|'|LL| | |123|456|7|x| |(|aB|/|c|)+=$|5|!|\n|/|\r\n\r\n  | e|"
+        "\u0301|Яя| 中文の|。|한| नमस|्|त|े| 🦙|½| |_|id|\t\n  "
+    ),
+    "default": (
+        "It|'|s| I|'|LL| | |123|456|7|x| |(|aB|/|c|)+=$|5|!|\n|/|\r\n\r\n  | e|"
+        "\u0301|Яя| 中文の|。|한| नमस|्|त|े| 🦙|½| |_|id|\t\n  "
+    ),
+}
+
+
+@pytest.fixture(scope="module")
+def file_for(tmp_path_factory):
+    spelled = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False).pre_tokenize_str(TEXT)[0][0]
+    pieces = dict.fromkeys(spelled[start : start + size] for size in range(2, 33) for start in range(len(spelled)))
+    keys = {
+        "model": "gpt2",
+        "tokens": list(dict.fromkeys(["<s>", *sorted(pre_tokenizers.ByteLevel.alphabet()), *pieces])),
+        "merges": [f"{piece[:cut]} {piece[cut:]}" for piece in pieces for cut in range(1, len(piece))],
+        "bos_token_id": 0,
+    }
+    path = tmp_path_factory.mktemp("splits") / "vocabulary.gguf"
+
+    def write(name):
+        metadata = {f"tokenizer.ggml.{key}": value for key, value in (keys | {"pre": name}).items()}
+        tg.save_file({}, path, metadata | {"general.architecture": "llama"})
+        return path
+
+    return write
+
+
+@pytest.mark.parametrize("name", WORDS)
+def test_the_words_of_each_split(file_for, name):
+    tokenizer = tg.load_tokenizer(file_for(name))
+    assert "|".join(tokenizer.decode(id) for id in tokenizer.encode(TEXT)) == WORDS[name]
+
+
+def test_every_split_has_its_words_recorded():
+    assert {SPLITS[name].patterns for name in WORDS} == {split.patterns for split in SPLITS.values()}
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        name if name in WORDS else pytest.param(name, marks=pytest.mark.exhaustive)
+        for name in SPLITS
+        if SPLITS[name] != SPLITS["tiny_aya"]
+    ],
+)
+def test_each_name_cuts_as_llama_tokenize_does(file_for, tmp_path, name):
+    path = file_for(name)
+    assert tg.load_tokenizer(path).encode(TEXT) == llama_tokenize(path, TEXT, tmp_path)
+
+
+def test_the_writers_probe_tells_all_splits_apart():
+    splits = {split.patterns: split for split in SPLITS.values()}
+    assert len({tuple(pre_tokenizer_for(split).pre_tokenize_str(PROBE)) for split in splits.values()}) == len(splits)

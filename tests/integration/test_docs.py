@@ -1,0 +1,70 @@
+"""The manual's samples run as they are printed, in a folder of tiny models, and its links lead somewhere."""
+
+import re
+import shlex
+import shutil
+from pathlib import Path
+
+import pytest
+import torch
+from helpers.comfy_files import SMALL_FLUX, flux_weights, write
+from helpers.models import TEXTS, byte_level_tokenizer, tiny_model
+
+import torch_gguf as tg
+from torch_gguf.cli import main
+
+ROOT = Path(__file__).parents[2]
+PAGES = {path: path.read_text(encoding="utf-8") for path in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]}
+
+
+def blocks(page, language):
+    return list(re.finditer(rf"^```{language}\n(.*?)^```", PAGES[page], re.MULTILINE | re.DOTALL))
+
+
+def commands(page):
+    return [line for block in blocks(page, "sh") for line in block[1].splitlines() if line.startswith("torch-gguf ")]
+
+
+@pytest.fixture(scope="module")
+def files(tmp_path_factory):
+    """Everything that a sample names. A Hub repository is a folder of that name."""
+    from diffusers import FluxTransformer2DModel
+
+    folder = tmp_path_factory.mktemp("files")
+    model, tokenizer = tiny_model(intermediate_size=256), byte_level_tokenizer()
+    for part in (model, tokenizer):
+        part.save_pretrained(folder / "HuggingFaceTB/SmolLM2-135M-Instruct")
+    (folder / "org/Model-GGUF").mkdir(parents=True)
+    for name in ("model.gguf", "org/Model-GGUF/Model-Q4_K_M.gguf"):
+        tg.save_model(model, folder / name, tokenizer, "Q4_K_M")
+    (folder / "text.txt").write_text("".join(TEXTS) * 10, encoding="utf-8")
+    network = torch.nn.Sequential(torch.nn.Linear(256, 64), torch.nn.GELU(), torch.nn.Linear(64, 10))
+    write(folder / "network.gguf", network.state_dict(), architecture="network")
+    FluxTransformer2DModel(**SMALL_FLUX).save_config(folder / "flux/transformer")
+    write(folder / "flux1-dev-Q4_K_S.gguf", flux_weights(SMALL_FLUX), "Q4_K")
+    return folder
+
+
+@pytest.mark.filterwarnings("error:.* has no packed form")
+@pytest.mark.parametrize(
+    "page", [page for page in PAGES if blocks(page, "python") or commands(page)], ids=lambda p: p.stem
+)
+def test_the_samples_of_a_page_run_in_order(page, files, tmp_path, monkeypatch):
+    monkeypatch.chdir(shutil.copytree(files, tmp_path / "files"))
+    names = {}
+    for block in blocks(page, "python"):
+        lines_above = "\n" * PAGES[page].count("\n", 0, block.start(1))  # so that a traceback points into the page
+        exec(compile(lines_above + block[1], page, "exec"), names)
+    for command in commands(page):
+        assert main(shlex.split(command, comments=True)[1:]) == 0, command
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)
+def test_links_and_scripts_exist(page):
+    for name, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", PAGES[page]):
+        target = (page.parent / name).resolve() if name else page
+        assert target.exists(), name
+        titles = re.findall(r"^#+ (.*)", PAGES.get(target, ""), re.MULTILINE)
+        assert not anchor or anchor in [re.sub(r"[^\w -]", "", title).lower().replace(" ", "-") for title in titles]
+    for script in re.findall(r"\b(?:benchmarks|examples|tests)/\w+\.py", PAGES[page]):
+        assert (ROOT / script).exists()

@@ -1,0 +1,109 @@
+"""What a kernel is told about a packed weight, and how it gets from there to floats."""
+
+import functools
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from torch_gguf.backends.triton import unpack
+from torch_gguf.backends.triton.fields import Unit
+from torch_gguf.formats import Format, codebook
+
+UNIT = 32
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Unpacker:
+    """The compile-time constant that specializes a kernel for a format."""
+
+    format: Format
+    unpack: Any
+    block_bytes: int
+    units_per_block: int
+    aligned_rows: bool  # Every row starts on a multiple of 4 bytes.
+
+    def __repr__(self) -> str:
+        return self.format.name + ("" if self.aligned_rows else "_skewed")
+
+    @property
+    def cache_key(self) -> str:
+        """Triton's disk cache cannot see that a kernel calls `unpack`, so name its source here."""
+        return f"{self} {self.format.fields} {self.unpack.cache_key}"
+
+
+@functools.cache
+def _unpacker(format: Format, aligned_rows: bool) -> Unpacker:
+    return Unpacker(
+        format, getattr(unpack, format.name.lower()), format.block_bytes, format.block_size // UNIT, aligned_rows
+    )
+
+
+def unpacker_for(blocks: Tensor, format: Format) -> Unpacker:
+    return _unpacker(format, (blocks.data_ptr() | blocks.stride(-2)) % 4 == 0)
+
+
+def aligned(blocks: Tensor, format: Format) -> Tensor:
+    """Loads rely on blocks being as aligned as their size allows, which only a view into a byte buffer breaks."""
+    return blocks.clone() if blocks.data_ptr() % math.gcd(format.block_bytes, 16) else blocks
+
+
+@functools.cache
+def table_on(device: torch.device, format: Format) -> Tensor | None:
+    """The codebook, as words."""
+    table = codebook(format)
+    if table is None:
+        return None
+    if format.name.startswith("IQ1"):
+        table = (table[:, :4] + 1) << 3 | table[:, 4:] + 1  # Halved, random lookups touch fewer cache lines.
+    elif table.size == 16:  # One lookup serves both nibbles of a byte.
+        levels = table.reshape(-1).view(np.uint8).astype(np.int32)
+        table = levels[:, None] << 16 | levels
+    return torch.tensor(table.reshape(-1).view(np.int32), device=device)
+
+
+@triton.jit
+def unpack_units(row: tl.tensor, unit: tl.tensor, table: tl.tensor, UNPACKER: tl.constexpr) -> unpack.Unpacked:
+    """Unpacks the units `[1, units]` of the rows that start at the pointers `[rows, 1]`."""
+    block = unit // UNPACKER.units_per_block * UNPACKER.block_bytes
+    if not UNPACKER.aligned_rows:
+        skew = row.to(tl.int64).to(tl.int32) & 3
+        row, block = row - skew, block + skew
+    return UNPACKER.unpack(Unit(row, block, unit % UNPACKER.units_per_block, table, UNPACKER))
+
+
+@triton.jit
+def code_as_float(w: unpack.Unpacked, i: tl.constexpr) -> tl.tensor:
+    """`code - zero` of weight `i`.
+
+    A byte is masked where it lies, under the exponent that makes its lowest bit worth 1. That skips the conversion
+    unit, which has an eighth of the speed, and takes one shift for four weights.
+    """
+    PLACE: tl.constexpr = i % 2 * 8
+    # No grid has a third axis, so the factor is 1. An instruction holds one constant, and two would cost a second.
+    mask = tl.num_programs(2) * (255 << PLACE)
+    biased = w.codes[i // 4] >> (i & 2) * 8 & mask ^ (150 - PLACE << 23 | 128 << PLACE)
+    return biased.to(tl.float32, bitcast=True) - (w.zero + (2.0 ** (23 - PLACE) + 128))
+
+
+@triton.jit
+def decode_tile(row: tl.tensor, unit: tl.tensor, table: tl.tensor, UNPACKER: tl.constexpr) -> tl.tensor:
+    """The float32 weights `[rows, 32 * units]`."""
+    w = unpack_units(row, unit, table, UNPACKER)
+    parts = []
+    for i in tl.static_range(32):
+        value = w.scales[i * len(w.scales) // 32] * code_as_float(w, i)
+        if len(w.offsets) > 0:
+            value -= w.offsets[i * len(w.offsets) // 32]
+        parts += [value]
+    for _ in tl.static_range(5):
+        joined = []
+        for i in tl.static_range(len(parts) // 2):
+            joined += [tl.join(parts[i], parts[i + len(parts) // 2])]
+        parts = joined
+    return parts[0].reshape(row.shape[0], 32 * unit.shape[1])

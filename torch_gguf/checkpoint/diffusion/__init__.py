@@ -1,0 +1,1 @@
+"""The names and shapes that ComfyUI and diffusers give to the tensors of diffusion models."""

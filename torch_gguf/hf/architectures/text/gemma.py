@@ -1,0 +1,203 @@
+"""Gemma 1 to 4."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+
+import torch
+
+from torch_gguf.errors import GGUFError
+from torch_gguf.hf.architectures import common
+from torch_gguf.hf.architectures.common import ATTENTION_BIAS, decoder, sliding_layers
+from torch_gguf.hf.architectures.keys import Draft, Fixed, Key, Revealed
+from torch_gguf.hf.architectures.rotary import Rope, RopeByLayerType, head_size, share
+from torch_gguf.hf.architectures.settings import Contents
+from torch_gguf.hf.architectures.table import Architecture, Layout, stored_as
+from torch_gguf.hf.architectures.transforms import PLUS_ONE, Config
+
+_NORMS = {"input_layernorm": "attn_norm", "self_attn.q_norm": "attn_q_norm", "self_attn.k_norm": "attn_k_norm"}
+_SANDWICH_NORMS = {
+    **common.POST_ATTENTION_NORM,
+    "pre_feedforward_layernorm": "ffn_norm",
+    "post_feedforward_layernorm": "post_ffw_norm",
+}
+
+
+def _with_shifted_norms(norms: Mapping[str, str]) -> dict[str, str | Layout]:
+    layer = {module: stored_as(stem, PLUS_ONE) for module, stem in {**_NORMS, **norms}.items()}
+    return decoder(layer) | {"model.norm": stored_as("output_norm", PLUS_ONE)}
+
+
+def _query_scalar(layers_of_27b: int) -> Callable[[Config], int]:
+    """No key records it, and only the 27B models depart from the head size. llama.cpp too knows them by their depth."""
+    return lambda c: c.hidden_size // c.num_attention_heads if c.num_hidden_layers == layers_of_27b else head_size(c)
+
+
+_SETTINGS = (*common.DECODER, common.FEED_FORWARD, common.RMS_EPSILON, ATTENTION_BIAS)
+_GELU = Fixed(hidden_activation="gelu_pytorch_tanh")
+_FINAL_CAP = Key("final_logit_softcapping", "final_logit_softcapping", float, None)
+
+GEMMA = Architecture(
+    "gemma",
+    "GemmaForCausalLM",
+    (*_SETTINGS, Rope(), Fixed(hidden_act="gelu_pytorch_tanh")),
+    _with_shifted_norms({"post_attention_layernorm": "ffn_norm"}),
+)
+
+GEMMA2 = Architecture(
+    "gemma2",
+    "Gemma2ForCausalLM",
+    (
+        *_SETTINGS,
+        _GELU,
+        Rope(),
+        replace(common.WINDOW, default=4096),
+        sliding_layers(2),
+        Key("attn_logit_softcapping", "attn_logit_softcapping", float, 50.0),
+        replace(_FINAL_CAP, default=30.0),
+        Fixed(query_pre_attn_scalar=_query_scalar(46)),
+    ),
+    _with_shifted_norms(_SANDWICH_NORMS),
+)
+
+_NO_WINDOW = 2**31 - 1  # the class needs a size even if no layer has a window
+
+GEMMA3 = replace(
+    GEMMA2,
+    name="gemma3",
+    model_class="Gemma3ForCausalLM",
+    settings=(
+        *_SETTINGS,
+        _GELU,
+        RopeByLayerType(local_theta=10000.0),
+        replace(common.WINDOW, default=_NO_WINDOW),
+        sliding_layers(lambda c: 1 if c.sliding_window == _NO_WINDOW else 6),
+        _FINAL_CAP,
+        Fixed(query_pre_attn_scalar=_query_scalar(62), attn_logit_softcapping=None),
+    ),
+)
+
+_SLIDING, _FULL = "sliding_attention", "full_attention"
+_SUFFIXES = {_SLIDING: "_swa", _FULL: ""}
+_FREQUENCIES = "rope_freqs.weight"
+_STILL = 1e30  # the divisor of a frequency that does not turn
+
+
+class _HeadsByLayerType:
+    """Gemma 4's layers with a window differ from the others in the number, size and rotation of their heads."""
+
+    def read(self, file: Contents, config: Config) -> None:
+        counts = file.per_layer("attention.head_count_kv", config.num_hidden_layers, config.num_attention_heads)
+        heads, sizes = {}, {}
+        for kind, suffix in _SUFFIXES.items():
+            used = {count for count, of in zip(counts, config.layer_types, strict=True) if of == kind} or {counts[0]}
+            heads[kind] = min(used)
+            if len(used) > 1 or heads[kind] < 1 or config.num_attention_heads % heads[kind]:
+                raise file.error("attention.head_count_kv", f"is {sorted(used)} in the {kind} layers")
+            sizes[kind] = file.positive(f"attention.key_length{suffix}", int)
+            file.require(f"attention.value_length{suffix}", sizes[kind])
+            file.require(f"rope.dimension_count{suffix}", sizes[kind])
+        config.num_key_value_heads, config.num_global_key_value_heads = heads[_SLIDING], heads[_FULL]
+        config.head_dim, config.global_head_dim = sizes[_SLIDING], sizes[_FULL]
+        config.rope_parameters = {
+            _SLIDING: {"rope_type": "default", "rope_theta": file.positive("rope.freq_base_swa", float, 10000.0)},
+            _FULL: {
+                "rope_type": "proportional",
+                "rope_theta": file.positive("rope.freq_base", float, 10000.0),
+                "partial_rotary_factor": share(2 * self._turning(file, sizes[_FULL] // 2), sizes[_FULL]),
+            },
+        }
+
+    def _turning(self, file: Contents, frequencies: int) -> int:
+        divisors = file.take([_FREQUENCIES]).get(_FREQUENCIES)
+        if divisors is None:
+            raise GGUFError(f"tensors are missing: {_FREQUENCIES!r}")
+        turning = int((divisors == 1).sum())
+        if divisors.shape != (frequencies,) or not (divisors[turning:] > _STILL / 2).all():
+            raise GGUFError(f"tensor {_FREQUENCIES!r} does not describe a proportional RoPE of {frequencies} angles")
+        return turning
+
+    def write(self, config: Config, file: Draft) -> None:
+        layers = [config.per_layer_config[layer] for layer in range(config.num_hidden_layers)]
+        file.keys["attention.head_count_kv"] = [layer.num_key_value_heads for layer in layers]
+        sizes = {kind: layer.head_dim for kind, layer in zip(config.layer_types, layers, strict=True)}
+        for kind, suffix in _SUFFIXES.items():
+            for key in ("attention.key_length", "attention.value_length", "rope.dimension_count"):
+                file.keys[key + suffix] = sizes.get(kind, sizes[_FULL])
+            file.keys[f"rope.freq_base{suffix}"] = float(config.rope_parameters[kind]["rope_theta"])
+        local, full = config.rope_parameters[_SLIDING], config.rope_parameters[_FULL]
+        if (local["rope_type"], full["rope_type"], full.get("factor", 1)) != ("default", "proportional", 1):
+            raise ValueError(f"a gemma4 file cannot express the RoPE parameters {config.rope_parameters}")
+        file.tensors[_FREQUENCIES] = divisors = torch.ones(sizes[_FULL] // 2)
+        divisors[int(full.get("partial_rotary_factor", 1) * sizes[_FULL] // 2) :] = _STILL
+
+
+class _FeedForwardByLayer:
+    """The layers that borrow their keys and values may make up for it with an MLP of twice the width."""
+
+    def read(self, file: Contents, config: Config) -> None:
+        widths = file.per_layer("feed_forward_length", config.num_hidden_layers)
+        config.intermediate_size, config.use_double_wide_mlp = widths[0], widths[-1] != widths[0]
+        if widths != self._widths(config) or not 0 < widths[0] < 2**30:
+            raise file.error("feed_forward_length", "differs between layers as transformers cannot express")
+
+    def write(self, config: Config, file: Draft) -> None:
+        file.keys["feed_forward_length"] = self._widths(config)
+
+    def _widths(self, config: Config) -> list[int]:
+        doubled = config.num_hidden_layers - config.num_kv_shared_layers * config.use_double_wide_mlp
+        return [config.intermediate_size * (1 + (layer >= doubled)) for layer in range(config.num_hidden_layers)]
+
+
+def _values_are_keys(file: Contents, config: Config) -> bool:
+    own = config.layer_types[: config.num_hidden_layers - config.num_kv_shared_layers]
+    return _FULL in own and not file.has(f"blk.{own.index(_FULL)}.attn_v.weight")
+
+
+GEMMA4 = Architecture(
+    "gemma4",
+    "Gemma4ForCausalLM",
+    (
+        *common.TRUNK,
+        common.RMS_EPSILON,
+        common.WINDOW,
+        ATTENTION_BIAS,
+        _GELU,
+        _FINAL_CAP,
+        sliding_layers(6),
+        Key("attention.shared_kv_layers", "num_kv_shared_layers", default=0),
+        Key("embedding_length_per_layer_input", "hidden_size_per_layer_input", default=0),
+        Key("expert_count", "num_experts", default=None),
+        Key("expert_used_count", "top_k_experts", default=None),
+        Key("expert_feed_forward_length", "moe_intermediate_size", default=None),
+        _HeadsByLayerType(),
+        _FeedForwardByLayer(),
+        Revealed(
+            attention_k_eq_v=_values_are_keys,
+            enable_moe_block="blk.{}.ffn_gate_inp.weight",
+            vocab_size_per_layer_input=lambda file, c: file.rows("per_layer_token_embd.weight", c.vocab_size),
+        ),
+    ),
+    decoder(
+        _SANDWICH_NORMS,
+        common.experts("experts", "router.proj"),
+        {
+            "router.scale": "ffn_gate_inp.scale",
+            "router.per_expert_scale": "ffn_down_exps.scale",
+            "pre_feedforward_layernorm_2": "pre_ffw_norm_2",
+            "post_feedforward_layernorm_1": "post_ffw_norm_1",
+            "post_feedforward_layernorm_2": "post_ffw_norm_2",
+            "per_layer_input_gate": "inp_gate",
+            "per_layer_projection": "proj",
+            "post_per_layer_input_norm": "post_norm",
+            "layer_scalar": "layer_output_scale.weight",
+        },
+    )
+    | {
+        "model.embed_tokens_per_layer": "per_layer_token_embd",
+        "model.per_layer_model_projection": "per_layer_model_proj",
+        "model.per_layer_projection_norm": "per_layer_proj_norm",
+    },
+    spare=("blk.{}.attn_k.weight", "blk.{}.attn_v.weight", "blk.{}.attn_k_norm.weight"),  # of the layers that borrow
+)
+
+ARCHITECTURES = (GEMMA, GEMMA2, GEMMA3, GEMMA4)

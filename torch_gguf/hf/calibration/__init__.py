@@ -1,0 +1,1 @@
+"""What is measured by running a model over text."""

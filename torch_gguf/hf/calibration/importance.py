@@ -1,0 +1,172 @@
+"""`Importance`: how large each matrix's inputs are on real text, column by column, and llama.cpp's file for that."""
+
+import contextlib
+import functools
+import os
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import torch
+from accelerate.utils import align_module_device
+from torch import Tensor, nn
+from tqdm.auto import tqdm
+from transformers import PreTrainedModel, PreTrainedTokenizerBase
+from transformers.pytorch_utils import Conv1D
+
+from torch_gguf.checkpoint.tensors import map_tensors
+from torch_gguf.errors import GGUFError, naming
+from torch_gguf.file import GGUFFile, PendingTensor, write_file
+from torch_gguf.formats import PLAIN_TYPES
+from torch_gguf.hf.architectures import architecture_of_model
+from torch_gguf.hf.architectures.regrouping import fused_parts
+from torch_gguf.hf.architectures.table import Layout
+from torch_gguf.hf.architectures.transforms import Cut, Reordered
+from torch_gguf.hf.loading.origin import origin_of
+from torch_gguf.hf.loading.parameters import plan
+from torch_gguf.nn.experts import PackedExperts, is_experts
+from torch_gguf.tensor.products import expert_linear
+
+_SUMS, _COUNTS = ".in_sum2", ".counts"
+
+
+class Importance(Mapping[str, Tensor]):
+    """By a file's name for a matrix, the mean square of its input: `[columns]`, or `[experts, columns]` for a stack."""
+
+    def __init__(self) -> None:
+        self._sums: dict[str, Tensor] = {}  # [matrices, columns]
+        self._counts: dict[str, Tensor] = {}  # [matrices, 1]
+        self._metadata: dict[str, Any] = {"general.type": "imatrix"}
+
+    def __getitem__(self, name: str) -> Tensor:
+        counts = self._counts[name]  # an expert that no token chose gives no reason to prefer any column
+        return torch.where(counts > 0, self._sums[name] / counts, 1).float().squeeze(0)
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._sums)
+
+    def __len__(self) -> int:
+        return len(self._sums)
+
+    @classmethod
+    @torch.no_grad()
+    def collect(
+        cls, model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, text: str, *, context: int = 512
+    ) -> "Importance":
+        """Runs a dense or packed `model` over `text`, in chunks of `context` tokens."""
+        chunks = _chunks(tokenizer, text, min(context, getattr(model.config, "max_position_embeddings", context)))
+        importance, was_training = cls(), model.training
+        with contextlib.ExitStack() as hooks:
+            hooks.callback(model.train, was_training)
+            for module, record in importance._recorders(model.eval()):
+                hooks.enter_context(module.register_forward_pre_hook(record))
+            for chunk in tqdm(chunks, desc="Calibrating", unit=" chunks"):
+                ids = torch.tensor([chunk], device="cpu" if model.device.type == "meta" else model.device)
+                has_decoder = model.can_generate() and model.config.is_encoder_decoder
+                model(input_ids=ids, **({"decoder_input_ids": ids} if has_decoder else {}), use_cache=False)
+        if broken := [name for name, sums in importance._sums.items() if not sums.isfinite().all()]:
+            raise ValueError(f"the input of {broken[0]} holds NaN or infinity")
+        importance._metadata |= {
+            "imatrix.datasets": ["text"],
+            "imatrix.chunk_count": len(chunks),
+            "imatrix.chunk_size": len(chunks[0]),
+        }
+        return importance
+
+    @classmethod
+    def load(cls, path: str | os.PathLike[str]) -> "Importance":
+        """Reads a GGUF file that `llama-imatrix` or `save` wrote."""
+        file, importance = GGUFFile(path), cls()
+        tensors = map_tensors(file)
+        with naming(file.path):
+            names = [name.removesuffix(_SUMS) for name in tensors if name.endswith(_SUMS)]
+            if file.metadata.get("general.type") != "imatrix" or not names:
+                raise GGUFError("this is not an importance matrix")
+            for name in names:
+                sums, counts = tensors[name + _SUMS], tensors.get(name + _COUNTS, torch.empty(0))
+                if not counts.numel() or counts.numel() != sums.shape[:-1].numel():
+                    raise GGUFError(f"the counts of {name!r:.100} are missing, or do not fit its sums")
+                if not all(
+                    each.dtype == torch.float32 and each.isfinite().all() and (each >= 0).all()
+                    for each in (sums, counts)
+                ):
+                    raise GGUFError(f"the importance of {name!r:.100} is negative, not finite or not float32")
+                importance._add([name], sums.view(counts.numel(), -1), counts.view(-1, 1))
+        importance._metadata = file.metadata
+        return importance
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Writes a GGUF file for `llama-quantize --imatrix`."""
+        tensors = {name + _SUMS: sums for name, sums in self._sums.items()}
+        tensors |= {name + _COUNTS: counts for name, counts in self._counts.items()}
+        pending = {name: PendingTensor(PLAIN_TYPES["F32"], t.shape, t.float) for name, t in sorted(tensors.items())}
+        write_file(path, self._metadata, pending)
+
+    def of_tensors(self, shapes: Mapping[str, torch.Size]) -> dict[str, Tensor]:
+        """For those of a model's tensors that it covers. Fused tensors and their parts share their input."""
+        known = {part: name for name in self for part in _with_the_same_input(name)} | {name: name for name in self}
+        found = {}
+        for name, shape in shapes.items():
+            if source := next((known[each] for each in (name, *_with_the_same_input(name)) if each in known), None):
+                values, needed = self[source], (*shape[:-2], shape[-1])
+                if values.shape not in (needed, needed[-1:]):
+                    raise ValueError(f"the importance is for another model: it has {list(values.shape)} for {name}")
+                found[name] = values.expand(needed)
+        if not found:
+            raise ValueError("the importance is for another model: it covers none of these tensors")
+        return found
+
+    def _recorders(self, model: Any) -> Iterator[tuple[nn.Module, Any]]:
+        architecture, present = architecture_of_model(model.config, type(model).__name__), origin_of(model).names
+        for parameter, layout in plan(architecture, model.config, present).layouts.items():
+            path, _, attribute = parameter.rpartition(".")
+            module = model.get_submodule(path)
+            names = [name for name in present if set(layout.names) & set(fused_parts(name)[:1])] + list(layout.names)
+            if is_experts(module) and attribute in ("gate_up_proj", "down_proj"):
+                yield module, functools.partial(self._record_experts, names, attribute == "down_proj")
+            elif isinstance(module, nn.Linear | Conv1D) and attribute == "weight" and type(layout.cut) is Cut:
+                yield module, functools.partial(self._record, names, layout, model.config)
+
+    def _record(self, names: list[str], layout: Layout, config: Any, module: nn.Module, inputs: tuple[Tensor]) -> None:
+        x = inputs[0].flatten(0, -2)
+        sums = x.float().square().sum(0, keepdim=True)
+        for transform in layout.transforms:
+            if isinstance(transform, Reordered) and transform.dim == 1:
+                sums = transform.to_file(sums, config)
+        self._add(names, sums, torch.tensor([[len(x)]]))
+
+    def _record_experts(self, names: list[str], is_down: bool, experts: Any, inputs: tuple[Tensor, ...]) -> None:
+        x, ids = inputs[:2]
+        squares = (_inner(experts, x, ids) if is_down else x.unsqueeze(1)).float().square().expand(*ids.shape, -1)
+        sums = squares.new_zeros(experts.num_experts, squares.shape[-1]).index_add_(
+            0, ids.flatten(), squares.flatten(0, 1)
+        )
+        self._add(names, sums, ids.flatten().bincount(minlength=experts.num_experts).unsqueeze(1))
+
+    def _add(self, names: list[str], sums: Tensor, counts: Tensor) -> None:
+        for name in names:
+            self._sums[name] = sums.cpu().double() + self._sums.get(name, 0)
+            self._counts[name] = counts.cpu().double() + self._counts.get(name, 0)
+
+
+def _chunks(tokenizer: Any, text: str, context: int) -> list[list[int]]:
+    """Each starts with BOS if texts do."""
+    ids = tokenizer.encode(text, add_special_tokens=False, split_special_tokens=True, verbose=False)
+    start = [tokenizer.bos_token_id] if tokenizer.encode("a")[0] == tokenizer.bos_token_id else []
+    if not ids or context <= len(start):
+        raise ValueError(f"the calibration text is empty, or a context of {context} has no room for it")
+    return [start + ids[first : first + context - len(start)] for first in range(0, len(ids), context - len(start))]
+
+
+def _inner(experts: Any, x: Tensor, ids: Tensor) -> Tensor:
+    """No hook sees the input of `down_proj`, so it is computed a second time."""
+    if isinstance(experts, PackedExperts):
+        return experts.inner(x, ids)
+    with align_module_device(experts):
+        gate_up = expert_linear(
+            x.unsqueeze(1), experts.gate_up_proj.mT if experts.is_transposed else experts.gate_up_proj, ids
+        )
+        return experts._apply_gate(gate_up + experts.gate_up_proj_bias[ids] if experts.has_bias else gate_up)
+
+
+def _with_the_same_input(name: str) -> list[str]:
+    return fused_parts(name) or [name.replace("gate_up_exps", part) for part in ("gate_exps", "up_exps")]

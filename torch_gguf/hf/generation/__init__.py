@@ -1,0 +1,1 @@
+"""Generating text: the replayed decoding step, and streaming."""

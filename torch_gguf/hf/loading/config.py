@@ -1,0 +1,128 @@
+"""A file's metadata as a transformers config, and back. No setting is ignored or left to a class's default."""
+
+import contextlib
+import warnings
+from collections.abc import Iterator, Mapping
+from types import SimpleNamespace
+from typing import Any
+
+from huggingface_hub.errors import StrictDataclassError
+from torch import Tensor
+from transformers import PreTrainedConfig
+
+from torch_gguf.errors import GGUFError
+from torch_gguf.hf.architectures import model_class_of
+from torch_gguf.hf.architectures.keys import Draft, LayerCount
+from torch_gguf.hf.architectures.rope import ROPE_TENSORS
+from torch_gguf.hf.architectures.settings import Contents, Settings
+from torch_gguf.hf.architectures.table import Architecture
+from torch_gguf.hf.tokenizer.vocabulary import special_token_ids
+
+# These say how a model was made or how to use its output, and change nothing in it.
+_DESCRIPTIVE_KEYS = {"rope.scaling.finetuned", "tensor_data_layout", "pooling_type", "classifier.output_labels"}
+# Where these keys mean "no such feature". For all the others, zero does.
+_NEUTRAL_VALUES = {
+    "attention.causal": (True,),
+    "rope.scaling.type": ("none",),
+    "expert_group_count": (0, 1),
+    "expert_group_used_count": (0, 1),
+    "expert_weights_scale": (0, 1),
+    "expert_gating_func": (0, 1),  # softmax
+}
+# The `gguf` package lags llama.cpp, so it does not know every key that changes what a model computes.
+_MODEL_KEYS = (
+    "attention.",
+    "rope.",
+    "expert",
+    "ssm.",
+    "swiglu",
+    "hidden_activation",
+    "final_logit",
+    "loop.",
+    "num_loops",
+)
+
+
+def read_config(architecture: Architecture, metadata: Mapping[str, Any], file: Contents) -> PreTrainedConfig:
+    """Takes the tensors that are no weights out of `file`."""
+    config_class = model_class_of(architecture).config_class
+    values = SimpleNamespace(vocab_size=_read_vocab_size(file), tie_word_embeddings=not file.has("output.weight"))
+    for setting in architecture.settings:
+        setting.read(file, values)
+    _refuse_unread(file)
+    _check_routing(file)
+
+    layer_types = list(getattr(values, "layer_types", ()))
+    with expressing(architecture):
+        ids = special_token_ids(metadata, values.vocab_size)
+        config = config_class(**vars(values), **ids, architectures=[architecture.model_class])
+        if layer_types and config.layer_types != layer_types:
+            raise ValueError(f"it has no layers of the types {layer_types}")
+    return config
+
+
+def skip_config(architecture: Architecture, file: Contents) -> None:
+    """Takes the tensors that are no weights out of `file`, for a caller who brings a config."""
+    file.take(ROPE_TENSORS)
+    values = SimpleNamespace()
+    for setting in architecture.settings:
+        if isinstance(setting, LayerCount):
+            setting.read(file, values)
+
+
+def write_config(
+    architecture: Architecture, config: PreTrainedConfig, weights: Mapping[str, Tensor]
+) -> tuple[dict[str, Any], dict[str, Tensor]]:
+    """The metadata that describes a model, and the tensors besides its `weights` that hold the rest of its settings."""
+    file = Draft({"vocab_size": config.vocab_size}, dict(weights))
+    for setting in architecture.settings:
+        setting.write(config, file)
+    keys = {f"{architecture.name}.{name}": value for name, value in file.keys.items()}
+    return keys, {name: tensor for name, tensor in file.tensors.items() if name not in weights}
+
+
+@contextlib.contextmanager
+def expressing(architecture: Architecture) -> Iterator[None]:
+    """Blames the file when transformers rejects its settings."""
+    try:
+        yield
+    except GGUFError:
+        raise
+    except (ArithmeticError, AssertionError, RuntimeError, StrictDataclassError, TypeError, ValueError) as error:
+        raise GGUFError(f"{architecture.model_class} cannot express the file's settings: {error}") from error
+
+
+def _read_vocab_size(file: Contents) -> int:
+    # The embedding decides: the key is often absent, and stale where tokens were added later.
+    file.skip("vocab_size")
+    embedding = file.tensors.get("token_embd.weight")
+    if embedding is None or embedding.ndim != 2 or not embedding.numel():
+        raise GGUFError("tensor 'token_embd.weight' is missing, or is not a matrix")
+    return len(embedding)
+
+
+def _check_routing(file: Settings) -> None:
+    """transformers would find these faults only in the first forward pass."""
+    keys = ("expert_count", "expert_used_count", "expert_group_count", "expert_group_used_count")
+    experts, chosen, groups, chosen_groups = (file.optional(key, int) or 1 for key in keys)
+    if experts > 1:
+        file.positive("expert_used_count", int)
+    if experts % groups or chosen_groups > groups or chosen > experts // groups * chosen_groups:
+        raise GGUFError(f"a token cannot use {chosen} of {experts} experts, from {chosen_groups} of {groups} groups")
+
+
+def _refuse_unread(settings: Settings) -> None:
+    for key, value in settings.unread().items():
+        is_neutral = value in _NEUTRAL_VALUES[key] if key in _NEUTRAL_VALUES else not value
+        if is_neutral or key in _DESCRIPTIVE_KEYS:
+            continue
+        if key.startswith(_MODEL_KEYS) or _is_standard(key):
+            raise settings.error(key, f"is {value!r:.50}, a setting that transformers cannot express for this model")
+        warnings.warn(f"ignoring the key {settings.prefix + key!r:.200}, which GGUF does not define", stacklevel=2)
+
+
+def _is_standard(key: str) -> bool:
+    from gguf import Keys  # slow to import, and most files leave no key unread
+
+    sections = (section for section in vars(Keys).values() if isinstance(section, type))
+    return any(f"{{arch}}.{key}" in vars(section).values() for section in sections)

@@ -1,0 +1,136 @@
+"""`from_pretrained`: a stock transformers model whose weights stay packed, in the file's memory map."""
+
+import collections
+import copy
+import os
+from typing import Any
+
+import torch
+from transformers import PreTrainedConfig, PreTrainedModel
+
+from torch_gguf.checkpoint.tensors import map_tensors
+from torch_gguf.errors import GGUFError, naming
+from torch_gguf.file import GGUFFile
+from torch_gguf.hf.architectures import architecture_of_file, model_class_of
+from torch_gguf.hf.architectures.settings import Contents, Settings
+from torch_gguf.hf.loading.config import read_config, skip_config
+from torch_gguf.hf.loading.origin import Origin, remember
+from torch_gguf.hf.loading.parameters import Weights
+from torch_gguf.hf.loading.registration import PackedConfig, untie
+from torch_gguf.hf.loading.source import HUB_OPTIONS, find_file
+from torch_gguf.hf.tokenizer.vocabulary import PREFIX
+from torch_gguf.tensor import GGUFTensor
+from torch_gguf.tensor.packed import Precision
+
+
+def from_pretrained(
+    source: str | os.PathLike[str],
+    gguf_file: str | None = None,
+    *,
+    dtype: torch.dtype | str | None = None,
+    device_map: Any = None,
+    attn_implementation: str | None = None,
+    config: PreTrainedConfig | None = None,
+    model_class: type[PreTrainedModel] | None = None,
+    precision: Precision = "fast",
+    dequantize: bool = False,
+    **options: Any,
+) -> Any:
+    """Loads a GGUF model as a stock transformers class, without unpacking its weights.
+
+    Args:
+        source: a file, any shard, a folder or a Hub repository. A tag picks one of several: `"org/repo:Q4_K_M"`.
+        gguf_file: the name of the file in the folder or repository, instead of a tag.
+        dtype: of the activations. By default float32 on the CPU and bfloat16 on a GPU, but an F16 or BF16 file keeps
+            its own.
+        device_map, attn_implementation: as in transformers.
+        config: replaces the config that the file describes.
+        model_class: replaces the class that the file calls for, say with the base model that has no head.
+        precision: "fast" lets kernels round activations to int8, as llama.cpp does; "exact" does not.
+        dequantize: unpacks every weight, which gives an ordinary dense model.
+        options: the Hub's `revision`, `token`, `cache_dir`, `subfolder`, `local_files_only` and `force_download`;
+            attributes of the config to override; and other arguments of transformers' `from_pretrained`.
+
+    Raises:
+        GGUFError: if the file is damaged, lacks a tensor, or holds a tensor or a setting that would go unused.
+    """
+    _check_arguments(config, model_class, precision, options)
+    file = GGUFFile(find_file(source, gguf_file, **{name: options.pop(name) for name in HUB_OPTIONS & options.keys()}))
+    tensors = map_tensors(file, precision=precision)
+    with naming(file.path):
+        architecture = architecture_of_file(file.metadata, tensors)
+        contents = Contents(file.metadata, architecture.name, tensors)
+        if config:
+            skip_config(architecture, contents)
+        recorded = None if config else read_config(architecture, file.metadata, contents)
+        origin = Origin(file.metadata, frozenset(tensors), recorded, map_tensors(file))
+        config = copy.deepcopy(config or recorded)
+        assert config is not None
+        dtype = _choose_dtype(options.pop("torch_dtype", dtype), device_map, tensors)
+        config.update({name: options.pop(name) for name in list(options) if hasattr(config, name)})
+        suppressed = Settings(file.metadata, PREFIX).list_of("suppress_tokens", int, [])
+        weights = Weights(architecture, config, contents.tensors, dtype, dequantize)
+
+    config.__dict__.pop("quantization_config", None)  # a config that was taken from another model brings its own
+    if any(isinstance(tensor, GGUFTensor) for tensor in weights.state.values()):
+        config.quantization_config = vars(PackedConfig.of(weights.state, weights.replacements, precision))
+    if attn_implementation or getattr(config, "attn_logit_softcapping", None):  # which sdpa would leave out
+        options["attn_implementation"] = attn_implementation or "eager"
+    options.setdefault("use_kernels", False)  # loading a local file should fetch no code from the Hub
+
+    chosen: Any = model_class or model_class_of(architecture)
+    if chosen.__name__ == architecture.model_class:
+        options = {**architecture.arguments, **options}
+    wants_report = options.pop("output_loading_info", False)
+    model, report = chosen.from_pretrained(
+        None,
+        config=config,
+        state_dict=weights.state,
+        dtype=dtype,
+        device_map=copy.copy(device_map),  # the quantizer may edit it
+        output_loading_info=True,
+        **options,
+    )
+    if missing := sorted(report["missing_keys"]):
+        raise GGUFError(f"{file.path}: {chosen.__name__} needs weights that the file lacks: {missing[:4]}")
+    untie(model, weights.state)
+    remember(model, origin)
+    if suppressed and model.can_generate():
+        model.generation_config.suppress_tokens = suppressed
+    model.name_or_path = model.config.name_or_path = os.fspath(source)
+    return (model, report) if wants_report else model
+
+
+def _check_arguments(config: Any, model_class: Any, precision: str, options: dict[str, Any]) -> None:
+    """Before the download, which may take an hour."""
+    if precision not in ("fast", "exact"):
+        raise ValueError(f"precision must be 'fast' or 'exact', not {precision!r}")
+    if config is not None and not isinstance(config, PreTrainedConfig):
+        raise TypeError(f"config must be a transformers config, not a {type(config).__name__}")
+    if model_class is not None and not (isinstance(model_class, type) and issubclass(model_class, PreTrainedModel)):
+        raise TypeError(f"model_class must be a concrete transformers class such as LlamaModel, not {model_class!r}")
+    if options.get("quantization_config") is not None:
+        raise ValueError("a GGUF model is quantized already, and takes no quantization_config")
+
+
+def _choose_dtype(dtype: torch.dtype | str | None, device_map: Any, tensors: dict[str, torch.Tensor]) -> torch.dtype:
+    if dtype not in (None, "auto"):
+        chosen = getattr(torch, dtype, None) if isinstance(dtype, str) else dtype
+        if not isinstance(chosen, torch.dtype) or not chosen.is_floating_point:
+            raise ValueError(f"dtype must be a floating-point dtype, its name or 'auto', not {dtype!r}")
+        return chosen
+    weights: collections.Counter[torch.dtype] = collections.Counter()
+    for tensor in tensors.values():
+        weights[tensor.dtype] += tensor.numel()
+    commonest = max(weights, key=weights.__getitem__)
+    if commonest in (torch.float16, torch.bfloat16):  # any other dtype would copy the whole model out of the map
+        return commonest
+    return torch.bfloat16 if _uses_cuda(device_map) else torch.float32
+
+
+def _uses_cuda(device_map: Any) -> bool:
+    if isinstance(device_map, dict):
+        return any(map(_uses_cuda, device_map.values()))
+    if device_map in ("auto", "balanced", "balanced_low_0", "sequential") or isinstance(device_map, int):
+        return torch.cuda.is_available()
+    return str(device_map).startswith("cuda")

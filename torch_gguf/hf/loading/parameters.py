@@ -1,0 +1,146 @@
+"""Matches a file's tensors with a model's parameters, one for one."""
+
+import copy
+from collections.abc import Collection, Mapping
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from transformers import PreTrainedConfig, PreTrainedModel
+
+from torch_gguf.checkpoint.load_into import is_plain_linear
+from torch_gguf.checkpoint.matching import match
+from torch_gguf.checkpoint.tensors import stored
+from torch_gguf.hf.architectures import model_class_of
+from torch_gguf.hf.architectures.regrouping import split_fused, stack_experts
+from torch_gguf.hf.architectures.table import Architecture, Layout, generalize, reorders_rows
+from torch_gguf.hf.architectures.transforms import TRANSPOSED, Reordered
+from torch_gguf.hf.loading.config import expressing
+from torch_gguf.nn.assembled import AssembledLinear, ScaledMatrix, dense
+from torch_gguf.nn.experts import STACKS, PackedExperts, Stack, is_experts
+from torch_gguf.tensor import GGUFTensor
+
+
+def stored_state(architecture: Architecture, model: PreTrainedModel, own_head: bool) -> dict[str, Tensor]:
+    """What a file holds of a model's state: tied tensors once, and a list of norms, one for each head, as a matrix."""
+    weights = model.state_dict()
+    for name in model.get_expanded_tied_weights_keys(all_submodels=True):
+        if not (own_head and name == "lm_head.weight"):
+            del weights[name]
+    for path, module in model.named_modules():
+        if isinstance(module, nn.ModuleList) and generalize(path)[0] in architecture.modules:
+            weights[f"{path}.weight"] = torch.stack([weights.pop(f"{path}.{i}.weight") for i in range(len(module))])
+    return weights
+
+
+class Plan(NamedTuple):
+    skeleton: PreTrainedModel  # the stock model, on the meta device
+    layouts: dict[str, Layout]  # of each parameter
+    wanted: dict[str, Tensor]  # the file's tensors, on the meta device
+
+
+def plan(architecture: Architecture, config: PreTrainedConfig, present: Collection[str]) -> Plan:
+    """How a file with the tensors `present` holds a model of this config."""
+    with expressing(architecture), torch.device("meta"):
+        skeleton = model_class_of(architecture)(copy.deepcopy(config), **architecture.arguments)
+        weights = stored_state(architecture, skeleton, own_head="output.weight" in present)
+        layouts = {name: architecture.locate(name, present) for name, weight in weights.items() if weight.numel()}
+        parts = [layout.to_file(weights[name], config) for name, layout in layouts.items()]
+    return Plan(skeleton, layouts, {name: like for part in parts for name, like in part.items()})
+
+
+class Weights:
+    """A file's tensors as the `state` of the architecture's class, once `replacements` have taken their modules' place.
+
+    A module is replaced only where no one packed tensor can be its parameter. Rows are reordered in the map itself.
+    """
+
+    def __init__(
+        self,
+        architecture: Architecture,
+        config: PreTrainedConfig,
+        tensors: Mapping[str, Tensor],
+        dtype: torch.dtype,
+        dequantize: bool,
+    ) -> None:
+        self.state: dict[str, Tensor] = {}
+        self.replacements: dict[str, nn.Module] = {}  # on the meta device
+        self._config, self._dtype = config, dtype
+
+        tensors = stack_experts(tensors)
+        skeleton, layouts, wanted = plan(architecture, config, tensors)
+        # A model with no shared experts still has their parameters.
+        self.state |= {name: torch.empty(like.shape) for name, like in skeleton.named_parameters() if not like.numel()}
+        used = {
+            name: t for name, t in tensors.items() if name in wanted or generalize(name)[0] not in architecture.spare
+        }
+        self._tensors, self._scales = match(split_fused(used, wanted), wanted)
+        self._packed = set() if dequantize else {name for name, t in self._tensors.items() if isinstance(t, GGUFTensor)}
+
+        by_module: dict[str, dict[str, Layout]] = {}
+        for name, layout in layouts.items():
+            path, _, attribute = name.rpartition(".")
+            by_module.setdefault(path, {})[attribute] = layout
+        for path, own in by_module.items():
+            self._read_module(path, skeleton.get_submodule(path), own)
+
+    def _read_module(self, path: str, module: nn.Module, layouts: dict[str, Layout]) -> None:
+        sources = [name for layout in layouts.values() for name in layout.names]
+        if self._packed.intersection(sources) and (replacement := self._replace(module, layouts, sources)):
+            self.state |= replacement.state_dict(prefix=f"{path}.")
+            self.replacements[path] = replacement.to("meta")
+        elif isinstance(module, nn.ModuleList):
+            self.state |= {f"{path}.{i}.weight": row for i, row in enumerate(self._dense(layouts["weight"]))}
+        else:
+            self.state |= {f"{path}.{attribute}": self._parameter(layout) for attribute, layout in layouts.items()}
+
+    def _replace(self, module: nn.Module, layouts: dict[str, Layout], sources: Collection[str]) -> nn.Module | None:
+        if is_experts(module):
+            stems = dict.fromkeys(name.rpartition(".")[0] for name in sources)
+            return PackedExperts(module, {STACKS[stem.rpartition(".")[2]]: self._stack(stem) for stem in stems})
+        if not is_plain_linear(module, "weight") or self._fits_one_tensor(layout := layouts["weight"]):
+            return None
+        tensors, scales = zip(*map(self._factors, layout.names), strict=True)
+        parts = [ScaledMatrix(run, scale) for run, scale in zip(layout.cut.runs(tensors), scales, strict=True)]
+        orders: dict[str, Any] = {}
+        for transform in layout.transforms:
+            assert isinstance(transform, Reordered)
+            order = transform.file_order(module.get_parameter("weight").shape[transform.dim], self._config)
+            orders |= {"rows": order.argsort()} if transform.dim == 0 else {"columns": order}
+        bias = self._dense(layouts["bias"]) if "bias" in layouts else None
+        return AssembledLinear(parts, bias, **orders)
+
+    def _stack(self, stem: str) -> Stack:
+        bias = self._tensors.get(f"{stem}.bias")
+        return Stack(*self._factors(f"{stem}.weight"), None if bias is None else dense(bias, None, self._dtype))
+
+    def _factors(self, name: str) -> tuple[Tensor, Tensor | None]:
+        """A plain tensor takes its scale in."""
+        tensor, scale = self._tensors[name], self._scales.get(name)
+        return (tensor.to(self._dtype), scale) if name in self._packed else (dense(tensor, scale, self._dtype), None)
+
+    def _fits_one_tensor(self, layout: Layout) -> bool:
+        keeps_blocks = all(reorders_rows(transform) or transform is TRANSPOSED for transform in layout.transforms)
+        return keeps_blocks and len(layout.names) == 1 and layout.names[0] not in self._scales
+
+    def _parameter(self, layout: Layout) -> Tensor:
+        tensor = self._tensors[layout.names[0]]
+        if not self._fits_one_tensor(layout) or (
+            isinstance(tensor, GGUFTensor) and layout.names[0] not in self._packed
+        ):
+            return self._dense(layout)
+        for transform in layout.transforms:
+            if transform is TRANSPOSED:
+                tensor = tensor.mT if isinstance(tensor, GGUFTensor) else tensor.mT.contiguous()
+            else:  # Copy-on-write swaps the file's pages for private ones. A copy elsewhere would leave both resident.
+                stored(tensor).copy_(stored(transform.from_file(tensor, self._config)))
+        return tensor
+
+    def _dense(self, layout: Layout) -> Tensor:
+        values = []
+        for name in layout.names:
+            tensor = self._tensors[name]
+            # transformers keeps some weights wider than the rest, so float32 ones are left for it to cast.
+            dtype = torch.float32 if stored(tensor).dtype == torch.float32 else self._dtype
+            values.append(dense(tensor, self._scales.get(name), dtype))
+        return layout.from_file(values, self._config).contiguous()

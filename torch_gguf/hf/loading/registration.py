@@ -1,0 +1,138 @@
+"""Tells transformers that a model's weights are packed, so that it places, sizes and freezes them as such."""
+
+import functools
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from torch import Tensor, nn
+from transformers import PreTrainedModel
+from transformers.quantizers import HfQuantizer, register_quantization_config, register_quantizer
+from transformers.utils.quantization_config import QuantizationConfigMixin
+
+from torch_gguf.checkpoint.load_into import install
+from torch_gguf.hf.loading.devices import PackedNames, check_tensor_parallel, offload_to_map
+from torch_gguf.nn.first_use import announce_packed_module
+from torch_gguf.tensor import GGUFTensor
+from torch_gguf.tensor.packed import Precision
+
+_METHOD = "torch_gguf"
+
+announce_packed_module()  # a model that is loaded or unpickled brings this module in
+
+
+@dataclass
+class _Placeholders:
+    """What a model needs on the meta device before it can take a file's tensors."""
+
+    weights: Mapping[str, Tensor] = field(default_factory=dict)
+    modules: Mapping[str, nn.Module] = field(default_factory=dict)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "_Placeholders":
+        return self  # transformers copies the config that carries them several times
+
+
+@register_quantization_config(_METHOD)
+@dataclass(kw_only=True)
+class PackedConfig(QuantizationConfigMixin):
+    formats: list[str]
+    precision: Precision
+    quant_method: Any = _METHOD
+    placeholders: _Placeholders = field(default_factory=_Placeholders)  # until the model has them
+
+    @classmethod
+    def of(
+        cls, weights: Mapping[str, Tensor], modules: Mapping[str, nn.Module], precision: Precision
+    ) -> "PackedConfig":
+        formats = sorted({weight.format.name for weight in weights.values() if isinstance(weight, GGUFTensor)})
+        placeholders = _Placeholders({name: weight.to("meta") for name, weight in weights.items()}, modules)
+        return cls(formats=formats, precision=precision, placeholders=placeholders)
+
+    def to_dict(self) -> dict[str, Any]:
+        return {"quant_method": self.quant_method, "precision": self.precision, "formats": self.formats}
+
+
+@register_quantizer(_METHOD)
+class PackedQuantizer(HfQuantizer):
+    requires_calibration = True  # it loads packed weights and never makes them
+    quantization_config: PackedConfig
+    _offloading: dict[str, Any] | None = None  # a device map that is applied only once the model is loaded
+
+    @property
+    def is_trainable(self) -> bool:
+        return True
+
+    @property
+    def is_compileable(self) -> bool:
+        return True
+
+    def is_serializable(self) -> bool:
+        return False
+
+    def param_element_size(self, model: PreTrainedModel, param_name: str, param: Tensor) -> float:
+        return param.nbytes / param.numel() if param.numel() else 0
+
+    def update_weight_conversions(self, weight_conversions: Any, *args: Any, **kwargs: Any) -> list:
+        """They are for the names in checkpoints, and would take the stacks of experts for single ones."""
+        return []
+
+    def validate_environment(self, *args: Any, device_map: Any = None, **kwargs: Any) -> None:
+        """transformers would write offloaded weights out with safetensors. Ours are on disk already, in the map."""
+        if isinstance(device_map, dict) and "disk" in device_map.values():
+            self._offloading = dict(device_map)
+            device_map.update(dict.fromkeys(device_map, "cpu"))
+
+    def _process_model_before_weight_loading(self, model: PreTrainedModel, **kwargs: Any) -> None:
+        placeholders, self.quantization_config.placeholders = self.quantization_config.placeholders, _Placeholders()
+        check_tensor_parallel(model, functools.partial(_find, model, named=placeholders.weights), placeholders.modules)
+        untie(model, [*placeholders.weights, *(f"{path}.weight" for path in placeholders.modules)])
+
+        for path, _ in list(model.named_modules()):
+            if (module := _find(model, path, placeholders.modules)) is not None:
+                for part in module.modules():
+                    part._is_hf_initialized = True
+                model.set_submodule(path, module)
+        for name, parameter in list(model.named_parameters(remove_duplicate=False)):
+            weight = _find(model, model.all_tied_weights_keys.get(name, name), placeholders.weights)
+            if isinstance(weight, GGUFTensor):
+                install(model, name, nn.Parameter(weight.to(parameter.dtype), requires_grad=False))
+
+    def _process_model_after_weight_loading(self, model: PreTrainedModel, **kwargs: Any) -> PreTrainedModel:
+        for parameter in model.parameters():
+            if isinstance(local := getattr(parameter, "_local_tensor", parameter), GGUFTensor):
+                parameter.requires_grad_(False)
+                if local is not parameter:  # a shard of the columns, which every product would otherwise copy
+                    parameter._local_tensor = local.contiguous()  # type: ignore[attr-defined]
+        vars(model)["save_pretrained"] = functools.partial(_save_only_adapters, model)
+        vars(model)["_ddp_params_and_buffers_to_ignore"] = PackedNames(model)
+        if self._offloading:
+            offload_to_map(model, self._offloading)
+        model.get_memory_footprint = functools.partial(_memory_footprint, model)  # type: ignore[method-assign]
+        return model
+
+
+def untie(model: PreTrainedModel, loaded: Collection[str]) -> None:
+    """T5's class ties its head whatever the config says. One that the file holds must survive `tie_weights`."""
+    if own := (model._tied_weights_keys or {}).keys() & set(loaded):
+        for attribute in ("_tied_weights_keys", "all_tied_weights_keys"):
+            setattr(model, attribute, {name: tie for name, tie in getattr(model, attribute).items() if name not in own})
+
+
+def _find(model: PreTrainedModel, name: str, named: Mapping[str, Any]) -> Any:
+    """Names have a prefix under a head that they lack in the base model, and the caller may choose either class."""
+    prefix = f"{model.base_model_prefix}."
+    return next((named[each] for each in (name, prefix + name, name.removeprefix(prefix)) if each in named), None)
+
+
+def _save_only_adapters(model: Any, *args: Any, **kwargs: Any) -> None:
+    if model._hf_peft_config_loaded:  # by `add_adapter` or `load_adapter`, and then nothing else is saved
+        return type(model).save_pretrained(model, *args, **kwargs)
+    raise ValueError(
+        "safetensors cannot hold packed weights: write a GGUF file with torch_gguf.save_model(model, path), "
+        "or load the model with dequantize=True for a dense checkpoint"
+    )
+
+
+def _memory_footprint(model: nn.Module, return_buffers: bool = True) -> int:
+    """The stock method multiplies by `element_size()`, which is that of the dequantized values."""
+    return sum(tensor.nbytes for tensor in (*model.parameters(), *(model.buffers() if return_buffers else ())))

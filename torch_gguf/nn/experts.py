@@ -1,0 +1,137 @@
+"""The experts of a layer, as the file holds them.
+
+transformers joins gate and up into one parameter. In a file they may differ in format, and joining them would copy
+most of the model out of the map.
+"""
+
+import functools
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from torch_gguf.nn.assembled import held_values, hold, scaled_product, set_held_values, summarize_weight
+from torch_gguf.tensor.fallback import DeferredView
+from torch_gguf.tensor.products import expert_linear
+
+# The stem of each stack in a file, and its name in the module.
+STACKS = {
+    "ffn_gate_exps": "gate_proj",
+    "ffn_up_exps": "up_proj",
+    "ffn_gate_up_exps": "gate_up_proj",
+    "ffn_down_exps": "down_proj",
+}
+
+
+class Stack(NamedTuple):
+    weight: Tensor  # [experts, rows, columns]
+    scale: Tensor | None
+    bias: Tensor | None
+
+
+class Update(NamedTuple):
+    """A low-rank term `b @ a`, for each expert, of one of the stock class's two parameters."""
+
+    parameter: str
+    a: Tensor
+    b: Tensor
+
+
+class PackedExperts(nn.Module):
+    """Stands in for a class of experts in transformers. Only the chosen experts' bytes are read.
+
+    Where the file has `gate_proj` and `up_proj`, `gate_up_proj` is empty. PEFT finds the experts by that name.
+    """
+
+    def __init__(self, stock: Any, stacks: Mapping[str, Stack]) -> None:
+        super().__init__()
+        self.num_experts, self.is_fused = stock.num_experts, "gate_up_proj" in stacks
+        self.is_transposed, self.is_concatenated = stock.is_transposed, stock.is_concatenated  # in the stock class
+        self.glu = _Glu(stock.act_fn) if hasattr(stock, "act_fn") else _ClampedSwiGlu(stock.alpha, stock.limit)
+        # In the stock order, on which the names of an adapter's weights depend.
+        if not self.is_fused:
+            self.gate_up_proj = nn.Parameter(stacks["gate_proj"].weight[:0].clone(), requires_grad=False)
+        for name in (*self._stacks("gate_up_proj"), "down_proj"):
+            weight, scale, bias = stacks[name]
+            hold(self, name, weight, scale)
+            self.register_parameter(f"{name}_bias", None if bias is None else nn.Parameter(bias))
+
+    def forward(
+        self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor, updates: Sequence[Update] = ()
+    ) -> Tensor:
+        x, ids = self.inner(hidden_states, top_k_index, updates), top_k_index
+        out = sum(_terms(updates, "down_proj", x, ids), self._project("down_proj", x, ids))
+        return (out * top_k_weights.unsqueeze(2)).sum(1).to(hidden_states.dtype)
+
+    def inner(self, hidden_states: Tensor, ids: Tensor, updates: Sequence[Update] = ()) -> Tensor:
+        """The input of `down_proj`, for each token and each of its experts."""
+        x = hidden_states.unsqueeze(1)
+        runs = [self._project(stack, x, ids) for stack in self._stacks("gate_up_proj")]
+        gate, up = runs[0].chunk(2, -1) if self.is_fused else runs
+        for term in _terms(updates, "gate_up_proj", x, ids):
+            to_gate, to_up = self._halves(term, -1)
+            gate, up = gate + to_gate, up + to_up
+        return self.glu(gate, up)
+
+    def stock(self, parameter: str) -> Tensor:
+        """A parameter of the stock class, whose values are dequantized only if they are read."""
+        weights = [getattr(self, stack) for stack in self._stacks(parameter)]
+        sides = sum(weight.shape[1] for weight in weights), weights[0].shape[2]
+        shape = self.num_experts, *(reversed(sides) if self.is_transposed else sides)
+        return DeferredView(functools.partial(self.stock_values, parameter), shape, weights[0])
+
+    def stock_values(self, parameter: str) -> Tensor:
+        runs = [held_values(self, stack) for stack in self._stacks(parameter)]
+        values = torch.cat(runs, 1) if self.is_concatenated else torch.stack(runs, 2).flatten(1, 2)
+        return values.mT if self.is_transposed else values
+
+    def set_stock_values(self, parameter: str, values: Tensor) -> None:
+        stacks, values = self._stacks(parameter), values.mT if self.is_transposed else values
+        for stack, run in zip(stacks, self._halves(values, 1) if len(stacks) > 1 else [values], strict=True):
+            set_held_values(self, stack, run)
+
+    def extra_repr(self) -> str:
+        return ", ".join(summarize_weight(self, stack) for stack in (*self._stacks("gate_up_proj"), "down_proj"))
+
+    def _stacks(self, parameter: str) -> tuple[str, ...]:
+        return ("gate_proj", "up_proj") if parameter == "gate_up_proj" and not self.is_fused else (parameter,)
+
+    def _halves(self, joined: Tensor, dim: int) -> Sequence[Tensor]:
+        """Gate and up, from the stock class's order."""
+        dim %= joined.dim()
+        return joined.chunk(2, dim) if self.is_concatenated else joined.unflatten(dim, (-1, 2)).unbind(dim + 1)
+
+    def _project(self, stack: str, x: Tensor, ids: Tensor) -> Tensor:
+        out = scaled_product(x, getattr(self, stack), getattr(self, f"{stack}_scale"), ids)
+        return out if (bias := getattr(self, f"{stack}_bias")) is None else out + bias[ids].to(out.dtype)
+
+
+def _terms(updates: Sequence[Update], parameter: str, x: Tensor, ids: Tensor) -> list[Tensor]:
+    own = [update for update in updates if update.parameter == parameter]
+    return [expert_linear(expert_linear(x.to(a.dtype), a, ids), b, ids).to(x.dtype) for _, a, b in own]
+
+
+class _Glu(nn.Module):
+    def __init__(self, activation: nn.Module) -> None:
+        super().__init__()
+        self.activation = activation
+
+    def forward(self, gate: Tensor, up: Tensor) -> Tensor:
+        return self.activation(gate) * up
+
+
+class _ClampedSwiGlu(nn.Module):
+    """gpt-oss's."""
+
+    def __init__(self, alpha: float, limit: float) -> None:
+        super().__init__()
+        self.alpha, self.limit = alpha, limit
+
+    def forward(self, gate: Tensor, up: Tensor) -> Tensor:
+        gate = gate.clamp(max=self.limit)
+        return gate * torch.sigmoid(self.alpha * gate) * (up.clamp(-self.limit, self.limit) + 1)
+
+
+def is_experts(module: nn.Module) -> bool:
+    return isinstance(getattr(module, "gate_up_proj", None), nn.Parameter)

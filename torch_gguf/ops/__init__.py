@@ -1,0 +1,17 @@
+"""The `torch_gguf::` operators, through which everything above reaches the back ends."""
+
+from torch_gguf.backends.selection import describe_backend
+from torch_gguf.ops.library import FLOAT_DTYPES
+from torch_gguf.ops.matmul import call_experts, call_linear, dequantize, embedding, experts, linear, linear_backward
+
+__all__ = [
+    "FLOAT_DTYPES",
+    "call_experts",
+    "call_linear",
+    "dequantize",
+    "describe_backend",
+    "embedding",
+    "experts",
+    "linear",
+    "linear_backward",
+]

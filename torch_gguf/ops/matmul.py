@@ -1,0 +1,224 @@
+"""The operators that read packed weights: schemas, argument checks, fakes and autograd.
+
+Each operator has a `_check_` function that validates its arguments and returns the shape of its result. The kernel and
+the fake both call it, so eager and compiled code refuse the same input.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from torch_gguf.backends.selection import backend_for
+from torch_gguf.formats import Format, get_format
+from torch_gguf.ops import dispatch
+from torch_gguf.ops.library import FLOAT_DTYPES, Shape, define, library, readable
+
+
+def _check_weight(blocks: Tensor, format: Format, dtype: torch.dtype, dims: int, *others: Tensor | None) -> int:
+    """Returns the number of columns."""
+    if blocks.dtype != torch.uint8 or blocks.dim() != dims:
+        raise ValueError(f"blocks must be uint8 with {dims} dimensions, not {blocks.dtype} {list(blocks.shape)}")
+    if dtype not in FLOAT_DTYPES:
+        raise TypeError(f"packed weights work with float32, bfloat16, float16 and float64, not {dtype}")
+    for other in others:
+        if other is not None and other.device != blocks.device:
+            raise RuntimeError(
+                f"the packed weight is on device {blocks.device} but its input is on device {other.device}; "
+                "move one of them with .to()"
+            )
+    return format.columns(blocks.shape[-1])
+
+
+def _check_width(x: Tensor, width: int) -> None:
+    if x.dim() == 0 or x.shape[-1] != width:
+        raise RuntimeError(f"an input of shape {list(x.shape)} cannot be multiplied: the packed weight takes {width}")
+
+
+def _check_ids(ids: Tensor) -> None:
+    if ids.dtype not in (torch.int64, torch.int32):
+        raise TypeError(f"ids must be int64 or int32, not {ids.dtype}")
+
+
+def _ids_below(limit: int, ids: Tensor) -> Tensor:
+    if not ids.numel():
+        return ids.long()
+    ids = readable(ids)
+    # Reading CUDA ids would wait for the device. There the kernels assert, as torch's own do.
+    if not (ids.is_cuda and limit):
+        for extreme in map(int, torch.aminmax(ids)):
+            if not 0 <= extreme < limit:
+                raise IndexError(f"index {extreme} is out of range for a packed weight of length {limit}")
+    return ids.long()
+
+
+def _check_dequantize(blocks: Tensor, format: Format, dtype: torch.dtype) -> Shape:
+    return *blocks.shape[:-1], _check_weight(blocks, format, dtype, max(blocks.dim(), 1))
+
+
+def _dequantize(blocks: Tensor, name: str, dtype: torch.dtype) -> Tensor:
+    format = get_format(name)
+    shape = _check_dequantize(blocks, format, dtype)
+    if not blocks.numel():
+        return blocks.new_empty(shape, dtype=dtype)
+    rows = readable(blocks).view(-1, blocks.shape[-1])
+    return backend_for(blocks.device, dtype).dequantize(rows, format, dtype).view(shape)
+
+
+dequantize = define(
+    "dequantize(Tensor blocks, str format, ScalarType dtype) -> Tensor",
+    _dequantize,
+    lambda blocks, name, dtype: blocks.new_empty(_check_dequantize(blocks, get_format(name), dtype), dtype=dtype),
+)
+
+
+def _check_embedding(ids: Tensor, blocks: Tensor, format: Format, dtype: torch.dtype) -> Shape:
+    _check_ids(ids)
+    return *ids.shape, _check_weight(blocks, format, dtype, 2, ids)
+
+
+def _embedding(ids: Tensor, blocks: Tensor, name: str, dtype: torch.dtype) -> Tensor:
+    format = get_format(name)
+    shape = _check_embedding(ids, blocks, format, dtype)
+    ids = _ids_below(len(blocks), ids).view(-1)
+    if 0 in shape:
+        return blocks.new_empty(shape, dtype=dtype)
+    return backend_for(blocks.device, dtype).gather(readable(blocks), ids, format, dtype).view(shape)
+
+
+embedding = define(
+    "embedding(Tensor ids, Tensor blocks, str format, ScalarType dtype) -> Tensor",
+    _embedding,
+    lambda ids, blocks, name, dtype: ids.new_empty(_check_embedding(ids, blocks, get_format(name), dtype), dtype=dtype),
+)
+
+
+def _check_linear(x: Tensor, blocks: Tensor, bias: Tensor | None, format: Format) -> Shape:
+    _check_width(x, _check_weight(blocks, format, x.dtype, 2, x, bias))
+    rows = blocks.shape[0]
+    if bias is not None and (bias.shape != (rows,) or bias.dtype != x.dtype):
+        raise RuntimeError(f"the bias must be {x.dtype} [{rows}], not {bias.dtype} {list(bias.shape)}")
+    return *x.shape[:-1], rows
+
+
+def _linear(x: Tensor, blocks: Tensor, bias: Tensor | None, name: str, fast: bool) -> Tensor:
+    format = get_format(name)
+    shape = _check_linear(x, blocks, bias, format)
+    if not (x.numel() and blocks.numel()):
+        return x.new_zeros(shape) if bias is None else x.new_zeros(shape) + bias
+    bias = None if bias is None else readable(bias)
+    return backend_for(x.device, x.dtype).linear(readable(x), readable(blocks), bias, format, fast)
+
+
+linear = define(
+    "linear(Tensor x, Tensor blocks, Tensor? bias, str format, bool fast) -> Tensor",
+    _linear,
+    lambda x, blocks, bias, name, fast: x.new_empty(_check_linear(x, blocks, bias, get_format(name))),
+)
+
+
+def call_linear(x: Tensor, blocks: Tensor, bias: Tensor | None, name: str, fast: bool) -> Tensor:
+    """`linear`, without the cost of the dispatcher where that has nothing to do."""
+    return (linear if dispatch.is_needed(x, blocks, bias) else _linear)(x, blocks, bias, name, fast)
+
+
+def _check_linear_backward(grad: Tensor, blocks: Tensor, format: Format) -> Shape:
+    columns = _check_weight(blocks, format, grad.dtype, 2, grad)
+    _check_width(grad, blocks.shape[0])
+    return *grad.shape[:-1], columns
+
+
+def _linear_backward(grad: Tensor, blocks: Tensor, name: str) -> Tensor:
+    format = get_format(name)
+    shape = _check_linear_backward(grad, blocks, format)
+    if not (grad.numel() and blocks.numel()):
+        return grad.new_zeros(shape)
+    rows = readable(grad).view(-1, len(blocks))
+    return backend_for(grad.device, grad.dtype).linear_backward(rows, readable(blocks), format).view(shape)
+
+
+linear_backward = define(
+    "linear_backward(Tensor grad, Tensor blocks, str format) -> Tensor",
+    _linear_backward,
+    lambda grad, blocks, name: grad.new_empty(_check_linear_backward(grad, blocks, get_format(name))),
+)
+
+
+def _check_experts(x: Tensor, blocks: Tensor, ids: Tensor, format: Format, backward: bool) -> Shape:
+    columns = _check_weight(blocks, format, x.dtype, 3, x, ids)
+    inputs, outputs = (blocks.shape[1], columns) if backward else (columns, blocks.shape[1])
+    _check_ids(ids)
+    _check_width(x, inputs)
+    # `len` would fix the number of tokens in a traced graph.
+    if ids.dim() != 2 or x.dim() != 3 or x.shape[0] != ids.shape[0] or x.shape[1] not in (ids.shape[1], 1):
+        raise RuntimeError(
+            f"ids [tokens, slots] need an input [tokens, slots or 1, {inputs}], "
+            f"but they are {list(ids.shape)} and {list(x.shape)}"
+        )
+    return *ids.shape, outputs
+
+
+def _experts(x: Tensor, blocks: Tensor, ids: Tensor, name: str, fast: bool) -> Tensor:
+    format = get_format(name)
+    shape = _check_experts(x, blocks, ids, format, backward=False)
+    ids = _ids_below(len(blocks), ids)
+    if not (ids.numel() and blocks.numel()):
+        return x.new_zeros(shape)
+    return backend_for(x.device, x.dtype).experts(readable(x), readable(blocks), ids, format, fast)
+
+
+experts = define(
+    "experts(Tensor x, Tensor blocks, Tensor ids, str format, bool fast) -> Tensor",
+    _experts,
+    lambda x, blocks, ids, name, fast: x.new_empty(_check_experts(x, blocks, ids, get_format(name), backward=False)),
+)
+
+
+def call_experts(x: Tensor, blocks: Tensor, ids: Tensor, name: str, fast: bool) -> Tensor:
+    """`experts`, without the cost of the dispatcher where that has nothing to do."""
+    return (experts if dispatch.is_needed(x, blocks, ids) else _experts)(x, blocks, ids, name, fast)
+
+
+def _experts_backward(grad: Tensor, blocks: Tensor, ids: Tensor, name: str) -> Tensor:
+    format = get_format(name)
+    shape = _check_experts(grad, blocks, ids, format, backward=True)
+    ids = _ids_below(len(blocks), ids)
+    if not (ids.numel() and blocks.numel()):
+        return grad.new_zeros(shape)
+    grad = readable(grad).expand(*ids.shape, -1).contiguous()
+    return backend_for(grad.device, grad.dtype).experts_backward(grad, readable(blocks), ids, format)
+
+
+experts_backward = define(
+    "experts_backward(Tensor grad, Tensor blocks, Tensor ids, str format) -> Tensor",
+    _experts_backward,
+    lambda grad, blocks, ids, name: grad.new_empty(_check_experts(grad, blocks, ids, get_format(name), backward=True)),
+)
+
+
+def _differentiate(op: Any, adjoint: Callable[..., Tensor]) -> None:
+    """A product is linear in its first argument, so its gradient is `adjoint(grad, *the other arguments)`."""
+    names = [argument.name for argument in op._schema.arguments]
+
+    def save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+        given = dict(zip(names, inputs, strict=True))
+        ctx.save_for_backward(given["blocks"], given.get("ids"))
+        ctx.format, ctx.input_shape = given["format"], inputs[0].shape
+
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        grads: dict[str, Tensor] = {}
+        needed = {name for name, needs in zip(names, ctx.needs_input_grad, strict=True) if needs}
+        if names[0] in needed:
+            grads[names[0]] = adjoint(grad, *ctx.saved_tensors, ctx.format).sum_to_size(ctx.input_shape)
+        if "bias" in needed:
+            grads["bias"] = grad.sum_to_size(grad.shape[-1])
+        return tuple(grads.get(name) for name in names)
+
+    torch.library.register_autograd(op, backward, setup_context=save, lib=library)
+
+
+_differentiate(linear, lambda grad, blocks, _, name: linear_backward(grad, blocks, name))
+_differentiate(linear_backward, lambda grad, blocks, _, name: linear(grad, blocks, None, name, False))
+_differentiate(experts, experts_backward)
+_differentiate(experts_backward, lambda grad, blocks, ids, name: experts(grad, blocks, ids, name, False))
