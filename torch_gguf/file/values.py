@@ -9,6 +9,8 @@ from typing import Any
 
 import numpy as np
 
+from torch_gguf.pickling import restore
+
 
 class ValueType(enum.IntEnum):
     UINT8 = 0
@@ -34,6 +36,10 @@ class ValueType(enum.IntEnum):
 class _Typed:
     stored_as: ValueType  # in a list, the type of the elements
 
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        plain = type(self).__bases__[-1]
+        return restore, ("remember_type", plain(self), int(self.stored_as))
+
 
 class _Int(_Typed, int):
     pass
@@ -47,12 +53,12 @@ class _List(_Typed, list):
     pass
 
 
-def remember_type(value: int | float | list, stored_as: ValueType) -> Any:
+def remember_type(value: int | float | list, stored_as: int) -> Any:
     """`value`, marked so that it is written back as `stored_as`."""
     if isinstance(value, bool):
         return value
     typed = _List(value) if isinstance(value, list) else _Int(value) if isinstance(value, int) else _Float(value)
-    typed.stored_as = stored_as
+    typed.stored_as = ValueType(stored_as)
     return typed
 
 

@@ -9,12 +9,13 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from torch_gguf.nn.unpacking import set_values
+from torch_gguf.pickling import PickledByKey
 from torch_gguf.tensor import GGUFTensor
 from torch_gguf.tensor.fallback import DeferredView
 from torch_gguf.tensor.products import autocast, expert_linear
 
 
-class ScaledMatrix(nn.Module):
+class ScaledMatrix(PickledByKey, nn.Module):
     """One matrix of a file, with the scale that lies beside it."""
 
     weight: Tensor
@@ -31,7 +32,7 @@ class ScaledMatrix(nn.Module):
         return summarize_weight(self, "weight")
 
 
-class AssembledLinear(nn.Linear):
+class AssembledLinear(PickledByKey, nn.Linear):
     """An `nn.Linear` whose weight is `cat(parts)[rows]`, and applies to `input[..., columns]`."""
 
     parts: Any

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from torch_gguf.nn.assembled import held_values, hold, scaled_product, set_held_values, summarize_weight
+from torch_gguf.pickling import PickledByKey
 from torch_gguf.tensor.fallback import DeferredView
 from torch_gguf.tensor.products import expert_linear
 
@@ -38,7 +39,7 @@ class Update(NamedTuple):
     b: Tensor
 
 
-class PackedExperts(nn.Module):
+class PackedExperts(PickledByKey, nn.Module):
     """Stands in for a class of experts in transformers. Only the chosen experts' bytes are read.
 
     Where the file has `gate_proj` and `up_proj`, `gate_up_proj` is empty. PEFT finds the experts by that name.
@@ -112,7 +113,7 @@ def _terms(updates: Sequence[Update], parameter: str, x: Tensor, ids: Tensor) ->
     return [expert_linear(expert_linear(x.to(a.dtype), a, ids), b, ids).to(x.dtype) for _, a, b in own]
 
 
-class _Glu(nn.Module):
+class _Glu(PickledByKey, nn.Module):
     def __init__(self, activation: nn.Module) -> None:
         super().__init__()
         self.activation = activation
@@ -121,7 +122,7 @@ class _Glu(nn.Module):
         return self.activation(gate) * up
 
 
-class _ClampedSwiGlu(nn.Module):
+class _ClampedSwiGlu(PickledByKey, nn.Module):
     """gpt-oss's."""
 
     def __init__(self, alpha: float, limit: float) -> None:

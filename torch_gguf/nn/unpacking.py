@@ -10,7 +10,7 @@ def set_values(module: nn.Module, name: str, values: Tensor) -> None:
     if getattr(getattr(module, "_hf_hook", None), "offload", False):  # its next forward would bring the old one back
         raise RuntimeError("an offloaded packed weight cannot be merged into or trained; load the model on one device")
     if isinstance(old := module.get_parameter(name), GGUFTensor):
-        vars(module).setdefault("_packed_as", {})[name] = old._encoding
+        vars(module).setdefault("_packed_as", {})[name] = tuple(old._encoding)  # plain, for pickles
     setattr(module, name, nn.Parameter(values.to(old.dtype).contiguous(), requires_grad=False))
 
 

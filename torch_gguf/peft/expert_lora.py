@@ -8,6 +8,7 @@ from peft.tuners.tuners_utils import check_adapters_to_merge
 from torch import Tensor, nn
 
 from torch_gguf.nn.experts import PackedExperts, Update
+from torch_gguf.pickling import PickledByKey
 
 
 def take_over(wrapper: nn.Module) -> None:
@@ -22,7 +23,7 @@ def expert_factors(wrapper: Any, adapter: str) -> tuple[Tensor, Tensor]:
     return a.unflatten(0, (wrapper.num_experts, -1)), b.unflatten(1, (-1, wrapper.num_experts)).permute(2, 0, 1)
 
 
-class ParamWrapper(lora.ParamWrapper):  # PEFT knows its wrappers by this name
+class ParamWrapper(PickledByKey, lora.ParamWrapper):  # PEFT knows its wrappers by this name
     """Has the stock wrapper's parameters, so adapters pass between dense and packed models."""
 
     @property

@@ -6,7 +6,7 @@ from torch import nn
 
 from torch_gguf.formats import get_format
 from torch_gguf.quantization.encoding import encode
-from torch_gguf.tensor.packed import wrap
+from torch_gguf.tensor.packed import Encoding, wrap
 
 Module = TypeVar("Module", bound=nn.Module)
 
@@ -17,8 +17,8 @@ def requantize(model: Module) -> Module:
     This loses much of a small update, which is why merging does not do it.
     """
     for module in model.modules():
-        for name, encoding in list(vars(module).get("_packed_as", {}).items()):
-            weight = module.get_parameter(name).detach()
+        for name, fields in list(vars(module).get("_packed_as", {}).items()):
+            weight, encoding = module.get_parameter(name).detach(), Encoding(*fields)
             blocks = encode(weight.mT if encoding.transposed else weight, get_format(encoding.format))
             setattr(
                 module, name, nn.Parameter(wrap(blocks, encoding._replace(dtype=weight.dtype)), requires_grad=False)

@@ -5,7 +5,6 @@ hook of torch's tells us when PEFT wraps a packed layer, and only that wrapper i
 """
 
 import contextlib
-import functools
 from typing import Any
 
 import torch
@@ -15,6 +14,7 @@ from torch_gguf.nn.assembled import AssembledLinear
 from torch_gguf.nn.experts import PackedExperts
 from torch_gguf.nn.first_use import on_first_packed_module
 from torch_gguf.nn.unpacking import unpack
+from torch_gguf.pickling import Bound
 from torch_gguf.tensor import GGUFTensor
 from torch_gguf.tensor.movement import holds
 
@@ -43,9 +43,9 @@ def _adjust_wrapper(wrapper: nn.Module, layer: Any) -> None:
     elif isinstance(layer, AssembledLinear) or any(
         isinstance(weight, GGUFTensor) for weight in layer.parameters(recurse=False)
     ):
-        vars(wrapper).update({method: functools.partial(_rewrite, wrapper, method) for method in ("merge", "unmerge")})
-        wrapper.register_state_dict_post_hook(_dequantize_saved_layer)
-        wrapper.register_load_state_dict_pre_hook(_take_saved_layer)
+        vars(wrapper).update({method: Bound(_rewrite, wrapper, method) for method in ("merge", "unmerge")})
+        wrapper.register_state_dict_post_hook(Bound(_dequantize_saved_layer))
+        wrapper.register_load_state_dict_pre_hook(Bound(_take_saved_layer))
 
 
 def _rewrite(wrapper: Any, method: str, *args: Any, **kwargs: Any) -> None:

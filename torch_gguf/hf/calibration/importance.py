@@ -24,12 +24,13 @@ from torch_gguf.hf.architectures.transforms import Cut, Reordered
 from torch_gguf.hf.loading.origin import origin_of
 from torch_gguf.hf.loading.parameters import plan
 from torch_gguf.nn.experts import PackedExperts, is_experts
+from torch_gguf.pickling import PickledByKey
 from torch_gguf.tensor.products import expert_linear
 
 _SUMS, _COUNTS = ".in_sum2", ".counts"
 
 
-class Importance(Mapping[str, Tensor]):
+class Importance(PickledByKey, Mapping[str, Tensor]):
     """By a file's name for a matrix, the mean square of its input: `[columns]`, or `[experts, columns]` for a stack."""
 
     def __init__(self) -> None:

@@ -18,6 +18,7 @@ from torch_gguf.backends.selection import can_compile_for_cpu
 from torch_gguf.hf.generation.generation import Generation, capacity_for, find_cache
 from torch_gguf.hf.generation.stages import fits_stages
 from torch_gguf.hf.generation.step import DEVICE_TYPES, Step
+from torch_gguf.pickling import PickledByKey
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -48,7 +49,7 @@ def compile(model: Model) -> Model:
     return model
 
 
-class _Decoder(abc.ABC):
+class _Decoder(PickledByKey, abc.ABC):
     def __init__(self, model: Any) -> None:
         self.model = model
 

@@ -8,10 +8,11 @@ import accelerate
 import torch
 from torch import Tensor, nn
 
+from torch_gguf.pickling import PickledByKey
 from torch_gguf.tensor import GGUFTensor
 
 
-class PackedNames:
+class PackedNames(PickledByKey):
     """The weights that DDP need not broadcast, since every rank read them from the file. It would dequantize them.
 
     DDP asks only after PEFT has renamed them, and through whatever wraps the model.

@@ -6,9 +6,11 @@ from typing import Any
 from torch import Tensor, nn
 from transformers import PreTrainedConfig
 
+from torch_gguf.pickling import PickledByKey
+
 
 @dataclass(frozen=True)
-class Origin:
+class Origin(PickledByKey):
     metadata: dict[str, Any] = field(default_factory=dict)
     names: frozenset[str] = frozenset()  # of the tensors
     # The file's own config, and its tensors in a map that nothing writes to. A pickle goes without these.

@@ -13,6 +13,7 @@ from transformers.utils.quantization_config import QuantizationConfigMixin
 from torch_gguf.checkpoint.load_into import install
 from torch_gguf.hf.loading.devices import PackedNames, check_tensor_parallel, offload_to_map
 from torch_gguf.nn.first_use import announce_packed_module
+from torch_gguf.pickling import Bound, PickledByKey
 from torch_gguf.tensor import GGUFTensor
 from torch_gguf.tensor.packed import Precision
 
@@ -22,7 +23,7 @@ announce_packed_module()  # a model that is loaded or unpickled brings this modu
 
 
 @dataclass
-class _Placeholders:
+class _Placeholders(PickledByKey):
     """What a model needs on the meta device before it can take a file's tensors."""
 
     weights: Mapping[str, Tensor] = field(default_factory=dict)
@@ -34,7 +35,7 @@ class _Placeholders:
 
 @register_quantization_config(_METHOD)
 @dataclass(kw_only=True)
-class PackedConfig(QuantizationConfigMixin):
+class PackedConfig(PickledByKey, QuantizationConfigMixin):
     formats: list[str]
     precision: Precision
     quant_method: Any = _METHOD
@@ -53,7 +54,7 @@ class PackedConfig(QuantizationConfigMixin):
 
 
 @register_quantizer(_METHOD)
-class PackedQuantizer(HfQuantizer):
+class PackedQuantizer(PickledByKey, HfQuantizer):
     requires_calibration = True  # it loads packed weights and never makes them
     quantization_config: PackedConfig
     _offloading: dict[str, Any] | None = None  # a device map that is applied only once the model is loaded
@@ -103,11 +104,11 @@ class PackedQuantizer(HfQuantizer):
                 parameter.requires_grad_(False)
                 if local is not parameter:  # a shard of the columns, which every product would otherwise copy
                     parameter._local_tensor = local.contiguous()  # type: ignore[attr-defined]
-        vars(model)["save_pretrained"] = functools.partial(_save_only_adapters, model)
+        vars(model)["save_pretrained"] = Bound(_save_only_adapters, model)
         vars(model)["_ddp_params_and_buffers_to_ignore"] = PackedNames(model)
         if self._offloading:
             offload_to_map(model, self._offloading)
-        model.get_memory_footprint = functools.partial(_memory_footprint, model)  # type: ignore[method-assign]
+        model.get_memory_footprint = Bound(_memory_footprint, model)  # type: ignore[method-assign]
         return model
 
 

@@ -1,0 +1,103 @@
+"""What users stored with each release opens and gives the same outputs, and what they called is still there."""
+
+import inspect
+import io
+import json
+import operator
+import pickle
+import pickletools
+import re
+import subprocess
+import sys
+
+import peft
+import pytest
+import torch
+from helpers.families import family_file
+from helpers.models import exact, random_ids
+from helpers.support import relative_error
+from helpers.tuning import tuned
+
+import torch_gguf as tg
+from torch_gguf import pickling
+from torch_gguf.cli import main
+
+IDS = torch.arange(3, 15)[None]
+PICKLED_MODELS = ["llama_rope_llama3.pt", "mixtral.pt", "qwen3_5.pt", "deepseek_v3.pt"]
+
+
+@pytest.fixture(params=["ad01dfb"])
+def release(request, reference_data):
+    return reference_data / "released" / request.param
+
+
+def logits(model):
+    with torch.no_grad():
+        return model(IDS).logits
+
+
+def with_state(path):
+    model = exact(path.with_name("model.gguf"))
+    for weight in model.parameters():
+        getattr(weight, "blocks", weight.data).zero_()
+    model.load_state_dict(torch.load(path, weights_only=True))
+    return logits(model)
+
+
+OPENERS = {
+    "model.gguf": lambda path: logits(exact(path)),
+    "state_dict.pt": with_state,
+    "lora.gguf": lambda path: logits(tg.load_adapter(exact(path.with_name("model.gguf")), path)),
+    "adapter": lambda path: logits(peft.PeftModel.from_pretrained(exact(path.with_name("model.gguf")), path)),
+    "layer.pt2": lambda path: torch.export.load(path).module()(torch.ones(2, 64)),
+    "compiled.pt": lambda path: torch.load(path, weights_only=False).generate(IDS, max_new_tokens=1).float(),
+    **dict.fromkeys(PICKLED_MODELS, lambda path: logits(torch.load(path, weights_only=False))),
+}
+
+
+@pytest.mark.parametrize("name", OPENERS)
+def test_a_stored_file_gives_the_same_output(release, name):
+    expected = torch.load(release / "expected.pt")
+    assert expected.keys() <= OPENERS.keys()
+    assert relative_error(OPENERS[name](release / name), expected[name]) < 1e-5
+
+
+@pytest.mark.slow
+def test_a_stored_model_opens_before_the_package_is_imported(release):
+    script = "import sys, torch; torch.load(sys.argv[1], weights_only=False)"
+    subprocess.run([sys.executable, "-c", script, release / "deepseek_v3.pt"], check=True)
+
+
+def test_every_argument_and_flag_remains(release, capsys):
+    for name, arguments in json.loads((release / "surface.json").read_bytes()).items():
+        if name.startswith("torch-gguf "):
+            pytest.raises(SystemExit, main, [name.split()[1], "--help"])
+            assert set(arguments) <= set(re.findall(r"--[\w-]+", capsys.readouterr().out))
+        else:
+            present = inspect.signature(operator.attrgetter(name)(tg)).parameters
+            assert [each for each in present if each in arguments] == arguments
+
+
+@pytest.mark.parametrize("key", pickling._HOMES)
+def test_every_key_leads_somewhere(key):
+    assert callable(pickling._find(key))
+
+
+@pytest.mark.parametrize("family", ["qwen3_next", "gpt_oss"])
+def test_a_new_pickle_names_three_things_of_ours(tmp_path, family):
+    model = tg.compile(tuned(tg.from_pretrained(family_file(tmp_path, family)), target_modules=["q_proj"]))
+    model.generate(input_ids=random_ids(1, 4), max_new_tokens=4)
+    data = pickle.dumps(model, protocol=2)
+    names = {name for code, name, _ in pickletools.genops(data) if code.name == "GLOBAL" and "torch_gguf" in name}
+    assert names == {"torch_gguf.pickling restore", "torch_gguf.nn QuantLinear", "torch_gguf.tensor.packed rebuild"}
+    twin = pickle.loads(data)
+    assert torch.equal(logits(twin), logits(model))
+    assert torch.equal(logits(twin.merge_and_unload()), logits(model.merge_and_unload()))
+
+
+def test_a_layer_opens_with_weights_only():
+    layer = tg.QuantLinear(64, 4)
+    torch.save(layer, file := io.BytesIO())
+    with torch.serialization.safe_globals([tg.QuantLinear]):
+        twin = torch.load(io.BytesIO(file.getvalue()), weights_only=True)
+    assert torch.equal(twin.weight.blocks, layer.weight.blocks)

@@ -1,0 +1,95 @@
+"""What pickles call our classes and functions, so that code can move and saved models still open.
+
+A pickle names `restore` and a key of `_HOMES`. To move something that is pickled, change its line there. Keys stay.
+Only `QuantLinear` and the tensor's `rebuild` are named directly, so that `weights_only=True` can allow them.
+"""
+
+import functools
+import pkgutil
+import sys
+import types
+from collections.abc import Callable
+from typing import Any
+
+_HOMES = {
+    "AssembledLinear": "nn.assembled:AssembledLinear",
+    "Product": "nn.assembled:ScaledMatrix",
+    "PackedExperts": "nn.experts:PackedExperts",
+    "_Glu": "nn.experts:_Glu",
+    "_ClampedSwiGlu": "nn.experts:_ClampedSwiGlu",
+    "remember_type": "file.values:remember_type",
+    "ParamWrapper": "peft.expert_lora:ParamWrapper",
+    "_rewrite": "peft.wrappers:_rewrite",
+    "_dequantize_saved_layer": "peft.wrappers:_dequantize_saved_layer",
+    "_take_saved_layer": "peft.wrappers:_take_saved_layer",
+    "Importance": "hf.calibration.importance:Importance",
+    "Origin": "hf.loading.origin:Origin",
+    "PackedNames": "hf.loading.devices:PackedNames",
+    "PackedConfig": "hf.loading.registration:PackedConfig",
+    "PackedQuantizer": "hf.loading.registration:PackedQuantizer",
+    "_Placeholders": "hf.loading.registration:_Placeholders",
+    "_memory_footprint": "hf.loading.registration:_memory_footprint",
+    "_save_only_adapters": "hf.loading.registration:_save_only_adapters",
+    "_Staged": "hf.generation.compile:_Staged",
+    "_Whole": "hf.generation.compile:_Whole",
+    "bind": "pickling:_bind",
+}
+_KEYS = {f"torch_gguf.{home}": key for key, home in _HOMES.items()}
+
+# Pickles of the first release name those keys directly, in these modules.
+_FORMER_MODULES = (
+    "assembled",
+    "merging",
+    "hf.compiled",
+    "hf.devices",
+    "hf.expert_lora",
+    "hf.experts",
+    "hf.importance",
+    "hf.origin",
+    "hf.quantizer",
+)
+
+
+def restore(key: str, *arguments: Any) -> Any:
+    """Unpickles one object: an instance that has no state yet, or the result of a function."""
+    if key not in _HOMES:
+        raise ValueError(f"this was saved by a later torch_gguf, which has a {key!r:.50}; upgrade torch_gguf")
+    found = _find(key)
+    return found.__new__(found) if isinstance(found, type) else found(*arguments)
+
+
+class PickledByKey:
+    """A base for the classes in `_HOMES`. Their subclasses are pickled as usual."""
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        key = _key_of(type(self))
+        return (restore, (key,), self.__getstate__()) if key else super().__reduce_ex__(protocol)
+
+
+class Bound(functools.partial):
+    """`functools.partial`, for the functions in `_HOMES`."""
+
+    def __reduce__(self) -> Any:
+        return restore, ("bind", _key_of(self.func), *self.args), vars(self)
+
+    def __setstate__(self, state: Any) -> None:
+        vars(self).update(state)
+
+
+def _bind(key: str, *arguments: Any) -> Bound:
+    return Bound(_find(key), *arguments)
+
+
+def _key_of(thing: Callable[..., Any]) -> str | None:
+    return _KEYS.get(f"{thing.__module__}:{thing.__qualname__}")
+
+
+def _find(key: str) -> Any:
+    if key not in _HOMES:
+        raise AttributeError(key)
+    return pkgutil.resolve_name(f"torch_gguf.{_HOMES[key]}")
+
+
+for _name in _FORMER_MODULES:
+    _module = sys.modules[f"torch_gguf.{_name}"] = types.ModuleType(f"torch_gguf.{_name}")
+    _module.__getattr__ = _find  # type: ignore[method-assign]
