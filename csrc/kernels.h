@@ -51,7 +51,7 @@ struct Dense {
   const Codebook* codebook;
 };
 
-constexpr int kTileRows = 64;   // the most rows in a tile, and the distance between tokens in a product's `out`
+constexpr int kTileRows = 64;   // the most rows in a tile, and the distance between tokens in a matmul's `out`
 constexpr int kFewTokens = 12;  // up to here, codes go from the unpacker to the dot products in registers
 
 struct Geometry {

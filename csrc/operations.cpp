@@ -91,7 +91,7 @@ std::vector<float> importance_shares(const float* importance, int64_t columns, i
   return shares;
 }
 
-// Consecutive entries of a product's order that meet the same matrix.
+// Consecutive entries of a matmul's order that meet the same matrix.
 struct Batch {
   int64_t matrix;
   int64_t first;

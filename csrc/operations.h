@@ -21,7 +21,7 @@ struct Weights {
   int64_t count = 1;
 };
 
-// The dense side of a product. `x` has `tokens` rows, and `out` has the same dtype.
+// The dense side of a matmul. `x` has `tokens` rows, and `out` has the same dtype.
 struct Operands {
   const void* x;
   void* out;

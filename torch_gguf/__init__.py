@@ -20,6 +20,8 @@ if TYPE_CHECKING:
     from torch_gguf.hf.loading.model import from_pretrained
     from torch_gguf.hf.tokenizer import load_tokenizer
 
+__version__ = "0.2.0"
+
 __all__ = [
     "GGUFError",
     "GGUFFile",

@@ -15,7 +15,16 @@ def printable(text: str, keep: str = "") -> str:
 
 
 class GGUFError(ValueError):
-    """A GGUF file is damaged, or holds something that cannot be loaded."""
+    """A GGUF file is damaged, or holds something that cannot be loaded.
+
+    It is a `ValueError`. Its message names the file and the cause, with control characters escaped.
+
+    Example:
+        >>> try:
+        ...     tg.GGUFFile("text.txt")
+        ... except tg.GGUFError as error:
+        ...     message = str(error)
+    """
 
     def __str__(self) -> str:
         return printable(super().__str__(), keep="\n")  # it may quote the file, and a traceback goes to a terminal

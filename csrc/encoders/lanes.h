@@ -95,8 +95,8 @@ class Packed {
   // `value` has at most `width` bits. They go `bit` bits after the start of the byte `field`.
   TG_INLINE void put(int field, int bit, int width, Words value) {
     const int word = (8 * field + bit) / 32, shift = (8 * field + bit) % 32;
-    words_[word] = words_[word] | value << shift;
-    if (shift + width > 32) words_[word + 1] = words_[word + 1] | value >> (32 - shift);
+    words_[word] = words_[word] | (value << shift);
+    if (shift + width > 32) words_[word + 1] = words_[word + 1] | (value >> (32 - shift));
   }
 
   TG_INLINE void put_half(int field, Floats value) { put(field, 0, 16, to_float16(value)); }
@@ -109,7 +109,7 @@ class Packed {
     TG_UNROLL
     for (int i = 0; i < count; ++i) {
       const int byte = i / (Run * per_byte) * Run + i % Run;
-      put(field + byte, i / Run % per_byte * Width, Width, values[i] >> lowest & ((1u << Width) - 1));
+      put(field + byte, i / Run % per_byte * Width, Width, (values[i] >> lowest) & ((1u << Width) - 1));
     }
   }
 

@@ -8,11 +8,14 @@
 namespace tg::TG_ISA::encoders {
 
 inline void pack(Block<IQ4_NL>& b) {
-  b.put_all<4, 16>(IQ4_NL::qs, with_scale(b, Levels(b.codebook), {7, 5, 0.055f, true, 1}).items, 32);
+  constexpr Ladder ladder{.inward = 7, .outward = 5, .step = 0.055f, .both_ends = true, .refits = 1};
+  b.put_all<4, 16>(IQ4_NL::qs, with_scale(b, Levels(b.codebook), ladder).items, 32);
 }
 
 inline void pack(Block<IQ4_XS>& b) {
-  const Scaled<32> fit(Levels(b.codebook), b, {-32, 31}, {7, 5, 0.055f, true}, {0.95f, 1.2f, 32});
+  constexpr Ladder ladder{.inward = 7, .outward = 5, .step = 0.055f, .both_ends = true};
+  constexpr Sweep sweep{.first = 0.95f, .last = 1.2f, .count = 32};
+  const Scaled<32> fit(Levels(b.codebook), b, {.lowest = -32, .highest = 31}, ladder, sweep);
   b.put_half(IQ4_XS::d, fit.d);
   b.put_all<4>(IQ4_XS::scales_l, fit.scales, 8);
   b.put_all<2>(IQ4_XS::scales_h, fit.scales, 8, 4);

@@ -36,7 +36,7 @@ class Grid {
   float level(int index) const { return codebook_.levels[index]; }
 
   TG_INLINE Floats code(Words entry, int i) const {
-    const Words index = entry >> i * kBits & ((1u << kBits) - 1);
+    const Words index = (entry >> (i * kBits)) & ((1u << kBits) - 1);
     return to_floats((lookup(load_table(codebook_.levels, 128), index) & 255) - 128u);
   }
 
@@ -74,7 +74,8 @@ class Grid {
         if constexpr (kSize == 4) {
           quarters[i][a] = singles[i][a];
         } else {
-          for (int b = 0; b < LevelCount; ++b) quarters[i][a | b << 2] = join(singles[2 * i][a], singles[2 * i + 1][b]);
+          for (int b = 0; b < LevelCount; ++b)
+            quarters[i][a | (b << 2)] = join(singles[2 * i][a], singles[2 * i + 1][b]);
         }
       }
     }
@@ -101,7 +102,7 @@ class Grid {
       }
       const Costs costs = join(quarters[2][high & 15], quarters[3][high >> 4]);
       const auto offer = [&](int way, Floats cost, Words key) {
-        best[way].offer((key & 255) | high << 8, cost + as_floats(key & ~255u));
+        best[way].offer((key & 255) | (high << 8), cost + as_floats(key & ~255u));
       };
       offer(0, costs[0], least[0]);
       if constexpr (Ways == 2) offer(1, costs[0], least[1]), offer(1, costs[1], least[0]);
@@ -138,7 +139,7 @@ class NudgedGrid {
   template <int Size>
   void store(Group<Size> group, Floats scale, Words* codes) const {
     choose(group, scale,
-           [&](int run, Words entry, Floats nudge) { codes[run] = grid_.index_of(entry) | sign_bit(nudge) >> 20; });
+           [&](int run, Words entry, Floats nudge) { codes[run] = grid_.index_of(entry) | (sign_bit(nudge) >> 20); });
   }
 
  private:
@@ -190,7 +191,7 @@ class SignedGrid {
     for (int run = 0; run < Size / kSignRun; ++run) {
       const Choice choice = choose(group.template part<kSignRun>(run), scale);
       Words signs = 0u;
-      for (int i = 0; i < kSignRun; ++i) signs = signs | sign_bit(choice.codes[i]) >> (15 - i);
+      for (int i = 0; i < kSignRun; ++i) signs = signs | (sign_bit(choice.codes[i]) >> (15 - i));
       for (int part = 0; part < kParts; ++part) *codes++ = grid_.index_of(choice.entries[part]) | signs;
     }
   }

@@ -49,7 +49,8 @@ TG_NOINLINE Parabola probe(const Rounder& rounder, Group<Size> group, Floats sca
 }
 
 // The scales to try. The first puts a group's extreme value on the last code; each rung moves it by `step` of that
-// code.
+// code. Each format's ladder and sweep trade error against time: benchmarks/encoders.py sets both beside ggml's, and
+// the aim is less error in about the same time or less.
 struct Ladder {
   int inward, outward;  // rungs
   float step;

@@ -23,10 +23,11 @@ inline void pack(Block<Q1_0>& b) {
 }
 
 inline void pack(Block<Q2_0>& b) {
-  b.put_all<2>(Q2_0::qs, with_scale(b, Integers<-1, 2>{}, {0, 5, 0.4f, true, 2}).items, 64);
+  constexpr Ladder ladder{.inward = 0, .outward = 5, .step = 0.4f, .both_ends = true, .refits = 2};
+  b.put_all<2>(Q2_0::qs, with_scale(b, Integers<-1, 2>{}, ladder).items, 64);
 }
 
-constexpr Ladder kTernary{0, 7, 0.5f, false, 2};
+constexpr Ladder kTernary{.inward = 0, .outward = 7, .step = 0.5f, .refits = 2};
 
 inline void pack(Block<TQ2_0>& b) {
   b.put_all<2, 32>(TQ2_0::qs, with_scale(b, Integers<-1, 1>{}, kTernary).items, 256);
@@ -51,12 +52,14 @@ inline void pack(Block<TQ1_0>& b) {
 // ggml searches in the next four formats only if it has importance, so without it they have less time.
 
 inline void pack(Block<Q4_0>& b) {
-  const Ladder ladder = b.weighted ? Ladder{7, 8, 0.04f, true, 1} : Ladder{1, 1, 0.055f, true};
+  const Ladder ladder = b.weighted ? Ladder{.inward = 7, .outward = 8, .step = 0.04f, .both_ends = true, .refits = 1}
+                                   : Ladder{.inward = 1, .outward = 1, .step = 0.055f, .both_ends = true};
   b.put_all<4, 16>(Q4_0::qs, with_scale(b, Integers<-8, 7>{}, ladder).items, 32);
 }
 
 inline void pack(Block<Q5_0>& b) {
-  const Ladder ladder = b.weighted ? Ladder{11, 4, 0.02f, true, 1} : Ladder{3, 1, 0.033f, true};
+  const Ladder ladder = b.weighted ? Ladder{.inward = 11, .outward = 4, .step = 0.02f, .both_ends = true, .refits = 1}
+                                   : Ladder{.inward = 3, .outward = 1, .step = 0.033f, .both_ends = true};
   const auto codes = with_scale(b, Integers<-16, 15>{}, ladder);
   b.put_all<4, 16>(Q5_0::qs, codes.items, 32);
   b.put_all<1>(Q5_0::qh, codes.items, 32, 4);
@@ -64,7 +67,8 @@ inline void pack(Block<Q5_0>& b) {
 
 template <int Top, class F>
 TG_INLINE Array<Words, 32> with_line(Block<F>& b) {
-  const Line line = fit_line<Top>(b, b.weighted ? Ladder{4, 3, 0.35f, false, 2} : Ladder{0, 1, 0.4f});
+  const Line line = fit_line<Top>(b, b.weighted ? Ladder{.inward = 4, .outward = 3, .step = 0.35f, .refits = 2}
+                                                : Ladder{.inward = 0, .outward = 1, .step = 0.4f});
   b.put_half(F::d, line.scale);
   b.put_half(F::m, opposite(line.offset));
   Array<Words, 32> codes;

@@ -14,7 +14,7 @@ TG_INLINE Words index_pair(In in, Offset) {
 // The two lowest Width-bit fields of `bits`, as the bits above the low byte of each half.
 template <int Width>
 TG_INLINE Words index_tops(Words bits) {
-  return (bits << 8 | bits << (24 - Width)) & ((1 << Width) - 1) * 0x01000100u;
+  return ((bits << 8) | (bits << (24 - Width))) & (((1 << Width) - 1) * 0x01000100u);
 }
 
 template <class F, class First>
@@ -30,15 +30,15 @@ TG_INLINE Words grid_entries(Reader<F, First> in) {
 
 // Two bytes of seven signs each gain the eighth, which makes the number of minus signs even.
 TG_INLINE Words with_parity(Words signs) {
-  static constexpr auto parity = tabulate<uint8_t, 16>([](int nibble) { return (0x6996 >> nibble & 1) << 7; });
-  return signs | lookup(load_table(&parity, 0), (signs ^ signs >> 4) & 0x0f0f);
+  static constexpr auto parity = tabulate<uint8_t, 16>([](int nibble) { return ((0x6996 >> nibble) & 1) << 7; });
+  return signs | lookup(load_table(&parity, 0), (signs ^ (signs >> 4)) & 0x0f0f);
 }
 
 // A group's signs, from a word that holds four runs of seven signs and then a 4-bit scale.
 template <class In>
 TG_INLINE Words packed_signs(In in, Words word) {
   const Words own = word >> constant(in, PER_GROUP(14 * (g % 2)));
-  return with_parity((own & 0x007f) | (own << 1 & 0x7f00));
+  return with_parity((own & 0x007f) | ((own << 1) & 0x7f00));
 }
 
 TG_INLINE Floats odd_multiple(Floats unit, Words scale) { return unit * to_floats(scale + scale + 1); }
@@ -75,7 +75,7 @@ struct IQ1_S : Format<256, 2048, 8> {
   }
   static TG_INLINE Groups unpack(auto in) {
     const Words minus = pick(in, PER_BYTE(qh + 2 * (g / 2) + 1)) >> 6;
-    return {iq1_codes(in, minus, minus), odd_multiple(float16<d>(in) * 0.125f, high(in) >> 12 & 7)};
+    return {iq1_codes(in, minus, minus), odd_multiple(float16<d>(in) * 0.125f, (high(in) >> 12) & 7)};
   }
 };
 
@@ -85,13 +85,13 @@ struct IQ1_M : Format<256, 2048, 8> {
   // In each nibble, an index top and a sign.
   static TG_INLINE Words high(auto in) { return pick(in, PER_BYTE(qh + g)); }
   static TG_INLINE Words indices(auto in) {
-    return index_pair(in, PER_GROUP(qs + 2 * g)) | (high(in) & 0x00000700) | (high(in) >> 4 & 0x07000000);
+    return index_pair(in, PER_GROUP(qs + 2 * g)) | (high(in) & 0x00000700) | ((high(in) >> 4) & 0x07000000);
   }
   static TG_INLINE Groups unpack(auto in) {
     const Words scale = number<2>(in, PER_GROUP(scales + 2 * (g / 4))) >> constant(in, PER_GROUP(3 * (g % 4))) & 7;
     // The block's float16 is spread over the top nibbles of the four words of scales.
     const uint64_t pieces = (read<uint64_t>(in.strip + scales) >> 12) & 0x000f000f000f000f;
-    const auto d = static_cast<uint16_t>(pieces * 0x0001001001001000 >> 48);
+    const auto d = static_cast<uint16_t>((pieces * 0x0001001001001000) >> 48);
     return {iq1_codes(in, high(in) >> 2, high(in) >> 6), odd_multiple(repeat_float16(&d) * 0.125f, scale)};
   }
 };
@@ -113,7 +113,7 @@ struct IQ2_XS : Format<256, 512, 8> {
   static TG_INLINE Words halves(auto in) { return number<4>(in, PER_GROUP(qs + 4 * g)); }
   static TG_INLINE Words indices(auto in) { return halves(in) & 0x01ff01ff; }
   static TG_INLINE Groups unpack(auto in) {
-    const Words signs = with_parity((halves(in) >> 9 & 0x007f) | (halves(in) >> 17 & 0x7f00));
+    const Words signs = with_parity(((halves(in) >> 9) & 0x007f) | ((halves(in) >> 17) & 0x7f00));
     return {iq2_codes(in, signs), odd_multiple(float16<d>(in) * 0.125f, field<4, scales>(in, PER_GROUP(g)))};
   }
 };

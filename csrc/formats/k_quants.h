@@ -32,7 +32,7 @@ TG_INLINE Groups with_six_bit_scales(In in, Quad codes) {
   const Words packed = pick(in, PER_BYTE(F::scales + g / 2 + (g < 8 ? 4 * (i / 2) : i % 2 ? 2 * i - 6 : 4)));
   const Words low = packed >> constant(in, PER_GROUP(g < 8 ? 16 : 20));
   const Words top = packed >> constant(in, PER_GROUP(g < 8 ? 8 : 10));
-  const Words scale = (packed & 0x0f) | (top & 0x30), minimum = (low & 0x0f) | (top >> 16 & 0x30);
+  const Words scale = (packed & 0x0f) | (top & 0x30), minimum = (low & 0x0f) | ((top >> 16) & 0x30);
   return {codes, float16<F::d>(in) * to_floats(scale), negated(float16<F::dmin>(in)) * to_floats(minimum)};
 }
 
@@ -52,7 +52,7 @@ struct Q3_K : Format<256> {
   static TG_INLINE Groups unpack(auto in) {
     const Words low = field<4, scales>(in, PER_GROUP(g % 8 * 2 + g / 8));
     const Words top = field<2, scales + 8>(in, PER_GROUP(g % 4 * 4 + g / 4));
-    return {two_bit_planes<qs>(in) | one_bit_planes<hmask, 2>(in), float16<d>(in) * to_floats((low | top << 4) - 32)};
+    return {two_bit_planes<qs>(in) | one_bit_planes<hmask, 2>(in), float16<d>(in) * to_floats((low | (top << 4)) - 32)};
   }
 };
 

@@ -42,7 +42,7 @@ struct NVFP4 : Format<64, 16, 1> {
     // An E4M3 scale, read as float16, is 256 times too small. ggml ignores its sign and takes 0x7f for zero.
     const Words e4m3 = number<1>(in, PER_GROUP(d + g));
     const Words unless_7f = (Words(0) - (e4m3 ^ 0x7f)) >> 25;
-    return {lookup(in.levels, Quad{a & mask, b & mask, a >> 4 & mask, b >> 4 & mask}),
+    return {lookup(in.levels, Quad{a & mask, b & mask, (a >> 4) & mask, (b >> 4) & mask}),
             from_float16((e4m3 & unless_7f) << 7) * 128.0f};
   }
 };

@@ -34,7 +34,7 @@ struct Format {
 };
 
 template <class F>
-constexpr int kStripBytes = kStripSize / F::block_size* F::block_bytes;
+constexpr int kStripBytes = kStripSize / F::block_size * F::block_bytes;
 
 template <class F, class First>
 struct Reader {

@@ -11,7 +11,7 @@ TG_INLINE Words to_bfloat16(Floats values) {
   const Words bits = as_words(values);
   // Rounding could carry a NaN's payload into its sign, so every NaN becomes the standard one.
   const Words is_nan = Words(0) - ((Words(0x7f800000) - (bits & 0x7fffffff)) >> 31);
-  const Words rounded = (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
+  const Words rounded = (bits + 0x7fff + ((bits >> 16) & 1)) >> 16;
   return rounded ^ ((rounded ^ 0x7fc0) & is_nan);
 }
 

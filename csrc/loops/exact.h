@@ -1,4 +1,4 @@
-// The product in float32, for token counts too small to repay a call to torch's GEMM.
+// The matmul in float32, for token counts too small to repay a call to torch's GEMM.
 #pragma once
 
 #include "loops/dequantize.h"

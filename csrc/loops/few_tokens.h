@@ -1,4 +1,4 @@
-// The int8 product for a few tokens: one pass over the weights, which never leave the registers.
+// The int8 matmul for a few tokens: one pass over the weights, which never leave the registers.
 #pragma once
 
 #include "loops/grid_batches.h"
@@ -7,7 +7,7 @@ namespace tg::TG_ISA {
 
 // On Zen 5, 8 KB reads Q4_K about as fast as a bare loop reads memory; 2 KB is a fifth slower.
 constexpr int kPrefetchDistance = 8192;
-// The activations that meet all of a tile's rows in turn. Past the L1 cache, a product takes twice as long.
+// The activations that meet all of a tile's rows in turn. Past the L1 cache, a matmul takes twice as long.
 constexpr int kResidentStrips = (24 << 10) / sizeof(Strip);
 
 // Without vectors, several tokens share one loop: one for each count gains a tenth, and triples the time to compile.

@@ -11,6 +11,8 @@ namespace tg::TG_ISA {
 template <class F>
 constexpr bool kBatchesLookups = (kLanes == kGroups) && (F::codebook_entries >= 1024);
 
+#if defined(TG_ISA_avx512)  // the only layer that has `lookup_two`
+
 // A `Source` that must be given the strips of its tile in order, row by row.
 template <class F>
 class BatchedSource {
@@ -59,6 +61,13 @@ class BatchedSource {
   Batch batch_;
   int used_ = kBatch;
 };
+
+#else
+
+template <class F>
+class BatchedSource;
+
+#endif
 
 template <class F>
 TG_INLINE auto source_in_order(const Tile& tile) {

@@ -1,4 +1,4 @@
-// The int8 product for many tokens. One strip of a tile's rows is unpacked into a panel that stays in the L1 cache,
+// The int8 matmul for many tokens. One strip of a tile's rows is unpacked into a panel that stays in the L1 cache,
 // with one row to a lane, and every token then passes over it.
 #pragma once
 

@@ -74,7 +74,7 @@ TG_INLINE uint32_t largest_lane(Words a) {
 }
 TG_INLINE Words add_bytes(Words a, Words b) { return _mm256_add_epi8(a.v, b.v); }
 TG_INLINE Words multiply_halves(Words a, Words b) { return _mm256_mullo_epi16(a.v, b.v); }
-TG_INLINE Words move_field(Words a, Words from, int to) { return a >> from << to; }
+TG_INLINE Words move_field(Words a, Words from, int to) { return (a >> from) << to; }
 
 TG_INLINE Table load_table(const void* from, int added) { return add_bytes(repeat_segment(from), in_each_byte(added)); }
 TG_INLINE Words lookup(Table table, Words indices) { return _mm256_shuffle_epi8(table.v, indices.v); }
@@ -90,14 +90,14 @@ template <int Width, int First, int To>
 TG_INLINE Words spread(Words a) {
   if constexpr (Width == 1) {
     static constexpr auto source = tabulate<uint8_t, 32>([](int i) { return i % 16 / 4 * 4 + First / 8; });
-    const Words bits = 0x08040201u << First % 8;
+    const Words bits = 0x08040201u << (First % 8);
     return Words(_mm256_cmpeq_epi8((lookup(a, load_words(&source)) & bits).v, bits.v)) & field_mask(1, To);
   } else {
     static constexpr auto source =
         tabulate<uint8_t, 32>([](int i) { return i % 2 ? 0x80 : i % 16 / 4 * 4 + (First + i % 4 * Width) / 8; });
     Words pairs = lookup(a, load_words(&source));
     if constexpr (Width == 2) pairs = _mm256_blend_epi16(pairs.v, (pairs >> 4).v, 0xaa);
-    return (pairs << To | pairs << (To + 8 - Width) & 0xff00ff00) & field_mask(Width, To);
+    return ((pairs << To) | ((pairs << (To + 8 - Width)) & 0xff00ff00)) & field_mask(Width, To);
   }
 }
 

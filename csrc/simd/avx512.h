@@ -107,8 +107,8 @@ TG_INLINE __m512i lookup_bytes(const uint8_t* table, __m512i low, __m512i high) 
 // `lookup_halves` for two vectors, from a table of low bytes and one of high bytes.
 template <int Count>
 TG_INLINE Array<Words, 2> lookup_two(const uint8_t (&planes)[2][2048], Words a, Words b) {
-  const auto lows = [](Words x, Words y) { return ((x & 0x00ff00ff) | (y << 8 & 0xff00ff00)).v; };
-  const auto highs = [](Words x, Words y) { return ((x >> 8 & 0x00ff00ff) | (y & 0xff00ff00)).v; };
+  const auto lows = [](Words x, Words y) { return ((x & 0x00ff00ff) | ((y << 8) & 0xff00ff00)).v; };
+  const auto highs = [](Words x, Words y) { return (((x >> 8) & 0x00ff00ff) | (y & 0xff00ff00)).v; };
   const Words low = lookup_bytes<Count>(planes[0], lows(a, b), highs(a, b));
   const Words high = lookup_bytes<Count>(planes[1], lows(a, b), highs(a, b));
   return {lows(low, high), highs(low, high)};

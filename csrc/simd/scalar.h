@@ -24,7 +24,7 @@ template <class Byte>
 TG_INLINE Words from_bytes(Byte byte) {
   Words word = 0;
   TG_UNROLL
-  for (int i = 0; i < 4; ++i) word |= Words{static_cast<uint8_t>(byte(i))} << 8 * i;
+  for (int i = 0; i < 4; ++i) word |= Words{static_cast<uint8_t>(byte(i))} << (8 * i);
   return word;
 }
 
@@ -75,17 +75,17 @@ TG_INLINE Words min_signed(Words a, Words b) { return static_cast<int32_t>(a) < 
 TG_INLINE Words max_signed(Words a, Words b) { return static_cast<int32_t>(a) > static_cast<int32_t>(b) ? a : b; }
 TG_INLINE uint32_t largest_lane(Words words) { return words; }
 TG_INLINE Words add_bytes(Words a, Words b) {
-  return from_bytes([=](int i) { return (a >> 8 * i) + (b >> 8 * i); });
+  return from_bytes([=](int i) { return (a >> (8 * i)) + (b >> (8 * i)); });
 }
-TG_INLINE Words multiply_halves(Words a, Words b) { return (a * b & 0xffff) | (a >> 16) * (b >> 16) << 16; }
+TG_INLINE Words multiply_halves(Words a, Words b) { return ((a * b) & 0xffff) | (((a >> 16) * (b >> 16)) << 16); }
 
 // Moves a field that starts at bit `from` of each byte to bit `to`, and leaves anything in the other bits.
-TG_INLINE Words move_field(Words words, Words from, int to) { return words >> from << to; }
+TG_INLINE Words move_field(Words words, Words from, int to) { return (words >> from) << to; }
 
 // Four consecutive fields, from bit First of each lane, each alone in its own byte at bit To.
 template <int Width, int First, int To>
 TG_INLINE Words spread(Words words) {
-  return from_bytes([=](int i) { return words >> (First + Width * i) << To; }) & field_mask(Width, To);
+  return from_bytes([=](int i) { return (words >> (First + Width * i)) << To; }) & field_mask(Width, To);
 }
 
 TG_INLINE Table load_table(const void* from, int added) {
@@ -93,12 +93,12 @@ TG_INLINE Table load_table(const void* from, int added) {
 }
 // Replaces each byte, which is below 16, with the table's.
 TG_INLINE Words lookup(const Table& table, Words indices) {
-  return from_bytes([&](int i) { return table[indices >> 8 * i & 15]; });
+  return from_bytes([&](int i) { return table[(indices >> (8 * i)) & 15]; });
 }
 // Replaces each half, which is below Count, with the table's.
 template <int Count>
 TG_INLINE Words lookup_halves(const uint16_t* table, Words indices) {
-  return table[indices & 0xffff] | Words{table[indices >> 16]} << 16;
+  return table[indices & 0xffff] | (Words{table[indices >> 16]} << 16);
 }
 
 // Sums, lane by lane, the products of codes from 0 to Largest with activations from -127 to 127.
@@ -133,11 +133,11 @@ TG_INLINE Floats from_float16(Words half) {
 TG_INLINE Floats repeat_float16(const void* from) { return from_float16(load_halves(from)); }
 
 TG_INLINE Words to_float16(Floats value) {
-  const Words sign = as_words(value) >> 16 & 0x8000, magnitude = as_words(value) & 0x7fffffff;
+  const Words sign = (as_words(value) >> 16) & 0x8000, magnitude = as_words(value) & 0x7fffffff;
   if (magnitude > 0x7f800000) return sign | 0x7e00;
   if (magnitude >= as_words(65520.0f)) return sign | 0x7c00;
   if (magnitude < as_words(0x1p-14f)) return sign | round_to_words(as_floats(magnitude) * 0x1p24f);
-  return sign | (magnitude - 0x38000000 + 0xfff + (magnitude >> 13 & 1)) >> 13;
+  return sign | ((magnitude - 0x38000000 + 0xfff + ((magnitude >> 13) & 1)) >> 13);
 }
 
 }  // namespace tg::scalar

@@ -71,7 +71,8 @@ def test_a_stored_model_opens_before_the_package_is_imported(release):
 def test_every_argument_and_flag_remains(release, capsys):
     for name, arguments in json.loads((release / "surface.json").read_bytes()).items():
         if name.startswith("torch-gguf "):
-            pytest.raises(SystemExit, main, [name.split()[1], "--help"])
+            with pytest.raises(SystemExit):
+                main([name.split()[1], "--help"])
             assert set(arguments) <= set(re.findall(r"--[\w-]+", capsys.readouterr().out))
         else:
             present = inspect.signature(operator.attrgetter(name)(tg)).parameters

@@ -1,4 +1,4 @@
-"""Stacks of experts in a loaded model, and side scales."""
+"""Stacks of experts in a loaded model, and per-tensor scales."""
 
 import warnings
 
@@ -120,7 +120,7 @@ SCALED = {
 
 @pytest.mark.parametrize("format", ["NVFP4", "F8_E4M3"])
 @pytest.mark.parametrize("family", SCALED)
-def test_side_scales(tmp_path, family, format):
+def test_per_tensor_scales(tmp_path, family, format):
     torch.manual_seed(0)
     if family == "mamba":
         warnings.filterwarnings("ignore", "reading the weight of an assembled layer")

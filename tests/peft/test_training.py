@@ -140,7 +140,7 @@ def test_requantizing_is_a_choice(tmp_path, family):
     assert relative_error(output(merged, IDS), expected) < 0.3 * relative_error(untuned, expected)
 
 
-def test_merging_into_a_layer_with_a_side_scale(path):
+def test_merging_into_a_layer_with_a_per_tensor_scale(path):
     weight = tg.GGUFTensor.from_blocks(random_blocks("NVFP4", 96, 64), "NVFP4")
     scaled = edited(path, tensors={"blk.0.ffn_up.weight": weight, "blk.0.ffn_up.scale": torch.tensor([0.03])})
     model = tuned(exact(scaled))

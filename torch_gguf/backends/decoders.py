@@ -43,14 +43,14 @@ def split(values: Tensor, width: int, count: int, run: int = 1) -> Tensor:
     A run of values yields all its first fields, then all its second ones, and so on.
     """
     shifts = torch.arange(count, dtype=torch.int32, device=values.device)[:, None] * width
-    return (values.unflatten(-1, (-1, 1, run)) >> shifts & (1 << width) - 1).flatten(-3)
+    return ((values.unflatten(-1, (-1, 1, run)) >> shifts) & ((1 << width) - 1)).flatten(-3)
 
 
 def join(values: Tensor, width: int, count: int) -> Tensor:
     """Joins every `count` values of `width` bits into one, lowest first."""
     joined = values[..., ::count]
     for place in range(1, count):
-        joined = joined | values[..., place::count] << place * width
+        joined = joined | (values[..., place::count] << (place * width))
     return joined
 
 
@@ -79,7 +79,7 @@ def q4_1(b: Block) -> Unpacked:
 
 
 def five_bits(b: Block) -> Tensor:
-    return split(b["qs"], 4, 2, run=16) | split(b["qh"], 1, 8) << 4
+    return split(b["qs"], 4, 2, run=16) | (split(b["qh"], 1, 8) << 4)
 
 
 def q5_0(b: Block) -> Unpacked:
@@ -100,16 +100,19 @@ def q2_k(b: Block) -> Unpacked:
 
 
 def q3_k(b: Block) -> Unpacked:
-    codes = split(b["qs"], 2, 4, run=32) | split(b["hmask"], 1, 8, run=32) << 2
-    scales = split(b["scales"][..., :8], 4, 2, run=8) | split(b["scales"][..., 8:], 2, 4, run=4) << 4
+    codes = split(b["qs"], 2, 4, run=32) | (split(b["hmask"], 1, 8, run=32) << 2)
+    scales = split(b["scales"][..., :8], 4, 2, run=8) | (split(b["scales"][..., 8:], 2, 4, run=4) << 4)
     return Unpacked(codes - 4, b.half("d") * (scales - 32))
 
 
 def six_bit_scales(b: Block) -> tuple[Tensor, Tensor]:
-    """Four scales and four minima fill six bits of a byte each; the spare bits top up the other four's nibbles."""
+    """Unpacks the 6-bit scales and minima of Q4_K and Q5_K.
+
+    Four scales and four minima fill six bits of a byte each; the spare bits top up the other four's nibbles.
+    """
     scales, minima, nibbles = b["scales"].split(4, -1)
-    scales = torch.cat([scales & 63, nibbles & 15 | scales >> 6 << 4], -1)
-    minima = torch.cat([minima & 63, nibbles >> 4 | minima >> 6 << 4], -1)
+    scales = torch.cat([scales & 63, (nibbles & 15) | ((scales >> 6) << 4)], -1)
+    minima = torch.cat([minima & 63, (nibbles >> 4) | ((minima >> 6) << 4)], -1)
     return b.half("d") * scales, b.half("dmin") * minima
 
 
@@ -118,11 +121,11 @@ def q4_k(b: Block) -> Unpacked:
 
 
 def q5_k(b: Block) -> Unpacked:
-    return Unpacked(split(b["qs"], 4, 2, run=32) | split(b["qh"], 1, 8, run=32) << 4, *six_bit_scales(b))
+    return Unpacked(split(b["qs"], 4, 2, run=32) | (split(b["qh"], 1, 8, run=32) << 4), *six_bit_scales(b))
 
 
 def q6_k(b: Block) -> Unpacked:
-    codes = split(b["ql"], 4, 2, run=64) | split(b["qh"], 2, 4, run=32) << 4
+    codes = split(b["ql"], 4, 2, run=64) | (split(b["qh"], 2, 4, run=32) << 4)
     return Unpacked(codes - 32, b.half("d") * signed(b["scales"]))
 
 
@@ -137,20 +140,20 @@ def nudged(b: Block, index: Tensor, downward: Tensor) -> Tensor:
 
 def iq1_s(b: Block) -> Unpacked:
     qh = join(b["qh"], 8, 2)
-    codes = nudged(b, b["qs"] | split(qh, 3, 4) << 8, qh >> 15)
-    return Unpacked(codes, b.half("d") * (2 * (qh >> 12 & 7) + 1) / 8)
+    codes = nudged(b, b["qs"] | (split(qh, 3, 4) << 8), qh >> 15)
+    return Unpacked(codes, b.half("d") * (2 * ((qh >> 12) & 7) + 1) / 8)
 
 
 def iq1_m(b: Block) -> Unpacked:
     qh, scales = split(b["qh"], 4, 2), join(b["scales"], 8, 2)
     d = as_half(join(scales >> 12, 4, 4))
-    return Unpacked(nudged(b, b["qs"] | (qh & 7) << 8, qh >> 3), d * (2 * split(scales, 3, 4) + 1) / 8)
+    return Unpacked(nudged(b, b["qs"] | ((qh & 7) << 8), qh >> 3), d * (2 * split(scales, 3, 4) + 1) / 8)
 
 
 def with_parity(signs: Tensor) -> Tensor:
-    """Seven signs are stored, and the eighth makes the number of negatives even."""
-    parity = signs ^ signs >> 4
-    return signs | (0x6996 >> (parity & 15) & 1) << 7
+    """Completes each run of signs. Seven signs are stored, and the eighth makes the number of negatives even."""
+    parity = signs ^ (signs >> 4)
+    return signs | (((0x6996 >> (parity & 15)) & 1) << 7)
 
 
 def signed_grid(b: Block, index: Tensor, signs: Tensor, scales: Tensor, step: float) -> Unpacked:
@@ -161,7 +164,7 @@ def signed_grid(b: Block, index: Tensor, signs: Tensor, scales: Tensor, step: fl
 def iq2_xxs(b: Block) -> Unpacked:
     words = join(b["qs"], 8, 4)
     index, rest = words[..., ::2], words[..., 1::2]
-    return signed_grid(b, split(index, 8, 4), with_parity(split(rest, 7, 4)), rest >> 28 & 15, 1 / 8)
+    return signed_grid(b, split(index, 8, 4), with_parity(split(rest, 7, 4)), (rest >> 28) & 15, 1 / 8)
 
 
 def iq2_xs(b: Block) -> Unpacked:
@@ -170,16 +173,16 @@ def iq2_xs(b: Block) -> Unpacked:
 
 
 def iq2_s(b: Block) -> Unpacked:
-    return signed_grid(b, b["qs"] | split(b["qh"], 2, 4) << 8, b["signs"], split(b["scales"], 4, 2), 1 / 8)
+    return signed_grid(b, b["qs"] | (split(b["qh"], 2, 4) << 8), b["signs"], split(b["scales"], 4, 2), 1 / 8)
 
 
 def iq3_xxs(b: Block) -> Unpacked:
     words = join(b["signs"], 8, 4)
-    return signed_grid(b, b["qs"], with_parity(split(words, 7, 4)), words >> 28 & 15, 1 / 4)
+    return signed_grid(b, b["qs"], with_parity(split(words, 7, 4)), (words >> 28) & 15, 1 / 4)
 
 
 def iq3_s(b: Block) -> Unpacked:
-    return signed_grid(b, b["qs"] | split(b["qh"], 1, 8) << 8, b["signs"], split(b["scales"], 4, 2), 1)
+    return signed_grid(b, b["qs"] | (split(b["qh"], 1, 8) << 8), b["signs"], split(b["scales"], 4, 2), 1)
 
 
 def iq4_nl(b: Block) -> Unpacked:
@@ -187,13 +190,13 @@ def iq4_nl(b: Block) -> Unpacked:
 
 
 def iq4_xs(b: Block) -> Unpacked:
-    scales = split(b["scales_l"], 4, 2) | split(b["scales_h"], 2, 4) << 4
+    scales = split(b["scales_l"], 4, 2) | (split(b["scales_h"], 2, 4) << 4)
     return Unpacked(b.look_up(split(b["qs"], 4, 2, run=16)), b.half("d") * (scales - 32))
 
 
 def trits(values: Tensor, count: int) -> Tensor:
-    """A byte is a base-3 fraction: multiplying by three brings its next digit to the top."""
-    return torch.cat([(values * 3**place & 255) * 3 >> 8 for place in range(count)], -1)
+    """Unpacks ternary digits. A byte is a base-3 fraction: multiplying by three brings its next digit to the top."""
+    return torch.cat([(((values * 3**place) & 255) * 3) >> 8 for place in range(count)], -1)
 
 
 def tq1_0(b: Block) -> Unpacked:

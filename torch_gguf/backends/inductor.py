@@ -10,7 +10,7 @@ from torch_gguf.backends import panels
 from torch_gguf.backends.decoders import decode, table_on
 from torch_gguf.formats import FORMATS, Format
 
-FUSED_TOKENS = 4  # The fused product decodes the matrix once per token; beyond this, decoding it to memory is cheaper.
+FUSED_TOKENS = 4  # The fused matmul decodes the matrix once per token; beyond this, decoding it to memory is cheaper.
 
 # Dynamo counts every format, dtype and device as a recompilation of one function, and stops at eight.
 _allow_every_variant = torch._dynamo.config.patch(recompile_limit=4096, accumulated_recompile_limit=4096)

@@ -1,4 +1,4 @@
-"""The CPU back end: a binding to the kernels in `csrc`, with torch's GEMM for the exact product of many tokens."""
+"""The CPU back end: a binding to the kernels in `csrc`, with torch's GEMM for the exact matmul of many tokens."""
 
 import ctypes
 import importlib
@@ -17,7 +17,7 @@ from torch_gguf.formats import Format, codebook
 
 _DTYPE_CODES = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2}
 
-# The most tokens for which the kernels' own float32 product is used.
+# The most tokens for which the kernels' own float32 matmul is used.
 _EXACT_TOKENS = 32
 
 

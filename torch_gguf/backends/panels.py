@@ -1,4 +1,4 @@
-"""Products built on any decoder: decode a panel of rows, and hand it to torch's matmul."""
+"""Matmuls built on any decoder: decode a panel of rows, and hand it to torch's matmul."""
 
 from collections.abc import Callable, Iterator
 
@@ -38,7 +38,10 @@ def linear_backward(dequantize: Dequantize, grad: Tensor, blocks: Tensor, format
 
 
 def _backward_in_bfloat16(dequantize: Dequantize, grad: Tensor, blocks: Tensor, format: Format) -> Tensor:
-    """For processors with bfloat16 instructions. In panels of columns, each sum stays in the GEMM's float32."""
+    """`grad @ W` on torch's bfloat16 GEMM.
+
+    For processors with bfloat16 instructions. In panels of columns, each sum stays in the GEMM's float32.
+    """
     step = format.block_bytes * max(1, PANEL_WEIGHTS // (len(blocks) * format.block_size))
     with torch.autocast("cpu", enabled=False):
         return torch.cat(

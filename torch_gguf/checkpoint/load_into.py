@@ -21,16 +21,25 @@ Module = TypeVar("Module", bound=nn.Module)
 
 
 def load_into(module: Module, path: str | os.PathLike[str]) -> Module:
-    """Gives `module` the tensors of a file, and returns it.
-
-    The file uses the names of the module's `state_dict`, or Flux's original names for diffusers' Flux transformer. It
-    may have ComfyUI's prefix and reshaped tensors.
+    """Loads the tensors of a GGUF file into any module, in place.
 
     Packed weights stay packed, and their linear layers become `QuantLinear`. Each tensor takes the dtype and the device
     of the one that it replaces; for a module on the meta device, that is the CPU.
 
+    Args:
+        module: the module, which may be on the meta device.
+        path: a file with the names of the module's `state_dict`, or Flux's original names for diffusers' Flux
+            transformer. It may have ComfyUI's prefix and reshaped tensors.
+
+    Returns:
+        `module` itself.
+
     Raises:
         GGUFError: if a tensor is missing, left over or of another shape. The module is then unchanged.
+
+    Example:
+        >>> network = torch.nn.Sequential(torch.nn.Linear(256, 64), torch.nn.GELU(), torch.nn.Linear(64, 10))
+        >>> network = tg.load_into(network, "network.gguf")
     """
     announce_packed_module()
     root: Any = getattr(module, "_orig_mod", module)  # within the wrapper of torch.compile
@@ -70,7 +79,7 @@ def is_plain_linear(layer: nn.Module, attribute: str) -> bool:
 
 
 def _is_scaled_linear(layer: nn.Module) -> bool:
-    """Whether this was a plain layer until a file gave it a side scale."""
+    """Whether this was a plain layer until a file gave it a per-tensor scale."""
     return type(layer) is AssembledLinear and len(layer.parts) == 1 and layer.rows is layer.columns is None
 
 
@@ -103,7 +112,10 @@ def _sources(module: nn.Module, targets: Mapping[str, Tensor], present: Collecti
 
 
 def _refuse_empty(module: nn.Module, not_loaded: Mapping[str, Tensor]) -> None:
-    """Some operations take a tensor on the meta device without a word, and return garbage."""
+    """Raises if a tensor would stay on the meta device.
+
+    Some operations take a tensor on the meta device without a word, and return garbage.
+    """
     empty = [name for name, tensor in not_loaded.items() if tensor.is_meta]
     for path, layer in module.named_modules():
         if not layer._forward_pre_hooks:  # with which weight_norm and pruning compute their attribute for each call
@@ -141,7 +153,10 @@ def _replacements(
 
 
 def _in_place_of(target: Tensor, tensor: Tensor, scale: Tensor | None, device: torch.device | str) -> Tensor:
-    """A vector does not stay packed: a bias or a norm would be decoded for each use."""
+    """The file's tensor in the form of its target.
+
+    A vector does not stay packed: a bias or a norm would be decoded for each use.
+    """
     packed = isinstance(tensor, GGUFTensor) and scale is None and target.dim() > 1 and target.is_floating_point()
     tensor = (tensor if packed else dense(tensor, scale, target.dtype)).to(device, target.dtype)
     return nn.Parameter(tensor, target.requires_grad and not packed) if isinstance(target, nn.Parameter) else tensor

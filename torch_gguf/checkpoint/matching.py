@@ -1,4 +1,4 @@
-"""Checks a file's tensors against the ones that a model needs, and sets their side scales apart."""
+"""Checks a file's tensors against the ones that a model needs, and sets their per-tensor scales apart."""
 
 from collections.abc import Iterable, Mapping
 
@@ -9,18 +9,18 @@ from torch_gguf.errors import GGUFError
 from torch_gguf.nn.assembled import dense
 from torch_gguf.tensor.packed import reshaped
 
-Matched = tuple[dict[str, Tensor], dict[str, Tensor]]  # tensors and side scales, by the names that were wanted
+Matched = tuple[dict[str, Tensor], dict[str, Tensor]]  # tensors and per-tensor scales, by the names that were wanted
 
 
 def match(tensors: Mapping[str, Tensor], wanted: Mapping[str, Tensor]) -> Matched:
-    """The tensors in the shapes of the `wanted` ones, and the side scale of each that has one. None may be left."""
+    """The tensors in the shapes of the `wanted` ones, and their per-tensor scales. None may be left over."""
     left, scales = dict(tensors), {}
     for name in wanted.keys() & tensors.keys():
         stem = name.removesuffix("weight")
         if stem != name and f"{stem}input_scale" not in wanted:
             left.pop(f"{stem}input_scale", None)  # calibrates kernels that round their input to 4 or 8 float bits
         if stem != name and f"{stem}scale" in left and f"{stem}scale" not in wanted:
-            scales[name] = _side_scale(f"{stem}scale", left.pop(f"{stem}scale"), wanted[name])
+            scales[name] = _per_tensor_scale(f"{stem}scale", left.pop(f"{stem}scale"), wanted[name])
     problems = []
     if missing := [name for name in wanted if name not in left]:
         problems.append(f"tensors are missing: {some(missing)}")
@@ -32,7 +32,10 @@ def match(tensors: Mapping[str, Tensor], wanted: Mapping[str, Tensor]) -> Matche
 
 
 def shaped(name: str, tensor: Tensor, like: Tensor) -> Tensor:
-    """Sizes of 1 are free: ggml drops the leading ones whenever it rewrites a file."""
+    """`tensor` in the shape of `like`, or an error.
+
+    Sizes of 1 are free: ggml drops the leading ones whenever it rewrites a file.
+    """
     if [size for size in tensor.shape if size != 1] != [size for size in like.shape if size != 1]:
         raise GGUFError(f"tensor {name!r} has the shape {tuple(tensor.shape)}, but the model needs {tuple(like.shape)}")
     if like.is_floating_point() and not tensor.is_floating_point():
@@ -40,7 +43,7 @@ def shaped(name: str, tensor: Tensor, like: Tensor) -> Tensor:
     return tensor if tensor.shape == like.shape else reshaped(tensor, like.shape)
 
 
-def _side_scale(name: str, scale: Tensor, weight: Tensor) -> Tensor:
+def _per_tensor_scale(name: str, scale: Tensor, weight: Tensor) -> Tensor:
     count = len(weight) if weight.dim() == 3 else 1
     if scale.numel() not in (1, count) or not scale.is_floating_point():
         raise GGUFError(f"tensor {name!r} must hold one scale, or one for each expert, not {tuple(scale.shape)}")

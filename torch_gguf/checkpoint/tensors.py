@@ -16,19 +16,45 @@ _PLAIN_TYPE_OF = {plain.dtype: plain for plain in PLAIN_TYPES.values()}
 
 
 def load_file(path: str | os.PathLike[str], device: torch.device | str | int = "cpu") -> dict[str, torch.Tensor]:
-    """The tensors of a file or a split model: a `GGUFTensor` for each block format, plain tensors for the rest.
+    """Loads the tensors of any GGUF file, with no model around them.
 
     On the CPU they are views of a copy-on-write memory map. Nothing is read until it is used, and writing to a tensor
     never changes the file.
+
+    Args:
+        path: the file, or any shard of a split model.
+        device: where to put the tensors.
+
+    Returns:
+        The tensors by name: a `GGUFTensor` for each block format, and plain tensors for the rest.
+
+    Raises:
+        GGUFError: if the file is not GGUF, is damaged, or lacks a shard.
+
+    Example:
+        >>> embedding = tg.load_file("model.gguf")["token_embd.weight"]
     """
     return {name: tensor.to(device) for name, tensor in map_tensors(GGUFFile(path)).items()}
 
 
 def save_file(tensors: Mapping[str, torch.Tensor], path: str | os.PathLike[str], metadata: Mapping[str, Any]) -> None:
-    """Writes `tensors` as they are: packed ones byte for byte, and plain ones in their dtype.
+    """Writes tensors to a GGUF file as they are: packed ones byte for byte, and plain ones in their dtype.
 
-    `metadata` must hold "general.architecture". An existing file is replaced only once the new one is complete, so it
-    is safe to save over the file that the tensors are mapped from.
+    An existing file is replaced only once the new one is complete, so it is safe to save over the file that the
+    tensors are mapped from.
+
+    Args:
+        tensors: by their names in the file.
+        path: the file to write.
+        metadata: numbers, strings and lists by key. It must hold "general.architecture".
+
+    Raises:
+        TypeError: if GGUF has no type for a tensor or a value.
+        ValueError: if the architecture is missing, or a packed tensor is a transposed view.
+
+    Example:
+        >>> weight = tg.quantize(torch.randn(8, 32), "Q8_0")
+        >>> tg.save_file({"weight": weight}, "layer.gguf", {"general.architecture": "layer"})
     """
     if not isinstance(metadata.get("general.architecture"), str):
         raise ValueError('metadata must hold a string under "general.architecture"')

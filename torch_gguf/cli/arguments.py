@@ -30,7 +30,8 @@ def number(kind: type, low: float, high: float = math.inf) -> Callable[[str], fl
     @functools.wraps(kind, updated=())  # argparse puts the name in its messages
     def parse(text: str) -> float:
         if not (low <= (value := kind(text)) <= high and math.isfinite(value)):
-            raise argparse.ArgumentTypeError(f"must be at least {low}" + f" and at most {high}" * (high < math.inf))
+            upper = f" and at most {high}" if high < math.inf else ""
+            raise argparse.ArgumentTypeError(f"must be at least {low}{upper}")
         return value
 
     return parse

@@ -46,7 +46,8 @@ def run(options: argparse.Namespace) -> None:
         first = torch_gguf.save_model(model, options.out, tokenizer, options.preset, **settings)
     names = [first.name] if first == options.out else shard_names(first.name)
     size = sum(first.with_name(name).stat().st_size for name in names)
-    print(printable(f"Wrote {first}{f' and {len(names) - 1} more' * (len(names) > 1)} ({size / 1e6:,.1f} MB)"))
+    others = f" and {len(names) - 1} more" if len(names) > 1 else ""
+    print(printable(f"Wrote {first}{others} ({size / 1e6:,.1f} MB)"))
 
 
 def _override(text: str) -> tuple[str, str]:

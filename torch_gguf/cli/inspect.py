@@ -48,7 +48,7 @@ def _check(file: GGUFFile) -> None:
 def _totals(tensors: Collection[TensorInfo]) -> list[str]:
     weights, size = sum(math.prod(tensor.shape) for tensor in tensors), sum(tensor.nbytes for tensor in tensors)
     bits = f"{8 * size / (weights or 1):.2f} bits each"
-    return [f"{len(tensors):,} tensor{'s' * (len(tensors) != 1)}", _size(size), f"{weights:,} weights", bits]
+    return [f"{len(tensors):,} tensor{'' if len(tensors) == 1 else 's'}", _size(size), f"{weights:,} weights", bits]
 
 
 def _size(size: int) -> str:

@@ -111,7 +111,7 @@ def _guess_contents(start: bytes) -> str:
 
 
 def check_layout(header: Header, file_bytes: int) -> None:
-    """The tensors must follow one another, aligned and inside the file."""
+    """Checks where the tensors lie. The tensors must follow one another, aligned and inside the file."""
     alignment, data_bytes = alignment_of(header.metadata), max(file_bytes - header.data_start, 0)
     tensors = sorted(header.tensors.values(), key=lambda tensor: (tensor.offset, tensor.nbytes))
     for tensor in tensors:

@@ -26,15 +26,24 @@ def shard_names(name: str) -> list[str]:
 
 
 class GGUFFile:
-    """The metadata and the list of tensors of a GGUF file, or of the split model that it is a shard of.
+    """The metadata and the list of tensors of a GGUF file. Opening one checks the header and reads no weights.
 
-    Opening checks the header and reads no weights. A fault in the file raises `GGUFError`.
+    Args:
+        path: the file, or any shard of a split model.
 
     Attributes:
         metadata: each key's value, as a number, a string or a list.
         tensors: each tensor's `name`, `format`, `shape` and `nbytes`, by name and in the file's order.
         path: the file, or the first shard.
         version: the version of the GGUF format.
+
+    Raises:
+        GGUFError: if the file is not GGUF, is damaged, or lacks a shard.
+        OSError: if it cannot be opened.
+
+    Example:
+        >>> tg.GGUFFile("model.gguf").metadata["general.architecture"]
+        'llama'
     """
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
@@ -82,5 +91,8 @@ def _open_shards(given: Shard) -> list[Shard]:
 
 
 def _contradicts(later: dict[str, Any], first: dict[str, Any]) -> bool:
-    """GGUF has no key that ties shards together, but some converters repeat the model's name in each."""
+    """Whether a later shard names another model than the first.
+
+    GGUF has no key that ties shards together, but some converters repeat the model's name in each.
+    """
     return any(later[key] != first[key] for key in _IDENTITY_KEYS & later.keys() & first.keys())

@@ -16,7 +16,7 @@ _MAP_NORESERVE = 0x4000  # Linux's flag, which the mmap module has only from Pyt
 
 
 class Shard:
-    """Holds the file open only while it parses, and for as long as mapped tensors live."""
+    """One GGUF file on disk. Holds the file open only while it parses, and for as long as mapped tensors live."""
 
     def __init__(self, path: Path) -> None:
         self.path = path

@@ -1,4 +1,4 @@
-"""Layers whose weight is more than one packed tensor: it has a side scale, several parts, or its columns reordered."""
+"""Layers whose weight is more than one packed tensor: with a per-tensor scale, in parts, or reordered."""
 
 import contextlib
 from collections.abc import Iterator, Sequence
@@ -12,7 +12,7 @@ from torch_gguf.nn.unpacking import set_values
 from torch_gguf.pickling import PickledByKey
 from torch_gguf.tensor import GGUFTensor
 from torch_gguf.tensor.fallback import DeferredView
-from torch_gguf.tensor.products import autocast, expert_linear
+from torch_gguf.tensor.matmul import autocast, expert_linear
 
 
 class ScaledMatrix(PickledByKey, nn.Module):
@@ -26,7 +26,7 @@ class ScaledMatrix(PickledByKey, nn.Module):
         hold(self, "weight", weight, scale)
 
     def forward(self, x: Tensor) -> Tensor:
-        return scaled_product(x, self.weight, self.weight_scale)
+        return scaled_matmul(x, self.weight, self.weight_scale)
 
     def extra_repr(self) -> str:
         return summarize_weight(self, "weight")
@@ -85,7 +85,10 @@ class AssembledLinear(PickledByKey, nn.Linear):
 
     @contextlib.contextmanager
     def editing(self) -> Iterator[None]:
-        """Meanwhile `weight` is a plain parameter. What is written to it goes to the parts, which become dense."""
+        """Makes the weight writable for a while.
+
+        Meanwhile `weight` is a plain parameter. What is written to it goes to the parts, which become dense.
+        """
         self._draft = [draft := nn.Parameter(self._dequantize(), requires_grad=False)]
         try:
             yield
@@ -103,7 +106,10 @@ class AssembledLinear(PickledByKey, nn.Linear):
 
 
 def hold(module: nn.Module, name: str, weight: Tensor, scale: Tensor | None) -> None:
-    """The scale is kept as the bits of its float32, which no cast rounds: it can be too small for float16."""
+    """Registers a weight and its per-tensor scale on a module.
+
+    The scale is kept as the bits of its float32, which no cast rounds: it can be too small for float16.
+    """
     module.register_parameter(name, nn.Parameter(weight, requires_grad=not isinstance(weight, GGUFTensor)))
     module.register_buffer(f"{name}_scale", None if scale is None else scale.float().view(torch.int32))
 
@@ -121,17 +127,17 @@ def set_held_values(module: nn.Module, name: str, values: Tensor) -> None:
 def summarize_weight(module: nn.Module, name: str) -> str:
     weight, is_scaled = getattr(module, name), getattr(module, f"{name}_scale") is not None
     format = weight.format.name if isinstance(weight, GGUFTensor) else weight.dtype
-    return f"{name}={'scaled ' * is_scaled}{format}{list(weight.shape)}"
+    return f"{name}={'scaled ' if is_scaled else ''}{format}{list(weight.shape)}"
 
 
-def scaled_product(x: Tensor, weight: Tensor, scale_bits: Tensor | None, ids: Tensor | None = None) -> Tensor:
-    """With a matrix, or with the experts `ids` of a stack."""
+def scaled_matmul(x: Tensor, weight: Tensor, scale_bits: Tensor | None, ids: Tensor | None = None) -> Tensor:
+    """A matmul times its per-tensor scale: with a matrix, or with the experts `ids` of a stack."""
     if scale_bits is None:
         return F.linear(x, weight) if ids is None else expert_linear(x, weight, ids)
     scale, dtype = scale_bits.view(torch.float32), autocast(x).dtype
-    wide = torch.promote_types(dtype, torch.float32)  # before its scale, a product can overflow float16
+    wide = torch.promote_types(dtype, torch.float32)  # before its scale, a matmul can overflow float16
     with torch.autocast(x.device.type, enabled=False):
-        out = scaled_product(x.to(wide), weight if isinstance(weight, GGUFTensor) else weight.to(wide), None, ids)
+        out = scaled_matmul(x.to(wide), weight if isinstance(weight, GGUFTensor) else weight.to(wide), None, ids)
     return (out * (scale if ids is None else scale[ids, None])).to(dtype)
 
 

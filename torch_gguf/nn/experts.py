@@ -11,10 +11,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from torch_gguf.nn.assembled import held_values, hold, scaled_product, set_held_values, summarize_weight
+from torch_gguf.nn.assembled import held_values, hold, scaled_matmul, set_held_values, summarize_weight
 from torch_gguf.pickling import PickledByKey
 from torch_gguf.tensor.fallback import DeferredView
-from torch_gguf.tensor.products import expert_linear
+from torch_gguf.tensor.matmul import expert_linear
 
 # The stem of each stack in a file, and its name in the module.
 STACKS = {
@@ -104,7 +104,7 @@ class PackedExperts(PickledByKey, nn.Module):
         return joined.chunk(2, dim) if self.is_concatenated else joined.unflatten(dim, (-1, 2)).unbind(dim + 1)
 
     def _project(self, stack: str, x: Tensor, ids: Tensor) -> Tensor:
-        out = scaled_product(x, getattr(self, stack), getattr(self, f"{stack}_scale"), ids)
+        out = scaled_matmul(x, getattr(self, stack), getattr(self, f"{stack}_scale"), ids)
         return out if (bias := getattr(self, f"{stack}_bias")) is None else out + bias[ids].to(out.dtype)
 
 
@@ -123,7 +123,7 @@ class _Glu(PickledByKey, nn.Module):
 
 
 class _ClampedSwiGlu(PickledByKey, nn.Module):
-    """gpt-oss's."""
+    """The gated activation of gpt-oss, which clamps its inputs."""
 
     def __init__(self, alpha: float, limit: float) -> None:
         super().__init__()

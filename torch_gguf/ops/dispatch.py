@@ -1,7 +1,7 @@
 """Tells when an operator's kernel may be called directly.
 
-Going through the dispatcher costs a product about 20 µs once the weights have pushed Python out of the caches. A model
-makes hundreds of products for each token.
+Going through the dispatcher costs a matmul about 20 µs once the weights have pushed Python out of the caches. A model
+makes hundreds of matmuls for each token.
 """
 
 import torch

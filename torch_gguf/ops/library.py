@@ -21,7 +21,10 @@ def define(schema: str, kernel: Callable[..., Any], fake: Callable[..., Any]) ->
 
 
 def readable(tensor: Tensor) -> Tensor:
-    """Contiguous, and with all its bytes behind its address. FSDP frees a storage while its tensors live on."""
+    """`tensor` as a kernel can read it.
+
+    Contiguous, and with all its bytes behind its address. FSDP frees a storage while its tensors live on.
+    """
     tensor = tensor.contiguous()
     if tensor.is_cpu or tensor.is_cuda:  # elsewhere no kernel of ours takes an address
         storage = tensor.untyped_storage()

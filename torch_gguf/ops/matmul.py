@@ -17,7 +17,7 @@ from torch_gguf.ops.library import FLOAT_DTYPES, Shape, define, library, readabl
 
 
 def _check_weight(blocks: Tensor, format: Format, dtype: torch.dtype, dims: int, *others: Tensor | None) -> int:
-    """Returns the number of columns."""
+    """Checks a packed weight against its inputs. Returns the number of columns."""
     if blocks.dtype != torch.uint8 or blocks.dim() != dims:
         raise ValueError(f"blocks must be uint8 with {dims} dimensions, not {blocks.dtype} {list(blocks.shape)}")
     if dtype not in FLOAT_DTYPES:
@@ -198,7 +198,10 @@ experts_backward = define(
 
 
 def _differentiate(op: Any, adjoint: Callable[..., Tensor]) -> None:
-    """A product is linear in its first argument, so its gradient is `adjoint(grad, *the other arguments)`."""
+    """Registers the backward pass of a matmul.
+
+    A matmul is linear in its first argument, so its gradient is `adjoint(grad, *the other arguments)`.
+    """
     names = [argument.name for argument in op._schema.arguments]
 
     def save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:

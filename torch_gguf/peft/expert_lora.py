@@ -24,7 +24,10 @@ def expert_factors(wrapper: Any, adapter: str) -> tuple[Tensor, Tensor]:
 
 
 class ParamWrapper(PickledByKey, lora.ParamWrapper):  # PEFT knows its wrappers by this name
-    """Has the stock wrapper's parameters, so adapters pass between dense and packed models."""
+    """LoRA on a stack of packed experts.
+
+    Has the stock wrapper's parameters, so adapters pass between dense and packed models.
+    """
 
     @property
     def experts(self) -> PackedExperts:

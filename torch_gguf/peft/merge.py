@@ -12,9 +12,22 @@ Module = TypeVar("Module", bound=nn.Module)
 
 
 def requantize(model: Module) -> Module:
-    """Packs every weight that a merge made dense into its former format, and returns `model`.
+    """Packs every weight that merging an adapter made dense into its former format, in place.
 
     This loses much of a small update, which is why merging does not do it.
+
+    Args:
+        model: a model after PEFT's `merge_and_unload()`. Any other stays as it is.
+
+    Returns:
+        `model` itself.
+
+    Raises:
+        ValueError: if a weight is not finite, or too large for its format.
+
+    Example:
+        >>> tuned = peft.get_peft_model(tg.from_pretrained("model.gguf"), peft.LoraConfig(target_modules=["q_proj"]))
+        >>> model = tg.requantize(tuned.merge_and_unload())
     """
     for module in model.modules():
         for name, fields in list(vars(module).get("_packed_as", {}).items()):

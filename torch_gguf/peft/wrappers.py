@@ -56,7 +56,7 @@ def _rewrite(wrapper: Any, method: str, *args: Any, **kwargs: Any) -> None:
 
 
 def _dequantize_saved_layer(wrapper: Any, state: dict[str, Tensor], prefix: str, metadata: Any) -> None:
-    """safetensors cannot hold packed blocks."""
+    """Makes a weight dense if PEFT saves it with the adapter. safetensors cannot hold packed blocks."""
     weight = state.get(key := f"{prefix}base_layer.weight")
     is_saved = prefix.endswith(_SAVED_LAYERS) or isinstance(wrapper.base_layer, nn.Embedding)
     if is_saved and isinstance(weight, GGUFTensor):
@@ -64,7 +64,10 @@ def _dequantize_saved_layer(wrapper: Any, state: dict[str, Tensor], prefix: str,
 
 
 def _take_saved_layer(wrapper: Any, state: dict[str, Tensor], prefix: str, *rest: Any) -> None:
-    """The layer stays packed if the adapter brings its own values back, and takes any others densely."""
+    """Prepares a layer for the weight that was saved with an adapter.
+
+    The layer stays packed if the adapter brings its own values back, and takes any others densely.
+    """
     values, layer = state.get(f"{prefix}base_layer.weight"), wrapper.base_layer
     is_dense = values is not None and not isinstance(values, GGUFTensor)
     if is_dense and isinstance(layer.weight, GGUFTensor) and not holds(layer.weight, values):  # type: ignore[arg-type]

@@ -40,7 +40,10 @@ LARGEST = {
 
 
 def check_range(values: Tensor, source: Tensor, format: Format) -> None:
-    """`values` is `source` as float32, which may have overflowed."""
+    """Raises if a value is not finite, or too large for the format.
+
+    `values` is `source` as float32, which may have overflowed.
+    """
     low, high = map(float, values.aminmax())
     limit = LARGEST[format.name]
     if -limit <= low and high <= limit:
@@ -52,7 +55,7 @@ def check_range(values: Tensor, source: Tensor, format: Format) -> None:
 
 
 def checked_importance(importance: Tensor, shape: torch.Size) -> Tensor:
-    """As contiguous float32 on the CPU, with at most 1 in each row."""
+    """Checks and normalizes an importance. As contiguous float32 on the CPU, with at most 1 in each row."""
     allowed = [[shape[-1]], [shape[0], shape[-1]]] if len(shape) == 3 else [[shape[-1]]]
     if list(importance.shape) not in allowed:
         raise ValueError(

@@ -48,14 +48,14 @@ class Traits(NamedTuple):
     has_importance: bool
 
 
-def is_roundable(name: str, shape: Sequence[int]) -> bool:
-    """The other tensors are float32."""
+def is_quantizable(name: str, shape: Sequence[int]) -> bool:
+    """Whether a preset quantizes this tensor. The rest stay float32."""
     return name.endswith(".weight") and sum(size > 1 for size in shape) > 1 and not _FLOATS.search(name)
 
 
 def choose_formats(preset: str, shapes: Mapping[str, Sequence[int]], model: Traits) -> dict[str, Format | PlainType]:
-    """For the matrices that the preset rounds."""
-    names = [name for name in shapes if is_roundable(name, shapes[name]) and "per_layer_model_proj" not in name]
+    """The format of each matrix that the preset quantizes."""
+    names = [name for name in shapes if is_quantizable(name, shapes[name]) and "per_layer_model_proj" not in name]
     values = sorted(filter(_VALUES.search, names), key=_layer_of)
     usual, chosen = PRESETS[preset].usual, {}
     for name in names:
@@ -90,19 +90,22 @@ def _layer_of(name: str) -> int:
 
 
 def _is_sensitive(index: int, count: int) -> bool:
-    """The first and the last eighth, and every third between them."""
+    """Whether a layer gets more bits. The first and the last eighth, and every third between them."""
     return not count // 8 <= index < 7 * count // 8 or (index - count // 8) % 3 == 2
 
 
 def _head(preset: str, model: Traits, columns: int) -> str:
-    """Its errors go straight into the logits."""
+    """The format of the output head. Its errors go straight into the logits."""
     if model.architecture == "falcon" or columns % FORMATS[PRESETS[preset].usual].block_size:
         return "Q8_0"
     return "Q5_K" if preset == "IQ2_M" else "Q6_K"
 
 
 def _values(preset: str, model: Traits, index: int, count: int) -> str:
-    """Where many heads or experts share them, they are small beside the rest, and more bits cost little."""
+    """The format of a value projection.
+
+    Where many heads or experts share them, they are small beside the rest, and more bits cost little.
+    """
     is_small = model.queries_per_key >= 4
     if preset == "IQ2_M":
         return "Q4_K" if is_small or model.experts >= 4 else "IQ3_S"

@@ -46,7 +46,10 @@ def warn_once(operation: str) -> None:
 
 
 def mode_of_result(func: Any, args: Any) -> AbstractContextManager[None]:
-    """A view of an ordinary tensor must be an ordinary tensor, even when it is taken in inference mode."""
+    """The grad mode in which to make an operator's result.
+
+    A view of an ordinary tensor must be an ordinary tensor, even when it is taken in inference mode.
+    """
     if func.is_view and torch.is_inference_mode_enabled() and not args[0].is_inference():
         return torch.inference_mode(False)
     return nullcontext()
@@ -142,7 +145,10 @@ class DeferredView(DequantizedView):
 
 
 def read_only_array(values: Tensor, force: bool) -> Any:
-    """`Tensor.numpy` promises shared memory, so an array of copied values must not take writes."""
+    """`values` as a NumPy array that cannot be written to.
+
+    `Tensor.numpy` promises shared memory, so an array of copied values must not take writes.
+    """
     array = values.numpy(force=force)
     array.flags.writeable = False
     return array

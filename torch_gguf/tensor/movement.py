@@ -55,7 +55,7 @@ implements(aten.detach.default, aten.alias.default, aten._pin_memory.default)(_o
 def _copy(
     func: Any, w: GGUFTensor, *, dtype: Any = None, memory_format: Any = None, layout: Any = None, **placement: Any
 ) -> Any:
-    """A cast between floating dtypes changes only what the blocks decode to."""
+    """Clones, moves or casts. A cast between floating dtypes changes only what the blocks decode to."""
     encoding = w._encoding._replace(dtype=dtype or w.dtype)
     if encoding.dtype not in ops.FLOAT_DTYPES or (encoding.transposed and memory_format == torch.contiguous_format):
         return NotImplemented
@@ -99,7 +99,10 @@ def _set_data(func: Any, target: GGUFTensor, source: Tensor) -> None:
 
 @implements(Tensor.requires_grad_, Tensor.requires_grad.__set__)  # type: ignore[attr-defined]
 def _require_grad(func: Any, w: GGUFTensor, requires_grad: bool = True) -> Any:
-    """`nn.Parameter(w)` asks too, without meaning it, before `w` is a parameter. That raises in the backward pass."""
+    """Refuses to unfreeze a packed parameter.
+
+    `nn.Parameter(w)` asks too, without meaning it, before `w` is a parameter. That raises in the backward pass.
+    """
     if requires_grad and isinstance(w, torch.nn.Parameter) and not w.requires_grad:
         raise refuse_training()
     return NotImplemented
@@ -198,7 +201,7 @@ def _squeeze(func: Any, w: GGUFTensor, *dims: Any) -> Any:
 
 @implements(aten.permute.default)
 def _permute(func: Any, w: GGUFTensor, order: list[int]) -> Any:
-    """Stays packed while the dimension that the blocks run along ends up last or last but one."""
+    """Permutes dimensions. Stays packed while the dimension that the blocks run along ends up last or last but one."""
     last = w.dim() - 1
     stored = [dim % w.dim() for dim in order]
     if w._encoding.transposed:
@@ -225,7 +228,7 @@ def _transpose(func: Any, w: GGUFTensor, first: int = 0, second: int = -1) -> An
 def _more_rows(
     func: Any, w: GGUFTensor, shape: list[int], dtype: Any = None, device: Any = None, **options: Any
 ) -> Any:
-    """Zero bytes decode to zero in every format."""
+    """Makes packed zeros. Zero bytes decode to zero in every format."""
     if dtype or device or not _keeps_rows_whole(w, 0) or shape[1:] != list(w.shape[1:]):
         return func(w.blocks, shape, dtype=dtype or w.dtype, device=device, **options)
     return _on_blocks(func, w, [*shape[:-1], w.blocks.shape[-1]], **options)

@@ -2,6 +2,7 @@
 
 import copy
 import math
+import warnings
 from collections.abc import Callable, Sequence
 from typing import Any, Literal, NamedTuple
 
@@ -46,18 +47,40 @@ class Encoding(NamedTuple):
 
 
 class GGUFTensor(Tensor):
-    """A floating-point tensor that is stored as GGUF blocks.
+    """A floating-point tensor that is stored as GGUF blocks. `quantize`, `load_file` and `from_blocks` make one.
 
-    Products, embedding, copies and row operations use the packed bytes. Other operations that only read see
+    Matmuls, embedding, copies and row operations use the packed bytes. Other operations that only read see
     dequantized values and warn once. Operations that write raise, except for copying packed bytes in.
+
+    Args:
+        data: a tensor that is packed already. The result is a parameter that shares its blocks.
+        requires_grad: as in `nn.Parameter`, though a backward pass that reaches a packed weight raises.
+
+    Attributes:
+        blocks: the packed bytes, as uint8 `[..., row_bytes]`.
+        format: the block format, with its `name`, `block_size` and `block_bytes`.
+        precision: "fast" if matmuls may round their activations to int8, or else "exact".
+
+    Raises:
+        TypeError: if `data` is not packed.
+
+    Example:
+        >>> weight = tg.quantize(torch.randn(8, 256), "Q4_K")
+        >>> (torch.randn(3, 256) @ weight.T).shape
+        torch.Size([3, 8])
     """
 
     blocks: Tensor
     _encoding: Encoding
 
-    def __new__(cls, data: Tensor, requires_grad: bool = False, **attributes: Any) -> Any:
-        """Makes a parameter, as `nn.Parameter` does: accelerate calls `type(parameter)(data, **vars(parameter))`."""
-        return torch.nn.Parameter(data, requires_grad)
+    def __new__(cls, data: Tensor, requires_grad: bool | None = None, **attributes: Any) -> Any:
+        # accelerate rebuilds a parameter as `type(old)(data, requires_grad=..., **vars(old))`, even to make it dense.
+        if not isinstance(data, GGUFTensor):
+            advice = "pack values with torch_gguf.quantize(dense, format), or wrap bytes with GGUFTensor.from_blocks"
+            if requires_grad is None:
+                raise TypeError(f"GGUFTensor() takes a tensor that is packed already; {advice}")
+            warnings.warn(f"this parameter is dense, since its data is; {advice}", stacklevel=2)
+        return torch.nn.Parameter(data, bool(requires_grad))
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         pass
@@ -66,7 +89,25 @@ class GGUFTensor(Tensor):
     def from_blocks(
         blocks: Tensor, format: str | Format, dtype: torch.dtype = torch.float32, precision: Precision = "exact"
     ) -> "GGUFTensor":
-        """Wraps uint8 `[..., row_bytes]` without copying it. `dtype` is the type that its values decode to."""
+        """Wraps packed bytes as a tensor, without copying them if they are contiguous.
+
+        Args:
+            blocks: uint8 `[..., row_bytes]`.
+            format: their block format, such as "Q4_K".
+            dtype: the floating-point type that the values decode to.
+            precision: "fast" lets matmuls round their activations to int8; "exact" does not.
+
+        Returns:
+            A tensor of the shape `[..., columns]`.
+
+        Raises:
+            TypeError: if `blocks` is not uint8, or `dtype` is no floating-point type.
+            ValueError: if the format or the precision is unknown, or a row is no whole number of blocks.
+
+        Example:
+            >>> tg.GGUFTensor.from_blocks(torch.zeros(8, 34, dtype=torch.uint8), "Q8_0").shape
+            torch.Size([8, 32])
+        """
         format = get_format(format)
         if not isinstance(blocks, Tensor) or blocks.dtype != torch.uint8:
             raise TypeError(f"blocks must be a uint8 tensor, not {getattr(blocks, 'dtype', '')} {type(blocks)}")
@@ -87,7 +128,15 @@ class GGUFTensor(Tensor):
         return self._encoding.precision
 
     def dequantize(self) -> Tensor:
-        """The values, as a plain tensor of this dtype."""
+        """Decodes the blocks. In float32 the values are ggml's, bit for bit.
+
+        Returns:
+            A new plain tensor of this shape, dtype and device.
+
+        Example:
+            >>> type(tg.quantize(torch.randn(8, 32), "Q8_0").dequantize())
+            <class 'torch.Tensor'>
+        """
         values = ops.dequantize(self.blocks, self._encoding.format, self._encoding.dtype)
         values = values.view(_stored_shape(self.blocks, self._encoding)) if self._encoding.folded else values
         return values.mT if self._encoding.transposed else values
@@ -170,7 +219,7 @@ def wrap(
 
 
 def _stored_shape(blocks: Tensor, encoding: Encoding) -> list[int]:
-    """Of the values, before any transposition."""
+    """The shape of the values, before any transposition."""
     columns = get_format(encoding.format).columns(blocks.shape[-1])
     if encoding.folded:
         return [blocks.shape[0] * (columns // math.prod(encoding.folded)), *encoding.folded]

@@ -19,6 +19,9 @@ def incoming(gathered: Tensor, shape: torch.Size, row_bytes: int) -> Tensor:
 
 
 def refill(blocks: Tensor, gathered: Tensor) -> None:
-    """Unless they were padded, the blocks are the gathered bytes themselves."""
+    """Copies newly gathered bytes into a weight's blocks.
+
+    Unless they were padded, the blocks are the gathered bytes themselves.
+    """
     if blocks.data_ptr() != gathered.data_ptr():
         blocks.data.copy_(gathered)  # autograd holds them, and must not see a change

@@ -1,4 +1,4 @@
-"""The product for many tokens: dequantize a chunk of the matrix, and hand it to cuBLAS."""
+"""The matmul for many tokens: dequantize a chunk of the matrix, and hand it to cuBLAS."""
 
 import torch
 from torch import Tensor
@@ -30,7 +30,7 @@ def linear(x: Tensor, blocks: Tensor, bias: Tensor | None, format: Format) -> Te
 
 
 def linear_backward(grad: Tensor, blocks: Tensor, format: Format) -> Tensor:
-    """Chunks of columns, so that each sum is whole and is rounded once."""
+    """`grad @ W` through cuBLAS. Chunks of columns, so that each sum is whole and is rounded once."""
     out = grad.new_empty((len(grad), format.columns(blocks.shape[1])))
     for columns in _chunks(out.shape[1], len(blocks) * grad.itemsize):
         chunk = blocks[:, format.row_bytes(columns.start) : format.row_bytes(columns.stop)]

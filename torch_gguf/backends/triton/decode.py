@@ -43,7 +43,7 @@ def decode_kernel(
 
 
 def rows(blocks: Tensor, ids: Tensor | None, format: Format, dtype: torch.dtype) -> Tensor:
-    """The rows of `blocks` may be strided, so a range of columns needs no copy."""
+    """Dequantizes rows. The rows of `blocks` may be strided, so a range of columns needs no copy."""
     rows, columns = len(blocks if ids is None else ids), format.columns(blocks.shape[1])
     out = blocks.new_empty((rows, columns), dtype=dtype)
     launch(

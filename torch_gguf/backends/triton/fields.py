@@ -83,7 +83,7 @@ def words(u: Unit, FIELD: tl.constexpr, COUNT: tl.constexpr, index: tl.tensor = 
         first, skew = u.row + (at & -4), 8 * (at & 3)
         low = load(first, 4)[0]
         for i in tl.static_range(1, COUNT + 1):
-            high = load(first + 4 * i if i < COUNT else u.row + (at + 4 * COUNT - 1 & -4), 4)[0]
-            loaded += [((high.to(tl.int64) << 32 | low.to(tl.uint32).to(tl.int64)) >> skew).to(tl.int32)]
+            high = load(first + 4 * i if i < COUNT else u.row + ((at + 4 * COUNT - 1) & -4), 4)[0]
+            loaded += [(((high.to(tl.int64) << 32) | low.to(tl.uint32).to(tl.int64)) >> skew).to(tl.int32)]
             low = high
     return loaded

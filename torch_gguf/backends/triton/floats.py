@@ -1,4 +1,4 @@
-"""Rounding and the tensor-core product, with the same results in Triton's interpreter as on a GPU."""
+"""Rounding and the tensor-core matmul, with the same results in Triton's interpreter as on a GPU."""
 
 import torch
 import triton
@@ -14,7 +14,7 @@ def narrow(values: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
     """Rounds float32 to the nearest value of `dtype`."""
     if INTERPRETED and dtype == tl.bfloat16:  # The interpreter's own conversion truncates.
         bits = values.to(tl.int32, bitcast=True)
-        bits = tl.where(values == values, (bits + 0x7FFF + (bits >> 16 & 1)) >> 16, 0x7FC0)
+        bits = tl.where(values == values, (bits + 0x7FFF + ((bits >> 16) & 1)) >> 16, 0x7FC0)
         values = bits.to(tl.int16).to(tl.bfloat16, bitcast=True)
     return values.to(dtype)
 

@@ -1,4 +1,4 @@
-"""The product on tensor cores, forward and backward, for one matrix or a stack of experts.
+"""The matmul on tensor cores, forward and backward, for one matrix or a stack of experts.
 
 It computes `W @ X.T`, since Hopper takes only the left operand from registers, and a tile can be narrow in tokens.
 """

@@ -1,4 +1,4 @@
-"""The product for a few tokens, which runs at the speed of memory.
+"""The matmul for a few tokens, which runs at the speed of memory.
 
 A thread keeps one unit of each token in registers, and multiplies the same unit of several rows by it.
 """
@@ -110,11 +110,11 @@ class Tile(NamedTuple):
 
 def choose_tile(tokens: int, rows: int, columns: int) -> Tile:
     warps = min(4, triton.next_power_of_2(triton.cdiv(columns, 32 * UNIT)))
-    return Tile(min(8 if tokens == 1 else 4, 1 << rows.bit_length() - 1), warps)
+    return Tile(min(8 if tokens == 1 else 4, 1 << (rows.bit_length() - 1)), warps)
 
 
 def product(x: Tensor, blocks: Tensor, bias: Tensor | None, ids: Tensor | None, format: Format) -> Tensor:
-    """With `ids`, each slot is a product of one token with the matrix of its expert."""
+    """Launches the GEMV. With `ids`, each slot is a matmul of one token with the matrix of its expert."""
     rows, columns = blocks.shape[-2], x.shape[-1]
     inputs = x.numel() // columns
     tokens, slots = (inputs, 1) if ids is None else (1, ids.numel())

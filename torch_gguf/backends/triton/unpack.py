@@ -24,13 +24,13 @@ class Unpacked(NamedTuple):
 
 @triton.jit
 def byte_of(word: tl.tensor, i: tl.tensor) -> tl.tensor:
-    return word >> 8 * i & 255
+    return (word >> (8 * i)) & 255
 
 
 @triton.jit
 def plane(packed: tl.tuple, shift: tl.tensor, MASK: tl.constexpr) -> tl.tuple:
     """The bits `MASK` of every byte, after a shift."""
-    return [word >> shift & MASK * EACH_BYTE for word in packed]
+    return [(word >> shift) & (MASK * EACH_BYTE) for word in packed]
 
 
 @triton.jit
@@ -41,12 +41,12 @@ def nibbles(packed: tl.tuple) -> tl.tuple:
 @triton.jit
 def spread(bits: tl.tensor, i: tl.constexpr, PLACE: tl.constexpr) -> tl.tensor:
     """The four bits of nibble `i`, one to a byte, at bit `PLACE`."""
-    return (bits >> 4 * i & 15) * (0x00204081 << PLACE) & EACH_BYTE << PLACE
+    return (((bits >> (4 * i)) & 15) * (0x00204081 << PLACE)) & (EACH_BYTE << PLACE)
 
 
 @triton.jit
 def topped(low: tl.tuple, high: tl.tuple, PLACE: tl.constexpr) -> tl.tuple:
-    return [low[i] | high[i] << PLACE for i in (0, 1, 2, 3, 4, 5, 6, 7)]
+    return [low[i] | (high[i] << PLACE) for i in (0, 1, 2, 3, 4, 5, 6, 7)]
 
 
 @triton.jit
@@ -61,7 +61,7 @@ def q2_0(u: Unit) -> Unpacked:
     codes = []
     for i in tl.static_range(8):
         pairs = byte_of(qs[i // 4], i % 4) * 0x1001
-        codes += [(pairs | pairs << 6) & 3 * EACH_BYTE]
+        codes += [(pairs | (pairs << 6)) & (3 * EACH_BYTE)]
     return Unpacked(codes, 1, (half(u, "d"),), ())
 
 
@@ -101,7 +101,7 @@ def q8_0(u: Unit) -> Unpacked:
 
 @triton.jit
 def two_bits(u: Unit, FIELD: tl.constexpr) -> tl.tuple:
-    """32 bytes hold four units, as four planes."""
+    """A unit's 2-bit codes. 32 bytes hold four units, as four planes."""
     return plane(words(u, FIELD, 8, u.index // 4), u.index % 4 * 2, 3)
 
 
@@ -109,31 +109,38 @@ def two_bits(u: Unit, FIELD: tl.constexpr) -> tl.tuple:
 def q2_k(u: Unit) -> Unpacked:
     (dm,) = words(u, "d", 1)
     d, dmin, s = as_half(dm), as_half(dm >> 16), short(u, "scales", u.index)
-    return Unpacked(two_bits(u, "qs"), 0, (d * (s & 15), d * (s >> 8 & 15)), (dmin * (s >> 4 & 15), dmin * (s >> 12)))
+    return Unpacked(
+        two_bits(u, "qs"), 0, (d * (s & 15), d * ((s >> 8) & 15)), (dmin * ((s >> 4) & 15), dmin * (s >> 12))
+    )
 
 
 @triton.jit
 def q3_k(u: Unit) -> Unpacked:
     codes = topped(two_bits(u, "qs"), plane(words(u, "hmask", 8), u.index, 1), 2)
-    low = short(u, "scales", u.index % 4) >> u.index // 4 * 4 & 0x0F0F
-    high = short(u, "scales", 4 + u.index % 2) >> u.index // 2 * 2 & 0x0303
-    d, s = half(u, "d"), low | high << 4
+    low = (short(u, "scales", u.index % 4) >> (u.index // 4 * 4)) & 0x0F0F
+    high = (short(u, "scales", 4 + u.index % 2) >> (u.index // 2 * 2)) & 0x0303
+    d, s = half(u, "d"), low | (high << 4)
     return Unpacked(codes, 4, (d * ((s & 255) - 32), d * ((s >> 8) - 32)), ())
 
 
 @triton.jit
 def with_six_bit_scales(u: Unit, codes: tl.tuple) -> Unpacked:
-    """Four scales and four minima fill six bits of a byte each; the spare bits top up the other four's nibbles."""
+    """Joins codes to the scales of Q4_K or Q5_K.
+
+    Four scales and four minima fill six bits of a byte each; the spare bits top up the other four's nibbles.
+    """
     dm, scales, minima, rest = words(u, "d", 4)
-    early = u.index < 4
-    scales = tl.where(early, scales, rest & 15 * EACH_BYTE | scales >> 2 & 48 * EACH_BYTE) >> u.index % 4 * 8
-    minima = tl.where(early, minima, rest >> 4 & 15 * EACH_BYTE | minima >> 2 & 48 * EACH_BYTE) >> u.index % 4 * 8
+    LOW: tl.constexpr = 0x0F * EACH_BYTE
+    TOP: tl.constexpr = 0x30 * EACH_BYTE
+    early, shift = u.index < 4, u.index % 4 * 8
+    scales = tl.where(early, scales, (rest & LOW) | ((scales >> 2) & TOP)) >> shift
+    minima = tl.where(early, minima, ((rest >> 4) & LOW) | ((minima >> 2) & TOP)) >> shift
     return Unpacked(codes, 0, (as_half(dm) * (scales & 63),), (as_half(dm >> 16) * (minima & 63),))
 
 
 @triton.jit
 def four_bits(u: Unit) -> tl.tuple:
-    """32 bytes hold two units, as two planes."""
+    """A unit's 4-bit codes. 32 bytes hold two units, as two planes."""
     return plane(words(u, "qs", 8, u.index // 2), u.index % 2 * 4, 15)
 
 
@@ -174,7 +181,7 @@ def entry_of_eight(u: Unit, index: tl.tensor) -> tl.tuple:
 def nudged(u: Unit, index: tl.tensor, downward: tl.tensor) -> tl.tuple:
     """IQ1's `grid ± 1/8`, in eighths above -9/8. An entry holds two words of `grid + 1`, at bits 3 and 0."""
     entry, nudge = entry_of_four(u, index), tl.where(downward != 0, 0, 2 * EACH_BYTE)
-    return entry & 24 * EACH_BYTE | nudge, entry << 3 & 24 * EACH_BYTE | nudge
+    return (entry & (24 * EACH_BYTE)) | nudge, ((entry << 3) & (24 * EACH_BYTE)) | nudge
 
 
 @triton.jit
@@ -183,8 +190,8 @@ def iq1_s(u: Unit) -> Unpacked:
     qh = short(u, "qh", u.index)
     codes = []
     for i in tl.static_range(4):
-        codes += nudged(u, byte_of(qs, i) | (qh >> 3 * i & 7) << 8, qh & 0x8000)
-    return Unpacked(codes, 9, (half(u, "d") * (qh >> 11 & 14 | 1) * 0.125,), ())
+        codes += nudged(u, byte_of(qs, i) | (((qh >> (3 * i)) & 7) << 8), qh & 0x8000)
+    return Unpacked(codes, 9, (half(u, "d") * (((qh >> 11) & 14) | 1) * 0.125,), ())
 
 
 @triton.jit
@@ -193,31 +200,31 @@ def iq1_m(u: Unit) -> Unpacked:
     qh = short(u, "qh", u.index)
     codes = []
     for i in tl.static_range(4):
-        codes += nudged(u, byte_of(qs, i) | (qh >> 4 * i & 7) << 8, qh & 8 << 4 * i)
+        codes += nudged(u, byte_of(qs, i) | (((qh >> (4 * i)) & 7) << 8), qh & (8 << (4 * i)))
     low, high = words(u, "scales", 2)
     # d is scattered over the top nibbles of four shorts.
-    d = as_half(low >> 12 & 0xF | low >> 24 & 0xF0 | high >> 4 & 0xF00 | high >> 16 & 0xF000) * 0.125
-    s = tl.where(u.index < 4, low, high) >> u.index // 2 % 2 * 16 + u.index % 2 * 6
-    return Unpacked(codes, 9, (d * (s << 1 & 14 | 1), d * (s >> 2 & 14 | 1)), ())
+    d = as_half(((low >> 12) & 0xF) | ((low >> 24) & 0xF0) | ((high >> 4) & 0xF00) | ((high >> 16) & 0xF000)) * 0.125
+    s = tl.where(u.index < 4, low, high) >> (u.index // 2 % 2 * 16 + u.index % 2 * 6)
+    return Unpacked(codes, 9, (d * (((s << 1) & 14) | 1), d * (((s >> 2) & 14) | 1)), ())
 
 
 @triton.jit
 def with_signs(magnitudes: tl.tuple, signs: tl.tensor) -> tl.tuple:
     """Negates those of eight bytes whose bit is set. No magnitude is zero, so adding one never carries."""
     low, high = spread(signs, 0, 0), spread(signs, 1, 0)
-    return (magnitudes[0] ^ low * 255) + low, (magnitudes[1] ^ high * 255) + high
+    return (magnitudes[0] ^ (low * 255)) + low, (magnitudes[1] ^ (high * 255)) + high
 
 
 @triton.jit
 def with_parity(signs: tl.tensor) -> tl.tensor:
-    """Seven signs are stored, and the eighth makes the number of negatives even."""
-    folded = signs & 15 ^ signs >> 4 & 7
-    return signs & 127 | (0x6996 << 7) >> folded & 128  # Bit n of 0x6996 is the parity of n.
+    """Completes a run of signs. Seven signs are stored, and the eighth makes the number of negatives even."""
+    folded = (signs & 15) ^ ((signs >> 4) & 7)
+    return (signs & 127) | (((0x6996 << 7) >> folded) & 128)  # Bit n of 0x6996 is the parity of n.
 
 
 @triton.jit
 def odd_scale(d: tl.tensor, nibble: tl.tensor) -> tl.tensor:
-    return d * (nibble << 1 & 30 | 1)
+    return d * (((nibble << 1) & 30) | 1)
 
 
 @triton.jit
@@ -225,7 +232,7 @@ def iq2_xxs(u: Unit) -> Unpacked:
     qs, rest = words(u, "qs", 2, u.index)
     codes = []
     for i in tl.static_range(4):
-        codes += with_signs(entry_of_eight(u, byte_of(qs, i)), with_parity(rest >> 7 * i))
+        codes += with_signs(entry_of_eight(u, byte_of(qs, i)), with_parity(rest >> (7 * i)))
     return Unpacked(codes, 0, (odd_scale(half(u, "d") * 0.125, rest >> 28),), ())
 
 
@@ -234,7 +241,7 @@ def iq2_xs(u: Unit) -> Unpacked:
     qs = words(u, "qs", 2, u.index)
     codes = []
     for i in tl.static_range(4):
-        entry = qs[i // 2] >> i % 2 * 16
+        entry = qs[i // 2] >> (i % 2 * 16)
         codes += with_signs(entry_of_eight(u, entry & 511), with_parity(entry >> 9))
     d, s = half(u, "d") * 0.125, byte(u, "scales", u.index)
     return Unpacked(codes, 0, (odd_scale(d, s), odd_scale(d, s >> 4)), ())
@@ -247,7 +254,7 @@ def iq2_s(u: Unit) -> Unpacked:
     qh = byte(u, "qh", u.index)
     codes = []
     for i in tl.static_range(4):
-        codes += with_signs(entry_of_eight(u, byte_of(qs, i) | (qh >> 2 * i & 3) << 8), signs >> 8 * i)
+        codes += with_signs(entry_of_eight(u, byte_of(qs, i) | (((qh >> (2 * i)) & 3) << 8)), signs >> (8 * i))
     d, s = half(u, "d") * 0.125, byte(u, "scales", u.index)
     return Unpacked(codes, 0, (odd_scale(d, s), odd_scale(d, s >> 4)), ())
 
@@ -258,9 +265,9 @@ def iq3_xxs(u: Unit) -> Unpacked:
     (rest,) = words(u, "signs", 1, u.index)
     codes = []
     for i in tl.static_range(4):
-        pair = qs[i // 2] >> i % 2 * 16
-        magnitudes = entry_of_four(u, pair & 255), entry_of_four(u, pair >> 8 & 255)
-        codes += with_signs(magnitudes, with_parity(rest >> 7 * i))
+        pair = qs[i // 2] >> (i % 2 * 16)
+        magnitudes = entry_of_four(u, pair & 255), entry_of_four(u, (pair >> 8) & 255)
+        codes += with_signs(magnitudes, with_parity(rest >> (7 * i)))
     return Unpacked(codes, 0, (odd_scale(half(u, "d") * 0.25, rest >> 28),), ())
 
 
@@ -269,11 +276,11 @@ def iq3_s(u: Unit) -> Unpacked:
     qs = words(u, "qs", 2, u.index)
     (signs,) = words(u, "signs", 1, u.index)
     qh = byte(u, "qh", u.index)
-    entries = [entry_of_four(u, byte_of(qs[i // 4], i % 4) | (qh >> i & 1) << 8) for i in (0, 1, 2, 3, 4, 5, 6, 7)]
+    entries = [entry_of_four(u, byte_of(qs[i // 4], i % 4) | (((qh >> i) & 1) << 8)) for i in (0, 1, 2, 3, 4, 5, 6, 7)]
     codes = []
     for i in tl.static_range(4):
-        codes += with_signs((entries[2 * i], entries[2 * i + 1]), signs >> 8 * i)
-    return Unpacked(codes, 0, (odd_scale(half(u, "d"), byte(u, "scales", u.index // 2) >> u.index % 2 * 4),), ())
+        codes += with_signs((entries[2 * i], entries[2 * i + 1]), signs >> (8 * i))
+    return Unpacked(codes, 0, (odd_scale(half(u, "d"), byte(u, "scales", u.index // 2) >> (u.index % 2 * 4)),), ())
 
 
 @triton.jit
@@ -282,9 +289,9 @@ def look_up_nibbles(u: Unit, packed: tl.tuple) -> tl.tuple:
     low, high = [], []
     for i in tl.static_range(len(packed)):
         entries = [entry_of_four(u, byte_of(packed[i], j)) for j in (0, 1, 2, 3)]
-        first, second = entries[0] | entries[1] << 8, entries[2] | entries[3] << 8
-        low += [first & 0xFFFF | second << 16]
-        high += [first >> 16 & 0xFFFF | second & -0x10000]
+        first, second = entries[0] | (entries[1] << 8), entries[2] | (entries[3] << 8)
+        low += [(first & 0xFFFF) | (second << 16)]
+        high += [((first >> 16) & 0xFFFF) | (second & -0x10000)]
     return low + high
 
 
@@ -296,21 +303,27 @@ def iq4_nl(u: Unit) -> Unpacked:
 @triton.jit
 def iq4_xs(u: Unit) -> Unpacked:
     head, low = words(u, "d", 2)
-    s = low >> 4 * u.index & 15 | head >> 12 + 2 * u.index & 48
+    s = ((low >> (4 * u.index)) & 15) | ((head >> (12 + 2 * u.index)) & 48)
     return Unpacked(look_up_nibbles(u, words(u, "qs", 4, u.index)), 0, (as_half(head) * (s - 32),), ())
 
 
 @triton.jit
 def trits(packed: tl.tensor, place: tl.tensor) -> tl.tensor:
-    """A byte is a base-3 fraction: multiplying by three brings its next digit to the top."""
+    """The ternary digit at `place` of each byte.
+
+    A byte is a base-3 fraction: multiplying by three brings its next digit to the top.
+    """
     power = tl.where(place == 4, 81, byte_of(0x1B090301, place & 3))
-    even, odd = (packed & 0x00FF00FF) * power, (packed >> 8 & 0x00FF00FF) * power
-    return (even & 0x00FF00FF) * 3 >> 8 & 0x00030003 | (odd & 0x00FF00FF) * 3 & 0x03000300
+    even, odd = (packed & 0x00FF00FF) * power, ((packed >> 8) & 0x00FF00FF) * power
+    return ((((even & 0x00FF00FF) * 3) >> 8) & 0x00030003) | (((odd & 0x00FF00FF) * 3) & 0x03000300)
 
 
 @triton.jit
 def tq1_0(u: Unit) -> Unpacked:
-    """Five units share 32 bytes, five half units share the next 16, and the last half unit is in `qh`."""
+    """Unpacks TQ1_0.
+
+    Five units share 32 bytes, five half units share the next 16, and the last half unit is in `qh`.
+    """
     early, last = u.index < 5, u.index == 7
     place = tl.where(early, u.index, 2 * u.index - 10)
     codes = [trits(word, place) for word in words(u, "qs", 4, tl.where(early, 0, 2))]
@@ -329,13 +342,16 @@ def tq2_0(u: Unit) -> Unpacked:
 @triton.jit
 def mxfp4(u: Unit) -> Unpacked:
     e = byte(u, "e")  # The scale is 2 ** (e - 128), which is subnormal for the lowest two.
-    scale = tl.where(e < 2, e + 1 << 21, e - 1 << 23).to(tl.float32, bitcast=True)
+    scale = tl.where(e < 2, (e + 1) << 21, (e - 1) << 23).to(tl.float32, bitcast=True)
     return Unpacked(look_up_nibbles(u, words(u, "qs", 4)), 0, (scale,), ())
 
 
 @triton.jit
 def halved_e4m3(bits: tl.tensor) -> tl.tensor:
-    """Unsigned E4M3 is a float16 moved down 7 bits, with its bias 8 lower. ggml reads NaN as 0."""
+    """Decodes an NVFP4 scale.
+
+    Unsigned E4M3 is a float16 moved down 7 bits, with its bias 8 lower. ggml reads NaN as 0.
+    """
     return as_half(tl.where(bits == 127, 0, bits & 127) << 7) * 128.0
 
 

@@ -16,6 +16,8 @@ from torch_gguf.backends.triton.fields import Unit
 from torch_gguf.formats import Format, codebook
 
 UNIT = 32
+MANTISSA_BITS, EXPONENT_BIAS = tl.constexpr(23), tl.constexpr(127)  # of float32
+INT8_SIGN = tl.constexpr(128)
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -33,7 +35,10 @@ class Unpacker:
 
     @property
     def cache_key(self) -> str:
-        """Triton's disk cache cannot see that a kernel calls `unpack`, so name its source here."""
+        """What identifies this constant in Triton's cache.
+
+        Triton's disk cache cannot see that a kernel calls `unpack`, so name its source here.
+        """
         return f"{self} {self.format.fields} {self.unpack.cache_key}"
 
 
@@ -49,7 +54,10 @@ def unpacker_for(blocks: Tensor, format: Format) -> Unpacker:
 
 
 def aligned(blocks: Tensor, format: Format) -> Tensor:
-    """Loads rely on blocks being as aligned as their size allows, which only a view into a byte buffer breaks."""
+    """`blocks`, copied if they are misaligned.
+
+    Loads rely on blocks being as aligned as their size allows, which only a view into a byte buffer breaks.
+    """
     return blocks.clone() if blocks.data_ptr() % math.gcd(format.block_bytes, 16) else blocks
 
 
@@ -60,10 +68,10 @@ def table_on(device: torch.device, format: Format) -> Tensor | None:
     if table is None:
         return None
     if format.name.startswith("IQ1"):
-        table = (table[:, :4] + 1) << 3 | table[:, 4:] + 1  # Halved, random lookups touch fewer cache lines.
+        table = ((table[:, :4] + 1) << 3) | (table[:, 4:] + 1)  # Halved, random lookups touch fewer cache lines.
     elif table.size == 16:  # One lookup serves both nibbles of a byte.
         levels = table.reshape(-1).view(np.uint8).astype(np.int32)
-        table = levels[:, None] << 16 | levels
+        table = (levels[:, None] << 16) | levels
     return torch.tensor(table.reshape(-1).view(np.int32), device=device)
 
 
@@ -87,8 +95,10 @@ def code_as_float(w: unpack.Unpacked, i: tl.constexpr) -> tl.tensor:
     PLACE: tl.constexpr = i % 2 * 8
     # No grid has a third axis, so the factor is 1. An instruction holds one constant, and two would cost a second.
     mask = tl.num_programs(2) * (255 << PLACE)
-    biased = w.codes[i // 4] >> (i & 2) * 8 & mask ^ (150 - PLACE << 23 | 128 << PLACE)
-    return biased.to(tl.float32, bitcast=True) - (w.zero + (2.0 ** (23 - PLACE) + 128))
+    EXPONENT: tl.constexpr = (EXPONENT_BIAS + MANTISSA_BITS - PLACE) << MANTISSA_BITS
+    pair = w.codes[i // 4] >> ((i & 2) * 8)  # the half of the word that holds the code
+    biased = (pair & mask) ^ (EXPONENT | (INT8_SIGN << PLACE))  # flipping its sign bit adds 128 to an int8
+    return biased.to(tl.float32, bitcast=True) - (w.zero + (2.0 ** (MANTISSA_BITS - PLACE) + INT8_SIGN))
 
 
 @triton.jit

@@ -15,7 +15,10 @@ _PREFIX = "model.diffusion_model."
 
 
 def in_original_shapes(tensors: Mapping[str, Tensor], metadata: Mapping[str, Any]) -> dict[str, Tensor]:
-    """ComfyUI's converter cuts a tensor into rows of 256 where its own rows could not be quantized."""
+    """Gives reshaped tensors their own shapes back.
+
+    ComfyUI's converter cuts a tensor into rows of 256 where its own rows could not be quantized.
+    """
     shapes = {
         name: _shape(name, tensors[name], metadata[key]) for name in tensors if (key := SHAPE_KEY + name) in metadata
     }

@@ -57,7 +57,10 @@ _NORM = re.compile(r"(.*\.(?:query|key)_norm)\.(scale|weight)")
 
 
 def needs_translating(stored: Collection[str], wanted: Collection[str]) -> bool:
-    """Goes by names alone, so it needs no diffusers, and holds for a subclass or a copy of the model."""
+    """Whether the file has Flux's original names and the module has diffusers'.
+
+    Goes by names alone, so it needs no diffusers, and holds for a subclass or a copy of the model.
+    """
     return "img_in.weight" in stored and "img_in.weight" not in wanted and "x_embedder.weight" in wanted
 
 
@@ -86,7 +89,10 @@ def translate(tensors: Mapping[str, Tensor], wanted: Mapping[str, Tensor]) -> Ma
 
 
 def with_norms_as(wanted: Collection[str], tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
-    """Query and key norms have a `scale` in the original code and a `weight` in ComfyUI's. Files have either."""
+    """Renames norms to the spelling that is `wanted`.
+
+    Query and key norms have a `scale` in the original code and a `weight` in ComfyUI's. Files have either.
+    """
     spelled = {norm[1]: name for name in wanted if (norm := _NORM.fullmatch(name)) and name not in tensors}
     return {
         spelled.get(norm[1], name) if name not in wanted and (norm := _NORM.fullmatch(name)) else name: tensor

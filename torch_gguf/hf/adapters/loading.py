@@ -29,10 +29,22 @@ _ADAPTER = "default"
 
 
 def load_adapter(model: PreTrainedModel, path: str | os.PathLike[str], *, is_trainable: bool = False) -> peft.PeftModel:
-    """Wraps `model`, packed or dense, in the LoRA of a GGUF file. As in PEFT, `model` itself gets the new layers.
+    """Loads one of llama.cpp's LoRA files onto a model. It needs PEFT.
+
+    Args:
+        model: a packed or dense transformers model. As in PEFT, it gets the new layers itself.
+        path: the adapter's GGUF file.
+        is_trainable: whether the adapter is to be trained further.
+
+    Returns:
+        A `PeftModel` around `model`.
 
     Raises:
         GGUFError: if the file is no adapter for this model, which is then unchanged.
+        TypeError: if the model has an adapter already, or is of another class than the adapter's.
+
+    Example:
+        >>> tuned = tg.load_adapter(tg.from_pretrained("model.gguf"), "lora.gguf")
     """
     if not isinstance(model, PreTrainedModel) or hasattr(model, "peft_config"):
         raise TypeError("load_adapter takes a transformers model that has no adapter yet")
@@ -66,7 +78,7 @@ def _read_alpha(metadata: Mapping[str, Any], architecture: str) -> float:
 
 
 def _read_pairs(tensors: Mapping[str, Tensor], alpha: float) -> dict[str, Factors]:
-    """With llama.cpp's scale in `b`."""
+    """The two factors of each update in a file. With llama.cpp's scale in `b`."""
     pairs = {}
     for tensor in tensors:
         name = re.sub(r"\.lora_[ab]$", "", tensor)

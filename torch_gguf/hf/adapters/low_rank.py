@@ -42,7 +42,7 @@ def to_file(update: Factors, layout: Layout, config: Config) -> dict[str, Factor
 
 
 def from_file(update: Factors, layout: Layout, config: Config) -> Factors:
-    """`update` is for the layout's tensors once joined."""
+    """An update in the model's order. `update` is for the layout's tensors once joined."""
     columns, rows = _sides(layout, update)
     return Factors(columns.from_file([update.a], config), rows.from_file([update.b], config))
 
@@ -53,7 +53,10 @@ def can_follow(layout: Layout) -> bool:
 
 
 def _sides(layout: Layout, update: Factors) -> tuple[Layout, Layout]:
-    """Columns are `a`'s and rows are `b`'s. PEFT's factors are the same whether or not a module keeps its transpose."""
+    """Splits a weight's layout into one for each factor.
+
+    Columns are `a`'s and rows are `b`'s. PEFT's factors are the same whether or not a module keeps its transpose.
+    """
     orders = [transform for transform in layout.transforms if isinstance(transform, Reordered)]
     last = update.a.dim() - 1
     columns = Layout(("a",), tuple(order for order in orders if order.dim == last))

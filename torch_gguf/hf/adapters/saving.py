@@ -30,10 +30,19 @@ _CHANGING_THE_BASE = ("pissa", "olora", "corda", "loftq", "lora_ga", "astra")
 
 @torch.no_grad()
 def save_adapter(model: peft.PeftModel, path: str | os.PathLike[str]) -> None:
-    """Writes the active LoRA adapters of `model` as one GGUF file, for llama.cpp's `--lora`.
+    """Writes the active LoRA adapters of a model as one GGUF file, for llama.cpp's `--lora`.
+
+    Args:
+        model: a `PeftModel` over a packed or dense model.
+        path: the file to write.
 
     Raises:
+        TypeError: if `model` is no `PeftModel`.
         ValueError: if the adapter holds anything that such a file cannot express, or that llama.cpp would not apply.
+
+    Example:
+        >>> tuned = peft.get_peft_model(tg.from_pretrained("model.gguf"), peft.LoraConfig(target_modules=["q_proj"]))
+        >>> tg.save_adapter(tuned, "lora.gguf")
     """
     if not isinstance(model, peft.PeftModel):
         raise TypeError(f"save_adapter takes a PeftModel, not a {type(model).__name__}")

@@ -49,7 +49,10 @@ def architecture_of_file(metadata: Mapping[str, Any], tensors: Mapping[str, Tens
 
 
 def architecture_of_model(config: transformers.PreTrainedConfig, class_name: str | None = None) -> Architecture:
-    """Where classes share a config, as T5 does with its encoder, the one that is named, or else the last."""
+    """The architecture that a model is saved as.
+
+    Where classes share a config, as T5 does with its encoder, the one that is named, or else the last.
+    """
     by_name = {architecture.model_class: architecture for architecture in ARCHITECTURES}
     installed = {name: getattr(transformers, name) for name in by_name if hasattr(transformers, name)}
     fitting = [name for name, model_class in installed.items() if type(config) is model_class.config_class]

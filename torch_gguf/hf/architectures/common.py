@@ -57,7 +57,10 @@ def expert_counts(total: str, chosen: str = "num_experts_per_tok") -> tuple[Key,
 
 
 def normalized_routing(always: bool) -> tuple[Fixed, Key]:
-    """llama.cpp knows it by the family and its converter is silent, but a file that does record it is believed."""
+    """The setting for whether the chosen experts' weights sum to one.
+
+    llama.cpp knows it by the family and its converter is silent, but a file that does record it is believed.
+    """
     return Fixed(norm_topk_prob=always), Key("expert_weights_norm", "norm_topk_prob", bool, always)
 
 

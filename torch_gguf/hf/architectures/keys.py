@@ -29,7 +29,7 @@ class Setting(Protocol):
 
 
 def _value(rule: Any, config: Config) -> Any:
-    """A rule is a constant, or a function of the config."""
+    """Evaluates a rule. A rule is a constant, or a function of the config."""
     return rule(config) if callable(rule) else rule
 
 
@@ -126,7 +126,10 @@ class Revealed:
 
 @dataclass(frozen=True)
 class LayerCount(Key):
-    """Some files count their multi-token-prediction layers too, which transformers does not run."""
+    """The number of layers.
+
+    Some files count their multi-token-prediction layers too, which transformers does not run.
+    """
 
     name: str = "block_count"
     attribute: str = "num_hidden_layers"

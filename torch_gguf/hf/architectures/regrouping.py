@@ -42,7 +42,10 @@ def is_one_expert(name: str) -> bool:
 
 
 def stack_experts(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
-    """The first Mixtral files hold a tensor for each expert. Stacking copies them out of the map."""
+    """Stacks single experts into 3-D tensors.
+
+    The first Mixtral files hold a tensor for each expert. Stacking copies them out of the map.
+    """
     stacked, experts = dict(tensors), dict[str, dict[int, Tensor]]()
     for name in tensors:
         if (found := _ONE_EXPERT.fullmatch(name)) and (stack := f"{found['stem']}_exps.weight") not in tensors:

@@ -57,7 +57,7 @@ def read_rope(settings: Settings, tensors: Mapping[str, Tensor], head_dim: int, 
 
 
 def write_rope(parameters: Mapping[str, Any], head_dim: int, context: int) -> tuple[dict[str, Any], dict[str, Tensor]]:
-    """The keys, without the architecture's prefix, and the tensors."""
+    """RoPE's parameters as a file holds them. The keys, without the architecture's prefix, and the tensors."""
     kind, theta = parameters["rope_type"], float(parameters["rope_theta"])
     keys: dict[str, Any] = {"rope.freq_base": theta}
     divisors = {}
@@ -117,7 +117,10 @@ def _wavelengths(theta: float, head_dim: int) -> np.ndarray:
 
 
 def _llama3_divisors(parameters: Mapping[str, Any], wavelengths: np.ndarray) -> np.ndarray:
-    """Fast rotations keep their frequency, slow ones are slowed by `factor`, and those between get a blend."""
+    """What Llama 3's scaling divides each frequency by.
+
+    Fast rotations keep their frequency, slow ones are slowed by `factor`, and those between get a blend.
+    """
     turns = parameters["original_max_position_embeddings"] / wavelengths
     kept = np.interp(turns, [parameters["low_freq_factor"], parameters["high_freq_factor"]], [0, 1])
     return 1 / (kept + (1 - kept) / parameters["factor"])

@@ -56,7 +56,7 @@ class Rope:
 
 @dataclass(frozen=True)
 class RopeByLayerType(Rope):
-    """Layers with a sliding window have their own base, and no scaling."""
+    """RoPE that differs between kinds of layers. Layers with a sliding window have their own base, and no scaling."""
 
     local_theta: float | None = None  # for a file without the key; None is that of the other layers
 

@@ -39,7 +39,10 @@ def ungrouped(rows: Tensor, groups: int, sizes: Sequence[int]) -> Tensor:
 
 
 class Transposed:
-    """A packed tensor becomes a transposed view, which products read in the file's layout."""
+    """A matrix that the file holds transposed.
+
+    A packed tensor becomes a transposed view, which products read in the file's layout.
+    """
 
     def from_file(self, tensor: Tensor, config: Config) -> Tensor:
         return tensor.mT

@@ -25,13 +25,20 @@ from torch_gguf.hf.loading.origin import origin_of
 from torch_gguf.hf.loading.parameters import plan
 from torch_gguf.nn.experts import PackedExperts, is_experts
 from torch_gguf.pickling import PickledByKey
-from torch_gguf.tensor.products import expert_linear
+from torch_gguf.tensor.matmul import expert_linear
 
 _SUMS, _COUNTS = ".in_sum2", ".counts"
 
 
 class Importance(PickledByKey, Mapping[str, Tensor]):
-    """By a file's name for a matrix, the mean square of its input: `[columns]`, or `[experts, columns]` for a stack."""
+    """An importance matrix: how large each matrix's inputs are on real text, column by column.
+
+    It maps a file's name for a matrix to the mean square of its input: `[columns]`, or `[experts, columns]` for a
+    stack. `collect` and `load` make one, and `save_model` and `quantize` spend their precision by it.
+
+    Example:
+        >>> columns = tg.Importance.load("imatrix.gguf")["blk.0.ffn_down.weight"]
+    """
 
     def __init__(self) -> None:
         self._sums: dict[str, Tensor] = {}  # [matrices, columns]
@@ -53,7 +60,24 @@ class Importance(PickledByKey, Mapping[str, Tensor]):
     def collect(
         cls, model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, text: str, *, context: int = 512
     ) -> "Importance":
-        """Runs a dense or packed `model` over `text`, in chunks of `context` tokens."""
+        """Measures the importance by running a model over a text.
+
+        Args:
+            model: a dense or packed transformers model.
+            tokenizer: its tokenizer.
+            text: text like that which the model will see.
+            context: the tokens in each chunk of the text.
+
+        Returns:
+            The importance of each of the model's matrices.
+
+        Raises:
+            ValueError: if the text is empty, the model is not supported, or an input is not finite.
+
+        Example:
+            >>> model, tokenizer = tg.from_pretrained("model.gguf"), tg.load_tokenizer("model.gguf")
+            >>> importance = tg.Importance.collect(model, tokenizer, "The sky is blue.")
+        """
         chunks = _chunks(tokenizer, text, min(context, getattr(model.config, "max_position_embeddings", context)))
         importance, was_training = cls(), model.training
         with contextlib.ExitStack() as hooks:
@@ -75,7 +99,20 @@ class Importance(PickledByKey, Mapping[str, Tensor]):
 
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> "Importance":
-        """Reads a GGUF file that `llama-imatrix` or `save` wrote."""
+        """Reads an importance matrix.
+
+        Args:
+            path: a GGUF file that `llama-imatrix` or `save` wrote.
+
+        Returns:
+            The importance.
+
+        Raises:
+            GGUFError: if the file is no importance matrix, or is damaged.
+
+        Example:
+            >>> importance = tg.Importance.load("imatrix.gguf")
+        """
         file, importance = GGUFFile(path), cls()
         tensors = map_tensors(file)
         with naming(file.path):
@@ -96,14 +133,24 @@ class Importance(PickledByKey, Mapping[str, Tensor]):
         return importance
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Writes a GGUF file for `llama-quantize --imatrix`."""
+        """Writes the importance as a GGUF file, for `llama-quantize --imatrix`.
+
+        Args:
+            path: the file to write.
+
+        Raises:
+            OSError: if it cannot be written.
+
+        Example:
+            >>> tg.Importance.load("imatrix.gguf").save("copy.gguf")
+        """
         tensors = {name + _SUMS: sums for name, sums in self._sums.items()}
         tensors |= {name + _COUNTS: counts for name, counts in self._counts.items()}
         pending = {name: PendingTensor(PLAIN_TYPES["F32"], t.shape, t.float) for name, t in sorted(tensors.items())}
         write_file(path, self._metadata, pending)
 
     def of_tensors(self, shapes: Mapping[str, torch.Size]) -> dict[str, Tensor]:
-        """For those of a model's tensors that it covers. Fused tensors and their parts share their input."""
+        """The importance of those of a model's tensors that it covers. Fused tensors and their parts share theirs."""
         known = {part: name for name in self for part in _with_the_same_input(name)} | {name: name for name in self}
         found = {}
         for name, shape in shapes.items():
@@ -150,7 +197,7 @@ class Importance(PickledByKey, Mapping[str, Tensor]):
 
 
 def _chunks(tokenizer: Any, text: str, context: int) -> list[list[int]]:
-    """Each starts with BOS if texts do."""
+    """Cuts a text into chunks of token ids. Each starts with BOS if texts do."""
     ids = tokenizer.encode(text, add_special_tokens=False, split_special_tokens=True, verbose=False)
     start = [tokenizer.bos_token_id] if tokenizer.encode("a")[0] == tokenizer.bos_token_id else []
     if not ids or context <= len(start):
@@ -159,7 +206,7 @@ def _chunks(tokenizer: Any, text: str, context: int) -> list[list[int]]:
 
 
 def _inner(experts: Any, x: Tensor, ids: Tensor) -> Tensor:
-    """No hook sees the input of `down_proj`, so it is computed a second time."""
+    """The input of the experts' `down_proj`. No hook sees the input of `down_proj`, so it is computed a second time."""
     if isinstance(experts, PackedExperts):
         return experts.inner(x, ids)
     with align_module_device(experts):

@@ -23,7 +23,7 @@ from torch_gguf.hf.export.metadata import file_contents
 from torch_gguf.hf.export.tensors import Source, sources_of
 from torch_gguf.nn.assembled import dense
 from torch_gguf.quantization.encoding import encode
-from torch_gguf.quantization.presets import PRESETS, TYPES, Traits, choose_formats, is_roundable
+from torch_gguf.quantization.presets import PRESETS, TYPES, Traits, choose_formats, is_quantizable
 
 
 def save_model(
@@ -36,9 +36,13 @@ def save_model(
     importance: Importance | None = None,
     max_shard_size: int | None = None,
 ) -> Path:
-    """Writes `model`, one tensor at a time. An old file is replaced only once the new one is complete.
+    """Writes a transformers model as a GGUF file that llama.cpp runs.
+
+    Tensors are made one at a time. An old file is replaced only once the new one is complete.
 
     Args:
+        model: a dense, packed or merged model of a supported architecture.
+        path: the file to write.
         tokenizer: by default that of the file which the model came from, if any.
         preset: one of llama.cpp's mixes, such as "Q4_K_M". None keeps each tensor's format. A tensor that has the
             chosen format already is copied byte for byte.
@@ -49,6 +53,13 @@ def save_model(
 
     Returns:
         The path of the file, or of its first shard.
+
+    Raises:
+        TypeError: if `model` is no transformers model, or still has an adapter.
+        ValueError: for an unknown preset or format, a model that no file can express, or a weight that is not finite.
+
+    Example:
+        >>> path = tg.save_model(tg.from_pretrained("model.gguf"), "smaller.gguf", preset="Q4_0")
     """
     check_options(Path(path), preset, formats or {}, max_shard_size)
     if not isinstance(model, PreTrainedModel) or any(hasattr(module, "base_layer") for module in model.modules()):
@@ -87,7 +98,7 @@ def save_model(
 
 
 def check_options(path: Path, preset: str | None, formats: Mapping[str, str], max_shard_size: int | None) -> None:
-    """Before any work, which may take an hour."""
+    """Checks the arguments of `save_model` before any work, which may take an hour."""
     check_target(path)
     if preset is not None and str(preset).upper() not in PRESETS:
         raise ValueError(f"unknown preset {preset!r}; the presets are {', '.join(PRESETS)}")
@@ -113,7 +124,7 @@ def _traits(metadata: Mapping[str, Any], has_importance: bool) -> Traits:
 def _overrides(formats: Mapping[str, str], shapes: Mapping[str, torch.Size]) -> dict[str, Format | PlainType]:
     chosen: dict[str, Format | PlainType] = {}
     for pattern, format in formats.items():
-        if not (names := [name for name in shapes if is_roundable(name, shapes[name]) and re.search(pattern, name)]):
+        if not (names := [name for name in shapes if is_quantizable(name, shapes[name]) and re.search(pattern, name)]):
             raise ValueError(f"the pattern {pattern!r} matches no matrix; their names are like 'blk.0.ffn_down.weight'")
         chosen = dict.fromkeys(names, TYPES[format.upper()]) | chosen
     for name, each in chosen.items():
@@ -123,7 +134,10 @@ def _overrides(formats: Mapping[str, str], shapes: Mapping[str, torch.Size]) -> 
 
 
 def _round(source: Source, format: Format | PlainType, importance: Tensor | None) -> Tensor:
-    """A run of rows or one expert at a time, so that a packed tensor is never dense as a whole."""
+    """Quantizes or casts a tensor to `format`.
+
+    A run of rows or one expert at a time, so that a packed tensor is never dense as a whole.
+    """
     tensor, scale = source.read(), source.scales.get("scale")
     if tensor.dim() == 2:
         runs = [(run, scale, importance) for run in tensor.split(max(1, 2**24 // tensor.shape[1]))]

@@ -50,7 +50,7 @@ def file_contents(
 
 
 def _is_same(loaded: Any, current: Any) -> bool:
-    """In what a file records. Loading and training set other attributes."""
+    """Whether two configs are equal in what a file records. Loading and training set other attributes."""
     ours, theirs = loaded.to_dict(), current.to_dict()
     unrecorded = {"dtype", "use_cache", "_name_or_path", "tie_word_embeddings", "architectures", "is_encoder_decoder"}
     return all(

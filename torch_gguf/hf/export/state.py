@@ -12,7 +12,10 @@ from torch_gguf.checkpoint.tensors import stored
 
 
 class State:
-    """It notes the parameters that are never taken, so that none is left out of a file in silence."""
+    """A model's parameters, handed out by name.
+
+    It notes the parameters that are never taken, so that none is left out of a file in silence.
+    """
 
     def __init__(self, model: Any) -> None:
         self.model, self.left = model, model.state_dict()

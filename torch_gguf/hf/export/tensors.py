@@ -16,7 +16,7 @@ from torch_gguf.hf.loading.origin import Origin, origin_of
 from torch_gguf.hf.loading.parameters import plan
 from torch_gguf.nn.assembled import AssembledLinear, dense
 from torch_gguf.nn.experts import STACKS, PackedExperts
-from torch_gguf.quantization.presets import is_roundable
+from torch_gguf.quantization.presets import is_quantizable
 from torch_gguf.tensor import GGUFTensor
 
 _SIDES = ("scale", "input_scale")
@@ -106,21 +106,24 @@ def _of_parameter(
 
 def _original(name: str, origin: Origin) -> Source:
     tensor = origin.tensors[name]
-    return unchanged(tensor, _sides(name, origin) if is_roundable(name, tensor.shape) else {})
+    return unchanged(tensor, _sides(name, origin) if is_quantizable(name, tensor.shape) else {})
 
 
 def _is_lossy_to_load(name: str, original: Source, current: Source) -> bool:
-    """A packed tensor without a scale is dense only because the caller wanted that."""
+    """Whether loading changed the values of a file's tensor.
+
+    A packed tensor without a scale is dense only because the caller wanted that.
+    """
     if original.shape.numel() != current.shape.numel() or (
         isinstance(original.like, GGUFTensor) and not original.scales
     ):
         return False
-    return bool(original.scales) or original.format != current.format or not is_roundable(name, original.shape)
+    return bool(original.scales) or original.format != current.format or not is_quantizable(name, original.shape)
 
 
 def _of_experts(state: State, path: str, name: str, origin: Origin) -> Source:
     stem, suffix = name.split(".")[-2:]
-    parameter = f"{path}.{STACKS[stem]}{'_bias' * (suffix == 'bias')}"
+    parameter = f"{path}.{STACKS[stem]}{'_bias' if suffix == 'bias' else ''}"
     return _as_held(name, *state.take(parameter), state.scale(parameter), origin)
 
 
@@ -132,7 +135,7 @@ def _of_part(state: State, path: str, layout: Layout, name: str, shape: torch.Si
 
 
 def _as_held(name: str, like: Tensor, read: Callable[[], Tensor], scales: dict[str, Tensor], origin: Origin) -> Source:
-    """For what our own modules hold, which is in the file's order already."""
+    """The source of a tensor, as it is. For what our own modules hold, which is in the file's order already."""
     source = _of_parameter(like, read, stored_as(name), origin, None)[name]
     return source._replace(scales=scales) if scales else source
 
@@ -140,7 +143,7 @@ def _as_held(name: str, like: Tensor, read: Callable[[], Tensor], scales: dict[s
 def _plain_or_packed(name: str, like: Tensor, read: Callable[[], Tensor]) -> Source:
     if isinstance(like, GGUFTensor):
         return Source(like, read)
-    dtype = like.dtype if is_roundable(name, like.shape) and like.dtype != torch.float64 else torch.float32
+    dtype = like.dtype if is_quantizable(name, like.shape) and like.dtype != torch.float64 else torch.float32
     return Source(like.to(dtype), lambda: read().to(dtype))
 
 
@@ -154,7 +157,7 @@ def _sides(name: str, origin: Origin) -> dict[str, Tensor]:
 
 
 def _with_input_scale(name: str, source: Source, origin: Origin) -> Source:
-    """The model has no use for it, but llama.cpp may."""
+    """Adds the file's input scale to a tensor's scales. The model has no use for it, but llama.cpp may."""
     calibration = _sides(name, origin).get("input_scale")
     if calibration is None or name not in origin.tensors or format_of(origin.tensors[name]) != source.format:
         return source

@@ -27,10 +27,23 @@ _tracing_may_start = threading.RLock()
 
 
 def compile(model: Model) -> Model:
-    """Makes `model.generate` decode through compiled code, and on a GPU through CUDA graphs. Returns `model` itself.
+    """Makes `model.generate` decode faster, by recording one step of the model and replaying it for each token.
 
-    The first generation at each batch size compiles, and later processes find the result in Inductor's cache. Prompts
-    and plain forward calls stay eager. `model` may be wrapped by PEFT.
+    Prompts and plain forward calls run as before. What cannot be recorded runs eagerly, with a warning that says why.
+
+    Args:
+        model: a transformers model that can generate. It may be wrapped by PEFT.
+
+    Returns:
+        `model` itself.
+
+    Raises:
+        TypeError: if `model` cannot generate.
+        ValueError: if it is spread over several devices, or is on neither the CPU nor a CUDA device.
+
+    Example:
+        >>> model = tg.compile(tg.from_pretrained("model.gguf"))
+        >>> ids = model.generate(torch.tensor([[5, 6, 7]]), max_new_tokens=4)
     """
     inner = next((module for module in model.modules() if isinstance(module, PreTrainedModel)), None)
     if inner is None or not inner.can_generate():

@@ -44,7 +44,7 @@ _MODEL_KEYS = (
 
 
 def read_config(architecture: Architecture, metadata: Mapping[str, Any], file: Contents) -> PreTrainedConfig:
-    """Takes the tensors that are no weights out of `file`."""
+    """The config that a file describes. Takes the tensors that are no weights out of `file`."""
     config_class = model_class_of(architecture).config_class
     values = SimpleNamespace(vocab_size=_read_vocab_size(file), tie_word_embeddings=not file.has("output.weight"))
     for setting in architecture.settings:
@@ -102,7 +102,10 @@ def _read_vocab_size(file: Contents) -> int:
 
 
 def _check_routing(file: Settings) -> None:
-    """transformers would find these faults only in the first forward pass."""
+    """Checks the counts of experts and their groups.
+
+    transformers would find these faults only in the first forward pass.
+    """
     keys = ("expert_count", "expert_used_count", "expert_group_count", "expert_group_used_count")
     experts, chosen, groups, chosen_groups = (file.optional(key, int) or 1 for key in keys)
     if experts > 1:

@@ -37,7 +37,7 @@ def offload_to_map(model: Any, device_map: dict[str, Any]) -> None:
 
 
 def check_tensor_parallel(model: Any, weight_of: Callable[[str], Tensor | None], replaced: Collection[str]) -> None:
-    """Before anything is sharded, so that every rank raises alike."""
+    """Raises if tensor parallelism would cut a block. Before anything is sharded, so that every rank raises alike."""
     settings = getattr(model.config, "distributed_config", None)
     if settings is None or (ranks := settings.tp_size or torch.distributed.get_world_size()) == 1:
         return

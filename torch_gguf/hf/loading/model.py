@@ -51,8 +51,16 @@ def from_pretrained(
         options: the Hub's `revision`, `token`, `cache_dir`, `subfolder`, `local_files_only` and `force_download`;
             attributes of the config to override; and other arguments of transformers' `from_pretrained`.
 
+    Returns:
+        The model, in evaluation mode. With `output_loading_info=True`, a pair of it and transformers' report.
+
     Raises:
         GGUFError: if the file is damaged, lacks a tensor, or holds a tensor or a setting that would go unused.
+        OSError: if there is no such file or repository.
+
+    Example:
+        >>> model = tg.from_pretrained("org/Model-GGUF:Q4_K_M")
+        >>> ids = model.generate(torch.tensor([[5, 6, 7]]), max_new_tokens=4)
     """
     _check_arguments(config, model_class, precision, options)
     file = GGUFFile(find_file(source, gguf_file, **{name: options.pop(name) for name in HUB_OPTIONS & options.keys()}))
@@ -102,7 +110,7 @@ def from_pretrained(
 
 
 def _check_arguments(config: Any, model_class: Any, precision: str, options: dict[str, Any]) -> None:
-    """Before the download, which may take an hour."""
+    """Checks the arguments of `from_pretrained` before the download, which may take an hour."""
     if precision not in ("fast", "exact"):
         raise ValueError(f"precision must be 'fast' or 'exact', not {precision!r}")
     if config is not None and not isinstance(config, PreTrainedConfig):

@@ -29,5 +29,5 @@ def remember(model: nn.Module, origin: Origin) -> None:
 
 
 def origin_of(model: nn.Module) -> Origin:
-    """Empty for a model that did not come from a GGUF file."""
+    """What a model remembers of its file. Empty for a model that did not come from a GGUF file."""
     return vars(model).get("_gguf_origin") or Origin()

@@ -115,7 +115,7 @@ class Weights:
         return Stack(*self._factors(f"{stem}.weight"), None if bias is None else dense(bias, None, self._dtype))
 
     def _factors(self, name: str) -> tuple[Tensor, Tensor | None]:
-        """A plain tensor takes its scale in."""
+        """A weight and its per-tensor scale. A plain tensor takes its scale in."""
         tensor, scale = self._tensors[name], self._scales.get(name)
         return (tensor.to(self._dtype), scale) if name in self._packed else (dense(tensor, scale, self._dtype), None)
 

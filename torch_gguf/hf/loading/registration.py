@@ -74,11 +74,17 @@ class PackedQuantizer(PickledByKey, HfQuantizer):
         return param.nbytes / param.numel() if param.numel() else 0
 
     def update_weight_conversions(self, weight_conversions: Any, *args: Any, **kwargs: Any) -> list:
-        """They are for the names in checkpoints, and would take the stacks of experts for single ones."""
+        """Turns off transformers' weight conversions.
+
+        They are for the names in checkpoints, and would take the stacks of experts for single ones.
+        """
         return []
 
     def validate_environment(self, *args: Any, device_map: Any = None, **kwargs: Any) -> None:
-        """transformers would write offloaded weights out with safetensors. Ours are on disk already, in the map."""
+        """Puts off offloading to disk until the model is loaded.
+
+        transformers would write offloaded weights out with safetensors. Ours are on disk already, in the map.
+        """
         if isinstance(device_map, dict) and "disk" in device_map.values():
             self._offloading = dict(device_map)
             device_map.update(dict.fromkeys(device_map, "cpu"))
@@ -113,14 +119,20 @@ class PackedQuantizer(PickledByKey, HfQuantizer):
 
 
 def untie(model: PreTrainedModel, loaded: Collection[str]) -> None:
-    """T5's class ties its head whatever the config says. One that the file holds must survive `tie_weights`."""
+    """Forgets the ties of weights that the file holds itself.
+
+    T5's class ties its head whatever the config says. One that the file holds must survive `tie_weights`.
+    """
     if own := (model._tied_weights_keys or {}).keys() & set(loaded):
         for attribute in ("_tied_weights_keys", "all_tied_weights_keys"):
             setattr(model, attribute, {name: tie for name, tie in getattr(model, attribute).items() if name not in own})
 
 
 def _find(model: PreTrainedModel, name: str, named: Mapping[str, Any]) -> Any:
-    """Names have a prefix under a head that they lack in the base model, and the caller may choose either class."""
+    """Looks a name up with or without the base model's prefix.
+
+    Names have a prefix under a head that they lack in the base model, and the caller may choose either class.
+    """
     prefix = f"{model.base_model_prefix}."
     return next((named[each] for each in (name, prefix + name, name.removeprefix(prefix)) if each in named), None)
 
@@ -135,5 +147,8 @@ def _save_only_adapters(model: Any, *args: Any, **kwargs: Any) -> None:
 
 
 def _memory_footprint(model: nn.Module, return_buffers: bool = True) -> int:
-    """The stock method multiplies by `element_size()`, which is that of the dequantized values."""
+    """The bytes that a model holds.
+
+    The stock method multiplies by `element_size()`, which is that of the dequantized values.
+    """
     return sum(tensor.nbytes for tensor in (*model.parameters(), *(model.buffers() if return_buffers else ())))

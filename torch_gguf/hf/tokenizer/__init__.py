@@ -20,11 +20,20 @@ def load_tokenizer(
 ) -> PreTrainedTokenizerFast:
     """Loads the tokenizer in a GGUF file, with its special tokens and chat templates. Any architecture will do.
 
-    `source`, `gguf_file` and the Hub's options are as in `from_pretrained`. Other options, such as `padding_side`, go
-    to the tokenizer.
+    Args:
+        source, gguf_file: as in `from_pretrained`.
+        options: the Hub's options, as in `from_pretrained`. Others, such as `padding_side`, go to the tokenizer.
+
+    Returns:
+        A stock transformers tokenizer.
 
     Raises:
         GGUFError: if the file is damaged, holds no tokenizer, or holds one that is not supported.
+
+    Example:
+        >>> tokenizer = tg.load_tokenizer("model.gguf")
+        >>> tokenizer.decode(tokenizer.encode("Hello, world!"), skip_special_tokens=True)
+        'Hello, world!'
     """
     file = GGUFFile(find_file(source, gguf_file, **{name: options.pop(name) for name in HUB_OPTIONS & options.keys()}))
     with naming(file.path):

@@ -52,7 +52,10 @@ def _with_byte_fallback(vocabulary: Vocabulary, merges: list[tuple[str, str]], p
 
 
 def _respellings(vocabulary: Vocabulary) -> Iterator[decoders.Decoder]:
-    """Added tokens are plain text, but the byte-level decoder would take one such as "ü" for the name of a byte."""
+    """The decoder's steps for added tokens.
+
+    Added tokens are plain text, but the byte-level decoder would take one such as "ü" for the name of a byte.
+    """
     alphabet, as_bytes = set(pre_tokenizers.ByteLevel.alphabet()), pre_tokenizer_for(Split(()))
     for text in map(str, added_tokens(vocabulary)):
         if not text.isascii() and alphabet.issuperset(text):
@@ -70,7 +73,9 @@ def _listed_merges(vocabulary: Vocabulary) -> list[tuple[str, str]]:
 
 
 def _merges_by_score(ids: dict[str, int], scores: list[float]) -> list[tuple[str, str]]:
-    """SentencePiece joins whichever neighbours make the best-scoring token, and the leftmost of equals.
+    """The list of merges that a SentencePiece vocabulary implies.
+
+    SentencePiece joins whichever neighbours make the best-scoring token, and the leftmost of equals.
 
     BPE's ranks cannot tie. Putting the longer left part first has the same effect where ties occur, in runs of one
     character.

@@ -59,7 +59,10 @@ def write_tokenizer(tokenizer: PreTrainedTokenizerFast, vocab_size: int, end_ids
 
 
 def _special_keys(tokenizer: PreTrainedTokenizerFast, vocab_size: int) -> dict[str, Any]:
-    """A file frames a text with BOS and EOS, so the tokens that do it here get those names, whatever their own."""
+    """The metadata for the special tokens.
+
+    A file frames a text with BOS and EOS, so the tokens that do it here get those names, whatever their own.
+    """
     named = {key: getattr(tokenizer, f"{name}_id") for name, key in SPECIAL_KEYS.items()}
     keys: dict[str, Any] = {key: id for key, id in named.items() if id is not None and id < vocab_size}
     framed = tokenizer("a", return_special_tokens_mask=True)
@@ -83,7 +86,10 @@ def _special_keys(tokenizer: PreTrainedTokenizerFast, vocab_size: int) -> dict[s
 
 
 def _end_keys(metadata: dict[str, Any], ids: Sequence[int | None], vocab_size: int) -> dict[str, Any]:
-    """A file has three keys for them. When those are too few, they go to the tokens that are not known by sight."""
+    """The metadata for the tokens that end a generation.
+
+    A file has three keys for them. When those are too few, they go to the tokens that are not known by sight.
+    """
     ends = list(dict.fromkeys(id for id in ids if id is not None and 0 <= id < vocab_size))
     if len(ends) > len(END_KEYS):
         known = Vocabulary(metadata).end_ids(vocab_size)

@@ -18,7 +18,10 @@ _GEMMA4_VISIBLE = {
 
 
 def kind_keys(original: Original, special: Mapping[str, Any]) -> dict[str, Any]:
-    """`special` has the keys of the special tokens. The result may overrule some."""
+    """The metadata that says what kind of tokenizer this is.
+
+    `special` has the keys of the special tokens. The result may overrule some.
+    """
     kind = original.model["type"]
     if kind == "WordPiece":
         keys = _word_piece(original, special)
@@ -108,7 +111,10 @@ def _over_characters(original: Original, special: Mapping[str, Any]) -> dict[str
 
 
 def _needs_listed_merges(original: Original, merged: Mapping[str, int]) -> bool:
-    """Scores would join any two parts of a token, where a list can leave some out."""
+    """Whether scores alone would give other merges.
+
+    Scores would join any two parts of a token, where a list can leave some out.
+    """
     if any("\n" in token and token.strip("\n") for token in merged):
         return False  # llama.cpp applies a list to each line by itself
     pieces = {token for token, type in zip(original.tokens, original.types, strict=True) if type == TokenType.NORMAL}

@@ -33,7 +33,7 @@ class Original:
             limit = f"the model has only {vocab_size} embeddings"
             if base := [id for id in beyond if id not in added]:
                 raise ValueError(f"the tokenizer has a token {base[-1]}, but {limit}")
-            names = ", ".join(repr(added[id].content) for id in beyond[:4]) + ", ..." * (len(beyond) > 4)
+            names = ", ".join(repr(added[id].content) for id in beyond[:4]) + (", ..." if len(beyond) > 4 else "")
             warnings.warn(f"{limit}, so these added tokens are left out: {names}", stacklevel=3)
         self.added = {id: token for id, token in added.items() if id < vocab_size}
 

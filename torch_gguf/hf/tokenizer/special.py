@@ -53,7 +53,10 @@ def special_options(vocabulary: Vocabulary) -> dict[str, Any]:
 
 
 def frame_pairs(tokenizer: PreTrainedTokenizerFast, vocabulary: Vocabulary) -> None:
-    """transformers frames each text of a pair by itself. An encoder wants one frame, with a separator inside it."""
+    """Sets how special tokens surround a pair of texts.
+
+    transformers frames each text of a pair by itself. An encoder wants one frame, with a separator inside it.
+    """
     settings, is_encoder = vocabulary.settings, _is_encoder(vocabulary)
     # RoBERTa and XLM-R put SEP after the first text's EOS. BERT has just the one.
     adds_sep = settings.get("add_sep_token", bool, is_encoder and tokenizer.sep_token == "</s>")
@@ -80,6 +83,9 @@ def _has_segments(vocabulary: Vocabulary) -> bool:
 
 
 def _is_phi3(vocabulary: Vocabulary) -> bool:
-    """Some of its files have the architecture `llama`. Phi-4 has Phi-3's architecture, but another tokenizer."""
+    """Whether this is Phi-3's vocabulary.
+
+    Some of its files have the architecture `llama`. Phi-4 has Phi-3's architecture, but another tokenizer.
+    """
     names = " ".join(vocabulary.general.get(key, str, "") for key in ("architecture", "name"))
     return vocabulary.model == "llama" and bool(re.search(r"\bphi([-_ ]?3|moe)", names, re.IGNORECASE))

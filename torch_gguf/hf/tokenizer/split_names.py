@@ -41,8 +41,9 @@ def name_split(original: Original) -> str:
 
 
 def _nearest_coarser(original: Original) -> list[str]:
-    """Falcon looks for digits after spelling bytes as characters, and so also cuts at a byte that is spelled "²".
+    """The closest pre-tokenizer that cuts in fewer places.
 
+    Falcon looks for digits after spelling bytes as characters, and so also cuts at a byte that is spelled "²".
     Its split in a file leaves such cuts out. That is harmless, as merges that were learned with them never cross them.
     """
     if list(original.steps)[-3:] != ["ByteLevel", "Digits", "Split"]:

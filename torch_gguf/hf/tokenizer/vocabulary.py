@@ -91,7 +91,10 @@ class Vocabulary:
 
     @functools.cached_property
     def ids(self) -> dict[str, int]:
-        """In order. A token that no text can produce, being empty, repeated or invalid UTF-8, gets a stand-in."""
+        """Each token's id.
+
+        In order. A token that no text can produce, being empty, repeated or invalid UTF-8, gets a stand-in.
+        """
         ids: dict[str, int] = {}
         for id, token in enumerate(self.tokens):
             if not token or token in ids or not _is_unicode(token):
@@ -108,7 +111,10 @@ class Vocabulary:
         return scores
 
     def special_id(self, key: str, vocab_size: int) -> int | None:
-        """Converters write -1, or an id past the end, for a token that the model lacks."""
+        """The id of a special token, if the model has it.
+
+        Converters write -1, or an id past the end, for a token that the model lacks.
+        """
         if self.model == "bert":  # its texts lie between CLS and SEP, whatever else the file calls BOS and EOS
             opening = "cls_token_id" if "cls_token_id" in self.settings else key
             key = {"bos_token_id": opening, "eos_token_id": "seperator_token_id"}.get(key, key)
@@ -141,7 +147,10 @@ class Vocabulary:
         return list(dict.fromkeys(id for id in ids if id is not None and id != pause))
 
     def _restore_lost_tokens(self) -> None:
-        """The converter reads only the SentencePiece model, and leaves blanks for what the original adds after it."""
+        """Fills in tokens that a file left blank.
+
+        The converter reads only the SentencePiece model, and leaves blanks for what the original adds after it.
+        """
         blanks = [id for id in range(len(self.tokens)) if self.types[id] == TokenType.UNUSED]
         if self.tokens[:4] == ["<s>", "<pad>", "</s>", "<unk>"]:  # XLM-R
             lost = {id: "<mask>" for id in blanks if id == self.settings.get("mask_token_id", int, blanks[0])}
@@ -165,7 +174,10 @@ def special_token_ids(metadata: Mapping[str, Any], vocab_size: int) -> dict[str,
 
 
 def _as_word_piece(token: str, type: int) -> str:
-    """A file marks the pieces that start a word, and WordPiece those that do not. Neither marks `[CLS]`."""
+    """Spells a token as WordPiece does.
+
+    A file marks the pieces that start a word, and WordPiece those that do not. Neither marks `[CLS]`.
+    """
     if token.startswith(SPACE) and token != SPACE:
         return token[1:]
     is_bare = type in (TokenType.CONTROL, TokenType.UNKNOWN) or (token.startswith("[") and token.endswith("]"))

@@ -62,7 +62,10 @@ def _stack(path: str, prefix: str, cross_attention: Table) -> dict[str, str | La
 
 
 class _ScaledOutput:
-    """The first T5 scales its output to reuse the embedding. Some files hold a copy of that, in another format."""
+    """Whether T5 scales the decoder's output.
+
+    The first T5 scales its output to reuse the embedding. Some files hold a copy of that, in another format.
+    """
 
     def read(self, file: Contents, config: Config) -> None:
         embedding, head = file.tensors["token_embd.weight"], file.tensors.get("output.weight")

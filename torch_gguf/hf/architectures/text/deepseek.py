@@ -39,7 +39,10 @@ _MIXTURE = {**common.gated_mlp("mlp.shared_experts", "_shexp"), "mlp.gate.e_scor
 
 
 class _LatentHeads:
-    """Newer files describe attention as llama.cpp runs it, over one latent head, and add keys for the real heads."""
+    """The sizes of multi-head latent attention.
+
+    Newer files describe attention as llama.cpp runs it, over one latent head, and add keys for the real heads.
+    """
 
     def read(self, file: Contents, config: Config) -> None:
         config.qk_rope_head_dim = file.positive("rope.dimension_count", int)
@@ -63,7 +66,10 @@ class _LatentHeads:
 
 
 class _RopeThatScalesScores(Rope):
-    """This YaRN leaves the rotation's length alone, and scales the scores of the whole head instead."""
+    """DeepSeek's RoPE.
+
+    This YaRN leaves the rotation's length alone, and scales the scores of the whole head instead.
+    """
 
     _MULTIPLIER = "rope.scaling.yarn_log_multiplier"
 

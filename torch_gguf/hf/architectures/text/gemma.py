@@ -28,7 +28,10 @@ def _with_shifted_norms(norms: Mapping[str, str]) -> dict[str, str | Layout]:
 
 
 def _query_scalar(layers_of_27b: int) -> Callable[[Config], int]:
-    """No key records it, and only the 27B models depart from the head size. llama.cpp too knows them by their depth."""
+    """The number whose square root divides attention scores.
+
+    No key records it, and only the 27B models depart from the head size. llama.cpp too knows them by their depth.
+    """
     return lambda c: c.hidden_size // c.num_attention_heads if c.num_hidden_layers == layers_of_27b else head_size(c)
 
 
@@ -83,7 +86,10 @@ _STILL = 1e30  # the divisor of a frequency that does not turn
 
 
 class _HeadsByLayerType:
-    """Gemma 4's layers with a window differ from the others in the number, size and rotation of their heads."""
+    """The attention heads of each kind of layer.
+
+    Gemma 4's layers with a window differ from the others in the number, size and rotation of their heads.
+    """
 
     def read(self, file: Contents, config: Config) -> None:
         counts = file.per_layer("attention.head_count_kv", config.num_hidden_layers, config.num_attention_heads)
@@ -132,7 +138,10 @@ class _HeadsByLayerType:
 
 
 class _FeedForwardByLayer:
-    """The layers that borrow their keys and values may make up for it with an MLP of twice the width."""
+    """The width of each layer's MLP.
+
+    The layers that borrow their keys and values may make up for it with an MLP of twice the width.
+    """
 
     def read(self, file: Contents, config: Config) -> None:
         widths = file.per_layer("feed_forward_length", config.num_hidden_layers)

@@ -40,7 +40,10 @@ GPT2 = Architecture(
 
 
 def _q_then_k_then_v(rows: Tensor, config: Config) -> Tensor:
-    """transformers keeps each key head together with its queries and its values."""
+    """Reorders the rows of a fused QKV matrix.
+
+    transformers keeps each key head together with its queries and its values.
+    """
     size = head_size(config)
     groups = (len(rows) - config.hidden_size) // (2 * size)
     return ungrouped(rows, groups, [config.hidden_size // groups, size, size])
@@ -97,7 +100,10 @@ BLOOM = Architecture(
 
 
 class _FalconHeads:
-    """The 7B models have one key-value head and one norm. The others are of the class's "new" architecture."""
+    """Falcon's kind of attention.
+
+    The 7B models have one key-value head and one norm. The others are of the class's "new" architecture.
+    """
 
     def read(self, file: Contents, config: Config) -> None:
         common.KV_HEADS.read(file, config)

@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from torch_gguf.hf.architectures import common, llama
+from torch_gguf.hf.architectures import common
 from torch_gguf.hf.architectures.common import (
     ATTENTION_BIAS,
     DECODER,
@@ -17,6 +17,7 @@ from torch_gguf.hf.architectures.common import (
 from torch_gguf.hf.architectures.keys import Fixed, Idle, Key, Revealed
 from torch_gguf.hf.architectures.rotary import Rope, RopeByLayerType
 from torch_gguf.hf.architectures.table import Architecture, stored_as
+from torch_gguf.hf.architectures.text import llama
 from torch_gguf.hf.architectures.transforms import PLUS_ONE
 
 _DENSE = (*DECODER, FEED_FORWARD)

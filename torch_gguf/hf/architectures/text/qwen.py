@@ -6,12 +6,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torch_gguf.hf.architectures import common, llama
+from torch_gguf.hf.architectures import common
 from torch_gguf.hf.architectures.common import ATTENTION_BIAS, decoder
 from torch_gguf.hf.architectures.keys import Draft, Fixed, Idle, Key, LayerPattern, Quotient, Revealed
 from torch_gguf.hf.architectures.rotary import Rope
 from torch_gguf.hf.architectures.settings import Contents
 from torch_gguf.hf.architectures.table import Architecture, Layout, Table, stored_as
+from torch_gguf.hf.architectures.text import llama
 from torch_gguf.hf.architectures.transforms import (
     DEPTHWISE_KERNEL,
     NEGATIVE_EXPONENTIAL,
@@ -97,7 +98,7 @@ def _value_rows(config: Config) -> int:
 
 
 def _ungrouped_projections(rows: Tensor, config: Config) -> Tensor:
-    """transformers keeps each key head's Q, K, V and gate together."""
+    """Reorders the rows of a fused input projection. transformers keeps each key head's Q, K, V and gate together."""
     groups = config.linear_num_key_heads
     return ungrouped(rows, groups, [config.linear_key_head_dim] * 2 + [_value_rows(config) // groups] * 2)
 
@@ -132,7 +133,7 @@ QWEN3_NEXT = Architecture(
 
 
 class _MultimodalRope(Rope):
-    """Sections of each head turn with an image's axes. On text they all turn alike."""
+    """Multimodal RoPE. Sections of each head turn with an image's axes. On text they all turn alike."""
 
     def read_own(self, file: Contents, parameters: dict[str, Any]) -> dict[str, Any]:
         sections = file.list_of("rope.dimension_sections", int, [])[:3]
@@ -144,7 +145,10 @@ class _MultimodalRope(Rope):
 
 
 def _tiled(rows: Tensor, config: Config) -> Tensor:
-    """transformers groups the value heads by their key head. The file goes round the key heads, as ggml broadcasts."""
+    """Reorders the value heads of linear attention.
+
+    transformers groups the value heads by their key head. The file goes round the key heads, as ggml broadcasts.
+    """
     heads = rows.view(config.linear_num_key_heads, -1, len(rows) // config.linear_num_value_heads)
     return heads.transpose(0, 1).flatten()
 

@@ -77,7 +77,7 @@ GROUPED_MAMBA2 = replace(MAMBA2, applies=lambda file: file.get("ssm.group_count"
 
 
 class _ConvolutionLayers:
-    """A layer with no key-value heads is a convolution."""
+    """Which layers are convolutions. A layer with no key-value heads is a convolution."""
 
     _KEY = "attention.head_count_kv"
 
@@ -93,7 +93,7 @@ class _ConvolutionLayers:
 
 
 class _AdjustedFeedForward(Key):
-    """The class may round the config's width, and a file records the result."""
+    """The width of the MLP. The class may round the config's width, and a file records the result."""
 
     def read(self, file: Contents, config: Config) -> None:
         super().read(file, config)

@@ -1,4 +1,4 @@
-"""Products, convolutions and embedding lookups with packed weights."""
+"""Matmuls, convolutions and embedding lookups with packed weights."""
 
 from typing import Any
 
@@ -16,7 +16,7 @@ aten = torch.ops.aten
 
 
 def autocast(x: Tensor) -> Tensor:
-    """`x` in the dtype that a product with it has."""
+    """`x` in the dtype that a matmul with it has."""
     if torch._C._is_any_autocast_enabled() and x.dtype != torch.float64 and x.is_floating_point():
         device = x.device.type
         if torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device):
@@ -141,6 +141,9 @@ def _convolution_backward(func: Any, grad: Tensor, x: Tensor, weight: Any, *opti
 
 @implements(F.multi_head_attention_forward)
 def _attention(func: Any, query: Tensor, key: Tensor, value: Tensor, *args: Any, **kwargs: Any) -> Any:
-    """Its projections skip the handler of `linear`, and torch would expand the weight for a strided input."""
+    """Runs `nn.MultiheadAttention` on contiguous inputs.
+
+    Its projections skip the handler of `linear`, and torch would expand the weight for a strided input.
+    """
     contiguous = {id(x): x.contiguous() for x in (query, key, value)}  # it tells self-attention by identity
     return func(*(contiguous[id(x)] for x in (query, key, value)), *args, **kwargs)
