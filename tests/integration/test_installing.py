@@ -25,7 +25,12 @@ def test_importing_adds_no_package_and_no_compiler_to_torch():
     script = "import sys, torch; before = set(sys.modules); import torch_gguf; print(*set(sys.modules) - before)"
     added = set(python(script).stdout.split())
     assert "torch_gguf.ops" in added
-    assert {name.partition(".")[0] for name in added} <= {"torch_gguf", "torch", *sys.stdlib_module_names}
+    assert {name.partition(".")[0] for name in added} <= {
+        "torch_gguf",
+        "_torch_gguf_kernels",
+        "torch",
+        *sys.stdlib_module_names,
+    }
     assert not added & {"torch._dynamo", "torch._inductor", "torch.distributed.tensor", "torch_gguf.hf"}
 
 

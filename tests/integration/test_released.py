@@ -36,8 +36,13 @@ def logits(model):
         return model(IDS).logits
 
 
+def base_of(path):
+    """The model that the adapters and the state were made over."""
+    return exact(path.parents[2] / "zoo/llama_tied/model.gguf")
+
+
 def with_state(path):
-    model = exact(path.with_name("model.gguf"))
+    model = base_of(path)
     for weight in model.parameters():
         getattr(weight, "blocks", weight.data).zero_()
     model.load_state_dict(torch.load(path, weights_only=True))
@@ -47,9 +52,9 @@ def with_state(path):
 OPENERS = {
     "model.gguf": lambda path: logits(exact(path)),
     "state_dict.pt": with_state,
-    "lora.gguf": lambda path: logits(tg.load_adapter(exact(path.with_name("model.gguf")), path)),
-    "adapter": lambda path: logits(peft.PeftModel.from_pretrained(exact(path.with_name("model.gguf")), path)),
-    "layer.pt2": lambda path: torch.export.load(path).module()(torch.ones(2, 64)),
+    "lora.gguf": lambda path: logits(tg.load_adapter(base_of(path), path)),
+    "adapter": lambda path: logits(peft.PeftModel.from_pretrained(base_of(path), path)),
+    "layer.pt2": lambda path: torch.export.load(path).module()(torch.ones(2, 256)),
     "compiled.pt": lambda path: torch.load(path, weights_only=False).generate(IDS, max_new_tokens=1).float(),
     **dict.fromkeys(PICKLED_MODELS, lambda path: logits(torch.load(path, weights_only=False))),
 }

@@ -2,7 +2,16 @@
 
 from torch_gguf.backends.selection import describe_backend
 from torch_gguf.ops.library import FLOAT_DTYPES
-from torch_gguf.ops.matmul import call_experts, call_linear, dequantize, embedding, experts, linear, linear_backward
+from torch_gguf.ops.matmul import (
+    call_experts,
+    call_linear,
+    dequantize,
+    embedding,
+    experts,
+    experts_backward,
+    linear,
+    linear_backward,
+)
 
 __all__ = [
     "FLOAT_DTYPES",
@@ -12,6 +21,7 @@ __all__ = [
     "describe_backend",
     "embedding",
     "experts",
+    "experts_backward",
     "linear",
     "linear_backward",
 ]
