@@ -10,6 +10,6 @@ set(CMAKE_CXX_SCAN_FOR_MODULES OFF)
 add_subdirectory(csrc)
 
 # A top-level module, so that Python finds it even where a clone's `torch_gguf` folder hides the installed package.
-python_add_library(_torch_gguf_kernels MODULE USE_SABI 3.11 WITH_SOABI csrc/module.cpp)
+python_add_library(_torch_gguf_kernels MODULE USE_SABI 3.11 WITH_SOABI csrc/python/calls.cpp csrc/python/module.cpp)
 target_link_libraries(_torch_gguf_kernels PRIVATE kernels)
 install(TARGETS _torch_gguf_kernels LIBRARY DESTINATION .)

@@ -1,8 +1,9 @@
-// Every format's encoder. The build compiles this file once per instruction set, named by TG_ISA.
+// Every format's encoder. The build compiles this file once per vector width, named by TG_ISA.
 #include "encoders/grids.h"
 #include "encoders/k_quants.h"
 #include "encoders/levels.h"
 #include "encoders/simple.h"
+#include "formats/all.h"
 
 namespace tg::TG_ISA {
 
@@ -20,32 +21,8 @@ void encode(const Dense& dense) {
   }
 }
 
-template void encode<Q1_0>(const Dense&);
-template void encode<Q2_0>(const Dense&);
-template void encode<Q4_0>(const Dense&);
-template void encode<Q4_1>(const Dense&);
-template void encode<Q5_0>(const Dense&);
-template void encode<Q5_1>(const Dense&);
-template void encode<Q8_0>(const Dense&);
-template void encode<Q8_1>(const Dense&);
-template void encode<Q2_K>(const Dense&);
-template void encode<Q3_K>(const Dense&);
-template void encode<Q4_K>(const Dense&);
-template void encode<Q5_K>(const Dense&);
-template void encode<Q6_K>(const Dense&);
-template void encode<Q8_K>(const Dense&);
-template void encode<IQ1_S>(const Dense&);
-template void encode<IQ1_M>(const Dense&);
-template void encode<IQ2_XXS>(const Dense&);
-template void encode<IQ2_XS>(const Dense&);
-template void encode<IQ2_S>(const Dense&);
-template void encode<IQ3_XXS>(const Dense&);
-template void encode<IQ3_S>(const Dense&);
-template void encode<IQ4_NL>(const Dense&);
-template void encode<IQ4_XS>(const Dense&);
-template void encode<TQ1_0>(const Dense&);
-template void encode<TQ2_0>(const Dense&);
-template void encode<MXFP4>(const Dense&);
-template void encode<NVFP4>(const Dense&);
+#define TG_ENCODER(name) encode<name>
+extern const Encoder encoder_table[];
+constinit const Encoder encoder_table[] = {TG_FOR_EACH_FORMAT(TG_ENCODER)};
 
 }  // namespace tg::TG_ISA

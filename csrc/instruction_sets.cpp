@@ -20,6 +20,8 @@ namespace tg {
 // clang-format off
 namespace scalar { extern const InstructionSet instruction_set; }
 namespace avx2 { extern const InstructionSet instruction_set; }
+namespace avx2_vnni { extern const InstructionSet instruction_set; }
+namespace avx512_vnni { extern const InstructionSet instruction_set; }
 namespace avx512 { extern const InstructionSet instruction_set; }
 namespace neon { extern const InstructionSet instruction_set; }
 // clang-format on
@@ -33,16 +35,16 @@ struct Cpuid {
 };
 
 #if defined(_MSC_VER)
-Cpuid cpuid(int leaf) {
+Cpuid cpuid(int leaf, int subleaf = 0) {
   Cpuid result;
-  __cpuidex(reinterpret_cast<int*>(&result), leaf, 0);
+  __cpuidex(reinterpret_cast<int*>(&result), leaf, subleaf);
   return result;
 }
 uint64_t saved_registers() { return _xgetbv(0); }
 #else
-Cpuid cpuid(int leaf) {
+Cpuid cpuid(int leaf, int subleaf = 0) {
   Cpuid result;
-  __cpuid_count(leaf, 0, result.eax, result.ebx, result.ecx, result.edx);
+  __cpuid_count(leaf, subleaf, result.eax, result.ebx, result.ecx, result.edx);
   return result;
 }
 uint64_t saved_registers() {
@@ -61,11 +63,21 @@ bool has_avx2() {
          has_all(saved_registers(), kYmmState);
 }
 
-bool has_avx512() {
-  constexpr unsigned kF = 1u << 16, kDq = 1u << 17, kBw = 1u << 30, kVl = 1u << 31, kVbmi = 1u << 1, kVnni = 1u << 11;
+[[maybe_unused]] bool has_avx2_vnni() {
+  constexpr unsigned kAvxVnni = 1u << 4;
+  return has_avx2() && cpuid(7).eax >= 1 && has_all(cpuid(7, 1).eax, kAvxVnni);
+}
+
+bool has_avx512_vnni() {
+  constexpr unsigned kF = 1u << 16, kDq = 1u << 17, kBw = 1u << 30, kVl = 1u << 31, kVnni = 1u << 11;
   constexpr unsigned kZmmState = 0xe0;
-  return has_avx2() && has_all(cpuid(7).ebx, kF | kDq | kBw | kVl) && has_all(cpuid(7).ecx, kVbmi | kVnni) &&
+  return has_avx2() && has_all(cpuid(7).ebx, kF | kDq | kBw | kVl) && has_all(cpuid(7).ecx, kVnni) &&
          has_all(saved_registers(), kZmmState);
+}
+
+bool has_avx512() {
+  constexpr unsigned kVbmi = 1u << 1;
+  return has_avx512_vnni() && has_all(cpuid(7).ecx, kVbmi);
 }
 
 #elif defined(TG_HAS_neon) && defined(__APPLE__)
@@ -86,6 +98,10 @@ std::vector<const InstructionSet*> detect() {
   std::vector<const InstructionSet*> sets{&scalar::instruction_set};
 #if defined(TG_HAS_avx2)
   if (has_avx2()) sets.push_back(&avx2::instruction_set);
+#if defined(TG_HAS_avx2_vnni)
+  if (has_avx2_vnni()) sets.push_back(&avx2_vnni::instruction_set);
+#endif
+  if (has_avx512_vnni()) sets.push_back(&avx512_vnni::instruction_set);
   if (has_avx512()) sets.push_back(&avx512::instruction_set);
 #elif defined(TG_HAS_neon)
   if (has_dot_product()) sets.push_back(&neon::instruction_set);

@@ -1,12 +1,12 @@
-// What one instruction set offers for one format. Kernels neither allocate nor start threads; operations.cpp does.
+// What one instruction set offers for one format. Kernels neither allocate nor start threads; matmul.cpp does.
 #pragma once
 
 #include <cstddef>
 #include <cstdint>
 
-namespace tg {
+#include "layer_kernels.h"
 
-enum class Dtype { kFloat32, kBfloat16, kFloat16 };
+namespace tg {
 
 // Every format is read in strips of 256 columns, as 16 groups of 16.
 constexpr int kGroupSize = 16;
@@ -51,8 +51,9 @@ struct Dense {
   const Codebook* codebook;
 };
 
-constexpr int kTileRows = 64;   // the most rows in a tile, and the distance between tokens in a matmul's `out`
-constexpr int kFewTokens = 12;  // up to here, codes go from the unpacker to the dot products in registers
+constexpr int kTileRows = 64;     // the most rows in a tile, and the distance between tokens in a matmul's `out`
+constexpr int kFewTokenRows = 8;  // short tiles, so that even a small matrix has work for every thread
+constexpr int kMostFewTokens = 32;
 
 struct Geometry {
   const char* name;
@@ -64,6 +65,7 @@ struct Geometry {
 
 struct Kernels {
   Geometry geometry;
+  int few_tokens;  // up to here, tiles of kFewTokenRows are the faster
   // Writes the tile's values to `out[rows][columns]`.
   void (*dequantize)(const Tile& tile, Dtype dtype, void* out);
   // Rounds one token to int8, in strips that lie `stride` apart.
@@ -72,14 +74,17 @@ struct Kernels {
   void (*multiply)(const Tile& tile, const Strip* x, int tokens, float* out);
   // From `x[tokens][columns]` to `out[tokens][kTileRows]`.
   void (*multiply_exact)(const Tile& tile, const float* x, int tokens, float* out);
-  // Fits and packs blocks. No block's bytes depend on its neighbours.
-  void (*encode)(const Dense& dense);
 };
+
+// Fits and packs blocks. No block's bytes depend on its neighbours.
+using Encoder = void (*)(const Dense& dense);
 
 struct InstructionSet {
   const char* name;
   const Kernels* formats;  // in the same order in every instruction set
+  const Encoder* encoders;
   int format_count;
+  const LayerKernels* layers;
   void (*to_floats)(const void* in, Dtype dtype, int64_t count, float* out);
   // Rounds `in + bias` to `dtype`; `bias` may be null.
   void (*from_floats)(const float* in, const float* bias, int64_t count, Dtype dtype, void* out);

@@ -1,4 +1,4 @@
-#include "operations.h"
+#include "matmul.h"
 
 #include <cstring>
 #include <memory>
@@ -10,15 +10,9 @@
 namespace tg {
 namespace {
 
+constexpr int kOneTokenRows = 32;
 constexpr int kBatchTokens = 258;          // tokens that pass over one unpacking of the weights
 constexpr int64_t kRoundValues = 1 << 24;  // activations prepared at a time, which bounds the scratch memory
-constexpr int kFewTokenRows = 16;          // short tiles, so that even a small matrix has work for every thread
-
-// The least work that repays waking a thread.
-constexpr int64_t kProductsPerThread = 1 << 16, kValuesPerThread = 1 << 14, kEncodedPerThread = 1 << 12;
-
-int64_t divide_up(int64_t a, int64_t b) { return (a + b - 1) / b; }
-int64_t item_size(Dtype dtype) { return dtype == Dtype::kFloat32 ? 4 : 2; }
 
 void check_ids(std::span<const int64_t> ids, int64_t count) {
   for (const int64_t id : ids) {
@@ -27,19 +21,6 @@ void check_ids(std::span<const int64_t> ids, int64_t count) {
     }
   }
 }
-
-// Uninitialized memory that starts a cache line.
-template <class T>
-class Scratch {
- public:
-  explicit Scratch(int64_t count) : bytes_(new char[count * sizeof(T) + kCacheLine]) {}
-  T* data() const {
-    return reinterpret_cast<T*>(bytes_.get() + (0 - reinterpret_cast<uintptr_t>(bytes_.get())) % kCacheLine);
-  }
-
- private:
-  std::unique_ptr<char[]> bytes_;
-};
 
 // Cuts weights into tiles. Kernels read whole strips, so where rows end within a strip, the last tiles come from a
 // padded copy.
@@ -74,7 +55,7 @@ void decode_rows(const Machine& machine, const Weights& weights, int64_t count, 
   const Tiles tiles(weights, 1);
   const Kernels& kernels = machine.set.formats[weights.format.index];
   machine.threads.limited(count * weights.columns, kValuesPerThread).run(count, [&](int64_t i, int) {
-    kernels.dequantize(tiles.at(row_of(i), 1), dtype, static_cast<char*>(out) + i * weights.columns * item_size(dtype));
+    kernels.dequantize(tiles.at(row_of(i), 1), dtype, static_cast<char*>(out) + i * weights.columns * size_of(dtype));
   });
 }
 
@@ -109,82 +90,114 @@ void add_batches(std::vector<Batch>& batches, int64_t matrix, int64_t first, int
 }
 
 // Both `linear` and `experts`. Entry i makes row `order[i]` of the output from row `order[i] / fan_out` of the input.
-struct Product {
+struct Matmul {
   const Machine& machine;
-  const Weights& weights;
-  const Operands& operands;
+  std::span<const Projection> projections;
+  const Activations& input;
   const int64_t* order;  // null for 0, 1, 2...
   int64_t fan_out;
-  const float* bias;
 
   void run(std::span<const Batch> batches) const {
     while (!batches.empty()) {
       size_t count = 1;
-      while (count < batches.size() && (batches[count].first - batches[0].first) * weights.columns < kRoundValues)
-        ++count;
+      while (count < batches.size() && (batches[count].first - batches[0].first) * columns() < kRoundValues) ++count;
       run_round(batches.first(count));
       batches = batches.subspan(count);
     }
   }
 
  private:
-  const Kernels& kernels() const { return machine.set.formats[weights.format.index]; }
-  int64_t output_row(int64_t entry) const { return order ? order[entry] : entry; }
+  // A projection's share of one round.
+  struct Part {
+    const Projection& projection;
+    const Kernels& kernels;
+    int tile_rows;
+    Tiles tiles;
+    int64_t first_task, tiles_per_batch;
+    const char* x;  // the round's activations, as the kernel takes them
+  };
 
-  // Calls `body(input row, batch, token within the batch)` for each entry.
-  template <class Body>
-  void for_each_input(std::span<const Batch> batches, int64_t entries, Body body) const {
-    machine.threads.limited(entries * weights.columns, kValuesPerThread).run(entries, [&](int64_t i, int) {
+  int64_t columns() const { return projections[0].weights.columns; }
+  int64_t output_row(int64_t entry) const { return order ? order[entry] : entry; }
+  int64_t bytes_per_entry() const {
+    return input.fast ? divide_up(columns(), kStripSize) * sizeof(Strip) : columns() * sizeof(float);
+  }
+
+  // Rounds each entry's input to int8, or widens it to float32.
+  Scratch<char> prepare(std::span<const Batch> batches, int64_t entries, const Kernels& kernels) const {
+    Scratch<char> prepared(entries * bytes_per_entry());
+    machine.threads.limited(entries * columns(), kValuesPerThread).run(entries, [&](int64_t i, int) {
       const int64_t entry = batches[0].first + i;
       const Batch& batch = *std::partition_point(batches.begin(), batches.end(),
                                                  [=](const Batch& b) { return b.first + b.tokens <= entry; });
-      const int64_t start = output_row(entry) / fan_out * weights.columns;
-      body(static_cast<const char*>(operands.x) + start * item_size(operands.dtype), batch, entry - batch.first);
+      const char* row =
+          static_cast<const char*>(input.x) + output_row(entry) / fan_out * columns() * size_of(input.dtype);
+      if (input.fast) {
+        auto* strips = reinterpret_cast<Strip*>(prepared.data() + (batch.first - batches[0].first) * bytes_per_entry());
+        kernels.quantize(row, input.dtype, columns(), strips + (entry - batch.first), batch.tokens);
+      } else {
+        machine.set.to_floats(row, input.dtype, columns(), reinterpret_cast<float*>(prepared.data()) + i * columns());
+      }
     });
+    return prepared;
   }
 
   void run_round(std::span<const Batch> batches) const {
     const int64_t first = batches.front().first, entries = batches.back().first + batches.back().tokens - first;
-    if (operands.fast) {
-      const int64_t strips = divide_up(weights.columns, kStripSize);
-      const Scratch<Strip> rounded(entries * strips);
-      const auto x = [&](const Batch& batch) { return rounded.data() + (batch.first - first) * strips; };
-      for_each_input(batches, entries, [&](const void* row, const Batch& batch, int64_t token) {
-        kernels().quantize(row, operands.dtype, weights.columns, x(batch) + token, batch.tokens);
-      });
-      multiply(batches, entries, kernels().multiply, x);
-    } else {
-      const Scratch<float> widened(entries * weights.columns);
-      const auto x = [&](const Batch& batch) { return widened.data() + (batch.first - first) * weights.columns; };
-      for_each_input(batches, entries, [&](const void* row, const Batch& batch, int64_t token) {
-        machine.set.to_floats(row, operands.dtype, weights.columns, x(batch) + token * weights.columns);
-      });
-      multiply(batches, entries, kernels().multiply_exact, x);
-    }
-  }
-
-  template <class Kernel, class Activations>
-  void multiply(std::span<const Batch> batches, int64_t entries, Kernel kernel, Activations x) const {
     int most_tokens = 0;
     for (const Batch& batch : batches) most_tokens = std::max(most_tokens, batch.tokens);
-    const int tile_rows = operands.fast && most_tokens > kFewTokens ? kTileRows : kFewTokenRows;
-    const int64_t tiles_per_batch = divide_up(weights.rows, tile_rows);
-    const Tiles tiles(weights, tile_rows);
-    const Threads threads = machine.threads.limited(entries * weights.rows * weights.columns, kProductsPerThread);
-    const Scratch<float> all_sums(int64_t{threads.count} * most_tokens * kTileRows);
 
-    threads.run(std::ssize(batches) * tiles_per_batch, [&](int64_t task, int worker) {
-      const Batch& batch = batches[task / tiles_per_batch];
-      const int64_t row = task % tiles_per_batch * tile_rows;
-      const int rows = static_cast<int>(std::min<int64_t>(tile_rows, weights.rows - row));
-      float* sums = all_sums.data() + int64_t{worker} * most_tokens * kTileRows;
-      kernel(tiles.at(batch.matrix * weights.rows + row, rows), x(batch), batch.tokens, sums);
-      for (int token = 0; token < batch.tokens; ++token) {
-        const int64_t start = output_row(batch.first + token) * weights.rows + row;
-        machine.set.from_floats(sums + token * kTileRows, bias ? bias + row : nullptr, rows, operands.dtype,
-                                static_cast<char*>(operands.out) + start * item_size(operands.dtype));
-      }
+    std::vector<Scratch<char>> prepared;
+    std::vector<Part> parts;
+    parts.reserve(projections.size());
+    int64_t tasks = 0, rows = 0;
+    for (const Projection& projection : projections) {
+      const Kernels& kernels = machine.set.formats[projection.weights.format.index];
+      const auto alike = std::find_if(parts.begin(), parts.end(), [&](const Part& part) {
+        return !input.fast || part.kernels.quantize == kernels.quantize;
+      });
+      const char* x =
+          alike != parts.end() ? alike->x : prepared.emplace_back(prepare(batches, entries, kernels)).data();
+      const int tile_rows = tile_rows_for(kernels, most_tokens);
+      const int64_t tiles = divide_up(projection.weights.rows, tile_rows);
+      parts.push_back({projection, kernels, tile_rows, Tiles(projection.weights, tile_rows), tasks, tiles, x});
+      tasks += std::ssize(batches) * tiles, rows += projection.weights.rows;
+    }
+
+    const Threads threads = machine.threads.limited(entries * rows * columns(), kProductsPerThread);
+    const Scratch<float> sums(int64_t{threads.count} * most_tokens * kTileRows);
+    threads.run(tasks, [&](int64_t task, int worker) {
+      const Part* part = &parts.back();
+      while (part->first_task > task) --part;
+      const Batch& batch = batches[(task - part->first_task) / part->tiles_per_batch];
+      const int64_t row = (task - part->first_task) % part->tiles_per_batch * part->tile_rows;
+      multiply_tile(*part, batch, row, part->x + (batch.first - first) * bytes_per_entry(),
+                    sums.data() + int64_t{worker} * most_tokens * kTileRows);
     });
+  }
+
+  int tile_rows_for(const Kernels& kernels, int tokens) const {
+    if (input.fast && tokens > kernels.few_tokens) return kTileRows;
+    return input.fast && tokens > 1 ? kFewTokenRows : kOneTokenRows;
+  }
+
+  void multiply_tile(const Part& part, const Batch& batch, int64_t row, const char* x, float* sums) const {
+    const auto& [weights, out, bias] = part.projection;
+    const int rows = static_cast<int>(std::min<int64_t>(part.tile_rows, weights.rows - row));
+    const Tile tile = part.tiles.at(batch.matrix * weights.rows + row, rows);
+    if (input.fast) {
+      part.kernels.multiply(tile, reinterpret_cast<const Strip*>(x), batch.tokens, sums);
+    } else {
+      part.kernels.multiply_exact(tile, reinterpret_cast<const float*>(x), batch.tokens, sums);
+    }
+    float float_bias[kTileRows] = {};
+    if (bias)
+      machine.set.to_floats(static_cast<const char*>(bias) + row * size_of(input.dtype), input.dtype, rows, float_bias);
+    for (int token = 0; token < batch.tokens; ++token) {
+      const int64_t start = output_row(batch.first + token) * weights.rows + row;
+      machine.set.from_floats(sums + token * kTileRows, bias ? float_bias : nullptr, rows, input.dtype,
+                              static_cast<char*>(out) + start * size_of(input.dtype));
+    }
   }
 };
 
@@ -204,12 +217,12 @@ void encode(const Machine& machine, const BlockFormat& format, const float* valu
   std::vector<float> last_values(values + whole * size, values + count * size);
   last_values.resize(kDenseBlocks * size);
   std::vector<uint8_t> last_blocks(kDenseBlocks * bytes);
-  const Kernels& kernels = machine.set.formats[format.index];
+  const Encoder encoder = machine.set.encoders[format.index];
   machine.threads.limited(count * size, kEncodedPerThread).run(divide_up(count, kDenseBlocks), [&](int64_t task, int) {
     const int64_t first = task * kDenseBlocks;
-    kernels.encode({first < whole ? values + first * size : last_values.data(),
-                    importance ? &shares[first * size % columns] : nullptr,
-                    first < whole ? blocks + first * bytes : last_blocks.data(), &format.codebook});
+    encoder({first < whole ? values + first * size : last_values.data(),
+             importance ? &shares[first * size % columns] : nullptr,
+             first < whole ? blocks + first * bytes : last_blocks.data(), &format.codebook});
   });
   std::copy_n(last_blocks.data(), (count - whole) * bytes, blocks + whole * bytes);
 }
@@ -219,16 +232,14 @@ void gather(const Machine& machine, const Weights& weights, std::span<const int6
   decode_rows(machine, weights, std::ssize(ids), [=](int64_t i) { return ids[i]; }, dtype, out);
 }
 
-void linear(const Machine& machine, const Weights& weights, const Operands& operands, const void* bias) {
-  std::vector<float> float_bias(bias ? weights.rows + kTileRows : 0);  // padded to whole vectors
-  if (bias) machine.set.to_floats(bias, operands.dtype, weights.rows, float_bias.data());
+void linear(const Machine& machine, std::span<const Projection> projections, const Activations& input) {
   std::vector<Batch> batches;
-  add_batches(batches, 0, 0, operands.tokens);
-  Product{machine, weights, operands, nullptr, 1, bias ? float_bias.data() : nullptr}.run(batches);
+  add_batches(batches, 0, 0, input.tokens);
+  Matmul{machine, projections, input, nullptr, 1}.run(batches);
 }
 
-void experts(const Machine& machine, const Weights& weights, const Operands& operands, std::span<const int64_t> ids) {
-  check_ids(ids, weights.count);
+void experts(const Machine& machine, const Projection& stack, const Activations& input, std::span<const int64_t> ids) {
+  check_ids(ids, stack.weights.count);
   std::vector<int64_t> order(ids.size());
   std::iota(order.begin(), order.end(), 0);
   std::sort(order.begin(), order.end(),
@@ -238,7 +249,7 @@ void experts(const Machine& machine, const Weights& weights, const Operands& ope
     while (end < std::ssize(order) && ids[order[end]] == ids[order[first]]) ++end;
     add_batches(batches, ids[order[first]], first, end - first);
   }
-  Product{machine, weights, operands, order.data(), std::ssize(ids) / operands.tokens, nullptr}.run(batches);
+  Matmul{machine, {&stack, 1}, input, order.data(), std::ssize(ids) / input.tokens}.run(batches);
 }
 
 }  // namespace tg

@@ -3,14 +3,9 @@
 #pragma once
 
 #include "format.h"
-#include "threads.h"
+#include "machine.h"
 
 namespace tg {
-
-struct Machine {
-  const InstructionSet& set;
-  Threads threads;
-};
 
 // `count` matrices of `rows` by `columns`, one after another, at any address. Nothing past their end is read.
 struct Weights {
@@ -21,13 +16,19 @@ struct Weights {
   int64_t count = 1;
 };
 
-// The dense side of a matmul. `x` has `tokens` rows, and `out` has the same dtype.
-struct Operands {
+// The input of a matmul: `tokens` rows.
+struct Activations {
   const void* x;
-  void* out;
   int64_t tokens;
   Dtype dtype;
   bool fast;  // whether `x` may be rounded to int8
+};
+
+// Weights, and where their matmul goes. `out` and `bias`, which may be null, have the dtype of the activations.
+struct Projection {
+  Weights weights;
+  void* out;
+  const void* bias = nullptr;
 };
 
 void dequantize(const Machine& machine, const Weights& weights, Dtype dtype, void* out);
@@ -40,10 +41,10 @@ void encode(const Machine& machine, const BlockFormat& format, const float* valu
 // Decodes the rows `ids`. Throws std::out_of_range for an id that is no row.
 void gather(const Machine& machine, const Weights& weights, std::span<const int64_t> ids, Dtype dtype, void* out);
 
-// `out = x @ W.T + bias`, where `bias` is null or has the dtype of `x`.
-void linear(const Machine& machine, const Weights& weights, const Operands& operands, const void* bias);
+// `out = x @ W.T + bias` for each projection. Together they round `x` once, and wake the threads once.
+void linear(const Machine& machine, std::span<const Projection> projections, const Activations& input);
 
 // `out[i] = W[ids[i]] @ x[i / (ids.size() / tokens)]`. Throws std::out_of_range for an id that is no matrix.
-void experts(const Machine& machine, const Weights& weights, const Operands& operands, std::span<const int64_t> ids);
+void experts(const Machine& machine, const Projection& stack, const Activations& input, std::span<const int64_t> ids);
 
 }  // namespace tg

@@ -14,3 +14,17 @@ def reference_data():
     if not folder:
         pytest.skip("TORCH_GGUF_TEST_DATA does not name the folder of reference data")
     return Path(folder)
+
+
+def pytest_generate_tests(metafunc):
+    if "isa" in metafunc.fixturenames:
+        from torch_gguf.backends import native  # only now, since it imports torch
+
+        metafunc.parametrize("isa", [] if native.unavailable_reason() else native.instruction_sets(), indirect=True)
+
+
+@pytest.fixture
+def isa(request, monkeypatch):
+    """Runs a test on each instruction set that this processor has."""
+    monkeypatch.setenv("TORCH_GGUF_ISA", request.param)
+    return request.param

@@ -74,6 +74,8 @@ def get_format(format: str | Format) -> Format:
     """The format of this name, in any letter case."""
     if isinstance(format, Format):
         return format
+    if format in FORMATS:
+        return FORMATS[format]
     if format.upper() not in FORMATS:
         raise ValueError(f"unknown block format {format!r}; the formats are {', '.join(FORMATS)}")
     return FORMATS[format.upper()]

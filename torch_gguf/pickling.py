@@ -30,8 +30,10 @@ _HOMES = {
     "_Placeholders": "hf.loading.registration:_Placeholders",
     "_memory_footprint": "hf.loading.registration:_memory_footprint",
     "_save_only_adapters": "hf.loading.registration:_save_only_adapters",
-    "_Staged": "hf.generation.compile:_Staged",
-    "_Whole": "hf.generation.compile:_Whole",
+    "CompiledGenerate": "hf.generation.compile:CompiledGenerate",
+    "_Staged": "hf.generation.compile:_FirstReleaseDecoder",
+    "_Whole": "hf.generation.compile:_FirstReleaseDecoder",
+    "fused": "hf.fused:_blank",
     "bind": "pickling:_bind",
 }
 _KEYS = {f"torch_gguf.{home}": key for key, home in _HOMES.items()}
@@ -55,7 +57,7 @@ def restore(key: str, *arguments: Any) -> Any:
     if key not in _HOMES:
         raise ValueError(f"this was saved by a later torch_gguf, which has a {key!r:.50}; upgrade torch_gguf")
     found = _find(key)
-    return found.__new__(found) if isinstance(found, type) else found(*arguments)
+    return object.__new__(found) if isinstance(found, type) else found(*arguments)
 
 
 class PickledByKey:

@@ -74,8 +74,8 @@ struct Q6_K : Format<256> {
   static constexpr int ql = 0, qh = ql + 128, scales = qh + 64, d = scales + 16, block_bytes = d + 2;
   static constexpr Coding coding{.largest = 63, .zero = 32, .scale_span = 16, .activation_span = 128};
   static TG_INLINE Groups unpack(auto in) {
-    const Words scale = load_signed_bytes(in.strip + scales + in.first);
-    return {nibble_planes<ql, 64>(in) | two_bit_planes<qh, 4>(in), float16<d>(in) * to_floats(scale)};
+    const Words scale = pick(in, PER_BYTE(i == 3 ? scales + g : kNoByte));  // in the top byte, which keeps its sign
+    return {nibble_planes<ql, 64>(in) | two_bit_planes<qh, 4>(in), float16<d>(in) * 0x1p-24f * to_floats(scale)};
   }
 };
 

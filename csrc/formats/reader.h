@@ -39,7 +39,7 @@ constexpr int kStripBytes = kStripSize / F::block_size * F::block_bytes;
 template <class F, class First>
 struct Reader {
   const uint8_t* strip;
-  First first;  // the group in lane 0
+  First first;  // the position in lane 0
   const Table& levels;
   const uint16_t* entries;
   const Words* looked_up;  // the strip's grid entries, or null
@@ -63,6 +63,8 @@ struct Source {
 
   TG_INLINE explicit Source(const Codebook& codebook)
       : levels(load_table(codebook.levels, F::coding.zero)), entries(codebook.entries) {}
+
+  TG_INLINE explicit Source(const Tile& tile) : Source(*tile.codebook) {}
 
   template <class First>
   TG_INLINE Reader<F, First> reader(const uint8_t* strip, First first, const Words* looked_up = nullptr) const {
@@ -103,8 +105,8 @@ TG_INLINE Words field(In in, Index) {
 // The float16 at this offset of each group's block.
 template <int Offset, class F, class First>
 TG_INLINE Floats float16(Reader<F, First> in) {
-  if constexpr (F::block_size >= kLanes * kGroupSize)
-    return repeat_float16(in.strip + within_strip<F>(in.first, Offset));
+  if constexpr (F::block_size >= kLanes * kGroupStride * kGroupSize)
+    return repeat_float16(in.strip + within_strip<F>(group_at(in.first), Offset));
   else
     return from_float16(number<2>(in, PER_GROUP(Offset)));
 }
@@ -117,11 +119,17 @@ TG_INLINE Quad bytes(Reader<F, First> in, Offset) {
 }
 
 // The Width bits at `bit` of each of sixteen consecutive bytes, moved to bit To.
-template <int Width, int To = 0, class In, class Offset, class Bit>
-TG_INLINE Quad plane(In in, Offset offset, Bit bit) {
+template <int Width, int To = 0, class F, class First, class Offset, class Bit>
+TG_INLINE Quad plane(Reader<F, First> in, Offset offset, Bit bit) {
+  constexpr int kFrom = shared_by_lanes(First{}, [](int group) { return Bit{}(within_block<F>(group)); });
   const Quad packed = bytes(in, offset);
   const Words from = constant(in, bit);
-  return quad_of([&](auto step) { return move_field(packed[step], from, To) & field_mask(Width, To); });
+  return quad_of([&](auto step) {
+    if constexpr (kFrom >= To)
+      return (packed[step] >> (kFrom - To)) & field_mask(Width, To);
+    else
+      return move_field(packed[step], from, To) & field_mask(Width, To);
+  });
 }
 
 // Sixteen consecutive Width-bit fields of each lane, one to a byte, at bit To.

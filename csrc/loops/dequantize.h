@@ -24,7 +24,8 @@ inline void decode_run(const Unpacker& format, const Tile& tile, int row, int64_
       const auto step_codes = [&](int step) {
         return add_bytes(load_words(unpacked[strip].codes[step] + first), minus_zero);
       };
-      store_transposed(codes + strip * kStripSize + first * kGroupSize, quad_of(step_codes));
+      store_transposed(codes + strip * kStripSize + group_at(first) * kGroupSize, quad_of(step_codes),
+                       kGroupStride * kGroupSize);
     }
   }
 
@@ -33,8 +34,9 @@ inline void decode_run(const Unpacker& format, const Tile& tile, int row, int64_
   for (int strip = 0; strip < strips; ++strip) {
     const int groups = at_most(count / kGroupSize - strip * kGroups, kGroups);
     for (int group = 0; group < groups; ++group) {
-      const Floats scale = unpacked[strip].scales[group];
-      const Floats offset = format.coding.has_offset ? read<float>(unpacked[strip].offsets + group) : -0.0f;
+      const Floats scale = unpacked[strip].scales[position_of(group)];
+      const Floats offset =
+          format.coding.has_offset ? read<float>(unpacked[strip].offsets + position_of(group)) : -0.0f;
       const int start = strip * kStripSize + group * kGroupSize;
       for (int i = 0; i < kGroupSize; i += kLanes) {
         store(out + start + i, multiply_add(to_floats(load_signed_bytes(codes + start + i)), scale, offset));

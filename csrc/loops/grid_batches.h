@@ -4,12 +4,11 @@
 // makes the product with one token 1.5 times as fast in IQ1, and 1.3 times in IQ2_S. Smaller grids gain nothing.
 #pragma once
 
+#include <type_traits>
+
 #include "formats/reader.h"
 
 namespace tg::TG_ISA {
-
-template <class F>
-constexpr bool kBatchesLookups = (kLanes == kGroups) && (F::codebook_entries >= 1024);
 
 #if defined(TG_ISA_avx512)  // the only layer that has `lookup_two`
 
@@ -62,19 +61,14 @@ class BatchedSource {
   int used_ = kBatch;
 };
 
+template <class F>
+using SourceInOrder = std::conditional_t<(F::codebook_entries >= 1024), BatchedSource<F>, Source<F>>;
+
 #else
 
 template <class F>
-class BatchedSource;
+using SourceInOrder = Source<F>;
 
 #endif
-
-template <class F>
-TG_INLINE auto source_in_order(const Tile& tile) {
-  if constexpr (kBatchesLookups<F>)
-    return BatchedSource<F>(tile);
-  else
-    return Source<F>(*tile.codebook);
-}
 
 }  // namespace tg::TG_ISA

@@ -49,21 +49,23 @@ TG_INLINE Array<Words, kTileVectors> hold_all(const Words* from) {
 // Adds the products of the groups that share the scale of `group`.
 template <Coding coding, int Tokens>
 TG_INLINE void add_group(const Panel& panel, int group, const Strip* x, Floats (&sums)[Tokens][kTileVectors]) {
+  const int at = position_of(group);
   Dot<coding.largest> dots[Tokens][kTileVectors];
-  for_each_cell<Tokens>([&](int t, int v) { dots[t][v].sum = coding.zero ? x[t].offsets[group] : 0; });
+  for_each_cell<Tokens>([&](int t, int v) { dots[t][v].sum = coding.zero ? x[t].offsets[at] : 0; });
   TG_UNROLL
   for (int i = 0; i < coding.scale_span / 4; ++i) {
-    const auto codes = hold_all(panel.codes[group + i / kSteps][i % kSteps]);
-    for_each_cell<Tokens>([&](int t, int v) { dots[t][v].add(codes[v], x[t].codes[i % kSteps][group + i / kSteps]); });
+    const int part = at + position_of(i / kSteps);
+    const auto codes = hold_all(panel.codes[part][i % kSteps]);
+    for_each_cell<Tokens>([&](int t, int v) { dots[t][v].add(codes[v], x[t].codes[i % kSteps][part]); });
   }
-  const auto scales = hold_all(panel.scales[group]);
+  const auto scales = hold_all(panel.scales[at]);
   for_each_cell<Tokens>([&](int t, int v) {
     sums[t][v] = multiply_add(to_floats(dots[t][v].result()), as_floats(scales[v]), sums[t][v]);
   });
   if constexpr (coding.has_offset) {
-    const auto offsets = hold_all(panel.offsets[group]);
+    const auto offsets = hold_all(panel.offsets[at]);
     for_each_cell<Tokens>([&](int t, int v) {
-      sums[t][v] = multiply_add(as_floats(offsets[v]), read<float>(x[t].offsets + group), sums[t][v]);
+      sums[t][v] = multiply_add(as_floats(offsets[v]), read<float>(x[t].offsets + at), sums[t][v]);
     });
   }
 }
@@ -83,7 +85,7 @@ TG_NOINLINE void multiply_panel(const Panel& panel, int groups, const Strip* x, 
     }
     for_each_cell<Tokens>([&](int t, int v) {
       float* total = out + t * kTileRows + v * kLanes;
-      store(total, multiply_add(sums[t][v], x[t].scales[span], load_floats(total)));
+      store(total, multiply_add(sums[t][v], x[t].scales[position_of(span)], load_floats(total)));
     });
   }
 }

@@ -28,10 +28,10 @@ TG_NOINLINE void round_strip(const float* values, Strip& out) {
   alignas(kCacheLine) int8_t codes[kStripSize];
   for (int start = 0; start < kStripSize; start += Span) {
     const float scale = round_span<Span>(values + start, codes + start);
-    for (int i = 0; i < Span / kGroupSize; ++i) out.scales[start / kGroupSize + i] = scale;
+    for (int i = 0; i < Span / kGroupSize; ++i) out.scales[position_of(start / kGroupSize + i)] = scale;
   }
   for (int first = 0; first < kGroups; first += kLanes) {
-    const Quad quad = load_transposed(codes + first * kGroupSize, kGroupSize);
+    const Quad quad = load_transposed(codes + group_at(first) * kGroupSize, kGroupStride * kGroupSize);
     Dot<1> sum{0};
     TG_UNROLL
     for (int step = 0; step < kSteps; ++step) {
@@ -49,11 +49,12 @@ TG_INLINE void fold_sums(Strip& strip) {
   for (int group = 0; group < kGroups; group += kShared) {
     int32_t sum = 0;
     for (int i = 0; i < kShared; ++i) {
-      sum += static_cast<int32_t>(strip.offsets[group + i]);
-      strip.offsets[group + i] = 0;
+      sum += static_cast<int32_t>(strip.offsets[position_of(group + i)]);
+      strip.offsets[position_of(group + i)] = 0;
     }
     const auto as_float = static_cast<float>(sum);
-    strip.offsets[group] = coding.has_offset ? read<uint32_t>(&as_float) : static_cast<uint32_t>(-coding.zero * sum);
+    strip.offsets[position_of(group)] =
+        coding.has_offset ? read<uint32_t>(&as_float) : static_cast<uint32_t>(-coding.zero * sum);
   }
 }
 

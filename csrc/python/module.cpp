@@ -1,24 +1,25 @@
-// The Python module. It takes addresses and sizes as integers, which backends/native.py answers for.
+// The Python module. It runs an operation at once, or keeps it so that many can be replayed in one call.
 #include <Python.h>
 
-#include <memory>
 #include <stdexcept>
+#include <vector>
 
 #include "instruction_sets.h"
-#include "operations.h"
+#include "python/calls.h"
 
+namespace tg::python {
 namespace {
 
-constexpr char kCapsuleName[] = "torch_gguf.BlockFormat";
+constexpr char kCallsCapsule[] = "torch_gguf.Calls";
+// Raised with every change to the functions here or in calls.cpp, and in backends/extension.py with it.
+constexpr int kInterface = 2;
 
 // torch's thread pool. Read and written only with the GIL held.
 struct {
-  tg::Threads::ParallelFor parallel_for = nullptr;
+  Threads::ParallelFor parallel_for = nullptr;
   int32_t (*get_num_threads)(uint32_t*) = nullptr;
   bool used = false;
 } pool;
-
-struct PythonError {};  // the exception is already set
 
 template <class Body>
 PyObject* translate_errors(Body body) {
@@ -37,112 +38,67 @@ PyObject* translate_errors(Body body) {
   return nullptr;
 }
 
-// Reads a call's arguments in order.
-class Arguments {
- public:
-  Arguments(PyObject* const* items, Py_ssize_t count) : items_(items), left_(count) {}
+template <class T>
+PyObject* capsule_of(std::unique_ptr<T> value, const char* name) {
+  PyObject* capsule = PyCapsule_New(value.get(), name, [](PyObject* self) {
+    delete static_cast<T*>(PyCapsule_GetPointer(self, PyCapsule_GetName(self)));
+  });
+  if (capsule) value.release();
+  return capsule;
+}
 
-  int64_t integer() { return checked(PyLong_AsLongLong(next())); }
-  tg::Dtype dtype() { return static_cast<tg::Dtype>(integer()); }
+std::string_view text(Arguments& in) {
+  Py_ssize_t size = 0;
+  const char* start = checked(PyUnicode_AsUTF8AndSize(in.next(), &size));
+  return {start, static_cast<size_t>(size)};
+}
 
-  template <class T = void>
-  T* address() {
-    return static_cast<T*>(checked(PyLong_AsVoidPtr(next())));
-  }
+Call read_call(Arguments in) {
+  const std::string_view name = text(in);
+  return prepare(name, in);
+}
 
-  int64_t size() {
-    const int64_t value = integer();
-    if (value < 1) throw std::invalid_argument("the native kernels take no empty tensor");
-    return value;
-  }
-
-  // A format, then the address, rows, columns and count of the matrices.
-  tg::Weights weights() {
-    const auto* format = static_cast<tg::BlockFormat*>(checked(PyCapsule_GetPointer(next(), kCapsuleName)));
-    const tg::Weights weights{*format, address<uint8_t>(), size(), size(), size()};
-    if (weights.columns % format->geometry.block_size) throw std::invalid_argument("a row must hold whole blocks");
-    return weights;
-  }
-
-  tg::Operands operands() { return {address(), address(), size(), dtype(), integer() != 0}; }
-
-  std::span<const int64_t> ids() {
-    const int64_t* first = address<int64_t>();
-    return {first, static_cast<size_t>(size())};
-  }
-
- private:
-  PyObject* next() {
-    if (left_-- == 0) throw std::invalid_argument("too few arguments");
-    return *items_++;
-  }
-
-  template <class T>
-  static T checked(T value) {
-    if (PyErr_Occurred()) throw PythonError{};
-    return value;
-  }
-
-  PyObject* const* items_;
-  Py_ssize_t left_;
-};
-
-template <class Operation>
-PyObject* run_without_gil(Operation operation) {
+PyObject* run_without_gil(std::span<const Call> calls) {
   uint32_t threads = 1;
   if (pool.parallel_for) pool.get_num_threads(&threads);
   pool.used |= threads > 1;
-  const tg::Machine machine{tg::chosen_instruction_set(), {pool.parallel_for, static_cast<int>(threads)}};
+  const Machine machine{chosen_instruction_set(), {pool.parallel_for, static_cast<int>(threads)}};
   {
     const std::unique_ptr<PyThreadState, void (*)(PyThreadState*)> released(PyEval_SaveThread(), PyEval_RestoreThread);
-    operation(machine);
+    for (const Call& call : calls) call(machine);
   }
   return Py_BuildValue("");
 }
 
-PyObject* dequantize(Arguments in) {
-  const auto weights = in.weights();
-  const auto dtype = in.dtype();
-  void* out = in.address();
-  return run_without_gil([&](const tg::Machine& machine) { tg::dequantize(machine, weights, dtype, out); });
+PyObject* run(Arguments in) {
+  const Call call = read_call(in);
+  return run_without_gil({&call, 1});
 }
 
-PyObject* encode(Arguments in) {
-  const auto weights = in.weights();
-  const float* values = in.address<float>();
-  const float* importance = in.address<float>();
-  return run_without_gil([&](const tg::Machine& machine) {
-    tg::encode(machine, weights.format, values, weights.count * weights.rows, weights.columns, importance,
-               const_cast<uint8_t*>(weights.blocks));
-  });
+PyObject* keep(Arguments in) {
+  auto calls = std::make_unique<std::vector<Call>>();
+  while (!in.empty()) {
+    PyObject* tuple = in.next();
+    std::vector<PyObject*> items(checked(PyTuple_Size(tuple)));
+    for (Py_ssize_t i = 0; i < std::ssize(items); ++i) items[i] = PyTuple_GetItem(tuple, i);
+    calls->push_back(read_call({items.data(), std::ssize(items)}));
+  }
+  return capsule_of(std::move(calls), kCallsCapsule);
 }
 
-PyObject* gather(Arguments in) {
-  const auto weights = in.weights();
-  const auto ids = in.ids();
-  const auto dtype = in.dtype();
-  void* out = in.address();
-  return run_without_gil([&](const tg::Machine& machine) { tg::gather(machine, weights, ids, dtype, out); });
+PyObject* replay(Arguments in) {
+  return run_without_gil(*static_cast<std::vector<Call>*>(checked(PyCapsule_GetPointer(in.next(), kCallsCapsule))));
 }
 
-PyObject* linear(Arguments in) {
-  const auto weights = in.weights();
-  const auto operands = in.operands();
-  const void* bias = in.address();
-  return run_without_gil([&](const tg::Machine& machine) { tg::linear(machine, weights, operands, bias); });
-}
+PyObject* interface_version(Arguments) { return PyLong_FromLong(kInterface); }
 
-PyObject* experts(Arguments in) {
-  const auto weights = in.weights();
-  const auto operands = in.operands();
-  const auto ids = in.ids();
-  return run_without_gil([&](const tg::Machine& machine) { tg::experts(machine, weights, operands, ids); });
-}
-
-PyObject* use_threads(Arguments in) {
+PyObject* use_torch(Arguments in) {
   const auto parallel_for = reinterpret_cast<decltype(pool.parallel_for)>(in.address());
   pool.get_num_threads = reinterpret_cast<decltype(pool.get_num_threads)>(in.address());
   pool.parallel_for = parallel_for;
+  const auto name = [](const char* spelled) { return checked(PyUnicode_InternFromString(spelled)); };
+  torch = {
+      checked(PyDict_Copy(in.next())), name("data_ptr"), name("dtype"), name("is_cpu"), name("shape"), name("stride")};
   return Py_BuildValue("");
 }
 
@@ -152,10 +108,10 @@ PyObject* after_fork(Arguments) {
   return Py_BuildValue("");
 }
 
-PyObject* instruction_set(Arguments) { return PyUnicode_FromString(tg::chosen_instruction_set().name); }
+PyObject* instruction_set(Arguments) { return PyUnicode_FromString(chosen_instruction_set().name); }
 
 PyObject* instruction_sets(Arguments) {
-  const auto& sets = tg::usable_instruction_sets();
+  const auto& sets = usable_instruction_sets();
   PyObject* tuple = PyTuple_New(static_cast<Py_ssize_t>(sets.size()));
   for (size_t i = 0; tuple && i < sets.size(); ++i) {
     PyObject* name = PyUnicode_FromString(sets[i]->name);
@@ -164,20 +120,12 @@ PyObject* instruction_sets(Arguments) {
   return tuple;
 }
 
-PyObject* load_format(PyObject*, PyObject* arguments) {
-  const char* name;
-  PyObject* codebook;
-  if (!PyArg_ParseTuple(arguments, "sS", &name, &codebook)) return nullptr;
-  return translate_errors([&] {
-    const std::span table(reinterpret_cast<const int8_t*>(PyBytes_AsString(codebook)),
-                          static_cast<size_t>(PyBytes_Size(codebook)));
-    auto format = std::make_unique<tg::BlockFormat>(name, table);
-    PyObject* capsule = PyCapsule_New(format.get(), kCapsuleName, [](PyObject* self) {
-      delete static_cast<tg::BlockFormat*>(PyCapsule_GetPointer(self, kCapsuleName));
-    });
-    if (capsule) format.release();
-    return capsule;
-  });
+PyObject* load_format(Arguments in) {
+  const std::string_view name = text(in);
+  PyObject* codebook = in.next();
+  const std::span table(reinterpret_cast<const int8_t*>(checked(PyBytes_AsString(codebook))),
+                        static_cast<size_t>(PyBytes_Size(codebook)));
+  return capsule_of(std::make_unique<BlockFormat>(name, table), kFormatCapsule);
 }
 
 template <PyObject* (*function)(Arguments)>
@@ -189,22 +137,21 @@ PyMethodDef method(const char* name, const char* doc) {
 }
 
 PyMethodDef methods[] = {
-    method<dequantize>("dequantize", "dequantize(*weights, dtype, out)"),
-    method<encode>("encode", "encode(*weights, values, importance)"),
-    method<gather>("gather", "gather(*weights, ids, id_count, dtype, out)"),
-    method<linear>("linear", "linear(*weights, x, out, tokens, dtype, fast, bias)"),
-    method<experts>("experts", "experts(*weights, x, out, tokens, dtype, fast, ids, id_count)"),
-    method<use_threads>("use_threads", "use_threads(torch_parallel_for, torch_get_num_threads)"),
+    method<run>("run", "run(name, *arguments): runs an operation."),
+    method<keep>("keep", "keep(*calls): prepares tuples of a name and arguments, which the caller keeps alive."),
+    method<replay>("replay", "replay(kept): runs what `keep` returned."),
+    method<interface_version>("interface_version", "Which version of the Python package this module fits."),
+    method<use_torch>("use_torch", "use_torch(torch_parallel_for, torch_get_num_threads, dtypes)"),
     method<after_fork>("after_fork", "Stops using threads that a fork has left behind."),
     method<instruction_set>("instruction_set", "The instruction set in use."),
     method<instruction_sets>("instruction_sets", "The instruction sets that this processor can run."),
-    {"load_format", load_format, METH_VARARGS, "load_format(name, codebook)"},
+    method<load_format>("load_format", "load_format(name, codebook)"),
     {},
 };
 
 PyModuleDef definition = {PyModuleDef_HEAD_INIT,
                           "_torch_gguf_kernels",
-                          "CPU kernels. `*weights` stands for: format, blocks, rows, columns, matrices.",
+                          "The CPU kernels of torch_gguf.",
                           -1,
                           methods,
                           nullptr,
@@ -213,5 +160,6 @@ PyModuleDef definition = {PyModuleDef_HEAD_INIT,
                           nullptr};
 
 }  // namespace
+}  // namespace tg::python
 
-PyMODINIT_FUNC PyInit__torch_gguf_kernels() { return PyModule_Create(&definition); }
+PyMODINIT_FUNC PyInit__torch_gguf_kernels() { return PyModule_Create(&tg::python::definition); }

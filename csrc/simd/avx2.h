@@ -1,14 +1,18 @@
-// The vector layer for AVX2 with FMA and F16C.
+// The vector layer for AVX2 with FMA and F16C, and as `avx2_vnni` with AVX-VNNI too: Alder Lake and later.
 #pragma once
 
 #include "simd/x86.h"
 
-namespace tg::avx2 {
+namespace tg::TG_ISA {
 
-constexpr char kName[] = "avx2";
 constexpr int kLanes = 8;
 constexpr int kTileVectors = 2, kTileTokens = 3;
+constexpr bool kEvenThenOdd = true;
+#if defined(TG_ISA_avx2_vnni)
+constexpr int kFullRangeZero = 128;
+#else
 constexpr int kFullRangeZero = 0;
+#endif
 
 struct Words {
   __m256i v;
@@ -101,6 +105,17 @@ TG_INLINE Words spread(Words a) {
   }
 }
 
+#if defined(TG_ISA_avx2_vnni)
+
+template <int Largest>
+struct Dot {
+  Words sum;
+  TG_INLINE void add(Words codes, Words x) { sum = _mm256_dpbusd_avx_epi32(sum.v, codes.v, x.v); }
+  TG_INLINE Words result() const { return sum; }
+};
+
+#else
+
 // `maddubs` saturates at 16 bits, so sums stay that narrow only for as many steps as the largest code allows.
 template <int Largest>
 struct Dot {
@@ -117,6 +132,8 @@ struct Dot {
   }
   TG_INLINE Words result() const { return steps ? sum + _mm256_madd_epi16(narrow.v, _mm256_set1_epi16(1)) : sum; }
 };
+
+#endif
 
 TG_INLINE Floats as_floats(Words a) { return _mm256_castsi256_ps(a.v); }
 TG_INLINE Words as_words(Floats a) { return _mm256_castps_si256(a.v); }
@@ -140,6 +157,34 @@ TG_INLINE Floats from_float16(Words a) { return _mm256_cvtph_ps(to_halves(a)); }
 TG_INLINE Floats repeat_float16(const void* from) { return _mm256_cvtph_ps(_mm_set1_epi16(read<int16_t>(from))); }
 TG_INLINE Words to_float16(Floats a) { return _mm256_cvtepu16_epi32(_mm256_cvtps_ph(a.v, _MM_FROUND_TO_NEAREST_INT)); }
 
-}  // namespace tg::avx2
+}  // namespace tg::TG_ISA
 
-#include "simd/narrow_gathers.h"
+#include "simd/segments.h"
+
+namespace tg::TG_ISA {
+
+template <int Extent, int First, class Source>
+TG_INLINE Words gather(const uint8_t* from, Constant<First> first, Source source) {
+  return gather_by_shuffles<Extent>(from, first, source);
+}
+
+template <int Extent, int First, class Start>
+TG_INLINE Quad gather_quad(const uint8_t* from, Constant<First> first, Start start) {
+  constexpr auto at = [](int lane) { return Start{}(group_at(First + lane)); };
+  if constexpr (at(0) == at(1) && at(2) == at(3) && at(4) == at(5) && at(6) == at(7)) {
+    // Neighbouring lanes read the same bytes, which halves the shuffles.
+    const auto load = [=](int lane) {
+      const Words bytes = at(lane) == at(lane + 4)
+                              ? repeat_segment(from + at(lane))
+                              : load_segments([=](int half) { return from + at(lane + 4 * half); });
+      return as_floats(bytes).v;
+    };
+    const __m256 a = load(0), b = load(2);
+    return {as_words(_mm256_shuffle_ps(a, b, 0x00)), as_words(_mm256_shuffle_ps(a, b, 0x55)),
+            as_words(_mm256_shuffle_ps(a, b, 0xaa)), as_words(_mm256_shuffle_ps(a, b, 0xff))};
+  } else {
+    return gather_by_transposing(from, first, start);
+  }
+}
+
+}  // namespace tg::TG_ISA

@@ -1,13 +1,14 @@
-// The vector layer for AVX-512 with VNNI and VBMI: Ice Lake, Zen 4 and later. One vector covers a whole strip.
+// The vector layer for AVX-512 with VNNI. One vector covers a whole strip. `avx512` also has VBMI's byte permutes, as
+// Ice Lake, Zen 4 and later do; `avx512_vnni` does without them, for Cascade Lake.
 #pragma once
 
 #include "simd/x86.h"
 
-namespace tg::avx512 {
+namespace tg::TG_ISA {
 
-constexpr char kName[] = "avx512";
 constexpr int kLanes = 16;
 constexpr int kTileVectors = 4, kTileTokens = 3;
+constexpr bool kEvenThenOdd = false;
 constexpr int kFullRangeZero = 128;
 
 struct Words {
@@ -70,12 +71,6 @@ TG_INLINE Words add_bytes(Words a, Words b) { return _mm512_add_epi8(a.v, b.v); 
 TG_INLINE Words multiply_halves(Words a, Words b) { return _mm512_mullo_epi16(a.v, b.v); }
 TG_INLINE Words move_field(Words a, Words from, int to) { return _mm512_rorv_epi32(a.v, (from - to).v); }
 
-template <int Width, int First, int To>
-TG_INLINE Words spread(Words a) {
-  static constexpr auto starts = tabulate<uint8_t, 64>([](int i) { return i / 4 * 32 + First + i % 4 * Width - To; });
-  return Words(_mm512_multishift_epi64_epi8(load_words(&starts).v, a.v)) & field_mask(Width, To);
-}
-
 TG_INLINE Table load_table(const void* from, int added) { return add_bytes(repeat_segment(from), in_each_byte(added)); }
 TG_INLINE Words lookup(Table table, Words indices) { return _mm512_shuffle_epi8(table.v, indices.v); }
 
@@ -89,6 +84,14 @@ TG_INLINE Words lookup_halves(const uint16_t* table, Words indices) {
     return _mm512_mask_blend_epi16(upper, lookup_halves<Count / 2>(table, indices).v,
                                    lookup_halves<Count / 2>(table + Count / 2, indices).v);
   }
+}
+
+#if defined(TG_ISA_avx512)
+
+template <int Width, int First, int To>
+TG_INLINE Words spread(Words a) {
+  static constexpr auto starts = tabulate<uint8_t, 64>([](int i) { return i / 4 * 32 + First + i % 4 * Width - To; });
+  return Words(_mm512_multishift_epi64_epi8(load_words(&starts).v, a.v)) & field_mask(Width, To);
 }
 
 // A tree of 128-entry permutes, for indices that are split into their `low` and `high` bytes.
@@ -113,6 +116,23 @@ TG_INLINE Array<Words, 2> lookup_two(const uint8_t (&planes)[2][2048], Words a, 
   const Words high = lookup_bytes<Count>(planes[1], lows(a, b), highs(a, b));
   return {lows(low, high), highs(low, high)};
 }
+
+#else
+
+// Each half of a lane takes the two bytes that hold a field, and a shift by halves brings the field to its place.
+template <int Width, int First, int To>
+TG_INLINE Words spread(Words a) {
+  const auto fields = [=](auto parity) {
+    constexpr auto start = [](int half) { return First + (half % 2 * 2 + decltype(parity)::value) * Width; };
+    static constexpr auto source = tabulate<uint8_t, 64>([=](int i) { return i % 16 / 4 * 4 + start(i / 2) / 8; });
+    static constexpr auto shifts = tabulate<uint16_t, 32>([=](int half) { return (8 + start(half) % 8 - To) % 8; });
+    return Words(_mm512_srlv_epi16(lookup(a, load_words(&source)).v, load_words(&shifts).v));
+  };
+  const Words even = fields(Constant<0>{}), odd = fields(Constant<1>{}) << 8;
+  return Words(_mm512_mask_blend_epi8(0xaaaaaaaaaaaaaaaa, even.v, odd.v)) & field_mask(Width, To);
+}
+
+#endif
 
 template <int Largest>
 struct Dot {
@@ -139,11 +159,13 @@ TG_INLINE Floats from_float16(Words a) { return _mm512_cvtph_ps(_mm512_cvtepi32_
 TG_INLINE Floats repeat_float16(const void* from) { return _mm512_cvtph_ps(_mm256_set1_epi16(read<int16_t>(from))); }
 TG_INLINE Words to_float16(Floats a) { return _mm512_cvtepu16_epi32(_mm512_cvtps_ph(a.v, _MM_FROUND_TO_NEAREST_INT)); }
 
-}  // namespace tg::avx512
+}  // namespace tg::TG_ISA
 
 #include "simd/segments.h"
 
-namespace tg::avx512 {
+namespace tg::TG_ISA {
+
+#if defined(TG_ISA_avx512)
 
 // Windows at multiples of 64 serve several fields with one load, so they are chosen when they are as few.
 template <class Source>
@@ -211,4 +233,18 @@ TG_INLINE Quad gather_quad(const uint8_t* from, Constant<0> first, Start start) 
   }
 }
 
-}  // namespace tg::avx512
+#else
+
+template <int Extent, int First, class Source>
+TG_INLINE Words gather(const uint8_t* from, Constant<First> first, Source source) {
+  return gather_by_shuffles<Extent>(from, first, source);
+}
+
+template <int Extent, int First, class Start>
+TG_INLINE Quad gather_quad(const uint8_t* from, Constant<First> first, Start start) {
+  return gather_by_transposing(from, first, start);
+}
+
+#endif
+
+}  // namespace tg::TG_ISA

@@ -10,10 +10,12 @@
 
 #if defined(__GNUC__) || defined(__clang__)
 #define TG_INLINE inline __attribute__((always_inline))
+#define TG_INLINE_LAMBDA __attribute__((always_inline))
 #define TG_NOINLINE __attribute__((noinline))
 #define TG_UNROLL _Pragma("GCC unroll 32")
 #else
 #define TG_INLINE __forceinline
+#define TG_INLINE_LAMBDA
 #define TG_NOINLINE __declspec(noinline)
 #define TG_UNROLL
 #endif

@@ -7,9 +7,9 @@
 
 namespace tg::neon {
 
-constexpr char kName[] = "neon";
 constexpr int kLanes = 4;
 constexpr int kTileVectors = 4, kTileTokens = 3;
+constexpr bool kEvenThenOdd = false;
 constexpr int kFullRangeZero = 0;
 
 struct Words {
@@ -133,4 +133,18 @@ TG_INLINE Words to_float16(Floats a) { return vmovl_u16(vreinterpret_u16_f16(vcv
 
 }  // namespace tg::neon
 
-#include "simd/narrow_gathers.h"
+#include "simd/segments.h"
+
+namespace tg::neon {
+
+template <int Extent, int First, class Source>
+TG_INLINE Words gather(const uint8_t* from, Constant<First> first, Source source) {
+  return gather_by_shuffles<Extent>(from, first, source);
+}
+
+template <int Extent, int First, class Start>
+TG_INLINE Quad gather_quad(const uint8_t* from, Constant<First> first, Start start) {
+  return gather_by_transposing(from, first, start);
+}
+
+}  // namespace tg::neon

@@ -7,10 +7,10 @@
 
 namespace tg::scalar {
 
-constexpr char kName[] = "scalar";
 constexpr int kLanes = 1;
 // The register tile of the many-token product: vectors of weight rows, by tokens.
 constexpr int kTileVectors = 4, kTileTokens = 2;
+constexpr bool kEvenThenOdd = false;  // see order.h
 // What `Dot` needs added to codes that span all of int8.
 constexpr int kFullRangeZero = 0;
 
@@ -38,14 +38,14 @@ TG_INLINE void store_halves(void* to, Words words) { std::memcpy(to, &words, 2);
 TG_INLINE void store_bytes(void* to, Words words) { std::memcpy(to, &words, 1); }
 // Lane n takes the 16 bytes at `from + n * stride`.
 TG_INLINE Quad load_transposed(const void* from, int64_t /*stride*/) { return read<Quad>(from); }
-// Each lane's 16 bytes in turn.
-TG_INLINE void store_transposed(void* to, Quad quad) { std::memcpy(to, &quad, sizeof quad); }
+// Lane n's 16 bytes go to `to + n * stride`.
+TG_INLINE void store_transposed(void* to, Quad quad, int64_t /*stride*/ = 16) { std::memcpy(to, &quad, sizeof quad); }
 // A value that is used several times, and should stay in a register.
 TG_INLINE Words held(Words words) { return words; }
 TG_INLINE void prefetch(const void*) {}
 TG_INLINE void prefetch_to_l2(const void*) {}
 
-// Groups. A vector covers one part of a strip: kLanes groups from `first`.
+// Groups. A vector covers one part of a strip: the kLanes positions from `first`.
 
 template <class Body>
 TG_INLINE void for_each_part(Body body) {
@@ -55,6 +55,12 @@ TG_INLINE void for_each_part(Body body) {
 template <class Value>
 TG_INLINE Words per_lane(int first, Value value) {
   return static_cast<Words>(value(first));
+}
+
+// The value of every lane if that is one constant, or else -1.
+template <class Value>
+constexpr int shared_by_lanes(int /*first*/, Value) {
+  return -1;
 }
 
 // Byte i of each lane is `from[source(group, i)]`. Nothing past `from + Extent` is read.

@@ -1,15 +1,17 @@
 // The vector layer of the instruction set being compiled. scalar.h says what each operation means.
 #pragma once
 
-#if defined(TG_ISA_avx512)
+#if defined(TG_ISA_avx512) || defined(TG_ISA_avx512_vnni)
 #include "simd/avx512.h"
-#elif defined(TG_ISA_avx2)
+#elif defined(TG_ISA_avx2) || defined(TG_ISA_avx2_vnni)
 #include "simd/avx2.h"
 #elif defined(TG_ISA_neon)
 #include "simd/neon.h"
 #else
 #include "simd/scalar.h"
 #endif
+
+#include "simd/order.h"
 
 namespace tg::TG_ISA {
 

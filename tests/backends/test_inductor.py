@@ -61,6 +61,7 @@ def test_decoders_use_no_64_bit_types(name):
     assert max(dtype.itemsize for dtype in seen) == 4
 
 
+@pytest.mark.slow
 def test_runs_inside_a_compiled_function():
     blocks, x = random_blocks("Q4_0", 6, 64), torch.randn(1, 64)
     outer = torch.compile(lambda x: ops.linear(x, blocks, None, "Q4_0", False), fullgraph=True, backend="aot_eager")

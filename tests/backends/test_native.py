@@ -29,12 +29,6 @@ each_precision = pytest.mark.parametrize("fast", [False, True], ids=["exact", "f
 each_kind = pytest.mark.parametrize("format", [FORMATS[n] for n in ("Q5_0", "Q4_K", "Q8_0")], ids=lambda f: f.name)
 
 
-@pytest.fixture(params=native.instruction_sets())
-def isa(request, monkeypatch):
-    monkeypatch.setenv("TORCH_GGUF_ISA", request.param)
-    assert native.instruction_set() == request.param
-
-
 def randn(*shape, dtype=torch.float32):
     return torch.randn(shape, generator=torch.Generator().manual_seed(1)).to(dtype)
 
@@ -104,15 +98,15 @@ def test_gather(isa, format):
 def test_linear(isa, format, fast):
     blocks = random_blocks(format.name, 83, odd_width(format))
     weight = dense(blocks, format)
-    for tokens in (*range(1, 16), 40):
+    for tokens in (1, 2, 3, 7, *range(11, 35, 4), 40):
         x = randn(tokens, weight.shape[1])
         assert relative_error(native.linear(x, blocks, None, format, fast), x.double() @ weight.T) < bound(fast)
 
 
 @each_format
-@pytest.mark.parametrize(("tokens", "wider"), [(1, 0), (4, 0), (7, 5120), (14, 0)])
+@pytest.mark.parametrize(("tokens", "wider"), [(1, 0), (4, 0), (7, 5120), (35, 0)])
 def test_fast_product_is_exact_when_rounding_loses_nothing(isa, format, tokens, wider):
-    """A wrong code, scale or sum would hide within the 1.5% that rounding is allowed. Wide rows take several passes."""
+    """A wrong code, scale or sum would hide within the 1.5% that rounding is allowed."""
     blocks = random_blocks(format.name, 71, odd_width(format) + wider)
     x = (randn(tokens, odd_width(format) + wider) * 50).round().clamp(-127, 127)
     x[:, ::32] = 127
@@ -122,7 +116,7 @@ def test_fast_product_is_exact_when_rounding_loses_nothing(isa, format, tokens, 
 
 
 @each_format
-@pytest.mark.parametrize("tokens", [2, 14])
+@pytest.mark.parametrize("tokens", [2, 36])
 def test_extreme_codes_do_not_saturate(isa, format, tokens):
     blocks = random_blocks(format.name, 256, format.block_size)
     for field in format.fields.keys() & {"qs", "ql", "qh", "hmask"}:
@@ -156,7 +150,7 @@ def test_nan_and_infinity_reach_their_own_token(isa, format, fast, tokens, value
     assert finite[0].all() and finite[2:].all()
 
 
-@pytest.mark.parametrize("tokens", [1, 14])
+@pytest.mark.parametrize("tokens", [1, 4, 35])
 @each_precision
 def test_a_row_is_untouched_by_the_next_rows_scales(isa, tokens, fast):
     format, x = FORMATS["Q4_1"], randn(tokens, 96)
@@ -167,7 +161,7 @@ def test_a_row_is_untouched_by_the_next_rows_scales(isa, tokens, fast):
 
 
 @each_kind
-@pytest.mark.parametrize("tokens", [1, 14])
+@pytest.mark.parametrize("tokens", [1, 4, 35])
 @pytest.mark.parametrize("magnitude", [1e-38, 1e-20, 1e20, 1e35])
 def test_tiny_and_huge_activations(isa, format, tokens, magnitude):
     blocks, x = random_blocks(format.name, 64, 512), randn(tokens, 512) * magnitude
@@ -245,7 +239,7 @@ def test_nothing_is_read_past_the_end(isa, format):
         blocks = before_a_guard_page(random_blocks(format.name, rows, columns))
         weight, bias = dense(blocks, format), before_a_guard_page(randn(rows, dtype=torch.bfloat16))
         assert torch.equal(native.dequantize(blocks, format, torch.float32), weight.float())
-        for tokens, fast in itertools.product([1, 4, 7], [False, True]):
+        for tokens, fast in itertools.product([1, 4, 35], [False, True]):
             x = before_a_guard_page(randn(tokens, columns, dtype=torch.bfloat16))
             expected = native.linear(x.clone(), blocks.clone(), bias.clone(), format, fast)
             assert torch.equal(native.linear(x, blocks, bias, format, fast), expected)
@@ -324,6 +318,26 @@ def test_an_id_out_of_range_raises(index):
 def test_a_codebook_that_does_not_fit_raises():
     size = codebook(FORMATS["IQ2_XXS"]).size
     with pytest.raises(ValueError, match="wrong size"):
-        native._kernels.load_format("IQ2_XXS", bytes(size - 1))
+        native.kernels.load_format("IQ2_XXS", bytes(size - 1))
     with pytest.raises(ValueError, match="too many levels"):
-        native._kernels.load_format("IQ2_XXS", bytes(range(8)) * (size // 8))
+        native.kernels.load_format("IQ2_XXS", bytes(range(8)) * (size // 8))
+
+
+def test_the_variable_chooses_the_instruction_set(isa):
+    assert native.instruction_set() == isa
+
+
+@pytest.mark.parametrize("tokens", [1, 5, 70])
+def test_matmuls_that_share_an_input_give_the_bits_of_separate_ones(isa, tokens):
+    shapes = [("Q4_K", 70), ("Q6_K", 9), ("Q4_K", 130), ("Q8_0", 33)]
+    layers = [
+        (random_blocks(name, rows, 512), randn(rows) if rows % 2 else None, FORMATS[name]) for name, rows in shapes
+    ]
+    x = randn(tokens, 512)
+    for together, layer in zip(native.linears(x, layers, True), layers, strict=True):
+        assert torch.equal(together, native.linear(x, *layer, True))
+
+
+def test_an_input_of_many_dimensions():
+    blocks, x, format = random_blocks("Q4_0", 5, 32), randn(2, 1, 3, 2, 2, 32), FORMATS["Q4_0"]
+    assert relative_error(native.linear(x, blocks, None, format, False), x.double() @ dense(blocks, format).T) < 1e-5

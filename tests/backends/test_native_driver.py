@@ -46,7 +46,7 @@ def test_products_of_inputs_that_round_to_themselves(format, dtype):
     torch.manual_seed(0)
     columns = 512 + format.block_size
     blocks, bias = random_blocks(format.name, 70, columns), torch.randn(70).to(dtype)
-    inputs = [torch.randint(-127, 128, (tokens, columns)).to(dtype) / 64 for tokens in (1, 2, 3, 5, 12, 14)]
+    inputs = [torch.randint(-127, 128, (tokens, columns)).to(dtype) / 64 for tokens in (1, 2, 5, 35)]
     for x in inputs:
         x[:, ::32] = 127 / 64
     weight = reference.dequantize(blocks, format, torch.float64)

@@ -4,13 +4,10 @@ import importlib.resources
 import os
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
-import torch
-import torch._inductor.config
-from helpers.models import random_ids, tiny_file
-
-import torch_gguf as tg
+from helpers.models import tiny_file
 
 
 def python(script, **variables):
@@ -67,10 +64,23 @@ def test_without_a_working_compiler_the_first_use_warns_once(compiler, tmp_path)
     assert "slower reference back end: the native CPU kernels were not built. Install a C++20 compiler" in warning
 
 
-def test_without_a_compiler_a_compiled_model_generates_eagerly(tmp_path, monkeypatch):
-    model, ids = tg.from_pretrained(tiny_file(tmp_path)), random_ids(1, 5)
-    expected = model.generate(ids, max_new_tokens=4)
-    monkeypatch.setenv("CXX", "no-such-compiler")  # which Inductor reads on Windows
-    no_compiler = torch._inductor.config.patch({"cpp.cxx": ("no-such-compiler",)})
-    with no_compiler, pytest.warns(UserWarning, match=r"not compiled: .* C\+\+20 compiler"):
-        assert torch.equal(tg.compile(model).generate(ids, max_new_tokens=4), expected)
+@pytest.mark.slow
+def test_compiled_generation_needs_no_compiler(tmp_path):
+    script = f"""
+import sys, torch, warnings, torch_gguf as tg
+model, ids = tg.from_pretrained({str(tiny_file(tmp_path))!r}), torch.tensor([[5, 6, 7]])
+expected = model.generate(ids, max_new_tokens=6)
+warnings.filterwarnings("error", "this generation is not compiled")
+assert torch.equal(tg.compile(model).generate(ids, max_new_tokens=6), expected)
+"""
+    python(script, CXX="no-such-compiler", PATH="")
+
+
+def test_the_kernels_serve_in_the_root_of_a_clone(monkeypatch):
+    """There the source folder hides the installed package."""
+    monkeypatch.chdir(root := Path(__file__).parents[2])
+    if not (root / "torch_gguf").is_dir():
+        pytest.skip("these tests were copied out of the clone")
+    script = "import torch_gguf as tg; print(tg.ops.describe_backend('cpu'), tg.__file__)"
+    backend, path = python(script).stdout.strip().split(") ", 1)
+    assert backend.startswith("native") and Path(path).parent == root / "torch_gguf"

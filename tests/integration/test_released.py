@@ -107,3 +107,14 @@ def test_a_layer_opens_with_weights_only():
     with torch.serialization.safe_globals([tg.QuantLinear]):
         twin = torch.load(io.BytesIO(file.getvalue()), weights_only=True)
     assert torch.equal(twin.weight.blocks, layer.weight.blocks)
+
+
+@pytest.mark.filterwarnings("error:this generation is not compiled")
+def test_a_model_that_was_stored_compiled_still_replays_its_step(release, monkeypatch):
+    model = pickle.loads(pickle.dumps(torch.load(release / "compiled.pt", weights_only=False)))
+    options = {"max_new_tokens": 12, "eos_token_id": None}
+    calls, forward = [], tg.QuantLinear.forward
+    monkeypatch.setattr(tg.QuantLinear, "forward", lambda self, x: calls.append(self) or forward(self, x))
+    tokens = model.generate(IDS, **options)
+    assert calls.count(model.lm_head) < 5
+    assert torch.equal(tokens, model.generate(IDS, disable_compile=True, **options))

@@ -58,6 +58,7 @@ torch.testing.assert_close([products(x) for x in inputs], expected)
 
 
 @on_linux
+@pytest.mark.slow
 def test_a_hundred_loads_leave_nothing_behind(path):
     def use():
         model = tg.from_pretrained(path)

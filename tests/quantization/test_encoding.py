@@ -12,7 +12,7 @@ from helpers.models import peer
 from helpers.support import random_blocks, relative_error
 
 import torch_gguf as tg
-from torch_gguf.backends import native, reference
+from torch_gguf.backends import extension, reference
 from torch_gguf.backends.decoders import UNPACKERS, Block, table_on
 from torch_gguf.formats import FORMATS, codebook
 from torch_gguf.quantization import encoding
@@ -83,11 +83,6 @@ def ggml_encode(dense, name, importance):
     source, target, weights = (ctypes.c_void_p(0 if t is None else t.data_ptr()) for t in (dense, blocks, importance))
     library.ggml_quantize_chunk(format.type_id, source, target, *map(ctypes.c_int64, (0, *dense.shape)), weights)
     return blocks
-
-
-@pytest.fixture(params=[] if native.unavailable_reason() else native.instruction_sets())
-def isa(request, monkeypatch):
-    monkeypatch.setenv("TORCH_GGUF_ISA", request.param)
 
 
 @each_weighting
@@ -327,7 +322,7 @@ def test_only_floating_tensors_are_taken():
 
 @pytest.mark.parametrize("name", ["Q4_0", "Q8_0"])
 def test_without_the_extension_bytes_equal_the_gguf_packages(monkeypatch, name):
-    monkeypatch.setattr(native, "_unavailable_reason", "no compiler")
+    monkeypatch.setattr(extension, "unavailable_reason", "no compiler")
     generator = torch.Generator().manual_seed(0)
     dense = torch.randn(2, 700, 256, generator=generator) * torch.logspace(-9, 3, 700)[:, None]
     dense[0, 0] = 0
@@ -338,7 +333,7 @@ def test_without_the_extension_bytes_equal_the_gguf_packages(monkeypatch, name):
 
 
 def test_without_the_extension_what_is_missing_is_named(monkeypatch):
-    monkeypatch.setattr(native, "_unavailable_reason", "no compiler")
+    monkeypatch.setattr(extension, "unavailable_reason", "no compiler")
     with pytest.raises(RuntimeError, match=r"cannot encode Q4_K.*no compiler"):
         tg.quantize(torch.ones(256), "Q4_K")
     with pytest.warns(UserWarning, match="importance is ignored: no compiler"):

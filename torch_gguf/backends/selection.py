@@ -9,15 +9,25 @@ from typing import Any
 
 import torch
 
-from torch_gguf.backends import Backend
+from torch_gguf.backends import Backend, extension
 
 # By the values of TORCH_GGUF_BACKEND.
 _MODULES = {"native": "native", "triton": "triton", "compiled": "inductor", "reference": "reference"}
+_NATIVE_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 _PREFERRED = {"cpu": "native", "cuda": "triton"}
 
 
 def backend_for(device: torch.device, dtype: torch.dtype) -> Backend:
     return _backend(device.type, dtype, os.environ.get("TORCH_GGUF_BACKEND"))
+
+
+def is_native(tensor: torch.Tensor) -> bool:
+    """Whether the CPU kernels serve this tensor."""
+    return tensor.is_cpu and tensor.dtype in _NATIVE_DTYPES and _native_is_chosen()
+
+
+def _native_is_chosen() -> bool:
+    return extension.unavailable_reason is None and (os.environ.get("TORCH_GGUF_BACKEND") or "native") == "native"
 
 
 def describe_backend(device: torch.device | str) -> str:
@@ -48,7 +58,7 @@ def _choose(device_type: str, dtype: torch.dtype, forced: str | None) -> str:
         if name == "native" and (isa := os.environ.get("TORCH_GGUF_ISA")):
             raise RuntimeError(f"TORCH_GGUF_ISA={isa} cannot run: {obstacle}")
         # Inductor writes Triton for CUDA and C++ for the CPU. Without those, only the eager decoders are left.
-        name = "compiled" if name == "native" and can_compile_for_cpu() else "reference"
+        name = "compiled" if name == "native" and _can_compile_for_cpu() else "reference"
         _warn_once(f"torch_gguf is using its much slower {name} back end: {obstacle}")
     return name
 
@@ -58,7 +68,7 @@ def _warn_once(message: str) -> None:
     warnings.warn(message, stacklevel=1)
 
 
-def can_compile_for_cpu() -> bool:
+def _can_compile_for_cpu() -> bool:
     """Whether Inductor can build the C++ that it writes."""
     from torch._inductor import cpp_builder  # takes a second to import
 
@@ -67,7 +77,7 @@ def can_compile_for_cpu() -> bool:
     except RuntimeError:
         return False
     # What failed to build our kernels, such as an old compiler or missing headers, may fail Inductor too.
-    return not _load("native").unavailable_reason() or _load("compiled").runs_on_cpu()
+    return not extension.unavailable_reason or _load("compiled").runs_on_cpu()
 
 
 def _obstacle(name: str, device_type: str, dtype: torch.dtype) -> str | None:

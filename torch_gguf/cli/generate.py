@@ -20,20 +20,21 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--temperature", type=number(float, 0), default=0.0, metavar="T", help="default: 0, the likeliest token")
     add("--top-p", type=number(float, 0, 1), default=0.95, metavar="P", help="when sampling; default: %(default)s")
     add("--seed", type=int, help="makes sampling repeatable")
-    add("--compile", action="store_true", help="decode faster, after a wait for the compiler")
+    replay = "replay a recorded step, which is faster; default: where the device allows"
+    add("--compile", action=argparse.BooleanOptionalAction, help=replay)
 
 
 def run(options: argparse.Namespace) -> None:
     # Importing transformers would slow every other command by seconds.
+    from torch_gguf.hf.generation.generation import device_obstacle
     from torch_gguf.hf.generation.streaming import encode_prompt, stream
 
     tokenizer = torch_gguf.load_tokenizer(options.model)
     prompt = sys.stdin.read() if options.prompt == "-" else options.prompt
     ids = encode_prompt(tokenizer, prompt, options.system, options.raw)
     model = load_model(options)
-    if options.compile:
+    if options.compile or (options.compile is None and model.can_generate() and not device_obstacle(model)):
         model = torch_gguf.compile(model)
-        model.generate(torch.tensor([ids[:1]], device=model.device), min_new_tokens=2, max_new_tokens=2)
     if options.seed is not None:
         torch.manual_seed(options.seed)
     sampling = {"do_sample": True, "temperature": options.temperature, "top_p": options.top_p, "top_k": 0}

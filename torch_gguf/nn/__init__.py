@@ -7,6 +7,7 @@ from torch import Tensor
 
 from torch_gguf.formats import get_format
 from torch_gguf.nn.first_use import announce_packed_module
+from torch_gguf.nn.shared_input import shared_result
 from torch_gguf.tensor import GGUFTensor
 from torch_gguf.tensor.matmul import linear
 
@@ -76,6 +77,8 @@ class QuantLinear(torch.nn.Linear):
         return layer
 
     def forward(self, input: Tensor) -> Tensor:
+        if (shared := shared_result(self, input)) is not None:
+            return shared
         weight = self.weight
         if isinstance(weight, GGUFTensor):
             return linear(input, weight, self.bias)  # what F.linear does, less the cost of __torch_function__

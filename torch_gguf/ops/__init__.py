@@ -1,9 +1,11 @@
 """The `torch_gguf::` operators, through which everything above reaches the back ends."""
 
 from torch_gguf.backends.selection import describe_backend
+from torch_gguf.ops import layers
 from torch_gguf.ops.library import FLOAT_DTYPES
 from torch_gguf.ops.matmul import (
     call_experts,
+    call_fast_linears,
     call_linear,
     dequantize,
     embedding,
@@ -16,12 +18,14 @@ from torch_gguf.ops.matmul import (
 __all__ = [
     "FLOAT_DTYPES",
     "call_experts",
+    "call_fast_linears",
     "call_linear",
     "dequantize",
     "describe_backend",
     "embedding",
     "experts",
     "experts_backward",
+    "layers",
     "linear",
     "linear_backward",
 ]

@@ -4,18 +4,29 @@ Going through the dispatcher costs a matmul about 20 µs once the weights have p
 makes hundreds of matmuls for each token.
 """
 
+import contextvars
+
 import torch
 from torch import Tensor
 
+from torch_gguf.backends.extension import listener
+
 _C = torch._C
 _USUAL_KEYS = (_C.DispatchKeySet(_C.DispatchKey.BackendSelect).add(_C.DispatchKey.ADInplaceOrView)).raw_repr()
+
+
+# True while a step is recorded for replay. No shape may then depend on a tensor's values.
+is_recording = contextvars.ContextVar("is_recording", default=False)
 
 
 def is_needed(*tensors: Tensor | None) -> bool:
     """Whether autograd, a compiler, a mode, a transform, the profiler or a tensor subclass has to see a call."""
     if torch.compiler.is_compiling() or torch.autograd.profiler._is_profiler_enabled:
         return True
-    if _C._dispatch_tls_local_include_set().raw_repr() & ~_USUAL_KEYS or _C._is_torch_function_mode_enabled():
+    if _C._is_torch_function_mode_enabled():
+        return True
+    # A recording is a mode too, but it listens to the kernels themselves.
+    if _C._dispatch_tls_local_include_set().raw_repr() & ~_USUAL_KEYS and not listener.get():
         return True
     for tensor in tensors:
         if tensor is not None and (

@@ -4,13 +4,14 @@ Each operator has a `_check_` function that validates its arguments and returns 
 the fake both call it, so eager and compiled code refuse the same input.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from torch_gguf.backends.selection import backend_for
+from torch_gguf.backends import native
+from torch_gguf.backends.selection import backend_for, is_native
 from torch_gguf.formats import Format, get_format
 from torch_gguf.ops import dispatch
 from torch_gguf.ops.library import FLOAT_DTYPES, Shape, define, library, readable
@@ -123,6 +124,19 @@ def call_linear(x: Tensor, blocks: Tensor, bias: Tensor | None, name: str, fast:
     return (linear if dispatch.is_needed(x, blocks, bias) else _linear)(x, blocks, bias, name, fast)
 
 
+def call_fast_linears(x: Tensor, layers: Sequence[tuple[Tensor, Tensor | None, str]]) -> list[Tensor] | None:
+    """The fast `linear` for the blocks, bias and format of each layer, in one call. None if they must run apart."""
+    if not is_native(x) or dispatch.is_needed(x, *(tensor for layer in layers for tensor in layer[:2])):
+        return None
+    checked = [
+        (readable(blocks), bias if bias is None else readable(bias), get_format(name)) for blocks, bias, name in layers
+    ]
+    try:
+        return native.linears(readable(x), checked, True)
+    except ValueError:  # the kernel refused its tensors, and `linear` says why or knows what to do
+        return None
+
+
 def _check_linear_backward(grad: Tensor, blocks: Tensor, format: Format) -> Shape:
     columns = _check_weight(blocks, format, grad.dtype, 2, grad)
     _check_width(grad, blocks.shape[0])
@@ -162,7 +176,9 @@ def _check_experts(x: Tensor, blocks: Tensor, ids: Tensor, format: Format, backw
 def _experts(x: Tensor, blocks: Tensor, ids: Tensor, name: str, fast: bool) -> Tensor:
     format = get_format(name)
     shape = _check_experts(x, blocks, ids, format, backward=False)
-    ids = _ids_below(len(blocks), ids)
+    # The native kernel for a few tokens checks the ids itself, which spares a recorded step from reading them.
+    is_checked_later = is_native(x) and blocks.numel() and ids.numel() <= native.EXACT_TOKENS * len(blocks)
+    ids = readable(ids).long() if is_checked_later and ids.numel() else _ids_below(len(blocks), ids)
     if not (ids.numel() and blocks.numel()):
         return x.new_zeros(shape)
     return backend_for(x.device, x.dtype).experts(readable(x), readable(blocks), ids, format, fast)

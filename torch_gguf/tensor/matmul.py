@@ -9,6 +9,7 @@ from torch._subclasses import FakeTensor
 
 from torch_gguf import ops
 from torch_gguf.backends.panels import by_expert
+from torch_gguf.ops.dispatch import is_recording
 from torch_gguf.tensor.fallback import Untrainable, refuse_training
 from torch_gguf.tensor.packed import GGUFTensor, implements, rows_to_fill_blocks, wrap
 
@@ -27,7 +28,7 @@ def autocast(x: Tensor) -> Tensor:
 def linear(x: Tensor, weight: GGUFTensor, bias: Tensor | None = None) -> Tensor:
     """`x @ weight.T + bias`, in the dtype of `x` or of autocast."""
     x = autocast(x)
-    if weight.requires_grad and torch.is_grad_enabled():
+    if torch.is_grad_enabled() and weight.requires_grad:
         return Untrainable.apply(linear(x, wrap(weight.blocks, weight._encoding), bias), weight)
     format, _, precision, transposed, folded = weight._encoding
     if bias is not None:
@@ -48,7 +49,7 @@ def expert_linear(x: Tensor, stack: Tensor, ids: Tensor) -> Tensor:
     x = autocast(x)
     if isinstance(stack, GGUFTensor):
         return ops.call_experts(x, stack.blocks, ids, stack._encoding.format, stack._encoding.precision == "fast")
-    if torch.compiler.is_compiling() or isinstance(x, FakeTensor) or not ids.numel():
+    if torch.compiler.is_compiling() or is_recording.get() or isinstance(x, FakeTensor) or not ids.numel():
         # No shape may depend on the ids here. Inductor fuses the copy of the chosen experts away.
         return (stack[ids] * x.unsqueeze(2)).sum(-1, dtype=torch.float32).to(x.dtype)
     return by_expert(F.linear, x, stack, ids)

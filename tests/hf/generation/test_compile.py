@@ -1,28 +1,43 @@
-"""Compiled generation must give what eager generation gives. Models of one shape share their compiled code."""
+"""Compiled generation must give what eager generation gives."""
 
 import copy
+import gc
+import io
 import pickle
-import warnings
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
 import transformers
-from helpers.families import FAMILIES, family_file, family_model
+from helpers.families import FAMILIES, family_file, family_model, require_transformers, rope
 from helpers.models import random_ids, tiny_file
 from helpers.support import relative_error
 from helpers.tuning import tuned
 
 import torch_gguf as tg
-from torch_gguf.hf.generation import program
+from torch_gguf.hf.generation.step import Step
 
-pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("error:this generation is not compiled")]
+pytestmark = pytest.mark.filterwarnings("error:this generation is not compiled")
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 
 
-def load(path, dtype=torch.float32):
-    return tg.from_pretrained(path, precision="exact", device_map=DEVICE, dtype=dtype)
+def load(path, precision="exact", dtype=torch.float32, **options):
+    model = tg.from_pretrained(path, precision=precision, device_map=DEVICE, dtype=dtype, **options)
+    model.generation_config.eos_token_id, model.generation_config.pad_token_id = None, 0
+    return model
+
+
+each_precision = pytest.mark.parametrize("precision", ["exact", "fast"])
+
+
+@pytest.fixture
+def eager_calls(monkeypatch):
+    """The packed linear layers that Python has called, which a replay does not."""
+    calls, forward = [], tg.QuantLinear.forward
+    monkeypatch.setattr(tg.QuantLinear, "forward", lambda self, x: calls.append(self) or forward(self, x))
+    return calls
 
 
 @pytest.fixture(scope="module")
@@ -30,9 +45,9 @@ def path(tmp_path_factory):
     return tiny_file(tmp_path_factory.mktemp("model"), attention_bias=True)
 
 
-@pytest.fixture
-def model(path):
-    return tg.compile(load(path))
+@pytest.fixture(params=["exact", "fast"])
+def model(path, request):
+    return tg.compile(load(path, request.param))
 
 
 def generate(model, ids, tokens=8, **options):
@@ -51,19 +66,24 @@ def assert_matches_eager(model, ids, **options):
     assert_same(generate(model, ids, **options), generate(model, ids, disable_compile=True, **options))
 
 
-def test_only_the_prompt_goes_through_the_modules(model, monkeypatch):
-    generate(model, random_ids(2, 5))
-    calls, forward = [], tg.QuantLinear.forward
-    monkeypatch.setattr(tg.QuantLinear, "forward", lambda self, x: calls.append(self) or forward(self, x))
-    generate(model, random_ids(2, 5))
-    assert len(calls) == len(set(calls)) == 15
+def cache_of(result):
+    """The argument that passes a result's cache on."""
+    return {name: value for name, value in result.items() if isinstance(value, transformers.Cache)}
 
 
-def test_new_lengths_do_not_recompile(model, monkeypatch):
+def test_only_the_prompt_goes_through_the_modules(model, eager_calls):
     generate(model, random_ids(2, 5))
-    monkeypatch.delattr(program, "compile_module")
-    for length in (1, 124, 508, 9):  # across the end of a span, and of the buffers
+    eager_calls.clear()
+    generate(model, random_ids(2, 5))
+    assert len(eager_calls) == len(set(eager_calls)) == 15
+
+
+def test_a_recording_serves_every_length_until_the_cache_grows(model, monkeypatch):
+    recorded, record = [], Step.record
+    monkeypatch.setattr(Step, "record", lambda *arguments: recorded.append(1) or record(*arguments))
+    for length in (5, 1, 124, 252, 9, 400):
         assert_matches_eager(model, random_ids(2, length))
+    assert len(recorded) == 2 or DEVICE == "cuda"  # where new memory takes a new graph
 
 
 def test_sampling_a_padded_batch_into_a_streamer(model):
@@ -84,9 +104,8 @@ def test_sampling_a_padded_batch_into_a_streamer(model):
 def test_a_returned_cache_outlives_later_generations(model):
     ids = random_ids(2, 5)
     first = generate(model, ids)
-    name, cache = next(item for item in first.items() if isinstance(item[1], transformers.Cache))
     generate(model, random_ids(2, 30))
-    continued = generate(model, first.sequences, **{name: cache})
+    continued = generate(model, first.sequences, **cache_of(first))
     assert torch.equal(continued.sequences, generate(model, ids, 16, disable_compile=True).sequences)
 
 
@@ -109,12 +128,15 @@ def test_hooks_and_hidden_states_make_a_generation_eager(model):
     assert_matches_eager(model, random_ids(2, 5))
 
 
-def test_beam_search_and_inference_mode(model, path):
-    options = {"input_ids": random_ids(1, 5).to(DEVICE), "num_beams": 2, "max_new_tokens": 5}
-    assert torch.equal(model.generate(**options), load(path).generate(**options))
+def test_inference_mode(model):
     with torch.inference_mode():
         assert_matches_eager(model, random_ids(2, 5))
+        first = generate(model, random_ids(2, 5))
     assert_matches_eager(model, random_ids(2, 5))
+    assert_same(
+        generate(model, first.sequences, **copy.deepcopy(cache_of(first))),
+        generate(model, first.sequences, **cache_of(first)),
+    )
 
 
 def test_copies_and_threads_do_not_share_buffers(model, path):
@@ -141,31 +163,162 @@ def test_an_adapter_applies_until_it_is_disabled(model):
         assert_same(generate(tuned, ids), plain)
 
 
-QUICK = {"qwen3_moe", "gpt2"}  # one that is compiled in stages, and one that is compiled whole
+GENERATING = [name for name, (kind, _) in FAMILIES.items() if not kind.endswith(("EncoderModel", "BertModel"))]
+KINDS = ["llama", "gemma3", "qwen3_5", "qwen3_moe", "mamba", "t5"]  # full, windowed, hybrid, routed, recurrent, paired
 
 
+def assert_replays_like_eager(model, eager_calls, precision):
+    """With `fast`, sums in another order may round an activation the other way, so the tokens are held the same."""
+    ids = torch.randint(3, model.config.vocab_size, (2, 9), generator=torch.Generator().manual_seed(0))
+    options = {"attention_mask": torch.tensor([[1] * 9, [0] * 3 + [1] * 6]), "tokens": 12}
+    expected = generate(model, ids, disable_compile=True, **options)
+    options["prefix_allowed_tokens_fn"] = lambda row, so_far: [int(expected.sequences[row, len(so_far)])]
+    in_eager = len(eager_calls)
+    for _ in range(2):
+        eager_calls.clear()
+        error = relative_error(torch.stack(generate(model, ids, **options).logits), torch.stack(expected.logits))
+        assert error < (1e-4 if precision == "exact" else 0.015)
+    assert len(eager_calls) <= in_eager / 4
+
+
+@each_precision
+@pytest.mark.parametrize("family", GENERATING)
+def test_each_family(tmp_path, eager_calls, family, precision):
+    assert_replays_like_eager(tg.compile(load(family_file(tmp_path, family), precision)), eager_calls, precision)
+
+
+@pytest.mark.slow
+@each_precision
+def test_each_of_llama_cpps_conversions(reference_data, eager_calls, precision):
+    models = (tg.from_pretrained(path) for path in sorted(reference_data.glob("zoo/*/model.gguf")))
+    paths = [model.name_or_path for model in models if model.can_generate()]
+    assert len(paths) > 50
+    for path in paths:
+        eager_calls.clear()
+        assert_replays_like_eager(tg.compile(load(path, precision)), eager_calls, precision)
+
+
+@pytest.mark.parametrize("family", KINDS)
+def test_beam_search(tmp_path, eager_calls, family):
+    model = tg.compile(load(family_file(tmp_path, family), "fast"))
+    expected = generate(model, random_ids(1, 5), 16, num_beams=3, disable_compile=True)
+    in_eager = len(eager_calls)
+    assert_same(generate(model, random_ids(1, 5), 16, num_beams=3), expected)
+    assert len(eager_calls) - in_eager < in_eager / 2
+
+
+@pytest.mark.parametrize("family", ["llama", "gemma3", "qwen3_5"])
+def test_a_conversation_on_one_cache(tmp_path, family):
+    model, found = tg.compile(load(family_file(tmp_path, family), "fast")), []
+    for disabled in (False, True):
+        result = generate(model, random_ids(1, 7), disable_compile=disabled)
+        for length in (3, 3, 225, 600):  # the fourth turn outgrows the memory while it decodes
+            ids = torch.cat([result.sequences.cpu(), random_ids(1, length)], 1)
+            result = generate(model, ids, disable_compile=disabled, **cache_of(result))
+        found.append(result)
+    assert_same(*found)
+
+
+def test_a_window_moves_on_while_decoding(tmp_path):
+    assert_matches_eager(tg.compile(load(family_file(tmp_path, "gemma3"), "fast")), random_ids(1, 250), tokens=270)
+
+
+@pytest.mark.parametrize("family", ["llama", "gemma3", "qwen3_5"])
+@pytest.mark.parametrize("chunk", [1, 4])
+def test_chunked_prefill(tmp_path, family, chunk):
+    options = {"prefill_chunk_size": chunk, "attention_mask": torch.tensor([[1] * 21, [0] * 6 + [1] * 15])}
+    assert_matches_eager(tg.compile(load(family_file(tmp_path, family))), random_ids(2, 21), **options)
+
+
+@pytest.mark.parametrize("family", ["llama", "gemma3"])
+def test_speculative_decoding(tmp_path, eager_calls, family):
+    path, ids = family_file(tmp_path, family), random_ids(1, 4).repeat(1, 3)
+    model, draft = tg.compile(load(path)), tg.compile(load(path, "fast"))
+    draft.generation_config.update(
+        num_assistant_tokens=3, num_assistant_tokens_schedule="constant", assistant_confidence_threshold=0
+    )
+    expected = generate(model, ids, 40, disable_compile=True)
+    assert_same(generate(model, ids, 40, prompt_lookup_num_tokens=3), expected)
+    assert_same(generate(model, ids, 40, assistant_model=draft), expected)
+    eager_calls.clear()
+    generate(model, ids, 40, assistant_model=draft)
+    assert eager_calls.count(model.lm_head) < 5
+
+
+def test_speculative_decoding_of_a_hybrid_runs_eagerly(tmp_path):
+    require_transformers("5.27")
+    model, ids = tg.compile(load(family_file(tmp_path, "qwen3_5"))), random_ids(1, 4).repeat(1, 3)
+    with pytest.warns(match="history of its recurrent states"):
+        assert_same(generate(model, ids, prompt_lookup_num_tokens=3), generate(model, ids, disable_compile=True))
+
+
+def test_frequencies_that_change_with_the_length(tmp_path):
+    scaling = rope("longrope", short_factor=[1.0] * 16, long_factor=[4.0] * 16, original_max_position_embeddings=12)
+    assert_matches_eager(tg.compile(load(family_file(tmp_path, "llama", **scaling))), random_ids(1, 5), tokens=14)
+
+
+def test_changes_to_the_config_and_to_memory_are_seen(tmp_path):
+    model, ids = tg.compile(load(family_file(tmp_path, "olmoe"))), random_ids(1, 5)
+    before = generate(model, ids)
+    model.config.clip_qkv = 0.05
+    assert_matches_eager(model, ids)
+    assert not torch.equal(torch.stack(generate(model, ids).logits)[3], before.logits[3])
+
+    def move_weights(ids, scores):
+        if ids.shape[1] == 9:
+            model.share_memory()
+        return scores
+
+    assert_matches_eager(model, ids, logits_processor=[move_weights])
+
+
+def with_forward(path, change):
+    class Changed(transformers.LlamaForCausalLM):
+        def forward(self, input_ids=None, attention_mask=None, position_ids=None, **options):
+            out = super().forward(input_ids, attention_mask, position_ids, **options)
+            out.logits = change(out.logits, position_ids)
+            return out
+
+    return tg.compile(load(path, model_class=Changed))
+
+
+def test_a_subclass_keeps_its_forward(path):
+    model = with_forward(path, lambda logits, positions: torch.tensor(1.0).add_(positions[:, -1:, None]).sum() - logits)
+    assert_matches_eager(model, random_ids(1, 5))
+
+
+@pytest.mark.skipif(DEVICE == "cuda", reason="a capture refuses each of these in its own words")
 @pytest.mark.parametrize(
-    "family",
+    ("change", "reason"),
     [
-        pytest.param(name, marks=() if name in QUICK else pytest.mark.exhaustive)
-        for name, (model_class, _) in FAMILIES.items()
-        if not model_class.endswith(("MambaForCausalLM", "EncoderModel", "BertModel"))
+        (lambda logits, positions: logits.roll(int(positions.max()), -1), "reads a tensor's value"),
+        (lambda logits, positions: logits.roll(positions.tolist()[0][-1], -1), "cannot see"),
+        (lambda logits, positions: logits * logits[logits > 0].mean(), "depends on a tensor's values"),
     ],
 )
-def test_each_family(tmp_path, family):
-    torch._dynamo.reset()
-    model = tg.compile(load(family_file(tmp_path, family)))
-    assert_matches_eager(model, random_ids(1, 5))
-    with torch._dynamo.config.patch(error_on_recompile=family in QUICK):
-        assert_matches_eager(model, random_ids(1, 13))
+def test_what_cannot_be_recorded_runs_eagerly_with_one_warning(path, change, reason):
+    with pytest.warns(match=reason) as caught:
+        assert_matches_eager(with_forward(path, change), random_ids(1, 5))
+    assert len(caught) == 1
 
 
-@pytest.mark.exhaustive
+def test_a_cache_holds_no_other_conversation_and_is_not_kept_alive(model):
+    (earlier,) = cache_of(generate(model, random_ids(1, 200))).values()
+    secret, memory = (
+        earlier.layers[0].keys[0, 0, 100].cpu().numpy().tobytes(),
+        weakref.ref(earlier.layers[0].keys.untyped_storage()),
+    )
+    del earlier
+    gc.collect()
+    assert memory() is None
+    (cache,) = cache_of(generate(model, random_ids(1, 5))).values()
+    torch.save([cache, cache.layers[0].keys], file := io.BytesIO())
+    assert secret not in file.getvalue()
+
+
 @pytest.mark.parametrize("family", ["llama", "gemma3"])
-def test_threads_may_start_before_anything_is_compiled(tmp_path, monkeypatch, family):
-    torch._dynamo.reset()
-    monkeypatch.setattr(program, "_functions", {})
-    model = tg.compile(load(family_file(tmp_path, family)))
+def test_threads_may_start_before_anything_is_recorded(tmp_path, family):
+    model = tg.compile(load(family_file(tmp_path, family), "fast"))
     prompts = [random_ids(batch, length) for length in (3, 9, 20) for batch in (1, 2)]
     with ThreadPoolExecutor(3) as pool:
         results = list(pool.map(lambda ids: generate(model, ids), prompts))
@@ -173,22 +326,25 @@ def test_threads_may_start_before_anything_is_compiled(tmp_path, monkeypatch, fa
         assert_same(actual, generate(model, ids, disable_compile=True))
 
 
-@pytest.mark.exhaustive
 def test_an_adapter_on_experts(tmp_path):
     model = tuned(load(family_file(tmp_path, "qwen3_moe")), target_modules=["gate_proj", "up_proj", "down_proj"])
     assert_matches_eager(tg.compile(model), random_ids(1, 5))
 
 
-def test_guesses_are_checked_eagerly_by_a_model_that_is_compiled_whole(tmp_path):
-    warnings.filterwarnings("ignore", "this generation is not compiled")
-    model, ids = load(family_file(tmp_path, "gpt2")), random_ids(1, 4).repeat(1, 2).to(DEVICE)
-    expected = model.generate(ids, max_new_tokens=6)
-    assert torch.equal(tg.compile(model).generate(ids, max_new_tokens=6, prompt_lookup_num_tokens=2), expected)
+@pytest.mark.parametrize("family", ["llama", "qwen3_moe"])
+def test_a_dense_model(tmp_path, family):
+    assert_matches_eager(tg.compile(load(family_file(tmp_path, family), dequantize=True)), random_ids(2, 5))
 
 
-@pytest.mark.exhaustive
-def test_bfloat16(path):
-    model = tg.compile(load(path, torch.bfloat16))
+def test_without_the_native_kernels(tmp_path, monkeypatch):
+    monkeypatch.setenv("TORCH_GGUF_BACKEND", "reference")
+    assert_matches_eager(tg.compile(load(family_file(tmp_path, "qwen3_moe"), "fast")), random_ids(2, 5))
+
+
+@each_precision
+@pytest.mark.parametrize("family", ["llama", "qwen3_5"])
+def test_bfloat16(tmp_path, family, precision):
+    model = tg.compile(load(family_file(tmp_path, family), precision, torch.bfloat16))
     result = generate(model, random_ids(1, 5))
     assert relative_error(torch.stack(result.logits, 1), model(result.sequences[:, :-1]).logits[:, 4:]) < 0.05
 
@@ -196,5 +352,5 @@ def test_bfloat16(path):
 def test_what_cannot_be_compiled_is_refused():
     with pytest.raises(TypeError, match="Linear"):
         tg.compile(torch.nn.Linear(1, 1))
-    with pytest.raises(ValueError, match="MambaForCausalLM does not support it"):
-        tg.compile(family_model("mamba"))
+    with pytest.raises(ValueError, match="it is on meta"):
+        tg.compile(family_model("llama").to("meta"))

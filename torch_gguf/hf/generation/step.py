@@ -1,82 +1,64 @@
-"""One decoding step over buffers that stay where they are."""
+"""One recorded call of a model's forward, with the buffers that its inputs are copied to."""
 
 from collections.abc import Callable, Sequence
-from functools import partial
-from typing import NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils._pytree import TreeSpec, tree_unflatten
 
-from torch_gguf.hf.generation.cpu_tape import record_tape
-from torch_gguf.hf.generation.cuda_graphs import capture_graph
+from torch_gguf.hf.generation.cuda_graph import CudaGraph
+from torch_gguf.hf.generation.recording import Recording, Unrecordable
+from torch_gguf.hf.generation.static_cache import StaticView
+from torch_gguf.hf.generation.tape import Tape
+from torch_gguf.ops.dispatch import is_recording
 
-# A recording has fixed shapes, so it attends to a multiple of this many slots and masks the excess.
-_SPANS = {"cpu": 128, "cuda": 256}
-_RECORDERS = {"cpu": record_tape, "cuda": capture_graph}
-_KEPT_RECORDINGS = 16  # each holds its own temporaries
-
-DEVICE_TYPES = tuple(_RECORDERS)
-
-
-class Program(NamedTuple):
-    """The compiled stages, with their weights bound."""
-
-    embed: partial
-    layers: Sequence[partial]
-    head: partial
-
-    @property
-    def identity(self) -> list:
-        """Equal for programs that run the same code on the same memory."""
-        stages = (self.embed, *self.layers, self.head)
-        return [(stage.func, [weight.data_ptr() for weight in stage.args]) for stage in stages]
+RECORDINGS: dict[str, Callable[[], Recording]] = {"cpu": Tape, "cuda": CudaGraph}
 
 
 class Step:
-    """Holds the inputs and the keys and values of `capacity` tokens, for a batch shaped like `keys`."""
+    """`leaves` and `structure` are the forward's arguments besides the cache, and then the cache's positions."""
 
-    def __init__(self, program: Program, keys: Tensor, capacity: int) -> None:
-        batch, heads, _, head_dim = keys.shape
-        self.program, self.capacity = program, capacity
-        self.ids = keys.new_zeros(batch, 1, dtype=torch.long)
-        self.positions = torch.zeros_like(self.ids)
-        self.slot = keys.new_zeros(1, dtype=torch.long)  # of the newest token; each run advances it
-        self.unpadded = keys.new_ones(capacity, batch, dtype=torch.bool)
-        # Each layer's keys and then its values. On the CPU, the slots not yet written take no memory.
-        self.states = keys.new_empty(2 * len(program.layers), batch, heads, capacity, head_dim)
-        self._layers = list(zip(program.layers, self.states[0::2], self.states[1::2], strict=True))
-        self._replays: dict[int, Callable[[], Tensor]] = {}
-        self._span = 0
+    def __init__(
+        self, forward: Callable[..., Any], leaves: Sequence[Any], structure: TreeSpec, device: torch.device
+    ) -> None:
+        self._forward, self._structure = forward, structure
+        self._leaves = [
+            leaf.to(device, copy=True).contiguous() if isinstance(leaf, Tensor) else leaf for leaf in leaves
+        ]
+        self.recording = RECORDINGS[device.type]()
+        self.is_checked = False
 
-    def load(self, states: Sequence[Tensor], attention_mask: Tensor | None) -> None:
-        """Continues from each layer's keys and values so far."""
-        length = states[0].shape[2]
-        for buffer, state in zip(self.states[..., :length, :], states, strict=True):
-            buffer.copy_(state)
-        self._span = 0
-        self.slot.fill_(length - 1)
-        self.unpadded.fill_(True)
-        if attention_mask is not None:
-            self.unpadded[:length] = attention_mask[:, :length].T
+    def record(self, view: StaticView, tensors: Sequence[Tensor]) -> None:
+        before, token = view.others()[0], is_recording.set(True)
+        try:
+            output = self.recording.record(lambda: self.run_eagerly(view), tensors, view.checkpoint())
+        finally:
+            is_recording.reset(token)
+        after, places = view.others()
+        if after != before or any(
+            holder[name] is not old for (holder, name), old in zip(places, view.states, strict=True)
+        ):
+            raise Unrecordable("its forward replaces the cache's tensors instead of writing to them")
+        self._kind = type(output)
+        self._fields = {name: value for name, value in output.items() if value is not view.cache}
+        self._cache_fields = [name for name in output if name not in self._fields]
+        if others := [name for name, value in self._fields.items() if not isinstance(value, Tensor)]:
+            raise Unrecordable(f"it returns {others[0].replace('_', ' ')}")
 
-    def __call__(self, ids: Tensor, positions: Tensor, length: int) -> Tensor:
-        """The logits after `ids`, which follow `length` tokens. The next call overwrites them."""
-        self.ids.copy_(ids)
-        self.positions.copy_(positions)
-        if length >= self._span:
-            multiple = _SPANS[self.slot.device.type]
-            self._span = (length // multiple + 1) * multiple
-            self.states[..., length : self._span, :].zero_()  # a masked slot still spreads any NaN in it
+    def load(self, leaves: Sequence[Any]) -> None:
         with torch.inference_mode():
-            if replay := self._replays.get(self._span):
-                return replay()
-            if len(self._replays) == _KEPT_RECORDINGS:
-                self._replays.popitem()
-            logits, self._replays[self._span] = _RECORDERS[self.slot.device.type](self._run)
-            return logits
+            for buffer, leaf in zip(self._leaves, leaves, strict=True):
+                if isinstance(buffer, Tensor):
+                    buffer.copy_(leaf)
 
-    def _run(self) -> Tensor:
-        hidden, *shared = self.program.embed(self.ids, self.positions, self.slot, self.unpadded[: self._span])
-        for layer, keys, values in self._layers:
-            (hidden,) = layer(hidden, *shared, self.slot, keys, values)
-        return self.program.head(hidden)[0]
+    def run_eagerly(self, view: StaticView) -> Any:
+        """The model's forward on the buffers, without advancing the cache."""
+        arguments, cache_name, positions = tree_unflatten(self._leaves, self._structure)
+        with view.fixed(positions):
+            return self._forward(**arguments, **{cache_name: view.cache})
+
+    def output(self, view: StaticView) -> Any:
+        """The result of the last run, in memory of its own."""
+        fields = {name: value.clone() for name, value in self._fields.items()}
+        return self._kind(**fields, **dict.fromkeys(self._cache_fields, view.cache))

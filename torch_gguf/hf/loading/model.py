@@ -13,6 +13,7 @@ from torch_gguf.errors import GGUFError, naming
 from torch_gguf.file import GGUFFile
 from torch_gguf.hf.architectures import architecture_of_file, model_class_of
 from torch_gguf.hf.architectures.settings import Contents, Settings
+from torch_gguf.hf.fused import fuse
 from torch_gguf.hf.loading.config import read_config, skip_config
 from torch_gguf.hf.loading.origin import Origin, remember
 from torch_gguf.hf.loading.parameters import Weights
@@ -46,7 +47,8 @@ def from_pretrained(
         device_map, attn_implementation: as in transformers.
         config: replaces the config that the file describes.
         model_class: replaces the class that the file calls for, say with the base model that has no head.
-        precision: "fast" lets kernels round activations to int8, as llama.cpp does; "exact" does not.
+        precision: "fast" lets kernels round activations to int8 and the KV cache to float16, as llama.cpp does, and
+            runs fused layers on the CPU. "exact" computes what the stock model does with the dequantized weights.
         dequantize: unpacks every weight, which gives an ordinary dense model.
         options: the Hub's `revision`, `token`, `cache_dir`, `subfolder`, `local_files_only` and `force_download`;
             attributes of the config to override; and other arguments of transformers' `from_pretrained`.
@@ -80,7 +82,7 @@ def from_pretrained(
         weights = Weights(architecture, config, contents.tensors, dtype, dequantize)
 
     config.__dict__.pop("quantization_config", None)  # a config that was taken from another model brings its own
-    if any(isinstance(tensor, GGUFTensor) for tensor in weights.state.values()):
+    if is_packed := any(isinstance(tensor, GGUFTensor) for tensor in weights.state.values()):
         config.quantization_config = vars(PackedConfig.of(weights.state, weights.replacements, precision))
     if attn_implementation or getattr(config, "attn_logit_softcapping", None):  # which sdpa would leave out
         options["attn_implementation"] = attn_implementation or "eager"
@@ -103,6 +105,8 @@ def from_pretrained(
         raise GGUFError(f"{file.path}: {chosen.__name__} needs weights that the file lacks: {missing[:4]}")
     untie(model, weights.state)
     remember(model, origin)
+    if precision == "fast" and is_packed and "distributed_config" not in options:  # the kernels take no DTensor
+        fuse(model)
     if suppressed and model.can_generate():
         model.generation_config.suppress_tokens = suppressed
     model.name_or_path = model.config.name_or_path = os.fspath(source)

@@ -1,0 +1,28 @@
+// Gathers the layer kernels. The build compiles this file once per vector width, named by TG_ISA.
+#include "layers/attention_few.h"
+#include "layers/attention_many.h"
+#include "layers/convolution.h"
+#include "layers/delta_rule.h"
+#include "layers/elementwise.h"
+#include "layers/norm.h"
+#include "layers/rotation.h"
+
+namespace tg::TG_ISA {
+
+extern const LayerKernels layer_kernels;
+constinit const LayerKernels layer_kernels = {
+    .copy = copy_row,
+    .add = add_rows,
+    .multiply = multiply_rows,
+    .gated = gated,
+    .gated_backward = gated_backward,
+    .rms_norm = rms_norm,
+    .rms_norm_backward = rms_norm_backward,
+    .rotate = rotate,
+    .attend_few = attend_few,
+    .attend_many = attend_many,
+    .convolve = convolve,
+    .delta_rule = delta_rule,
+};
+
+}  // namespace tg::TG_ISA

@@ -1,0 +1,99 @@
+// What one instruction set offers for the work between a model's matmuls. Every kernel computes in float32.
+#pragma once
+
+#include <cstdint>
+
+namespace tg {
+
+enum class Dtype { kFloat32, kBfloat16, kFloat16, kByte, kInt64 };
+
+// Consecutive floating-point values, at any address.
+struct Row {
+  char* data;
+  Dtype dtype;
+};
+
+enum class Activation { kSilu, kGeluTanh };
+
+// The keys that one query sees.
+struct Visible {
+  int64_t first, end;
+  const float* bias;  // null, or what to add to the score of each key, counting from key 0
+};
+
+// Queries that meet the same keys and values, which are float16 or bfloat16.
+struct AttentionTile {
+  int rows;
+  const Row* queries;
+  const Visible* visible;
+  int64_t first, end;                // the keys to go through
+  Row keys, values;                  // those of key 0
+  int64_t key_stride, value_stride;  // in bytes
+  int key_size, value_size;
+  float scale, softcap;  // a cap of zero is none
+  // For each row: its largest score, the sum of its weights `exp(score - largest)`, and the values summed with them.
+  float* largest;
+  float* total;
+  float* sums;     // [rows][value_size]
+  float* scratch;  // attention_scratch() floats that start a cache line
+};
+
+constexpr int kFewQueries = 4, kManyQueries = 64;  // the most rows in a tile of each kernel
+constexpr int kFewQueryKeys = 256;                 // the most keys in a tile of few queries
+constexpr int kManyQueryKeys = 48;                 // the keys that many queries meet at a time
+constexpr int kWidestVector = 16;
+constexpr float kLowestScore = -3e38f;  // the largest score of a row that sees no key
+
+// Some channels of a depthwise causal convolution. Strides are in bytes.
+struct ConvolutionTile {
+  int channels, taps;
+  int64_t tokens;
+  Row x;
+  int64_t x_channel_stride, x_token_stride;
+  const float* weights;  // [channels][taps]
+  Row bias;              // its data may be null
+  float* history;        // [channels][taps]: the last inputs, oldest first, before and after
+  bool silu;
+  Row out;
+  int64_t out_token_stride;
+};
+
+constexpr int kMostTaps = 8;
+
+// Some columns of one head's state under the gated delta rule.
+struct DeltaTile {
+  int64_t tokens;
+  int key_size, columns;
+  const float* queries;  // [tokens][key_size], normalized and scaled
+  const float* keys;
+  const float* decays;  // [tokens], as factors
+  const float* betas;
+  Row values, out;
+  int64_t value_stride, out_stride;  // between tokens, in bytes
+  const float* state;                // null for zeros
+  float* new_state;                  // may be `state`
+  int64_t state_stride;              // between rows, in floats
+  float* scratch;                    // key_size * kDeltaColumns floats that start a cache line
+};
+
+constexpr int kDeltaColumns = 64;
+
+struct LayerKernels {
+  void (*copy)(Row out, Row x, int64_t count);
+  void (*add)(Row out, Row a, Row b, int64_t count);
+  void (*multiply)(Row out, Row a, Row b, int64_t count);
+  // `activation(gate) * up`, and the gradients of both inputs.
+  void (*gated)(Row out, Row gate, Row up, int64_t count, Activation activation);
+  void (*gated_backward)(Row to_gate, Row to_up, Row grad, Row gate, Row up, int64_t count, Activation activation);
+  // `x / sqrt(mean(x^2) + epsilon) * (offset + weight)`, and the gradient of `x`. The weight's data may be null.
+  void (*rms_norm)(Row out, Row x, Row weight, int64_t count, float epsilon, float offset);
+  void (*rms_norm_backward)(Row out, Row grad, Row x, Row weight, int64_t count, float epsilon, float offset);
+  // Turns each `x[i]` with `x[half + i]`. The second half's angles start at `second`. See `rotate` in layers.h.
+  void (*rotate)(Row out, Row x, Row cos, Row sin, int64_t half, int64_t second, bool transposed);
+  void (*attend_few)(const AttentionTile& tile);
+  void (*attend_many)(const AttentionTile& tile);
+  void (*convolve)(const ConvolutionTile& tile);
+  void (*delta_rule)(const DeltaTile& tile);
+};
+
+}  // namespace tg

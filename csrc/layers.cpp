@@ -1,0 +1,182 @@
+#include "layers.h"
+
+#include <cmath>
+#include <tuple>
+
+namespace tg {
+namespace {
+
+// Calls `kernel` with the matching rows of the tensors, which have the first one's leading dimensions.
+template <class Kernel, class... Others>
+void for_each_row(const Machine& machine, Kernel kernel, const Tensor& first, const Others&... others) {
+  const int64_t rows = first.rows(), per_task = divide_up(kValuesPerThread / 2, first.width());
+  const Shape& shape = first.shape;
+  machine.threads.limited(rows * first.width(), kValuesPerThread)
+      .run(divide_up(rows, per_task), [&](int64_t task, int) {
+        for (int64_t n = task * per_task; n < std::min(rows, (task + 1) * per_task); ++n) {
+          const int64_t i = n / (shape[1] * shape[2]), j = n / shape[2] % shape[1], k = n % shape[2];
+          kernel(first.row(i, j, k), others.row(i, j, k)...);
+        }
+      });
+}
+
+// The same for a kernel that takes the rows, their length and then `settings`.
+template <class Kernel, class... Tensors, class... Settings>
+void map_rows(const Machine& machine, Kernel kernel, const Tensor& out, std::tuple<Tensors...> inputs,
+              Settings... settings) {
+  const auto call = [&](auto... rows) { kernel(rows..., out.width(), settings...); };
+  std::apply([&](const auto&... each) { for_each_row(machine, call, out.as_rows(), each.as_rows(out.shape)...); },
+             inputs);
+}
+
+bool is_dense_float32(const Tensor& tensor, const Shape& shape) {
+  return tensor.dtype == Dtype::kFloat32 && tensor.shape == shape && tensor.is_contiguous();
+}
+
+}  // namespace
+
+void copy(const Machine& machine, const Tensor& out, const Tensor& x) {
+  map_rows(machine, machine.set.layers->copy, out, std::tie(x));
+}
+
+void add(const Machine& machine, const Tensor& out, const Tensor& a, const Tensor& b) {
+  map_rows(machine, machine.set.layers->add, out, std::tie(a, b));
+}
+
+void multiply(const Machine& machine, const Tensor& out, const Tensor& a, const Tensor& b) {
+  map_rows(machine, machine.set.layers->multiply, out, std::tie(a, b));
+}
+
+void scatter(const Machine& machine, const Tensor& out, std::span<const int64_t> slots, const Tensor& x) {
+  require(std::ssize(slots) == x.shape[2], "each row needs a slot");
+  Tensor target = out, source = x;
+  target.shape[2] = source.shape[2] = 1;
+  for (size_t i = 0; i < slots.size(); ++i) {
+    if (slots[i] < 0 || slots[i] >= out.shape[2]) throw std::out_of_range("a slot is out of range");
+    target.data = out.row(0, 0, slots[i]).data, source.data = x.row(0, 0, static_cast<int64_t>(i)).data;
+    copy(machine, target, source);
+  }
+}
+
+void gated(const Machine& machine, const Tensor& out, const Tensor& gate, const Tensor& up, Activation activation) {
+  map_rows(machine, machine.set.layers->gated, out, std::tie(gate, up), activation);
+}
+
+void gated_backward(const Machine& machine, const Tensor& to_gate, const Tensor& to_up, const Tensor& grad,
+                    const Tensor& gate, const Tensor& up, Activation activation) {
+  map_rows(machine, machine.set.layers->gated_backward, to_gate, std::tie(to_up, grad, gate, up), activation);
+}
+
+void rms_norm(const Machine& machine, const Tensor& out, const Tensor& x, const Tensor& weight, float epsilon,
+              float offset) {
+  map_rows(machine, machine.set.layers->rms_norm, out, std::tie(x, weight), epsilon, offset);
+}
+
+void rms_norm_backward(const Machine& machine, const Tensor& out, const Tensor& grad, const Tensor& x,
+                       const Tensor& weight, float epsilon, float offset) {
+  map_rows(machine, machine.set.layers->rms_norm_backward, out, std::tie(grad, x, weight), epsilon, offset);
+}
+
+void rotate(const Machine& machine, const Tensor& out, const Tensor& x, const Tensor& cos, const Tensor& sin,
+            int64_t half, bool transposed) {
+  require(half > 0 && 2 * half <= out.width() && (cos.width() == half || cos.width() == 2 * half),
+          "the angles do not fit the rows");
+  const Shape angles{out.shape[0], out.shape[1], out.shape[2], cos.width()};
+  const LayerKernels& kernels = *machine.set.layers;
+  const auto rest = [=](Row row) { return Row{row.data + 2 * half * size_of(row.dtype), row.dtype}; };
+  const auto turn = [&](Row to, Row from, Row cosines, Row sines) {
+    kernels.rotate(to, from, cosines, sines, half, cos.width() - half, transposed);
+    if (2 * half < out.width()) kernels.copy(rest(to), rest(from), out.width() - 2 * half);
+  };
+  for_each_row(machine, turn, out.as_rows(), x.as_rows(out.shape), cos.as_rows(angles), sin.as_rows(angles));
+}
+
+void causal_convolution(const Machine& machine, const Tensor& out, const Tensor& x, const Tensor& weights,
+                        const Tensor& bias, const Tensor& history, bool silu) {
+  constexpr int64_t kChannels = 512;  // in a task
+  const int64_t batch = x.shape[1], channels = x.shape[2], tokens = x.shape[3], taps = weights.width();
+  require(x.is_floating() && x.shape[0] == 1 && out.as_rows().shape == Shape{1, batch, tokens, channels} &&
+              taps <= kMostTaps && is_dense_float32(weights, {1, 1, channels, taps}) &&
+              is_dense_float32(history, {1, batch, channels, taps}),
+          "the tensors of a convolution do not fit together");
+  const Tensor biases = bias.as_rows({1, 1, 1, channels});
+  const int64_t parts = divide_up(channels, kChannels);
+  machine.threads.limited(batch * channels * tokens * taps, kValuesPerThread)
+      .run(batch * parts, [&](int64_t task, int) {
+        const int64_t item = task / parts, first = task % parts * kChannels;
+        machine.set.layers->convolve({
+            .channels = static_cast<int>(std::min(kChannels, channels - first)),
+            .taps = static_cast<int>(taps),
+            .tokens = tokens,
+            .x = x.row(0, item, first),
+            .x_channel_stride = x.strides[2],
+            .x_token_stride = x.strides[3],
+            .weights = reinterpret_cast<const float*>(weights.row(0, 0, first).data),
+            .bias = biases.row(0, 0, 0, first),
+            .history = reinterpret_cast<float*>(history.row(0, item, first).data),
+            .silu = silu,
+            .out = out.row(0, item, 0, first),
+            .out_token_stride = out.strides[2],
+        });
+      });
+}
+
+void delta_rule(const Machine& machine, const DeltaRule& p) {
+  const int64_t batch = p.values.shape[0], tokens = p.values.shape[1], heads = p.values.shape[2];
+  const int64_t value_size = p.values.as_rows().width(), key_heads = p.keys.shape[2], key_size = p.keys.width();
+  const Shape key_shape{batch, tokens, key_heads, key_size}, state_shape{batch, heads, key_size, value_size};
+  require(heads % key_heads == 0 && p.out.as_rows().shape == p.values.shape && p.keys.as_rows().shape == key_shape &&
+              p.queries.as_rows().shape == key_shape && is_dense_float32(p.log_decays, {1, batch, tokens, heads}) &&
+              is_dense_float32(p.betas, p.log_decays.shape) && is_dense_float32(p.new_state, state_shape) &&
+              (!p.state || is_dense_float32(p.state, state_shape)),
+          "the tensors of a delta rule do not fit together");
+
+  const LayerKernels& kernels = *machine.set.layers;
+  const Threads threads = machine.threads.limited(batch * tokens * heads * key_size * value_size, kValuesPerThread);
+  constexpr int64_t kChunk = 128;  // tokens whose queries and keys are prepared at a time
+  const int64_t per_worker = round_up(key_size * (kDeltaColumns + 2 * kChunk + 2), kWidestVector);
+  const Scratch<float> scratch(threads.count * per_worker);
+  threads.run(batch * heads, [&](int64_t task, int worker) {
+    const int64_t item = task / heads, head = task % heads, key_head = head / (heads / key_heads);
+    float* own = scratch.data() + worker * per_worker;
+    float *queries = own + key_size * kDeltaColumns, *keys = queries + key_size * kChunk;
+    float *query_gain = keys + key_size * kChunk, *key_gain = query_gain + key_size;
+    // An L2 norm is an RMS norm with a gain. Queries are divided by the root of their size once more.
+    const auto size = static_cast<float>(key_size);
+    std::fill_n(query_gain, key_size, 1 / size), std::fill_n(key_gain, key_size, 1 / std::sqrt(size));
+    const auto normalize = [&](float* to, Row from, float* gain) {
+      kernels.rms_norm({reinterpret_cast<char*>(to), Dtype::kFloat32}, from,
+                       {reinterpret_cast<char*>(gain), Dtype::kFloat32}, key_size, 1e-6f / size, 0);
+    };
+    auto* new_state = reinterpret_cast<float*>(p.new_state.row(item, head, 0).data);
+    for (int64_t first = 0; first < tokens; first += kChunk) {
+      const int64_t count = std::min(kChunk, tokens - first);
+      float decays[kChunk], betas[kChunk];
+      for (int64_t i = 0; i < count; ++i) {
+        normalize(queries + i * key_size, p.queries.row(item, first + i, key_head), query_gain);
+        normalize(keys + i * key_size, p.keys.row(item, first + i, key_head), key_gain);
+        decays[i] = std::exp(*reinterpret_cast<const float*>(p.log_decays.row(0, item, first + i, head).data));
+        betas[i] = *reinterpret_cast<const float*>(p.betas.row(0, item, first + i, head).data);
+      }
+      kernels.delta_rule({
+          .tokens = count,
+          .key_size = static_cast<int>(key_size),
+          .columns = static_cast<int>(value_size),
+          .queries = queries,
+          .keys = keys,
+          .decays = decays,
+          .betas = betas,
+          .values = p.values.row(item, first, head),
+          .out = p.out.row(item, first, head),
+          .value_stride = p.values.strides[1],
+          .out_stride = p.out.strides[1],
+          .state = first ? new_state : reinterpret_cast<const float*>(p.state.row(item, head, 0).data),
+          .new_state = new_state,
+          .state_stride = value_size,
+          .scratch = own,
+      });
+    }
+  });
+}
+
+}  // namespace tg

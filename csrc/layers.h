@@ -1,0 +1,62 @@
+// Whole operations between a model's matmuls. They check their tensors, throwing std::invalid_argument, and use the
+// threads. Inputs broadcast to the output. No result depends on the number of threads.
+#pragma once
+
+#include <span>
+
+#include "machine.h"
+
+namespace tg {
+
+void copy(const Machine& machine, const Tensor& out, const Tensor& x);
+void add(const Machine& machine, const Tensor& out, const Tensor& a, const Tensor& b);
+void multiply(const Machine& machine, const Tensor& out, const Tensor& a, const Tensor& b);
+
+// `out[:, :, slots] = x`. Throws std::out_of_range for a slot that `out` lacks.
+void scatter(const Machine& machine, const Tensor& out, std::span<const int64_t> slots, const Tensor& x);
+
+void gated(const Machine& machine, const Tensor& out, const Tensor& gate, const Tensor& up, Activation activation);
+void gated_backward(const Machine& machine, const Tensor& to_gate, const Tensor& to_up, const Tensor& grad,
+                    const Tensor& gate, const Tensor& up, Activation activation);
+
+// Scales by `offset + weight`, if there is a weight.
+void rms_norm(const Machine& machine, const Tensor& out, const Tensor& x, const Tensor& weight, float epsilon,
+              float offset);
+void rms_norm_backward(const Machine& machine, const Tensor& out, const Tensor& grad, const Tensor& x,
+                       const Tensor& weight, float epsilon, float offset);
+
+// Turns the first `2 * half` values of each row, and copies the rest. The angles are one for each of those values, or
+// one for each pair. The transposed rotation is the gradient's.
+void rotate(const Machine& machine, const Tensor& out, const Tensor& x, const Tensor& cos, const Tensor& sin,
+            int64_t half, bool transposed);
+
+struct Attention {
+  Tensor out;           // [batch, queries, heads, value size]
+  Tensor queries;       // [batch, heads, queries, key size]
+  Tensor keys, values;  // [batch, key heads, keys, size], as float16 or bfloat16
+  Tensor mask;          // absent, or [batch, heads, queries, keys]: which keys are seen, or what is added to the scores
+  Tensor sinks;         // absent, or a float32 score for each head that takes its share of the weight and has no value
+  float scale, softcap;
+  bool causal;  // whether query i sees only the keys up to i
+};
+
+// A query that sees no key gives zeros.
+void attention(const Machine& machine, const Attention& problem);
+
+// From `x[batch, channels, tokens]` to `out[batch, tokens, channels]`, with float32 `weights[channels, taps]`.
+// `history[batch, channels, taps]` is float32 too. It holds the inputs before `x`, and afterwards the last ones.
+void causal_convolution(const Machine& machine, const Tensor& out, const Tensor& x, const Tensor& weights,
+                        const Tensor& bias, const Tensor& history, bool silu);
+
+struct DeltaRule {
+  Tensor out;                // as `values`
+  Tensor new_state;          // float32 [batch, heads, key size, value size]
+  Tensor queries, keys;      // [batch, tokens, key heads, key size], which are normalized here
+  Tensor values;             // [batch, tokens, heads, value size]
+  Tensor log_decays, betas;  // float32 [batch, tokens, heads]
+  Tensor state;              // absent for zeros. It may be `new_state`.
+};
+
+void delta_rule(const Machine& machine, const DeltaRule& problem);
+
+}  // namespace tg

@@ -1,0 +1,117 @@
+#include "python/calls.h"
+
+#include <tuple>
+#include <vector>
+
+#include "layers.h"
+
+namespace tg::python {
+namespace {
+
+// A function's arguments are evaluated in no fixed order, but those in braces are read from left to right.
+template <class Operation, class... Values>
+Call with(Operation operation, std::tuple<Values...> values) {
+  return [=](const Machine& machine) { std::apply([&](const auto&... each) { operation(machine, each...); }, values); };
+}
+
+Activation activation(Arguments& in) { return static_cast<Activation>(in.integer()); }
+
+// A contiguous floating-point tensor that must hold `rows` of `width`.
+Tensor dense(Arguments& in, int64_t rows, int64_t width) {
+  const Tensor view = in.contiguous();
+  require(view.is_floating() && view.rows() == rows && view.width() == width,
+          "a tensor does not fit the packed weight");
+  return view;
+}
+
+Activations activations(Arguments& in, int64_t& columns) {
+  const Tensor x = in.contiguous().as_rows();
+  columns = x.width();
+  return {x.data, x.rows(), x.dtype, in.flag()};
+}
+
+// The weights, then the output of `rows` rows, then the bias or None.
+Projection projection(Arguments& in, const Activations& input, int64_t columns, int64_t rows) {
+  const Weights weights = in.weights();
+  const Tensor out = dense(in, rows, weights.rows), bias = in.optional().as_rows({1, 1, 1, weights.rows});
+  require(weights.columns == columns && out.dtype == input.dtype && (!bias || bias.dtype == input.dtype),
+          "the tensors of a matmul do not fit together");
+  return {weights, out.data, bias.data};
+}
+
+Call prepare_linear(Arguments& in) {
+  int64_t columns;
+  const Activations input = activations(in, columns);
+  std::vector<Projection> projections;
+  do {
+    projections.push_back(projection(in, input, columns, input.tokens));
+  } while (!in.empty());
+  return with(linear, std::tuple{projections, input});
+}
+
+Call prepare_experts(Arguments& in) {
+  int64_t columns;
+  const Activations input = activations(in, columns);
+  const auto ids = in.ids();
+  require(std::ssize(ids) % input.tokens == 0, "each input needs as many experts as the others");
+  return with(experts, std::tuple{projection(in, input, columns, std::ssize(ids)), input, ids});
+}
+
+Call prepare_dequantize(Arguments& in) {
+  const Weights weights = in.weights();
+  const Tensor out = dense(in, weights.rows, weights.columns);
+  return with(dequantize, std::tuple{weights, out.dtype, out.data});
+}
+
+Call prepare_gather(Arguments& in) {
+  const Weights weights = in.weights();
+  const auto ids = in.ids();
+  const Tensor out = dense(in, std::ssize(ids), weights.columns);
+  return with(gather, std::tuple{weights, ids, out.dtype, out.data});
+}
+
+Call prepare_encode(Arguments& in) {
+  const Weights weights = in.weights();
+  const Tensor values = dense(in, weights.rows, weights.columns), importance = in.optional().as_rows(values.shape);
+  require(values.dtype == Dtype::kFloat32 && importance.dtype == Dtype::kFloat32, "the encoders take float32");
+  return [=](const Machine& machine) {
+    encode(machine, weights.format, reinterpret_cast<const float*>(values.data), weights.rows, weights.columns,
+           reinterpret_cast<const float*>(importance.data), const_cast<uint8_t*>(weights.blocks));
+  };
+}
+
+}  // namespace
+
+Call prepare(std::string_view name, Arguments in) {
+  if (name == "linear") return prepare_linear(in);
+  if (name == "experts") return prepare_experts(in);
+  if (name == "dequantize") return prepare_dequantize(in);
+  if (name == "gather") return prepare_gather(in);
+  if (name == "encode") return prepare_encode(in);
+
+  // The rest take the arguments that layers.h gives them, the first of which is the output.
+  const Tensor out = in.tensor();
+  if (name == "copy") return with(copy, std::tuple{out, in.tensor()});
+  if (name == "add") return with(add, std::tuple{out, in.tensor(), in.tensor()});
+  if (name == "multiply") return with(multiply, std::tuple{out, in.tensor(), in.tensor()});
+  if (name == "scatter") return with(scatter, std::tuple{out, in.ids(), in.tensor()});
+  if (name == "gated") return with(gated, std::tuple{out, in.tensor(), in.tensor(), activation(in)});
+  if (name == "gated_backward")
+    return with(gated_backward, std::tuple{out, in.tensor(), in.tensor(), in.tensor(), in.tensor(), activation(in)});
+  if (name == "rms_norm") return with(rms_norm, std::tuple{out, in.tensor(), in.optional(), in.number(), in.number()});
+  if (name == "rms_norm_backward")
+    return with(rms_norm_backward, std::tuple{out, in.tensor(), in.tensor(), in.optional(), in.number(), in.number()});
+  if (name == "rotate")
+    return with(rotate, std::tuple{out, in.tensor(), in.tensor(), in.tensor(), in.integer(), in.flag()});
+  if (name == "attention") {
+    return with(attention, std::tuple{Attention{out, in.tensor(), in.tensor(), in.tensor(), in.optional(),
+                                                in.optional(), in.number(), in.number(), in.flag()}});
+  }
+  if (name == "causal_convolution")
+    return with(causal_convolution, std::tuple{out, in.tensor(), in.tensor(), in.optional(), in.tensor(), in.flag()});
+  require(name == "delta_rule", "there is no such operation");
+  return with(delta_rule, std::tuple{DeltaRule{out, in.tensor(), in.tensor(), in.tensor(), in.tensor(), in.tensor(),
+                                               in.tensor(), in.optional()}});
+}
+
+}  // namespace tg::python

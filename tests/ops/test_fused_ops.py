@@ -1,0 +1,207 @@
+"""The fused layer operators on each instruction set, against torch's own functions and transformers' in float64."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from helpers.support import relative_error
+from transformers.models.llama.modeling_llama import rotate_half
+from transformers.models.qwen3_5 import modeling_qwen3_5
+
+from torch_gguf.backends import native_layers, reference_layers
+from torch_gguf.hf.fused.rebinding import plain
+from torch_gguf.ops import layers
+
+ERROR = {torch.float32: 3e-6, torch.bfloat16: 2**-8, torch.float16: 2**-11}
+each_dtype = pytest.mark.parametrize("dtype", ERROR, ids=str)
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    torch.manual_seed(0)
+
+
+def check(name, expected, *arguments):
+    """Both the kernel and its reference."""
+    for backend in (layers, reference_layers):
+        actual = getattr(backend, name)(*arguments)
+        actual = actual[0] if isinstance(actual, tuple) else actual
+        assert actual.dtype == arguments[0].dtype
+        is_halved = backend is reference_layers and actual.dtype != torch.float32  # torch rounds more than once
+        assert relative_error(actual, expected) < ERROR[actual.dtype] * (2 if is_halved else 1)
+
+
+@each_dtype
+@pytest.mark.parametrize("shape", [(5,), (3, 64), (2, 300, 3, 77)], ids=str)
+def test_rms_norm(isa, dtype, shape):
+    x, weight = (
+        torch.randn(shape, dtype=dtype).transpose(0, max(len(shape) - 2, 0)),
+        torch.randn(shape[-1], dtype=dtype),
+    )
+    for gain, offset in [(weight, 0.0), (weight, 1.0), (None, 0.0)]:
+        expected = F.rms_norm(x.double(), shape[-1:], None if gain is None else gain.double() + offset, 0.3)
+        check("rms_norm", expected, x, gain, 0.3, offset)
+
+
+@each_dtype
+def test_gated(isa, dtype):
+    gate, up = (8 * torch.randn(300, 202, dtype=dtype)).chunk(2, -1)
+    check("gated", F.silu(gate.double()) * up, gate, up, "silu")
+    check("gated", F.gelu(gate.double(), approximate="tanh") * up, gate, up, "gelu_tanh")
+
+
+@pytest.mark.parametrize("activation", ["silu", "gelu_tanh"])
+def test_a_gate_at_the_extremes(isa, activation):
+    gate = torch.tensor([-1e30, -200, 0, 200, 1e30, torch.inf, torch.nan])
+    expected = torch.tensor([0, 0, 0, 200, 1e30, torch.inf, torch.nan])
+    torch.testing.assert_close(layers.gated(gate, torch.ones(7), activation), expected, equal_nan=True)
+
+
+@each_dtype
+@pytest.mark.parametrize(("size", "half"), [(128, 64), (40, 10)])
+def test_rotate(isa, dtype, size, half):
+    x, (cos, sin) = torch.randn(2, 5, 3, size, dtype=dtype).transpose(1, 2), torch.randn(2, 2, 1, 5, half, dtype=dtype)
+    turned, (wide_cos, wide_sin) = x[..., : 2 * half].double(), (each.repeat(1, 1, 1, 2) for each in (cos, sin))
+    expected = torch.cat([turned * wide_cos + rotate_half(turned) * wide_sin, x[..., 2 * half :]], -1)
+    check("rotate", expected, x, cos, sin, half, False)
+    check("rotate", expected, x, wide_cos, wide_sin, half, False)
+
+
+def attention_by_definition(query, key, value, mask, sinks, scale, softcap, causal):
+    cached = key.dtype if key.dtype != torch.float32 else torch.float16
+    key, value = (
+        each.to(cached).double().repeat_interleave(query.shape[1] // key.shape[1], 1) for each in (key, value)
+    )
+    scores = query.double() @ key.mT * scale
+    weights = (softcap * (scores / softcap).tanh() if softcap else scores).exp()
+    if mask is not None:
+        weights = weights * (mask.double().exp() if mask.is_floating_point() else mask)
+    weights = weights.tril() if causal else weights
+    total = weights.sum(-1, keepdim=True) + (0 if sinks is None else sinks.double().exp()[:, None, None])
+    return ((weights / total).nan_to_num(0) @ value).transpose(1, 2)
+
+
+def masks(batch, heads, queries, keys, dtype):
+    distance = torch.arange(keys - queries, keys)[:, None] - torch.arange(keys)
+    window = ((distance >= 0) & (distance < 290)).repeat(batch, 1, 1, 1)
+    window[0, ..., : keys - queries + 1] = False  # padding, so that the first query sees nothing
+    yield from (None, window, torch.rand(1, heads, queries, keys) < 0.5)
+    yield torch.randn(batch, 1, queries, keys, dtype=dtype).masked_fill(~window, -torch.inf)
+    yield torch.zeros(queries, keys, dtype=dtype).masked_fill(distance < 0, torch.finfo(dtype).min)[None, None]
+
+
+@each_dtype
+@pytest.mark.parametrize(
+    ("heads", "key_heads", "queries", "keys", "key_size", "value_size"),
+    [
+        (4, 2, 1, 600, 64, 64),
+        (7, 1, 2, 257, 80, 24),
+        (2, 2, 1, 1, 6, 3),
+        (6, 2, 45, 330, 40, 72),
+        (2, 2, 70, 70, 16, 16),
+    ],
+)
+def test_attention(isa, dtype, heads, key_heads, queries, keys, key_size, value_size):
+    query = torch.randn(2, queries, heads, key_size, dtype=dtype).transpose(1, 2)
+    key, value = (torch.randn(2, key_heads, keys + 3, size, dtype=dtype)[:, :, 3:] for size in (key_size, value_size))
+    for turn, mask in enumerate(masks(2, heads, queries, keys, dtype)):
+        for extras in [(None, 0.2, 0.0, mask is None), (torch.randn(heads, dtype=dtype), 0.2, 2.0 * (turn % 2), False)]:
+            check(
+                "attention", attention_by_definition(query, key, value, mask, *extras), query, key, value, mask, *extras
+            )
+
+
+@pytest.mark.parametrize("queries", [1, 40])
+@pytest.mark.parametrize("which", range(3))
+def test_nan_reaches_the_output_of_attention(isa, queries, which):
+    inputs = [torch.randn(1, 2, length, 16) for length in (queries, 300, 300)]
+    inputs[which][0, 1, -1, 3] = torch.nan
+    out = layers.attention(*inputs, None, None, 1.0, 0.0, False)
+    assert out[0, -1, 1].isnan().any() and out[:, :, 0].isfinite().all()
+
+
+@each_dtype
+@pytest.mark.parametrize(("channels", "tokens", "taps"), [(600, 21, 4), (37, 1, 4), (20, 9, 3)])
+def test_causal_conv(isa, dtype, channels, tokens, taps):
+    weight, bias = torch.randn(channels, taps, dtype=dtype), torch.randn(channels, dtype=dtype)
+    for x in (torch.randn(2, channels, tokens, dtype=dtype), torch.randn(2, tokens, channels, dtype=dtype).mT):
+        expected = F.conv1d(x.double(), weight.double()[:, None], None, padding=taps - 1, groups=channels)[..., :tokens]
+        check("causal_conv", expected, x, weight, None, False)
+        check("causal_conv", F.silu(expected + bias[:, None]), x, weight, bias, True)
+
+
+def delta_inputs(tokens, key_size, value_size, dtype=torch.float32):
+    query, key = torch.randn(2, 2, tokens, 2, key_size, dtype=dtype)
+    value, state = torch.randn(2, tokens, 4, value_size, dtype=dtype), torch.randn(2, 4, key_size, value_size)
+    return query, key, value, -torch.rand(2, tokens, 4) / 4, torch.rand(2, tokens, 4, dtype=dtype), state
+
+
+@each_dtype
+@pytest.mark.parametrize(("tokens", "key_size", "value_size"), [(1, 32, 128), (150, 12, 70)])
+def test_delta_rule(isa, dtype, tokens, key_size, value_size):
+    *inputs, state = delta_inputs(tokens, key_size, value_size, dtype)
+    query, key, *rest = (each.float() for each in inputs)
+    stock = plain(modeling_qwen3_5.torch_recurrent_gated_delta_rule)
+    for initial in (state, None):
+        options = {"initial_state": initial, "output_final_state": True, "use_qk_l2norm_in_kernel": True}
+        out, last = stock(query.repeat_interleave(2, 2), key.repeat_interleave(2, 2), *rest, **options)
+        check("delta_rule", out, *inputs, initial)
+        assert relative_error(layers.delta_rule(*inputs, initial)[1], last) < 3e-6
+    expected = layers.delta_rule(*inputs, state)
+    assert all(map(torch.equal, native_layers.delta_rule(*inputs, state, in_place=True), expected))
+    assert torch.equal(state, expected[1])
+
+
+def samples():
+    heads = [torch.randn(2, count, 20, 16) for count in (4, 2, 2)]
+    return [
+        ("rms_norm", torch.randn(3, 4, 37), torch.randn(37), 0.1, 1.0),
+        ("gated", torch.randn(5, 37), torch.randn(5, 37), "silu"),
+        ("gated", torch.randn(5, 37), torch.randn(5, 37), "gelu_tanh"),
+        ("rotate", heads[0], torch.randn(20, 12), torch.randn(20, 12), 6, False),
+        ("attention", *heads, None, None, 0.3, 0.0, True),
+        ("attention", *heads, torch.rand(2, 1, 20, 20) < 0.7, torch.randn(4), 0.3, 5.0, False),
+        ("causal_conv", torch.randn(2, 6, 9), torch.randn(6, 4), torch.randn(6), True),
+        ("delta_rule", *delta_inputs(5, 8, 6)),
+    ]
+
+
+each_sample = pytest.mark.parametrize("index", range(len(samples())), ids=[sample[0] for sample in samples()])
+
+
+@each_sample
+@pytest.mark.parametrize("trained", [1, 2, 6])
+def test_gradients_are_the_references(isa, index, trained):
+    name, *inputs = samples()[index]
+    leaves = [each.requires_grad_() for each in inputs[:trained] if torch.is_tensor(each) and each.is_floating_point()]
+    found = []
+    for backend in (layers, reference_layers):
+        out = getattr(backend, name)(*inputs)
+        out = out[0] if isinstance(out, tuple) else out
+        found.append(torch.autograd.grad(out, leaves, torch.arange(out.numel()).sin().view(out.shape)))
+    assert max(map(relative_error, *found)) < 1e-5
+
+
+@each_sample
+def test_the_operators_pass_torchs_checks(index):
+    name, first, *rest = samples()[index]
+    checks = ("test_schema", "test_autograd_registration", "test_faketensor", "test_aot_dispatch_static")
+    torch.library.opcheck(getattr(layers, name), (first.requires_grad_(), *rest), test_utils=checks)
+
+
+@each_sample
+def test_the_thread_count_changes_no_bit(index):
+    name, *inputs = samples()[index]
+    before, results = torch.get_num_threads(), []
+    if name in ("rms_norm", "gated", "attention"):  # enough work to share
+        inputs = [torch.cat([each] * 200) if torch.is_tensor(each) and each.dim() > 1 else each for each in inputs]
+    for count in (1, 3, before):
+        torch.set_num_threads(count)
+        results.append(getattr(layers, name)(*inputs)[0])
+    assert torch.equal(results[0], results[1])
+
+
+@each_sample
+def test_tensors_that_do_not_fit_together_are_refused(index):
+    name, first, second, *rest = samples()[index]
+    with pytest.raises(ValueError, match=r"fit|width|agree"):
+        getattr(layers, name)(first, second[:-1] if name == "causal_conv" else second[..., :-1], *rest)

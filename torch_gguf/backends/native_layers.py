@@ -1,0 +1,93 @@
+"""The fused layer operations on the CPU kernels. `reference_layers` says what each computes."""
+
+import torch
+from torch import Tensor
+
+from torch_gguf.backends.extension import run
+
+ACTIVATIONS = {"silu": 0, "gelu_tanh": 1}
+MOST_TAPS = 8  # kMostTaps in csrc/layer_kernels.h
+
+
+def _rows(x: Tensor) -> Tensor:
+    """Kernels take any strides but the last."""
+    return x if x.stride(-1) == 1 else x.contiguous()
+
+
+def rms_norm(x: Tensor, weight: Tensor | None, epsilon: float, offset: float) -> Tensor:
+    out = x.new_empty(x.shape)
+    run("rms_norm", out, _rows(x), weight if weight is None else _rows(weight), epsilon, offset)
+    return out
+
+
+def rms_norm_backward(grad: Tensor, x: Tensor, weight: Tensor | None, epsilon: float, offset: float) -> Tensor:
+    out = x.new_empty(x.shape)
+    run("rms_norm_backward", out, _rows(grad), _rows(x), weight if weight is None else _rows(weight), epsilon, offset)
+    return out
+
+
+def gated(gate: Tensor, up: Tensor, activation: str) -> Tensor:
+    out = gate.new_empty(gate.shape)
+    run("gated", out, _rows(gate), _rows(up), ACTIVATIONS[activation])
+    return out
+
+
+def gated_backward(grad: Tensor, gate: Tensor, up: Tensor, activation: str) -> tuple[Tensor, Tensor]:
+    to_gate, to_up = gate.new_empty(gate.shape), gate.new_empty(gate.shape)
+    run("gated_backward", to_gate, to_up, _rows(grad), _rows(gate), _rows(up), ACTIVATIONS[activation])
+    return to_gate, to_up
+
+
+def rotate(x: Tensor, cos: Tensor, sin: Tensor, half: int, transposed: bool) -> Tensor:
+    out = x.new_empty(x.shape)
+    run("rotate", out, _rows(x), _rows(cos), _rows(sin), half, transposed)
+    return out
+
+
+def attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    mask: Tensor | None,
+    sinks: Tensor | None,
+    scale: float,
+    softcap: float,
+    causal: bool,
+) -> Tensor:
+    batch, heads, queries, _ = query.shape
+    out = query.new_empty((batch, queries, heads, value.shape[-1]))
+    if key.dtype == torch.float32:
+        key, value = key.half(), value.half()
+    mask, sinks = mask if mask is None else _rows(mask), sinks if sinks is None else sinks.float()
+    run("attention", out, _rows(query), _rows(key), _rows(value), mask, sinks, scale, softcap, causal)
+    return out
+
+
+def causal_conv(x: Tensor, weight: Tensor, bias: Tensor | None, silu: bool, history: Tensor | None = None) -> Tensor:
+    """`history` is float32 `[batch, channels, taps]`: the inputs before `x`, which become the last ones."""
+    batch, channels, tokens = x.shape
+    out = x.new_empty((batch, tokens, channels))
+    if history is None:
+        history = x.new_zeros((batch, channels, weight.shape[1]), dtype=torch.float32)
+    run("causal_convolution", out, x, weight.float().contiguous(), bias if bias is None else _rows(bias), history, silu)
+    return out.mT
+
+
+def delta_rule(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    log_decay: Tensor,
+    beta: Tensor,
+    state: Tensor | None,
+    in_place: bool = False,
+) -> tuple[Tensor, Tensor]:
+    """With `in_place`, a contiguous float32 `state` is overwritten, and is the second result."""
+    batch, _, heads, size = value.shape
+    out = value.new_empty(value.shape)
+    state = state if state is None else state.float().contiguous()
+    if (new_state := state) is None or not in_place:
+        new_state = value.new_empty((batch, heads, key.shape[-1], size), dtype=torch.float32)
+    factors = log_decay.float().contiguous(), beta.float().contiguous()
+    run("delta_rule", out, new_state, _rows(query), _rows(key), _rows(value), *factors, state)
+    return out, new_state

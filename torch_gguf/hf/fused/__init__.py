@@ -1,0 +1,45 @@
+"""Puts the fused operators into a stock model, through subclasses of its own modules.
+
+A subclass has the stock name, parameters and hooks, and only another `forward`. That falls back to the stock one
+wherever the CPU kernels do not serve. A class is fused only after its own code has agreed with ours on a small input,
+so no table of families is needed, and a change in transformers costs speed rather than correctness.
+"""
+
+import functools
+import inspect
+from typing import Any, cast
+
+import torch
+from torch import nn
+
+from torch_gguf.hf.fused import attention, mlp, norm, recurrent
+from torch_gguf.pickling import restore
+
+_RECIPES = (norm.fused_forward, mlp.fused_forward, attention.fused_forward, recurrent.fused_forward)
+
+
+def fuse(model: nn.Module) -> None:
+    for module in model.modules():
+        module.__class__ = _fused_class(cast(Any, type(module)))
+
+
+@functools.cache
+def _fused_class(stock: Any) -> Any:
+    if not stock.__module__.startswith("transformers.models."):
+        return stock
+    with torch.no_grad(), torch.device("cpu"), torch.autocast("cpu", enabled=False):
+        forward = next(filter(None, (recipe(stock) for recipe in _RECIPES)), None)
+    if forward is None:
+        return stock
+    forward.__signature__ = inspect.signature(stock.forward)
+    members = {"forward": forward, "__reduce_ex__": _reduce, "_stock_class": stock}
+    return type(stock.__name__, (stock,), members)
+
+
+def _reduce(module: Any, protocol: int) -> tuple[Any, ...]:
+    return restore, ("fused", module._stock_class), module.__getstate__()
+
+
+def _blank(stock: type) -> nn.Module:
+    """A module that is being unpickled."""
+    return object.__new__(_fused_class(stock))

@@ -1,0 +1,90 @@
+"""Attention modules: their own forward, over the fused rotation and attention and a 16-bit KV cache."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers.integrations.sdpa_attention import sdpa_attention_forward
+from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
+
+from torch_gguf.hf.fused.rebinding import Rebound, globals_used
+from torch_gguf.hf.fused.rotation import fused_rotation
+from torch_gguf.hf.hooks import is_hooked
+from torch_gguf.hf.kv_cache import buffered, find_cache
+from torch_gguf.nn.shared_input import SharedInput
+from torch_gguf.ops.layers import fits_kernels, runner
+
+_SHARING = ("q_proj", "k_proj", "v_proj")
+# Modules with one of these hand what the cache returns straight to attention. Latent attention projects it first.
+_PLAIN_KEYS = ("k_proj", "qkv_proj", "query_key_value", "c_attn")
+
+
+def fused_forward(stock: Any) -> Any:
+    used = globals_used(stock.forward)
+    if "ALL_ATTENTION_FUNCTIONS" not in used:
+        return None
+    replacements = {"ALL_ATTENTION_FUNCTIONS": _Functions()}
+    if rotation := used.get("apply_rotary_pos_emb"):
+        replacements["apply_rotary_pos_emb"] = fused_rotation(rotation)
+    rebound = Rebound(stock, replacements)
+
+    def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
+        x = args[0] if args else kwargs.get("hidden_states")
+        if x is None or not fits_kernels(x) or torch.is_autocast_enabled("cpu") or not rebound.is_current():
+            return stock.forward(self, *args, **kwargs)
+        if torch.compiler.is_compiling():
+            return rebound.forward(self, *args, **kwargs)
+        children = self._modules
+        if not torch.is_grad_enabled() and (layer := buffered(find_cache(kwargs), getattr(self, "layer_idx", None))):
+            is_plain = not children.keys().isdisjoint(_PLAIN_KEYS)
+            layer.may_round_next = is_plain and x.dtype == torch.float32 and _is_replaceable(self, kwargs)
+        with SharedInput(map(children.get, _SHARING)):
+            return rebound.forward(self, *args, **kwargs)
+
+    return forward
+
+
+class _Functions:
+    """Stands in for transformers' registry of attention functions."""
+
+    def get_interface(self, name: str, default: Callable[..., Any]) -> Callable[..., Any]:
+        return partial(_attend, ALL_ATTENTION_FUNCTIONS.get_interface(name, default))
+
+    def __getitem__(self, name: str) -> Callable[..., Any]:
+        return partial(_attend, ALL_ATTENTION_FUNCTIONS[name])
+
+
+def _is_replaceable(module: Any, options: dict[str, Any]) -> bool:
+    """Eager attention is replaced only where it is the default for lack of another, and nobody reads its weights."""
+    config = module.config
+    if config._attn_implementation == "sdpa":
+        return ALL_ATTENTION_FUNCTIONS["sdpa"] is sdpa_attention_forward
+    is_default = hasattr(module, "sinks") or getattr(module, "attn_logit_softcapping", None)
+    is_read = options.get("output_attentions", config.output_attentions) or is_hooked(module)
+    return config._attn_implementation == "eager" and bool(is_default) and not is_read
+
+
+def _attend(
+    stock: Callable[..., Any],
+    module: Any,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attention_mask: Any,
+    **options: Any,
+) -> tuple[Tensor, Tensor | None]:
+    mask = attention_mask
+    is_usual = not options.get("dropout") and options.get("position_bias") is None and key.dtype == value.dtype
+    fits = mask is None or (isinstance(mask, Tensor) and mask.dim() == 4 and mask.shape[-1] == key.shape[2])
+    if not (is_usual and fits and _is_replaceable(module, options)):
+        return stock(module, query, key.to(query.dtype), value.to(query.dtype), mask, **options)
+    causal = mask is None and query.shape[2] > 1 and module.config._attn_implementation == "sdpa"
+    if causal:
+        causal = getattr(module, "is_causal", True) if options.get("is_causal") is None else options["is_causal"]
+    scale = query.shape[-1] ** -0.5 if options.get("scaling") is None else options["scaling"]
+    sinks, softcap = options.get("s_aux"), options.get("softcap") or 0.0
+    return runner(query, key, value, mask, sinks).attention(
+        query, key, value, mask, sinks, scale, softcap, bool(causal)
+    ), None

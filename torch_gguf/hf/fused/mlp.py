@@ -1,0 +1,55 @@
+"""Gated MLPs: gate and up in one call, and the activation with its product in another."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers.activations import ACT2FN
+
+from torch_gguf.hf.fused.probing import agrees, sample, stand_in
+from torch_gguf.hf.hooks import is_hooked
+from torch_gguf.nn.shared_input import SharedInput
+from torch_gguf.ops.layers import fits_kernels, runner
+
+_ACTIVATIONS = {type(ACT2FN["silu"]): "silu", nn.SiLU: "silu", type(ACT2FN["gelu_pytorch_tanh"]): "gelu_tanh"}
+
+
+def fused_forward(stock: Any) -> Any:
+    if not stock.__name__.endswith("MLP"):
+        return None
+    x = sample(2, 3, 8)
+    gate, up, down = (lambda x: 2 * x), (lambda x: x.flip(-1)), (lambda x: x.roll(1, -1))
+    expected = down(torch.atan(gate(x)) * up(x))
+    apart = stand_in(stock, gate_proj=gate, up_proj=up, down_proj=down, act_fn=torch.atan)
+    if agrees(lambda: apart.forward(x), expected):
+        return _forward(stock, "act_fn", _project_apart)
+    joined = stand_in(
+        stock, gate_up_proj=lambda x: torch.cat([gate(x), up(x)], -1), down_proj=down, activation_fn=torch.atan
+    )
+    if agrees(lambda: joined.forward(x), expected):
+        return _forward(stock, "activation_fn", lambda self, x: self.gate_up_proj(x).chunk(2, -1))
+    return None
+
+
+def _project_apart(self: Any, x: Tensor) -> tuple[Tensor, Tensor]:
+    gate, up = self.gate_proj, self.up_proj
+    if torch.compiler.is_compiling():
+        return gate(x), up(x)
+    with SharedInput((gate, up)):
+        return gate(x), up(x)
+
+
+def _forward(stock: Any, attribute: str, project: Any) -> Any:
+    probed = stock.forward
+
+    def forward(self: Any, *args: Tensor, **kwargs: Any) -> Tensor:
+        if kwargs or len(args) != 1 or stock.forward is not probed:
+            return stock.forward(self, *args, **kwargs)
+        gate, up = project(self, args[0])
+        activation = getattr(self, attribute)
+        name = _ACTIVATIONS.get(type(activation))
+        if not (name and fits_kernels(gate) and gate.dtype == up.dtype) or is_hooked(activation):
+            return self.down_proj(activation(gate) * up)
+        return self.down_proj(runner(gate, up).gated(gate, up, name))
+
+    return forward

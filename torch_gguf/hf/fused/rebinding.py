@@ -1,0 +1,68 @@
+"""Running a stock function's own code with some of the helpers in its module replaced. Nothing is patched."""
+
+import inspect
+import operator
+import types
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+from torch import nn
+
+
+def plain(helper: Any) -> Any:
+    """A helper without the wrappers with which transformers and the `kernels` package offer other implementations."""
+    if isinstance(helper, nn.Module):
+        helper = inspect.getclosurevars(type(helper).forward).nonlocals.get("func", helper)
+    return inspect.unwrap(helper) if isinstance(helper, types.FunctionType) else helper
+
+
+def globals_used(function: Any) -> dict[str, Any]:
+    """What a function takes from its module, also through other functions there, by name."""
+    inner = inspect.unwrap(function)
+    return {name: inner.__globals__[name] for name in _names(inner, set())}
+
+
+class Rebound:
+    """`owner.forward` with `replacements` for some of its globals."""
+
+    def __init__(self, owner: Any, replacements: Mapping[str, Any]) -> None:
+        self._owner, self._original = owner, owner.forward
+        self._module = inspect.unwrap(owner.forward).__globals__
+        self._read = operator.itemgetter(*globals_used(owner.forward))
+        self._originals = self._read(self._module)
+        # Without the module's name, Dynamo looks in these globals and not in the module's.
+        scope = {name: value for name, value in self._module.items() if name != "__name__"}
+        for name, helper in globals_used(owner.forward).items():
+            if _is_in(self._module, helper) and not replacements.keys().isdisjoint(_names(plain(helper), set())):
+                scope[name] = _in_scope(plain(helper), scope)
+        scope.update(replacements)
+        self.forward = _in_scope(owner.forward, scope)
+
+    def is_current(self) -> bool:
+        """False once someone has patched the class or its helpers. Their code must then run instead."""
+        return self._owner.forward is self._original and self._read(self._module) == self._originals
+
+
+def _names(function: Any, seen: set[str]) -> Iterator[str]:
+    for name in function.__code__.co_names:
+        if name in function.__globals__ and name not in seen:
+            seen.add(name)
+            yield name
+            if _is_in(function.__globals__, helper := function.__globals__[name]):
+                yield from _names(plain(helper), seen)
+
+
+def _is_in(module: dict[str, Any], helper: Any) -> bool:
+    return getattr(plain(helper), "__globals__", None) is module
+
+
+def _in_scope(function: Any, scope: dict[str, Any]) -> Callable[..., Any]:
+    """A copy of `function` whose globals are `scope`, inside copies of its decorators."""
+    closure = function.__closure__
+    if wrapped := getattr(function, "__wrapped__", None):
+        inner = types.CellType(_in_scope(wrapped, scope))
+        closure = closure and tuple(inner if cell == types.CellType(wrapped) else cell for cell in closure)
+        scope = function.__globals__
+    twin = types.FunctionType(function.__code__, scope, function.__name__, function.__defaults__, closure)
+    twin.__kwdefaults__ = function.__kwdefaults__
+    return twin

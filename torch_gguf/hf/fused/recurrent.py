@@ -1,0 +1,130 @@
+"""Recurrent modules: their own forward, over the fused convolution and delta rule."""
+
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from torch_gguf.backends import native_layers, reference_layers
+from torch_gguf.hf.fused.probing import agrees, sample
+from torch_gguf.hf.fused.rebinding import Rebound, globals_used, plain
+from torch_gguf.hf.kv_cache import find_cache
+from torch_gguf.nn.shared_input import SharedInput
+from torch_gguf.ops import dispatch
+from torch_gguf.ops.layers import fits_kernels, runner
+from torch_gguf.tensor import GGUFTensor
+
+_SHARING = ("in_proj_qkv", "in_proj_z", "in_proj_b", "in_proj_a", "in_proj_qkvz", "in_proj_ba")
+_ACTIVATIONS = (None, "silu", "swish")
+
+
+def fused_forward(stock: Any) -> Any:
+    used = globals_used(stock.forward)
+    replacements = {
+        name: partial(ours, used[name])
+        for name, (ours, probe) in _HELPERS.items()
+        if name in used and probe(plain(used[name]))
+    }
+    if not replacements:
+        return None
+    keeping = overwriting = Rebound(stock, replacements)
+    if step := replacements.get("torch_recurrent_gated_delta_rule"):
+        overwriting = Rebound(stock, replacements | {"torch_recurrent_gated_delta_rule": partial(step, in_place=True)})
+
+    def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
+        x = args[0] if args else kwargs.get("hidden_states")
+        if x is None or not fits_kernels(x) or torch.is_autocast_enabled("cpu") or not keeping.is_current():
+            return stock.forward(self, *args, **kwargs)
+        if torch.compiler.is_compiling():
+            return keeping.forward(self, *args, **kwargs)
+        # The cache's state is about to be replaced anyway, unless speculative decoding keeps its history.
+        cache = find_cache(kwargs)
+        may_overwrite = cache is not None and not getattr(cache.layers[self.layer_idx], "record_past", True)
+        with SharedInput(map(self._modules.get, _SHARING)):
+            return (overwriting if may_overwrite else keeping).forward(self, *args, **kwargs)
+
+    return forward
+
+
+def _fits_convolution(x: Tensor, weight: Tensor, activation: str | None) -> bool:
+    is_plain = not isinstance(weight, GGUFTensor) and weight.is_cpu
+    return fits_kernels(x) and is_plain and weight.shape[-1] <= native_layers.MOST_TAPS and activation in _ACTIVATIONS
+
+
+def _convolve(
+    stock: Any, x: Tensor, weight: Tensor, bias: Tensor | None = None, activation: str | None = None, **options: Any
+) -> Tensor:
+    if (
+        options.get("dilation", 1) != 1
+        or options.get("seq_idx") is not None
+        or not _fits_convolution(x, weight, activation)
+    ):
+        return stock(x, weight, bias, activation=activation, **options)
+    return runner(x, weight, bias).causal_conv(x, weight, bias, activation is not None)
+
+
+def _convolve_step(
+    stock: Any, x: Tensor, history: Tensor, weight: Tensor, bias: Tensor | None = None, activation: str | None = None
+) -> Tensor:
+    if not _fits_convolution(x, weight, activation) or history.shape[-1] != weight.shape[-1]:
+        return stock(x, history, weight, bias, activation)
+    if dispatch.is_needed(x, history, weight, bias):
+        joined = torch.cat([history, x], -1)
+        history.copy_(joined[..., -history.shape[-1] :])
+        return _convolve(stock, joined, weight, bias, activation)[..., -x.shape[-1] :]
+    wide = history.float().contiguous()
+    out = native_layers.causal_conv(x, weight, bias, activation is not None, wide)
+    if wide is not history:
+        history.copy_(wide)
+    return out
+
+
+def _delta_rule(
+    stock: Any,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    *,
+    g: Tensor,
+    beta: Tensor,
+    in_place: bool = False,
+    **options: Any,
+) -> tuple[Tensor, Tensor | None]:
+    if not (fits_kernels(query) and options.get("use_qk_l2norm_in_kernel")) or options.get("cu_seqlens") is not None:
+        return stock(query, key, value, g=g, beta=beta, **options)
+    inputs = query, key, value, g, beta, options.get("initial_state")
+    if dispatch.is_needed(*inputs):
+        out, state = torch.ops.torch_gguf.delta_rule(*inputs)
+    else:
+        out, state = native_layers.delta_rule(*inputs, in_place)
+    return out, state if options.get("output_final_state") else None
+
+
+def _probe_convolution(stock: Any) -> bool:
+    x, weight, bias = sample(2, 3, 6), sample(3, 4, seed=2), sample(3, seed=3)
+    return agrees(
+        lambda: stock(x, weight, bias, activation="silu"), reference_layers.causal_conv(x, weight, bias, True)
+    )
+
+
+def _probe_convolution_step(stock: Any) -> bool:
+    x, weight, bias = sample(2, 3, 5), sample(3, 4, seed=2), sample(3, seed=3)
+    history, expected = x[..., :4].clone(), reference_layers.causal_conv(x, weight, bias, True)[..., 4:]
+    return agrees(lambda: (stock(x[..., 4:], history, weight, bias, "silu"), history), expected, x[..., 1:])
+
+
+def _probe_delta_rule(stock: Any) -> bool:
+    query, key, value = sample(3, 2, 5, 3, 4)
+    (g, beta), state = sample(2, 2, 5, 3, seed=2).abs() / 30, sample(2, 3, 4, 4, seed=3)
+    options = {"initial_state": state, "output_final_state": True, "use_qk_l2norm_in_kernel": True}
+    expected = reference_layers.delta_rule(query, key, value, -g, beta, state)
+    return agrees(lambda: stock(query, key, value, g=-g, beta=beta, **options), *expected)
+
+
+_HELPERS: dict[str, tuple[Any, Any]] = {
+    "causal_conv1d_fn": (_convolve, _probe_convolution),
+    "causal_conv1d_update": (_convolve_step, _probe_convolution_step),
+    "torch_chunk_gated_delta_rule": (_delta_rule, _probe_delta_rule),
+    "torch_recurrent_gated_delta_rule": (_delta_rule, _probe_delta_rule),
+}

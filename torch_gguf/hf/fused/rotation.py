@@ -1,0 +1,36 @@
+"""Stand-ins for a family's `apply_rotary_pos_emb`."""
+
+from functools import partial
+from typing import Any
+
+from torch import Tensor
+
+from torch_gguf.backends import reference_layers
+from torch_gguf.hf.fused.probing import agrees, sample
+from torch_gguf.ops.layers import fits_kernels, runner
+
+
+def fused_rotation(stock: Any) -> Any:
+    """`stock` on the fused operator if it turns halves, and otherwise `stock` itself."""
+    x, other = sample(2, 3, 5, 8), sample(2, 3, 5, 8, seed=2)
+    for angles_per_pair in (2, 1):
+        cos, sin = sample(2, 2, 5, 4 * angles_per_pair, seed=3)
+        turned = [reference_layers.rotate(each, cos[:, None], sin[:, None], 4, False) for each in (x, other)]
+        if agrees(partial(stock, x, other, cos, sin, unsqueeze_dim=1), *turned):
+            return _rotation(stock, angles_per_pair, inputs=2)
+        if agrees(partial(stock, x, cos, sin, unsqueeze_dim=1), turned[0]):
+            return _rotation(stock, angles_per_pair, inputs=1)
+    return stock
+
+
+def _rotation(stock: Any, angles_per_pair: int, inputs: int) -> Any:
+    def rotate(*args: Tensor, unsqueeze_dim: int = 1) -> Any:
+        x, cos, sin = args[0], args[-2], args[-1]
+        if len(args) != inputs + 2 or not fits_kernels(x) or not x.dtype == args[inputs - 1].dtype == cos.dtype:
+            return stock(*args, unsqueeze_dim=unsqueeze_dim)
+        cos, sin, half = cos.unsqueeze(unsqueeze_dim), sin.unsqueeze(unsqueeze_dim), cos.shape[-1] // angles_per_pair
+        run = runner(*args).rotate
+        turned = run(x, cos, sin, half, False)
+        return turned if inputs == 1 else (turned, run(args[1], cos, sin, half, False))
+
+    return rotate

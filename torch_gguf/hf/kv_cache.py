@@ -1,0 +1,199 @@
+"""Layers of transformers' `DynamicCache` that append in place, where the stock ones copy everything for each token.
+
+A stock layer becomes one of these where it lies, and behaves as before. A copy or a pickle of it is stock again.
+"""
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from transformers.cache_utils import DynamicCache, DynamicLayer, DynamicSlidingWindowLayer
+
+CACHE_NAMES = ("cache", "past_key_values", "cache_params", "layer_past")  # the argument's, by family and release
+
+
+def find_cache(arguments: Mapping[str, Any]) -> Any:
+    for name in CACHE_NAMES:
+        if (cache := arguments.get(name)) is not None:
+            return cache
+    return None
+
+
+def buffered(cache: Any, index: int | None) -> "BufferedLayer | None":
+    """One of the cache's layers as a `BufferedLayer`, if it is of a default kind."""
+    if type(cache) is not DynamicCache or cache.offloading or index is None:
+        return None
+    while cache.layer_class_to_replicate and len(cache.layers) <= index:
+        cache.layers.append(cache.layer_class_to_replicate())
+    layer: Any = cache.layers[index] if index < len(cache.layers) else None
+    if kind := _BUFFERED.get(type(layer)):
+        layer.buffers = _Buffer(vars(layer).pop("keys")), _Buffer(vars(layer).pop("values"))
+        layer.__class__ = kind
+    return layer if isinstance(layer, BufferedLayer) else None
+
+
+def capacity_for(tokens: int) -> int:
+    """At least `tokens`, in few distinct sizes, since each size of a cache is recorded anew."""
+    step = max(256, 1 << max(tokens.bit_length() - 3, 0))
+    return -(-tokens // step) * step
+
+
+class _Buffer:
+    """Keys or values: `memory[:, :, start:end]`, unless another tensor has been `assigned` since."""
+
+    def __init__(self, assigned: Tensor | None) -> None:
+        self.memory: Any = None
+        self.start = self.end = 0
+        self.assigned = assigned
+
+    def get(self) -> Tensor | None:
+        return self.assigned if self.memory is None else self.memory[:, :, self.start : self.end]
+
+    def set(self, tensor: Tensor | None) -> None:
+        """Cropping assigns a run of the memory, which need not be copied."""
+        if tensor is not None and (memory := self.memory) is not None and _shares_memory(tensor, memory):
+            start, rest = divmod(tensor.storage_offset(), memory.shape[3])
+            run = memory[:, :, start : start + tensor.shape[2]] if tensor.dim() == 4 else None
+            if run is not None and not rest and (run.shape, run.stride()) == (tensor.shape, tensor.stride()):
+                self.start, self.end = start, start + tensor.shape[2]
+                return
+        self.memory, self.assigned = None, tensor
+
+    def reserve(self, count: int, like: Tensor | None, dtype: torch.dtype | None, least: int) -> None:
+        """Makes room for `count` more tokens. New memory has at least `least` slots."""
+        memory = self.memory
+        if memory is not None and self.end + count <= memory.shape[2] and dtype in (None, memory.dtype):
+            return
+        held = self.get()
+        length = held.shape[2] if held is not None and held.numel() else 0
+        source: Any = held if length else like
+        batch, heads, _, size = source.shape
+        # Zeros, since a masked slot would still spread a NaN. A later call may run outside inference mode.
+        with torch.inference_mode(False):
+            shape = batch, heads, capacity_for(max(length + count, least)), size
+            memory = torch.zeros(shape, dtype=dtype or source.dtype, device=source.device)
+        if length:
+            memory[:, :, :length] = source
+        self.memory, self.start, self.end, self.assigned = memory, 0, length, None
+
+
+class Cursor(NamedTuple):
+    """Where a recorded step writes, as tensors, so that the recording holds no position of its own."""
+
+    slots: Tensor
+    length_before: Tensor
+    length_after: Tensor
+
+
+class BufferedLayer(DynamicLayer):
+    buffers: tuple[_Buffer, _Buffer]
+    may_round_next = False  # set by a caller of `update` whose attention takes float16 keys and values
+    # With a cursor this is a static cache: `update` gives all of its memory, and leaves `advance` to the caller.
+    cursor: Cursor | None = None
+
+    keys = property(lambda self: self.buffers[0].get(), lambda self, tensor: self.buffers[0].set(tensor))
+    values = property(lambda self: self.buffers[1].get(), lambda self, tensor: self.buffers[1].set(tensor))
+
+    @property
+    def is_compileable(self) -> bool:  # type: ignore[override]
+        return self.cursor is not None
+
+    @property
+    def first_position(self) -> int:
+        """The position of the token in the memory's first slot."""
+        return self.length - self.buffers[0].end
+
+    @property
+    def length(self) -> int:
+        keys = self.buffers[0]
+        return super().get_seq_length() if keys.memory is None else keys.end - keys.start
+
+    def update(self, key_states: Tensor, value_states: Tensor, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
+        dtype, self.may_round_next = torch.float16 if self.may_round_next else None, False
+        keys, values = self.buffers
+        if cursor := self.cursor:
+            self.cursor = cursor._replace(length_before=cursor.length_after)
+            return _scatter(keys, cursor, key_states, dtype), _scatter(values, cursor, value_states, dtype)
+        if torch.is_grad_enabled() or torch.compiler.is_compiling() or key_states.dim() != 4:
+            found = super().update(key_states, value_states, *args, **kwargs)  # autograd may have saved the memory
+            return found[0].to(key_states.dtype), found[1].to(value_states.dtype)
+        if not self.is_initialized:
+            self.lazy_initialization(key_states, value_states)
+        count, results = key_states.shape[2], []
+        for buffer, states in ((keys, key_states), (values, value_states)):
+            buffer.reserve(count, states, dtype or states.dtype, self._least_capacity())
+            buffer.memory[:, :, buffer.end : buffer.end + count] = states
+            results.append(buffer.memory[:, :, self._first_visible(buffer) : buffer.end + count])
+        self.advance(count)
+        return results[0], results[1]
+
+    def reserve(self, count: int) -> None:
+        """Makes room for `count` more tokens in a layer that holds some."""
+        for buffer in self.buffers:
+            buffer.reserve(count, None, None, self._least_capacity())
+
+    def advance(self, count: int) -> None:
+        for buffer in self.buffers:
+            buffer.end += count
+
+    def get_seq_length(self) -> Any:
+        return self.cursor.length_before if self.cursor else self.length
+
+    def get_mask_sizes(self, query_length: int) -> tuple[int, int]:
+        if self.cursor:
+            return self.buffers[0].memory.shape[2], self.first_position
+        return super().get_mask_sizes(query_length)
+
+    def reorder_cache(self, beam_idx: Any) -> None:
+        if any(buffer.memory is None or len(buffer.memory) != len(beam_idx) for buffer in self.buffers):
+            return super().reorder_cache(beam_idx)
+        for held in (self.keys, self.values):
+            held.copy_(held.index_select(0, beam_idx.to(held.device)))
+        return None
+
+    def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
+        state = {
+            name: value for name, value in vars(self).items() if name not in ("buffers", "cursor", "may_round_next")
+        }
+        for name, held in (("keys", self.keys), ("values", self.values)):
+            state[name] = held if held is None else held.clone()
+        return type(self).__bases__[-1], (state["sliding_window"],) if self.is_sliding else (), state
+
+    def _least_capacity(self) -> int:
+        return 0
+
+    def _first_visible(self, buffer: _Buffer) -> int:
+        return buffer.start
+
+
+class BufferedWindowLayer(BufferedLayer, DynamicSlidingWindowLayer):
+    """Old tokens are dropped only when the memory is full, so that the others seldom move."""
+
+    @property
+    def length(self) -> int:
+        return self.cumulative_length
+
+    def advance(self, count: int) -> None:
+        super().advance(count)
+        self.cumulative_length += count
+        for buffer in () if self.record_past else self.buffers:
+            buffer.start = self._first_visible(buffer)
+
+    def _least_capacity(self) -> int:
+        return 2 * self.sliding_window if self.cumulative_length >= self.sliding_window else 0
+
+    def _first_visible(self, buffer: _Buffer) -> int:
+        return max(buffer.start, buffer.end - self.sliding_window + 1)
+
+
+def _shares_memory(a: Tensor, b: Tensor) -> bool:
+    return not torch.compiler.is_compiling() and a.dtype == b.dtype and a.untyped_storage() is b.untyped_storage()
+
+
+def _scatter(buffer: _Buffer, cursor: Cursor, states: Tensor, dtype: torch.dtype | None) -> Tensor:
+    memory = buffer.memory.index_copy_(2, cursor.slots, states.to(buffer.memory.dtype))
+    return memory.to(dtype or states.dtype)
+
+
+_BUFFERED = {DynamicLayer: BufferedLayer, DynamicSlidingWindowLayer: BufferedWindowLayer}

@@ -1,0 +1,110 @@
+"""The fused operators between a model's matmuls: schemas, fakes and autograd. `reference_layers` defines each."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from torch_gguf.backends import native_layers, reference_layers
+from torch_gguf.backends.selection import is_native
+from torch_gguf.ops import dispatch
+from torch_gguf.ops.library import define, library
+
+
+def _define(schema: str, fake: Callable[..., Any]) -> Any:
+    name = schema.partition("(")[0]
+    native, reference = getattr(native_layers, name), getattr(reference_layers, name)
+
+    def kernel(first: Tensor, *rest: Any) -> Any:
+        return (native if fits_kernels(first) else reference)(first, *rest)
+
+    return define(schema, kernel, fake)
+
+
+def fits_kernels(x: Tensor) -> bool:
+    """Whether an operator with this first argument runs as one native kernel."""
+    return is_native(x) and 0 < x.dim() <= 4 and x.numel() > 0
+
+
+def _like(x: Tensor, *rest: Any) -> Tensor:
+    return x.new_empty(x.shape)
+
+
+def _gradients(function: Callable[..., Any], inputs: list[Any], needed: list[bool], *grads: Tensor) -> list[Any]:
+    """The gradients of those inputs that are `needed`, by autograd through a reference."""
+
+    def of_needed(*tensors: Tensor) -> Any:
+        given = iter(tensors)
+        return function(*(next(given) if needs else value for value, needs in zip(inputs, needed, strict=True)))
+
+    with torch.autocast(grads[0].device.type, enabled=False):
+        pullback = torch.func.vjp(of_needed, *(value for value, needs in zip(inputs, needed, strict=True) if needs))[1]
+        found = iter(pullback(grads if len(grads) > 1 else grads[0]))
+    return [next(found) if needs else None for needs in needed]
+
+
+def _differentiate(op: Any, shortcut: Callable[..., Any] | None = None, covers: int = 0) -> None:
+    """Registers a backward pass that saves only the inputs.
+
+    The native `shortcut(grad, *inputs)` gives the gradients of the first `covers` inputs. Any other gradient comes from
+    the reference, as does one that is traced or is to be differentiated again.
+    """
+    reference = getattr(reference_layers, op.overloadpacket.__name__)
+
+    def save(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
+        ctx.save_for_backward(*(value if isinstance(value, Tensor) else None for value in inputs))
+        ctx.settings = [None if isinstance(value, Tensor) else value for value in inputs]
+
+    def backward(ctx: Any, *grads: Tensor) -> tuple[Any, ...]:
+        inputs = [
+            other if saved is None else saved for saved, other in zip(ctx.saved_tensors, ctx.settings, strict=True)
+        ]
+        needed = list(ctx.needs_input_grad)
+        is_plain = not (any(needed[covers:]) or torch.is_grad_enabled() or dispatch.is_needed(*grads))
+        if shortcut and is_plain and fits_kernels(inputs[0]):
+            return *shortcut(*grads, *inputs), *[None] * (len(inputs) - covers)
+        return tuple(_gradients(reference, inputs, needed, *grads))
+
+    torch.library.register_autograd(op, backward, setup_context=save, lib=library)
+
+
+def _fake_attention(query: Tensor, key: Tensor, value: Tensor, *rest: Any) -> Tensor:
+    return query.new_empty(query.shape[0], query.shape[2], query.shape[1], value.shape[3])
+
+
+def _fake_delta_rule(query: Tensor, key: Tensor, value: Tensor, *rest: Any) -> tuple[Tensor, Tensor]:
+    state = value.shape[0], value.shape[2], key.shape[3], value.shape[3]
+    return _like(value), value.new_empty(state, dtype=torch.promote_types(value.dtype, torch.float32))
+
+
+rms_norm = _define("rms_norm(Tensor x, Tensor? weight, float epsilon, float offset) -> Tensor", _like)
+gated = _define("gated(Tensor gate, Tensor up, str activation) -> Tensor", _like)
+rotate = _define("rotate(Tensor x, Tensor cos, Tensor sin, int half, bool transposed) -> Tensor", _like)
+attention = _define(
+    "attention(Tensor query, Tensor key, Tensor value, Tensor? mask, Tensor? sinks, float scale, float softcap, "
+    "bool causal) -> Tensor",
+    _fake_attention,
+)
+causal_conv = _define(
+    "causal_conv(Tensor x, Tensor weight, Tensor? bias, bool silu) -> Tensor", lambda x, *rest: _like(x.mT).mT
+)
+delta_rule = _define(
+    "delta_rule(Tensor query, Tensor key, Tensor value, Tensor log_decay, Tensor beta, Tensor? state) "
+    "-> (Tensor, Tensor)",
+    _fake_delta_rule,
+)
+
+_differentiate(rms_norm, lambda *arguments: [native_layers.rms_norm_backward(*arguments)], covers=1)
+_differentiate(gated, native_layers.gated_backward, covers=2)
+_differentiate(
+    rotate, lambda grad, _, cos, sin, half, back: [native_layers.rotate(grad, cos, sin, half, not back)], covers=1
+)
+_differentiate(attention)
+_differentiate(causal_conv)
+_differentiate(delta_rule)
+
+
+def runner(*tensors: Tensor | None) -> Any:
+    """Where to call an operator on tensors that fit the kernels: past the dispatcher, if that has nothing to do."""
+    return torch.ops.torch_gguf if dispatch.is_needed(*tensors) else native_layers
