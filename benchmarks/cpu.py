@@ -1,59 +1,29 @@
-"""Whole models on the CPU: our rates beside llama.cpp's best, and beside the limits of the processor.
+"""Whole models on the CPU, beside llama.cpp at its best settings.
 
-    python benchmarks/cpu.py path/to/llama-bench model.gguf [model.gguf ...]
+    python benchmarks/cpu.py path/to/llama-bench model.gguf [model.gguf ...] [--long model.gguf]
 
-Needs Linux, and a C compiler with OpenMP. The two programs take turns, since a machine's speed drifts, and each rate is
-that of the fastest run.
+Needs Linux. The two programs take turns at each test, since a machine's speed drifts, and each rate is that of the
+fastest run. With TORCH_GGUF_ISA, pass a llama-bench that was built for the same instruction set.
 """
 
 import argparse
-import os
-import subprocess
-import tempfile
 import time
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 import transformers
-from llama_cpp import best_rate
+from llama_cpp import Peer, Test
 from measuring import in_fresh_process, memory, seconds
 from transformers.generation import BaseStreamer
 
 from torch_gguf import compile, from_pretrained
 from torch_gguf.ops import describe_backend
 
-NEW_TOKENS, PROMPT, DEPTH, BATCH, REPEATS = 64, 512, 2048, 8, 3
-
-
-class PeerTest(NamedTuple):
-    prompt: int = 0
-    generate: int = 0
-    depth: int = 0
-
-
-class Work(NamedTuple):
-    name: str
-    peer: PeerTest  # the same work, for llama-bench
-    tokens_per_pass: int  # over the weights
-
-
-EAGER = Work(f"eager `generate`, {NEW_TOKENS} tokens", PeerTest(generate=NEW_TOKENS), 1)
-COMPILED = Work(f"compiled `generate`, {NEW_TOKENS} tokens", PeerTest(generate=NEW_TOKENS), 1)
-DEEP = Work(f"compiled, after {DEPTH:,} tokens", PeerTest(generate=NEW_TOKENS, depth=DEPTH), 1)
-# llama-bench has no batches. A prompt of as many tokens does the same products, but for the head's.
-BATCHED = Work(f"compiled, batch of {BATCH}", PeerTest(prompt=BATCH), BATCH)
-READING = Work(f"one forward over {PROMPT} tokens", PeerTest(prompt=PROMPT), PROMPT)
-
-
-class Measured(NamedTuple):
-    rates: dict[str, float]
-    load_seconds: float
-    peak_bytes: int
-    first_compiled_seconds: float
-    bytes_per_pass: float
-    layer_weights: float
+NEW_TOKENS, PROMPT, LONG = 64, 512, 4096
+READING, DECODING = Test(prompt=PROMPT), Test(generate=NEW_TOKENS)
+HEADER = "Model", "Prompt", "Eager decode", "Compiled decode", "First compiled call", "New batch size", "Memory"
 
 
 class Clock(BaseStreamer):
@@ -69,101 +39,88 @@ class Clock(BaseStreamer):
         pass
 
 
+def cell(ours: list[float], theirs: list[float]) -> str:
+    return f"{max(ours):.1f} / {max(theirs):.1f} = **{max(ours) / max(theirs):.2f}**"
+
+
+def rate(tokens: int, function: Callable[[], Any]) -> float:
+    return tokens / min(seconds(function) for _ in range(2))
+
+
 @torch.no_grad()
-def measure(path: Path, threads: int, compiler_cache: str) -> Measured:
-    os.environ["TORCHINDUCTOR_CACHE_DIR"] = compiler_cache
+def measure(llama_bench: Path, path: Path, threads: int, turns: int, is_long: bool) -> list[list[str]]:
     torch.set_num_threads(threads)
     transformers.logging.disable_progress_bar()
-    after_imports, start = memory("VmRSS"), time.perf_counter()
-    model = from_pretrained(path)
-    load_seconds = time.perf_counter() - start
+    after_imports, peer = memory("VmRSS"), Peer(llama_bench, path, threads)
+    model = compile(from_pretrained(path))
 
-    def ids(batch: int, length: int) -> torch.Tensor:
-        return torch.randint(model.config.vocab_size, (batch, length))
+    def generate(batch: int = 1, length: int = 1, tokens: int = NEW_TOKENS, **options: Any) -> Any:
+        ids = torch.randint(model.config.vocab_size, (batch, length))
+        options |= {"attention_mask": torch.ones_like(ids), "eos_token_id": None, "return_dict_in_generate": True}
+        return model.generate(ids, max_new_tokens=tokens, **options)
 
-    def generate(batch: int = 1, length: int = 1, **options: Any) -> None:
-        prompt = ids(batch, length)
-        mask = torch.ones_like(prompt)
-        model.generate(prompt, attention_mask=mask, max_new_tokens=NEW_TOKENS, eos_token_id=None, **options)
+    # Four tokens take a prompt, a recording and its check.
+    first_call = seconds(lambda: generate(tokens=4))
+    cache = next(value for value in generate().values() if isinstance(value, transformers.Cache))
+    held = (memory("VmHWM") - after_imports - cache_bytes(cache)) / path.stat().st_size
+    new_batch = seconds(lambda: generate(batch=2, tokens=4))
 
-    def rate(tokens: int, function: Callable[[], Any]) -> float:
-        return tokens / min(seconds(function) for _ in range(REPEATS))
-
-    def deep_rate() -> float:
-        generate(length=DEPTH, streamer=(clock := Clock()))
-        return (NEW_TOKENS - 1) / (clock.times[-1] - clock.times[1])
-
-    rates = {EAGER.name: rate(NEW_TOKENS, generate)}
-    peak_bytes = memory("VmHWM") - after_imports
-    rates[READING.name] = rate(PROMPT, lambda: model(ids(1, PROMPT), logits_to_keep=1))
-    compile(model)
-    first_compiled_seconds = seconds(generate)
-    rates[COMPILED.name] = rate(NEW_TOKENS, generate)
-    rates[DEEP.name] = max(deep_rate() for _ in range(REPEATS))
-    rates[BATCHED.name] = rate(BATCH * NEW_TOKENS, lambda: generate(batch=BATCH))
-
-    # One token meets only its own experts. A batch reads more of them, so its share of the bandwidth is understated.
-    layers = [
-        (weight, model.config.num_experts_per_tok / len(weight) if weight.dim() == 3 else 1)
-        for weight in model.base_model.layers.parameters()
-    ]
-    bytes_per_pass = sum(weight.nbytes * used for weight, used in layers) + model.get_output_embeddings().weight.nbytes
-    layer_weights = sum(weight.numel() * used for weight, used in layers)
-    return Measured(rates, load_seconds, peak_bytes, first_compiled_seconds, bytes_per_pass, layer_weights)
-
-
-def processor_limits(threads: int) -> list[float]:
-    """Bytes read per second, and int8 operations per second."""
-    with tempfile.TemporaryDirectory() as folder:
-        source, program = Path(__file__).with_name("cpu_limits.c"), Path(folder, "cpu_limits")
-        subprocess.run(["cc", "-O3", "-march=native", "-fopenmp", source, "-o", program], check=True)
-        output = subprocess.check_output([program], env=os.environ | {"OMP_NUM_THREADS": str(threads)})
-    return [float(word) for word in output.split()]
+    ids = torch.randint(model.config.vocab_size, (1, PROMPT))
+    reading, their_reading, eager, compiled, their_decoding = [], [], [], [], []
+    their_reading.append(peer.rate(READING))
+    their_decoding.append(peer.rate(DECODING))
+    for _ in range(turns):
+        reading.append(rate(PROMPT, lambda: model(ids, logits_to_keep=1)))
+        their_reading.append(peer.rate(READING))
+        eager.append(rate(NEW_TOKENS, lambda: generate(disable_compile=True)))
+        compiled.append(rate(NEW_TOKENS, generate))
+        their_decoding.append(peer.rate(DECODING))
+    cells = cell(reading, their_reading), cell(eager, their_decoding), cell(compiled, their_decoding)
+    rows = [[path.stem, *cells, f"{first_call:.1f} s", f"{new_batch:.1f} s", f"{held:.2f}"]]
+    if is_long:
+        reading, compiled, their_reading, their_decoding = [], [], [], []
+        for test, like, theirs in [
+            (Test(prompt=LONG), READING, their_reading),
+            (Test(generate=NEW_TOKENS, depth=LONG), DECODING, their_decoding),
+        ]:
+            theirs.append(peer.rate(test, like=like))
+            generate(length=LONG, streamer=(clock := Clock()))
+            reading.append(LONG / (clock.times[1] - clock.times[0]))
+            compiled.append((NEW_TOKENS - 1) / (clock.times[-1] - clock.times[1]))
+        rows.append(
+            [f"The same, {LONG:,} tokens", cell(reading, their_reading), "", cell(compiled, their_decoding), "", "", ""]
+        )
+    return rows
 
 
-def report(llama_bench: Path, path: Path, threads: int, rounds: int) -> None:
-    works = COMPILED, EAGER, READING, DEEP, BATCHED
-    tests = dict.fromkeys(work.peer for work in works)
-    ours, theirs, limits = [], [], []
-    with tempfile.TemporaryDirectory() as compiler_cache:
-        for _ in range(rounds):
-            limits.append(processor_limits(threads))
-            # A fresh process, so that the load time and the memory are the model's own.
-            ours.append(in_fresh_process(measure, path, threads, compiler_cache))
-            theirs.append({test: best_rate(llama_bench, path, threads, **test._asdict()) for test in tests})
-
-    bandwidth, peak = map(max, zip(*limits, strict=True))
-    size, held = path.stat().st_size, max(run.peak_bytes for run in ours)
-    print(
-        f"\n{path.name}, {size / 1e6:,.0f} MB, on {describe_backend('cpu')} and {threads} threads\n"
-        f"The threads read {bandwidth / 1e9:.1f} GB/s and reach {peak / 1e12:.2f} int8 TOP/s.\n"
-        f"Loading takes at most {max(run.load_seconds for run in ours):.2f} s.\n"
-        f"Eager `generate` holds {held / 1e6:,.0f} MB, {held / size:.2f} times the file.\n"
-        "The first compiled `generate` of each process, from an empty cache on, takes "
-        f"{', '.join(f'{run.first_compiled_seconds:.1f}' for run in ours)} s.\n\n"
-        "| Work | torch_gguf, tokens/s | llama.cpp, tokens/s | Ratio | Of bandwidth | Of int8 peak |\n"
-        "|---|--:|--:|--:|--:|--:|"
-    )
-    for work in works:
-        rate, peer = max(run.rates[work.name] for run in ours), max(run[work.peer] for run in theirs)
-        read, multiplied = rate / work.tokens_per_pass * ours[0].bytes_per_pass, rate * 2 * ours[0].layer_weights
-        shares = f"{read / bandwidth:.0%} | {multiplied / peak:.0%}"
-        print(f"| {work.name} | {rate:.1f} | {peer:.1f} | {rate / peer:.2f} | {shares} |", flush=True)
+def cache_bytes(cache: Any) -> int:
+    held = [getattr(layer, name, None) for layer in cache.layers for name in ("keys", "values")]
+    held += [state for layer in cache.layers for state in getattr(layer, "recurrent_states", {}).values()]
+    return sum(tensor.untyped_storage().nbytes() for tensor in held if tensor is not None)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("llama_bench", type=Path)
     parser.add_argument("models", type=Path, nargs="+")
+    parser.add_argument(
+        "--long", type=Path, action="append", default=[], help=f"one of them, to run on {LONG} tokens too"
+    )
     parser.add_argument("--threads", type=int, default=torch.get_num_threads(), help="default: %(default)s")
-    parser.add_argument("--rounds", type=int, default=3, help="turns of each program; default: %(default)s")
+    parser.add_argument("--turns", type=int, default=3, help="of each program; default: %(default)s")
     options = parser.parse_args()
     for path in (options.llama_bench, *options.models):
         if not path.is_file():
             parser.error(f"no such file: {path}")
 
-    for path in options.models:
-        report(options.llama_bench.resolve(), path, options.threads, options.rounds)
+    print(f"{describe_backend('cpu')}, {options.threads} threads. Rates are ours / llama.cpp's, in tokens/s.")
+    print("Memory is the peak above the imports and the cache, as a multiple of the file's size.\n")
+    print("|", " | ".join(HEADER), "|\n|---|" + "--:|" * (len(HEADER) - 1))
+    for path in options.models:  # each in a fresh process, so that the first call and the memory are its own
+        for row in in_fresh_process(
+            measure, options.llama_bench, path, options.threads, options.turns, path in options.long
+        ):
+            print("|", " | ".join(row), "|", flush=True)
 
 
 if __name__ == "__main__":

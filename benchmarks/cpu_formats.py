@@ -1,8 +1,7 @@
 """Times each format's CPU kernels against llama.cpp at its best settings, on models that hold only that format.
 
-Decoding compares all the model's linear layers on one token with llama.cpp's whole decode step. The prompt compares
-one forward pass with llama.cpp's. A ratio above 1 means that torch_gguf is faster. The two take turns, since a
-machine's speed drifts, and each rate is that of the fastest run.
+Decoding is compiled `generate`, and the prompt is one forward pass. A ratio above 1 means that torch_gguf is faster.
+The two take turns, since a machine's speed drifts, and each rate is that of the fastest run.
 """
 
 import argparse
@@ -12,13 +11,14 @@ from pathlib import Path
 from typing import NamedTuple
 
 import torch
-from llama_cpp import best_rate
+import transformers
+from llama_cpp import Peer, Test
 
 import torch_gguf
 from torch_gguf.backends import native
 
 PROMPT_TOKENS = 256
-DECODED_TOKENS = 32
+DECODED_TOKENS = 64
 
 
 class Rates(NamedTuple):
@@ -55,21 +55,19 @@ def best_seconds(work: Callable[[], object]) -> float:
 
 
 @torch.inference_mode()
-def compare(llama_bench: Path, path: Path, threads: int) -> Result:
+def compare(peer: Peer, path: Path) -> Result:
     model = torch_gguf.from_pretrained(path)
+    model = torch_gguf.compile(model)
     layers = [module for module in model.modules() if isinstance(module, torch_gguf.QuantLinear)]
-    inputs = [torch.randn(1, 1, layer.in_features, dtype=model.dtype) for layer in layers]
     prompt = torch.randint(model.config.vocab_size, (1, PROMPT_TOKENS))
 
     def decode() -> None:
-        for _ in range(DECODED_TOKENS):
-            for layer, x in zip(layers, inputs, strict=True):
-                layer(x)
+        model.generate(prompt[:, :1], max_new_tokens=DECODED_TOKENS, eos_token_id=None)
 
     decode_rate = DECODED_TOKENS / best_seconds(decode)
-    their_decode_rate = best_rate(llama_bench, path, threads, generate=DECODED_TOKENS)
+    their_decode_rate = peer.rate(Test(generate=DECODED_TOKENS), repeats=3)
     prompt_rate = PROMPT_TOKENS / best_seconds(lambda: model(prompt, logits_to_keep=1))
-    their_prompt_rate = best_rate(llama_bench, path, threads, prompt=PROMPT_TOKENS)
+    their_prompt_rate = peer.rate(Test(prompt=PROMPT_TOKENS), repeats=3)
 
     formats = "+".join(sorted({layer.weight.format.name for layer in layers}))
     gigabytes = sum(layer.weight.nbytes for layer in layers) / 1e9
@@ -82,45 +80,22 @@ def fastest(rounds: Sequence[Result]) -> Result:
     return rounds[0]._replace(decode=decode, prompt=prompt)
 
 
-def draw(results: list[Result], path: Path) -> None:
-    import matplotlib.pyplot as plt  # needed for nothing else
-
-    plt.rcParams["svg.fonttype"] = "none"
-    figure, axes = plt.subplots(1, 2, sharey=True, figsize=(8, 1 + 0.22 * len(results)), layout="constrained")
-    names = [result.formats for result in results]
-    for axis, title, rates in (
-        (axes[0], "Linear layers on one token", [result.decode for result in results]),
-        (axes[1], f"Forward over {PROMPT_TOKENS} tokens", [result.prompt for result in results]),
-    ):
-        axis.bar_label(axis.barh(names, [rate.ratio for rate in rates]), fmt="%.1f", padding=2)
-        axis.axvline(1, color="black", linewidth=1)
-        axis.set(title=title, xlabel="Speed, with llama.cpp at 1")
-        axis.margins(x=0.12, y=0.01)
-    axes[0].invert_yaxis()
-    figure.savefig(path)
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("llama_bench", type=Path, help="llama.cpp's llama-bench program")
     parser.add_argument("models", type=Path, nargs="+", help="GGUF files, each in one format")
     parser.add_argument("--threads", type=int, default=torch.get_num_threads())
-    parser.add_argument("--chart", type=Path, help="an image file to draw the ratios in, with matplotlib")
     parser.add_argument("--rounds", type=int, default=3, help="turns of each program; default: %(default)s")
     arguments = parser.parse_args()
     torch.set_num_threads(arguments.threads)
+    transformers.logging.disable_progress_bar()
 
     print(f"{native.instruction_set()}, {arguments.threads} threads; rates in tokens/s\n")
     header = ["Format", "Decode GB/s", "Decode", "llama.cpp", "Ratio", "Prompt", "llama.cpp", "Ratio"]
     print("|", " | ".join(header), "|\n|---|" + "--:|" * (len(header) - 1))
-    rounds = [
-        [compare(arguments.llama_bench, path, arguments.threads) for path in arguments.models]
-        for _ in range(arguments.rounds)
-    ]
-    results = [fastest(each) for each in zip(*rounds, strict=True)]
-    print(*results, sep="\n")
-    if arguments.chart:
-        draw(results, arguments.chart)
+    for path in arguments.models:
+        peer = Peer(arguments.llama_bench, path, arguments.threads)
+        print(fastest([compare(peer, path) for _ in range(arguments.rounds)]), flush=True)
 
 
 if __name__ == "__main__":

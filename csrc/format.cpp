@@ -21,6 +21,7 @@ Codebook pack_grid(std::span<const int8_t> table, int codes_per_entry) {
   for (int i = 0; i < 8; ++i) codebook.levels[8 + i] = static_cast<int8_t>(-codebook.levels[i]);
   for (size_t i = 0; i < table.size(); ++i) {
     const auto level = std::distance(levels.begin(), levels.find(table[i]));
+    codebook.runs[i] = *levels.begin() < 0 ? static_cast<int8_t>(8 * level) : table[i];
     codebook.entries[i / codes_per_entry] |= static_cast<uint16_t>(level << (i % codes_per_entry * width));
   }
   for (size_t i = 0; i < table.size() / codes_per_entry; ++i) {

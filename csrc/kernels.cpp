@@ -16,18 +16,16 @@ namespace tg::TG_ISA {
 
 template <class F>
 void multiply(const Tile& tile, const Strip* x, int tokens, float* out) {
-  if (tokens == 1) return multiply_one<F>(tile, x, out);
-  if (tokens <= few_tokens<F>() && tile.rows <= kFewTokenRows) return multiply_few<F>(tile, x, tokens, out);
-  multiply_many<F::coding>(unpacker<F>, tile, x, tokens, out);
+  if (tokens > kFewTokens) return multiply_many<for_panels(F::coding)>(unpacker<F>, tile, x, tokens, out);
+  multiply_few<F>(tile, x, tokens, out);
 }
 
 template <class F>
 constexpr Kernels kernels(const char* name) {
   return {
       .geometry = {name, F::block_size, F::block_bytes, F::codebook_entries, F::codes_per_entry},
-      .few_tokens = few_tokens<F>(),
       .dequantize = [](const Tile& tile, Dtype dtype, void* out) { dequantize(unpacker<F>, tile, dtype, out); },
-      .quantize = quantize<F::coding>,
+      .quantize = quantize<for_rounding(F::coding)>,
       .multiply = multiply<F>,
       .multiply_exact = [](const Tile& tile, const float* x, int tokens,
                            float* out) { multiply_exact(unpacker<F>, tile, x, tokens, out); },
@@ -43,6 +41,7 @@ constinit const InstructionSet instruction_set = {
     .formats = kFormats,
     .encoders = TG_FLOAT_ISA::encoder_table,
     .format_count = sizeof(kFormats) / sizeof(Kernels),
+    .few_tokens = kFewTokens,
     .layers = &TG_FLOAT_ISA::layer_kernels,
     .to_floats = to_floats,
     .from_floats = from_floats,

@@ -28,6 +28,7 @@ struct alignas(kCacheLine) Strip {
 // A codebook, shrunk so that lookups can stay in registers. An entry holds 2-bit or 4-bit indices into `levels`.
 struct alignas(kCacheLine) Codebook {
   uint8_t planes[2][2048];     // the entries' low bytes, and their high bytes
+  int8_t runs[2048 * 8];       // for sets that load whole entries: IQ1's as 8 times their indices, others' as they are
   uint16_t entries[2048 + 1];  // a 32-bit gather reads one entry too many
   int8_t levels[16];           // for grids, the second half is the negative of the first
 };
@@ -51,9 +52,7 @@ struct Dense {
   const Codebook* codebook;
 };
 
-constexpr int kTileRows = 64;     // the most rows in a tile, and the distance between tokens in a matmul's `out`
-constexpr int kFewTokenRows = 8;  // short tiles, so that even a small matrix has work for every thread
-constexpr int kMostFewTokens = 32;
+constexpr int kTileRows = 64;  // the most rows in a tile, and the distance between tokens in a matmul's `out`
 
 struct Geometry {
   const char* name;
@@ -65,7 +64,6 @@ struct Geometry {
 
 struct Kernels {
   Geometry geometry;
-  int few_tokens;  // up to here, tiles of kFewTokenRows are the faster
   // Writes the tile's values to `out[rows][columns]`.
   void (*dequantize)(const Tile& tile, Dtype dtype, void* out);
   // Rounds one token to int8, in strips that lie `stride` apart.
@@ -84,6 +82,7 @@ struct InstructionSet {
   const Kernels* formats;  // in the same order in every instruction set
   const Encoder* encoders;
   int format_count;
+  int few_tokens;  // the most that a matmul takes without unpacking a panel, for which tiles need not be tall
   const LayerKernels* layers;
   void (*to_floats)(const void* in, Dtype dtype, int64_t count, float* out);
   // Rounds `in + bias` to `dtype`; `bias` may be null.

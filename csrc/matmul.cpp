@@ -10,7 +10,7 @@
 namespace tg {
 namespace {
 
-constexpr int kOneTokenRows = 32;
+constexpr int kShortTileRows = 16;         // so that even a small matrix has work for every thread
 constexpr int kBatchTokens = 258;          // tokens that pass over one unpacking of the weights
 constexpr int64_t kRoundValues = 1 << 24;  // activations prepared at a time, which bounds the scratch memory
 
@@ -158,7 +158,7 @@ struct Matmul {
       });
       const char* x =
           alike != parts.end() ? alike->x : prepared.emplace_back(prepare(batches, entries, kernels)).data();
-      const int tile_rows = tile_rows_for(kernels, most_tokens);
+      const int tile_rows = input.fast && most_tokens > machine.set.few_tokens ? kTileRows : kShortTileRows;
       const int64_t tiles = divide_up(projection.weights.rows, tile_rows);
       parts.push_back({projection, kernels, tile_rows, Tiles(projection.weights, tile_rows), tasks, tiles, x});
       tasks += std::ssize(batches) * tiles, rows += projection.weights.rows;
@@ -174,11 +174,6 @@ struct Matmul {
       multiply_tile(*part, batch, row, part->x + (batch.first - first) * bytes_per_entry(),
                     sums.data() + int64_t{worker} * most_tokens * kTileRows);
     });
-  }
-
-  int tile_rows_for(const Kernels& kernels, int tokens) const {
-    if (input.fast && tokens > kernels.few_tokens) return kTileRows;
-    return input.fast && tokens > 1 ? kFewTokenRows : kOneTokenRows;
   }
 
   void multiply_tile(const Part& part, const Batch& batch, int64_t row, const char* x, float* sums) const {

@@ -19,7 +19,7 @@ TG_INLINE Words index_tops(Words bits) {
 
 template <class F, class First>
 TG_INLINE Words grid_entries(Reader<F, First> in, Words indices) {
-  return lookup_halves<F::codebook_entries>(in.entries, indices);
+  return lookup_halves<F::codebook_entries>(in.codebook.entries, indices);
 }
 
 // In IQ1 and IQ2, one vector holds all of a group's indices.
@@ -43,6 +43,38 @@ TG_INLINE Words packed_signs(In in, Words word) {
 
 TG_INLINE Floats odd_multiple(Floats unit, Words scale) { return unit * to_floats(scale + scale + 1); }
 
+#if defined(TG_LOADS_GRID_RUNS)
+
+template <class F, class First>
+TG_INLINE Quad signed_codes(Reader<F, First>, Quad magnitudes, Words signs) {
+  return quad_of([&](auto step) TG_INLINE_LAMBDA {
+    return add_bytes(with_signs<decltype(step)::value>(magnitudes[step], signs), in_each_byte(F::coding.zero));
+  });
+}
+
+template <class F, class First>
+TG_INLINE Quad iq1_levels(Reader<F, First> in) {
+  return load_runs<8>(in.codebook.runs, F::indices(in));
+}
+
+template <class F, class First>
+TG_INLINE Quad iq2_codes(Reader<F, First> in, Words signs) {
+  return signed_codes(in, load_runs<8>(in.codebook.runs, F::indices(in)), signs);
+}
+
+template <class In>
+TG_INLINE Quad iq3_codes(In in, Words first_indices, Words last_indices, Words signs) {
+  const auto a = load_runs<4>(in.codebook.runs, first_indices), b = load_runs<4>(in.codebook.runs, last_indices);
+  return signed_codes(in, {a[0], a[1], b[0], b[1]}, signs);
+}
+
+#else
+
+template <class In>
+TG_INLINE Quad iq1_levels(In in) {
+  return sequence<2, 3>(grid_entries(in));
+}
+
 // In IQ2 and IQ3, a sign bit chooses the negative half of the levels.
 
 template <class In>
@@ -57,12 +89,14 @@ TG_INLINE Quad iq3_codes(In in, Words first_indices, Words last_indices, Words s
   return lookup(in.levels, levels | sequence<1, 3>(signs));
 }
 
+#endif
+
 // In IQ1 a weight is -1, 0 or 1, plus or minus 1/8: in eighths, 8 * level + (0 or 2) - 9. Each byte of `first_minus`
 // and `last_minus` has the sign of eight weights' shift in its bit 1.
 template <class In>
 TG_INLINE Quad iq1_codes(In in, Words first_minus, Words last_minus) {
   const Words bit = field_mask(1, 1), first = (first_minus & bit) ^ bit, last = (last_minus & bit) ^ bit;
-  return sequence<2, 3>(grid_entries(in)) | Quad{first, first, last, last};
+  return iq1_levels(in) | Quad{first, first, last, last};
 }
 
 struct IQ1_S : Format<256, 2048, 8> {

@@ -21,6 +21,12 @@ struct Coding {
   int activation_span;  // activations that share a scale: 32 where llama.cpp has 32, and 128 where it has 256
 };
 
+// The codings for which the loops are compiled: few, since they are most of the time that a build takes.
+constexpr Coding for_rounding(Coding c) { return {0, c.zero, c.has_offset, c.scale_span, c.activation_span}; }
+constexpr Coding for_panels(Coding c) {
+  return {widest_alike(c.largest), c.zero != 0, c.has_offset, c.scale_span, c.activation_span};
+}
+
 // The weights of one vector of groups.
 struct Groups {
   Quad codes;
@@ -41,7 +47,7 @@ struct Reader {
   const uint8_t* strip;
   First first;  // the position in lane 0
   const Table& levels;
-  const uint16_t* entries;
+  const Codebook& codebook;
   const Words* looked_up;  // the strip's grid entries, or null
 };
 
@@ -59,16 +65,15 @@ constexpr int within_strip(int group, int offset) {
 template <class F>
 struct Source {
   Table levels;
-  const uint16_t* entries;
+  const Codebook& codebook;
 
-  TG_INLINE explicit Source(const Codebook& codebook)
-      : levels(load_table(codebook.levels, F::coding.zero)), entries(codebook.entries) {}
+  TG_INLINE explicit Source(const Codebook& book) : levels(load_table(book.levels, F::coding.zero)), codebook(book) {}
 
   TG_INLINE explicit Source(const Tile& tile) : Source(*tile.codebook) {}
 
   template <class First>
   TG_INLINE Reader<F, First> reader(const uint8_t* strip, First first, const Words* looked_up = nullptr) const {
-    return {strip, first, levels, entries, looked_up};
+    return {strip, first, levels, codebook, looked_up};
   }
 
   template <class First>

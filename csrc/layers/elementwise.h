@@ -29,7 +29,7 @@ struct Gate {
       : linear(activation == Activation::kSilu ? 1 : 1.59576912f),  // 2 * sqrt(2 / pi)
         cubic(activation == Activation::kSilu ? 0 : 0.044715f * linear) {}
 
-  TG_INLINE Floats opening(Floats x) const { return sigmoid(x * multiply_add(x * cubic, x, linear)); }
+  TG_INLINE Floats opening(Floats x) const { return sigmoid(cubic == 0 ? x : x * multiply_add(x * cubic, x, linear)); }
   TG_INLINE Floats inner_slope(Floats x) const { return multiply_add(x * (3 * cubic), x, linear); }
 };
 

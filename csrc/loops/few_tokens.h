@@ -8,11 +8,21 @@ namespace tg::TG_ISA {
 // On Zen 5, 8 KB reads Q4_K about as fast as a bare loop reads memory; 2 KB is a fifth slower.
 constexpr int kPrefetchDistance = 8192;
 
-// The most tokens for which this is faster than the matmul for many.
-template <class F>
-constexpr int few_tokens() {
-  return 16;
-}
+// The activations that meet all of a tile's rows in turn. Past the L1 cache, a matmul takes twice as long.
+constexpr int kResidentStrips = (24 << 10) / sizeof(Strip);
+
+// Whether there are registers for every token's sums.
+constexpr bool kSumsInRegisters = kLanes == 16 || kLanes == 4;
+
+// The most tokens for which this is faster than the matmul for many, whose panels take longer to unpack with narrower
+// vectors. benchmarks/cpu_rows.py shows a wrong choice as a step in the time.
+#if defined(TG_ISA_avx2)
+constexpr int kFewTokens = 32;
+#elif defined(TG_ISA_avx2_vnni)
+constexpr int kFewTokens = 20;
+#else
+constexpr int kFewTokens = 12;
+#endif
 
 // The vectors of groups whose products are summed before they are scaled, since they share their scales.
 template <class F>
@@ -38,7 +48,7 @@ TG_INLINE Floats add_products(const Array<Groups, Parts>& weights, const Strip& 
 template <class F, class Unpacking, class Body>
 TG_INLINE void for_each_unpacked(Unpacking& source, const uint8_t* strip, int64_t left, Body body) {
   const bool ends_early = F::block_size < kStripSize && left < kGroups;
-  for_each_part([&](auto first) {
+  for_each_part([&](auto first) TG_INLINE_LAMBDA {
     if ((kJoined<F> == 2 && first != 0) || (ends_early && group_at(first) >= left)) return;
     Array<Groups, kJoined<F>> weights;
     weights[0] = source.unpack(strip, first);
@@ -53,55 +63,60 @@ TG_INLINE void for_each_unpacked(Unpacking& source, const uint8_t* strip, int64_
   });
 }
 
-// Prefetches as many bytes as that part of the row has, and returns where they end.
-template <class F>
-TG_INLINE const void* prefetch_strip(const void* upcoming, int64_t left) {
-  TG_UNROLL
-  for (int line = 0; line < kStripBytes<F>; line += kCacheLine) prefetch_to_l2(ahead(upcoming, line));
-  const bool ends_early = F::block_size < kStripSize && left < kGroups;
-  return ahead(upcoming, ends_early ? left * kStripBytes<F> / kGroups : kStripBytes<F>);
+// One loop serves every count of tokens but one. A copy for each count would be most of the time that a build takes.
+template <int MostTokens, class Body>
+TG_INLINE void for_each_token(int tokens, Body body) {
+  if constexpr (MostTokens == 1 || kSumsInRegisters) {
+    TG_UNROLL
+    for (int token = 0; token < MostTokens; ++token) {
+      if (token < 2 || token < tokens) body(token);
+    }
+  } else {
+    for (int token = 0; token < tokens; ++token) body(token);
+  }
 }
 
-template <class F>
-TG_NOINLINE void multiply_one(const Tile& tile, const Strip* x, float* __restrict out) {
+// Adds to `out`, and meanwhile prefetches as many bytes as it reads from `upcoming` on. Returns where those end.
+template <class F, int MostTokens>
+TG_NOINLINE const void* add_columns(const Tile& tile, const Strip* x, int count, float* __restrict out,
+                                    const void* upcoming) {
+  const int tokens = MostTokens == 1 ? 1 : count;
   SourceInOrder<F> source(tile);
-  const void* upcoming = ahead(tile.blocks, kPrefetchDistance);
   for (int row = 0; row < tile.rows; ++row) {
-    Floats sum = 0.0f;
+    Floats sums[MostTokens];
+    for_each_token<MostTokens>(kSumsInRegisters ? MostTokens : tokens, [&](int token) { sums[token] = 0.0f; });
     const uint8_t* strip = tile.blocks + row * tile.row_bytes;
     const Strip* activations = x;
-    for (int64_t left = tile.columns / kGroupSize; left > 0; left -= kGroups, strip += kStripBytes<F>, ++activations) {
-      upcoming = prefetch_strip<F>(upcoming, left);
-      for_each_unpacked<F>(source, strip, left, [&](const auto& weights, int first) {
-        sum = add_products<F::coding>(weights, *activations, first, sum);
+    for (int64_t left = tile.columns / kGroupSize; left > 0;
+         left -= kGroups, strip += kStripBytes<F>, activations += tokens) {
+      TG_UNROLL
+      for (int line = 0; line < kStripBytes<F>; line += kCacheLine) prefetch_to_l2(ahead(upcoming, line));
+      const bool ends_early = F::block_size < kStripSize && left < kGroups;
+      upcoming = ahead(upcoming, ends_early ? left * kStripBytes<F> / kGroups : kStripBytes<F>);
+      for_each_unpacked<F>(source, strip, left, [&](const auto& weights, int first) TG_INLINE_LAMBDA {
+        for_each_token<MostTokens>(tokens, [&](int token) TG_INLINE_LAMBDA {
+          sums[token] = add_products<F::coding>(weights, activations[token], first, sums[token]);
+        });
       });
     }
-    out[row] = sum_lanes(sum);
+    for_each_token<MostTokens>(tokens, [&](int token) { out[token * kTileRows + row] += sum_lanes(sums[token]); });
   }
+  return upcoming;
 }
 
-// One strip of activations meets all the rows, so that it stays in the L1 cache, as the sums do. The loop over the
-// tokens is not unrolled: a copy of it for each count would take most of the time to compile.
 template <class F>
-TG_NOINLINE void multiply_few(const Tile& tile, const Strip* x, int tokens, float* __restrict out) {
-  const Source<F> source(tile);
-  const void* upcoming = ahead(tile.blocks, tile.rows * tile.row_bytes);  // the next tile
-  Floats all_sums[kFewTokenRows * kMostFewTokens];
-  for (int i = 0; i < tile.rows * tokens; ++i) all_sums[i] = 0.0f;
-  const uint8_t* strip = tile.blocks;
-  for (int64_t left = tile.columns / kGroupSize; left > 0; left -= kGroups, strip += kStripBytes<F>, x += tokens) {
-    for (int row = 0; row < tile.rows; ++row) {
-      upcoming = prefetch_strip<F>(upcoming, left);
-      Floats* sums = all_sums + row * tokens;
-      for_each_unpacked<F>(source, strip + row * tile.row_bytes, left, [&](const auto& weights, int first) {
-        for (int token = 0; token < tokens; ++token)
-          sums[token] = add_products<F::coding>(weights, x[token], first, sums[token]);
-      });
-    }
-  }
-  for (int row = 0; row < tile.rows; ++row) {
-    for (int token = 0; token < tokens; ++token)
-      out[token * kTileRows + row] = sum_lanes(all_sums[row * tokens + token]);
+void multiply_few(const Tile& tile, const Strip* x, int tokens, float* out) {
+  const int64_t strips = divide_up(tile.columns, kStripSize), passes = divide_up(strips, kResidentStrips / tokens);
+  const int64_t step = divide_up(strips, passes);
+  // Several passes do not read the tile in order, so they fetch the whole of the next one.
+  const void* upcoming = ahead(tile.blocks, passes == 1 ? kPrefetchDistance : tile.rows * tile.row_bytes);
+  for (int token = 0; token < tokens; ++token) std::memset(out + token * kTileRows, 0, sizeof(float) * tile.rows);
+  for (int64_t strip = 0; strip < strips; strip += step) {
+    Tile part = tile;
+    part.blocks += strip * kStripBytes<F>;
+    part.columns = at_most(tile.columns - strip * kStripSize, static_cast<int>(step) * kStripSize);
+    const auto add = tokens == 1 ? add_columns<F, 1> : add_columns<F, kFewTokens>;
+    upcoming = add(part, x + strip * tokens, tokens, out, upcoming);
   }
 }
 

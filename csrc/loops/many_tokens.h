@@ -127,9 +127,13 @@ TG_NOINLINE void multiply_many(const Unpacker& format, const Tile& tile, const S
       }
       for (int token = 0; token < tokens; token += kTileTokens) {
         lookahead.advance();
-        with_constant<kTileTokens>(at_most(tokens - token, kTileTokens), [&](auto count) {
-          multiply_panel<coding, decltype(count)::value>(panel, groups, x + token, out + token * kTileRows + first_row);
-        });
+        float* sums = out + token * kTileRows + first_row;
+        if (token + kTileTokens <= tokens) {
+          multiply_panel<coding, kTileTokens>(panel, groups, x + token, sums);
+        } else {
+          for (int i = 0; token + i < tokens; ++i)
+            multiply_panel<coding, 1>(panel, groups, x + token + i, sums + i * kTileRows);
+        }
       }
     }
   }

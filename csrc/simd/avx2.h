@@ -89,6 +89,48 @@ TG_INLINE Words lookup_halves(const uint16_t* table, Words indices) {
   return _mm256_blend_epi16(entries(indices & 0xffff), _mm256_slli_epi32(entries(indices >> 16), 16), 0xaa);
 }
 
+// Large grids are read whole, with plain loads: AMD's gathers are slow, and there are no permutes wide enough.
+#define TG_LOADS_GRID_RUNS
+
+// The runs of Size bytes that the halves of each lane choose from `table`, as Size / 2 steps.
+template <int Size>
+TG_INLINE Array<Words, Size / 2> load_runs(const int8_t* table, Words indices) {
+  alignas(32) uint16_t stored[2 * kLanes];
+  store(stored, indices);
+  const volatile uint16_t* at = stored;  // a load is cheaper than taking a half out of a register
+  const auto run = [=](int lane, int half) TG_INLINE_LAMBDA {
+    const int8_t* from = table + Size * size_t{at[2 * lane + half]};
+    return Size == 8 ? _mm256_set1_epi64x(read<int64_t>(from)) : _mm256_set1_epi32(read<int32_t>(from));
+  };
+  Array<Words, Size / 2> steps;
+  TG_UNROLL
+  for (int half = 0; half < 2; ++half) {
+    // Lanes `lane` and `lane + 1` of each 16 bytes.
+    const auto pair = [=](int lane) TG_INLINE_LAMBDA {
+      constexpr int kSecond = Size == 8 ? 0xcc : 0xaa;
+      return _mm256_blend_epi32(_mm256_blend_epi32(run(lane, half), run(lane + 1, half), kSecond),
+                                _mm256_blend_epi32(run(lane + 4, half), run(lane + 5, half), kSecond), 0xf0);
+    };
+    if constexpr (Size == 8) {
+      const __m256 a = _mm256_castsi256_ps(pair(0)), b = _mm256_castsi256_ps(pair(2));
+      steps[2 * half] = _mm256_castps_si256(_mm256_shuffle_ps(a, b, 0x88));
+      steps[2 * half + 1] = _mm256_castps_si256(_mm256_shuffle_ps(a, b, 0xdd));
+    } else {
+      steps[half] = _mm256_blend_epi32(pair(0), pair(2), 0xcc);
+    }
+  }
+  return steps;
+}
+
+// Negates the bytes of a step whose bits are set in `signs`, which has one for each of a lane's 16 values.
+template <int Step>
+TG_INLINE Words with_signs(Words magnitudes, Words signs) {
+  static constexpr auto source = tabulate<uint8_t, 32>([](int i) { return i % 16 / 4 * 4 + Step / 2; });
+  // The sum carries a set bit up to the byte's sign, and is never zero.
+  const Words bits = Step % 2 ? 0x80402010 : 0x08040201, carry = Step % 2 ? 0x01406070 : 0x787c7e7f;
+  return _mm256_sign_epi8(magnitudes.v, add_bytes(lookup(signs, load_words(&source)) & bits, carry).v);
+}
+
 // There is no shift by bytes. A single bit is tested where it lies; wider fields are pulled apart in two halvings.
 template <int Width, int First, int To>
 TG_INLINE Words spread(Words a) {
@@ -116,6 +158,14 @@ struct Dot {
 
 #else
 
+// A running sum. GCC would otherwise put the additions off, and spill their terms.
+TG_INLINE Words summed(Words sum) {
+#if defined(__GNUC__)
+  __asm__("" : "+x"(sum.v));
+#endif
+  return sum;
+}
+
 // `maddubs` saturates at 16 bits, so sums stay that narrow only for as many steps as the largest code allows.
 template <int Largest>
 struct Dot {
@@ -127,8 +177,8 @@ struct Dot {
     const __m256i pairs = Largest == kFullRange
                               ? _mm256_maddubs_epi16(_mm256_abs_epi8(codes.v), _mm256_sign_epi8(x.v, codes.v))
                               : _mm256_maddubs_epi16(codes.v, x.v);
-    narrow = steps ? _mm256_add_epi16(narrow.v, pairs) : pairs;
-    if (++steps == kNarrowSteps) sum = result(), steps = 0;
+    narrow = summed(steps ? _mm256_add_epi16(narrow.v, pairs) : pairs);
+    if (++steps == kNarrowSteps) sum = summed(result()), steps = 0;
   }
   TG_INLINE Words result() const { return steps ? sum + _mm256_madd_epi16(narrow.v, _mm256_set1_epi16(1)) : sum; }
 };

@@ -60,9 +60,8 @@ TG_INLINE Words gather_by_shuffles(const uint8_t* from, Constant<First>, Source)
   TG_UNROLL
   for (int round = 0; round < plan.rounds; ++round) {
     const int* starts = plan.starts[round];
-    const Words window = starts[0] == starts[kSegments - 1]
-                             ? repeat_segment(from + starts[0])
-                             : load_segments([=](int segment) { return from + starts[segment]; });
+    const Words window = plan.is_one_window(round) ? repeat_segment(from + starts[0])
+                                                   : load_segments([=](int segment) { return from + starts[segment]; });
     words = words | lookup(window, load_words(plan.indices[round]));
   }
   return words;

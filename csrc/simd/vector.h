@@ -29,6 +29,15 @@ TG_INLINE Quad lookup(const Table& table, Quad q) {
 TG_INLINE Floats load_floats(const void* from) { return as_floats(load_words(from)); }
 TG_INLINE void store(void* to, Floats values) { store(to, as_words(values)); }
 
+// The widest range of codes whose `Dot` is the same code as that of `largest`. Formats then share compiled loops.
+constexpr int widest_alike([[maybe_unused]] int largest) {
+#if defined(TG_ISA_avx2)
+  return largest <= 15 ? 15 : largest <= 31 ? 31 : largest <= 63 ? 63 : largest <= 127 ? 127 : kFullRange;
+#else
+  return kFullRange;
+#endif
+}
+
 // An address `distance` bytes on, which need not lie in any object.
 TG_INLINE const void* ahead(const void* from, int64_t distance) {
   return reinterpret_cast<const void*>(reinterpret_cast<uintptr_t>(from) + distance);

@@ -40,6 +40,13 @@ struct Shuffles {
   int rounds = 0;
   int starts[16][Segments] = {};
   uint8_t indices[16][16 * Segments] = {};
+
+  constexpr bool is_one_window(int round) const {
+    for (const int start : starts[round]) {
+      if (start != starts[round][0]) return false;
+    }
+    return true;
+  }
 };
 
 template <int Segments, class Source>

@@ -1,6 +1,7 @@
 """Stream a model's answer to a prompt."""
 
 import argparse
+import gc
 import sys
 
 import torch
@@ -25,6 +26,17 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(options: argparse.Namespace) -> None:
+    # Loading makes a million objects and next to no garbage. Each look for some would take a third of a second.
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        _answer(options)
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
+def _answer(options: argparse.Namespace) -> None:
     # Importing transformers would slow every other command by seconds.
     from torch_gguf.hf.generation.generation import device_obstacle
     from torch_gguf.hf.generation.streaming import encode_prompt, stream

@@ -38,6 +38,7 @@ class AssembledLinear(PickledByKey, nn.Linear):
     parts: Any
     rows: Tensor | None
     columns: Tensor | None
+    _keeps_columns = False  # whether `columns` is known to change nothing, as for a Qwen3.5 with ungrouped heads
 
     def __init__(
         self,
@@ -69,9 +70,10 @@ class AssembledLinear(PickledByKey, nn.Linear):
         self.parts = nn.ModuleList(parts).train(self.training)
         self.register_buffer("rows", rows)
         self.register_buffer("columns", columns)
+        self._keeps_columns = columns is not None and not columns.is_meta and bool((columns.diff() == 1).all())
 
     def forward(self, input: Tensor) -> Tensor:
-        x = input if self.columns is None else input[..., self.columns]
+        x = input if self.columns is None or self._keeps_columns else input[..., self.columns]
         out = torch.cat([part(x) for part in self.parts], -1) if len(self.parts) > 1 else self.parts[0](x)
         out = out if self.rows is None else out[..., self.rows]
         return out if self.bias is None else out + self.bias.to(out.dtype)

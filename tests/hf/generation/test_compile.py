@@ -283,7 +283,7 @@ def with_forward(path, change):
 
 
 def test_a_subclass_keeps_its_forward(path):
-    model = with_forward(path, lambda logits, positions: torch.tensor(1.0).add_(positions[:, -1:, None]).sum() - logits)
+    model = with_forward(path, lambda logits, positions: torch.tensor(1.0).add_(positions.sum().cpu()) - logits)
     assert_matches_eager(model, random_ids(1, 5))
 
 

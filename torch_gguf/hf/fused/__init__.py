@@ -19,8 +19,19 @@ _RECIPES = (norm.fused_forward, mlp.fused_forward, attention.fused_forward, recu
 
 
 def fuse(model: nn.Module) -> None:
+    _keep_activations_in_the_heap()
     for module in model.modules():
         module.__class__ = _fused_class(cast(Any, type(module)))
+
+
+@functools.cache
+def _keep_activations_in_the_heap() -> None:
+    """Frees one large block, which was never touched, as any program may.
+
+    glibc hands memory back to the system as soon as twice the largest freed block is idle. A prompt's activations
+    would then be faulted in anew for every layer. Blocks over 32 MB do not count.
+    """
+    torch.empty(31 << 20, dtype=torch.uint8, device="cpu")
 
 
 @functools.cache

@@ -1,7 +1,6 @@
 """Running a stock function's own code with some of the helpers in its module replaced. Nothing is patched."""
 
 import inspect
-import operator
 import types
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
@@ -28,8 +27,7 @@ class Rebound:
     def __init__(self, owner: Any, replacements: Mapping[str, Any]) -> None:
         self._owner, self._original = owner, owner.forward
         self._module = inspect.unwrap(owner.forward).__globals__
-        self._read = operator.itemgetter(*globals_used(owner.forward))
-        self._originals = self._read(self._module)
+        self._originals = list(globals_used(owner.forward).items())
         # Without the module's name, Dynamo looks in these globals and not in the module's.
         scope = {name: value for name, value in self._module.items() if name != "__name__"}
         for name, helper in globals_used(owner.forward).items():
@@ -40,7 +38,10 @@ class Rebound:
 
     def is_current(self) -> bool:
         """False once someone has patched the class or its helpers. Their code must then run instead."""
-        return self._owner.forward is self._original and self._read(self._module) == self._originals
+        for name, original in self._originals:
+            if self._module[name] is not original:
+                return False
+        return self._owner.forward is self._original
 
 
 def _names(function: Any, seen: set[str]) -> Iterator[str]:

@@ -41,13 +41,14 @@ def _encode_chat(tokenizer: PreTrainedTokenizerFast, messages: list[dict[str, st
 
     A marker breaks it up while the tokenizer looks for control tokens, and the normalizer then takes the marker out.
     """
-    backend, marker = copy.deepcopy(tokenizer.backend_tokenizer), uuid.uuid4().hex
+    backend, marker = tokenizer.backend_tokenizer, uuid.uuid4().hex
     controls = [re.escape(token.content) for token in backend.get_added_tokens_decoder().values() if token.special]
-    if controls:
-        starts = re.compile(f"(?={'|'.join(controls)}).", re.DOTALL)
+    starts = re.compile(f"(?={'|'.join(controls)}).", re.DOTALL)
+    if controls and any(starts.search(message["content"]) for message in messages):
         messages = [message | {"content": starts.sub(rf"\g<0>{marker}", message["content"])} for message in messages]
-    steps = [normalizers.Replace(marker, ""), backend.normalizer]
-    backend.normalizer = normalizers.Sequence([step for step in steps if step is not None])
+        backend = copy.deepcopy(backend)
+        steps = [normalizers.Replace(marker, ""), backend.normalizer]
+        backend.normalizer = normalizers.Sequence([step for step in steps if step is not None])
     text = tokenizer.apply_chat_template(messages, add_generation_prompt=True, tokenize=False)
     return backend.encode(text, add_special_tokens=False).ids
 
