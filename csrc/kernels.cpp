@@ -1,5 +1,6 @@
 // Joins every format to every loop. The build compiles this file once per instruction set, named by TG_ISA.
 #include "formats/all.h"
+#include "loops/backward.h"
 #include "loops/dequantize.h"
 #include "loops/exact.h"
 #include "loops/few_tokens.h"
@@ -21,6 +22,11 @@ void multiply(const Tile& tile, const Strip* x, int tokens, float* out) {
 }
 
 template <class F>
+void backward(const Tile& tile, int64_t strip, const Gradient& grad, float* sums) {
+  multiply_backward(unpacker<F>, add_columns<widest_alike(F::coding.largest)>, tile, strip, grad, sums);
+}
+
+template <class F>
 constexpr Kernels kernels(const char* name) {
   return {
       .geometry = {name, F::block_size, F::block_bytes, F::codebook_entries, F::codes_per_entry},
@@ -29,6 +35,7 @@ constexpr Kernels kernels(const char* name) {
       .multiply = multiply<F>,
       .multiply_exact = [](const Tile& tile, const float* x, int tokens,
                            float* out) { multiply_exact(unpacker<F>, tile, x, tokens, out); },
+      .multiply_backward = backward<F>,
   };
 }
 

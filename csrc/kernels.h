@@ -54,6 +54,17 @@ struct Dense {
 
 constexpr int kTileRows = 64;  // the most rows in a tile, and the distance between tokens in a matmul's `out`
 
+// A backward matmul takes this many tokens at a time. Its sums lie further apart, so that they share no cache set.
+constexpr int kBackwardTokens = 256, kBackwardStride = kBackwardTokens + 16;
+
+// The gradient of a tile's rows.
+struct Gradient {
+  const void* values;
+  Dtype dtype;
+  int tokens;
+  int64_t token_bytes;
+};
+
 struct Geometry {
   const char* name;
   int block_size;
@@ -72,6 +83,8 @@ struct Kernels {
   void (*multiply)(const Tile& tile, const Strip* x, int tokens, float* out);
   // From `x[tokens][columns]` to `out[tokens][kTileRows]`.
   void (*multiply_exact)(const Tile& tile, const float* x, int tokens, float* out);
+  // Adds `grad @ tile`, for the columns of one strip, to `sums[kStripSize][kBackwardStride]`. It rounds `grad` to int8.
+  void (*multiply_backward)(const Tile& tile, int64_t strip, const Gradient& grad, float* sums);
 };
 
 // Fits and packs blocks. No block's bytes depend on its neighbours.

@@ -233,6 +233,37 @@ void linear(const Machine& machine, std::span<const Projection> projections, con
   Matmul{machine, projections, input, nullptr, 1}.run(batches);
 }
 
+void linear_backward(const Machine& machine, const Weights& weights, const Activations& grad, void* out) {
+  constexpr int64_t kSums = kStripSize * kBackwardStride;
+  const Tiles tiles(weights, kTileRows);
+  const Kernels& kernels = machine.set.formats[weights.format.index];
+  const Threads threads = machine.threads.limited(grad.tokens * weights.rows * weights.columns, kProductsPerThread);
+  const int64_t strips = divide_up(weights.columns, kStripSize), item = size_of(grad.dtype);
+  // Smaller batches unpack the weights more often, so they are used only to give every thread work.
+  const int64_t share = round_up(divide_up(grad.tokens * strips, threads.count), kBackwardTokens / 4);
+  const int64_t batch = std::min<int64_t>(share, kBackwardTokens);
+  const Scratch<float> scratch(threads.count * kSums);
+
+  threads.run(divide_up(grad.tokens, batch) * strips, [&](int64_t task, int worker) {
+    const int64_t first = task / strips * batch, strip = task % strips;
+    const auto tokens = static_cast<int>(std::min(batch, grad.tokens - first));
+    float* sums = scratch.data() + worker * kSums;
+    std::fill_n(sums, kSums, 0.0f);
+    for (int64_t row = 0; row < weights.rows; row += kTileRows) {
+      const Tile tile = tiles.at(row, static_cast<int>(std::min<int64_t>(kTileRows, weights.rows - row)));
+      const char* values = static_cast<const char*>(grad.x) + (first * weights.rows + row) * item;
+      kernels.multiply_backward(tile, strip, {values, grad.dtype, tokens, weights.rows * item}, sums);
+    }
+    const int64_t columns = std::min<int64_t>(kStripSize, weights.columns - strip * kStripSize);
+    for (int token = 0; token < tokens; ++token) {
+      float values[kStripSize];
+      for (int column = 0; column < kStripSize; ++column) values[column] = sums[column * kBackwardStride + token];
+      const int64_t start = (first + token) * weights.columns + strip * kStripSize;
+      machine.set.from_floats(values, nullptr, columns, grad.dtype, static_cast<char*>(out) + start * item);
+    }
+  });
+}
+
 void experts(const Machine& machine, const Projection& stack, const Activations& input, std::span<const int64_t> ids) {
   check_ids(ids, stack.weights.count);
   std::vector<int64_t> order(ids.size());

@@ -44,6 +44,9 @@ void gather(const Machine& machine, const Weights& weights, std::span<const int6
 // `out = x @ W.T + bias` for each projection. Together they round `x` once, and wake the threads once.
 void linear(const Machine& machine, std::span<const Projection> projections, const Activations& input);
 
+// `out = grad @ W`, with `grad` rounded to int8.
+void linear_backward(const Machine& machine, const Weights& weights, const Activations& grad, void* out);
+
 // `out[i] = W[ids[i]] @ x[i / (ids.size() / tokens)]`. Throws std::out_of_range for an id that is no matrix.
 void experts(const Machine& machine, const Projection& stack, const Activations& input, std::span<const int64_t> ids);
 

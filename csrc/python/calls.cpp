@@ -49,6 +49,14 @@ Call prepare_linear(Arguments& in) {
   return with(linear, std::tuple{projections, input});
 }
 
+Call prepare_linear_backward(Arguments& in) {
+  const Tensor grad = in.contiguous().as_rows();
+  const Weights weights = in.weights();
+  const Tensor out = dense(in, grad.rows(), weights.columns);
+  require(grad.width() == weights.rows && grad.dtype == out.dtype, "the tensors of a matmul do not fit together");
+  return with(linear_backward, std::tuple{weights, Activations{grad.data, grad.rows(), grad.dtype, true}, out.data});
+}
+
 Call prepare_experts(Arguments& in) {
   int64_t columns;
   const Activations input = activations(in, columns);
@@ -84,6 +92,7 @@ Call prepare_encode(Arguments& in) {
 
 Call prepare(std::string_view name, Arguments in) {
   if (name == "linear") return prepare_linear(in);
+  if (name == "linear_backward") return prepare_linear_backward(in);
   if (name == "experts") return prepare_experts(in);
   if (name == "dequantize") return prepare_dequantize(in);
   if (name == "gather") return prepare_gather(in);

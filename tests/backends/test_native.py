@@ -21,7 +21,7 @@ if native.unavailable_reason():
 
 DTYPES = [torch.float32, torch.bfloat16, torch.float16]
 EXACT_ERROR = {torch.float32: 2e-6, torch.bfloat16: 2**-8, torch.float16: 2**-11}
-FAST_ERROR = 0.015
+FAST_ERROR, FAST_GRADIENT_ERROR = 0.015, 0.02
 
 each_format = pytest.mark.parametrize("format", FORMATS.values(), ids=list(FORMATS))
 each_precision = pytest.mark.parametrize("fast", [False, True], ids=["exact", "fast"])
@@ -203,11 +203,45 @@ def test_experts(isa, format, fast, tokens, shared):
     assert relative_error(native.experts(x, blocks, ids, format, fast), expected) < bound(fast)
 
 
-def test_experts_backward():
+@each_precision
+def test_experts_backward(fast):
     format, blocks = FORMATS["Q4_K"], random_blocks("Q4_K", 5, 24, 256)
     ids, grad = torch.tensor([[4, 0], [0, 2], [4, 4]]), randn(3, 2, 24)
     expected = torch.einsum("tsr,tsrc->tsc", grad.double(), dense(blocks, format)[ids])
-    assert relative_error(native.experts_backward(grad, blocks, ids, format), expected) < EXACT_ERROR[torch.float32]
+    error = relative_error(native.experts_backward(grad, blocks, ids, format, fast), expected)
+    assert error < (FAST_GRADIENT_ERROR if fast else EXACT_ERROR[torch.float32])
+
+
+@each_format
+def test_fast_backward(isa, format):
+    blocks = random_blocks(format.name, 150, 512 + format.block_size)
+    weight, grad = dense(blocks, format), randn(70, 150)
+    assert (
+        relative_error(native.linear_backward(grad, blocks, format, True), grad.double() @ weight) < FAST_GRADIENT_ERROR
+    )
+    # A lone value rounds to itself, so a wrong code, scale or offset cannot hide in the allowance.
+    assert relative_error(native.linear_backward(torch.eye(150), blocks, format, True), weight) < 1e-5
+
+
+@each_kind
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+@pytest.mark.parametrize("tokens", [1, 17, 300])
+def test_fast_backward_of_heavy_tailed_gradients(isa, format, dtype, tokens):
+    blocks, grad = random_blocks(format.name, 200, 256), (randn(tokens, 200) ** 3).to(dtype)
+    actual = native.linear_backward(grad, blocks, format, True)
+    assert actual.dtype == dtype
+    assert relative_error(actual, grad.double() @ dense(blocks, format)) < FAST_GRADIENT_ERROR
+
+
+@each_kind
+def test_fast_backward_keeps_tokens_apart(isa, format):
+    blocks, grad = random_blocks(format.name, 130, 256), randn(6, 130)
+    grad[0], grad[1, 70], grad[2, 129] = 0, torch.nan, torch.inf
+    grad[3:] *= torch.tensor([[1e-30], [1], [1e30]])
+    actual, expected = native.linear_backward(grad, blocks, format, True), grad.double() @ dense(blocks, format)
+    assert not actual[0].any() and not actual[1:3].isfinite().any()
+    assert max(map(relative_error, actual[3:], expected[3:])) < FAST_GRADIENT_ERROR
+    assert torch.equal(actual[4:5], native.linear_backward(grad[4:5], blocks, format, True))
 
 
 @pytest.mark.skipif(sys.platform == "win32", reason="needs mprotect")

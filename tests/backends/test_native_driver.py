@@ -18,23 +18,23 @@ ERROR = {torch.float32: 1e-5, torch.bfloat16: 2**-8, torch.float16: 2**-11}  # i
 
 
 def run(format, blocks, bias, inputs):
-    """The dequantized matrix, and the exact and fast product of each input."""
+    """The dequantized matrix, the exact and fast product of each input, and the identity's backward matmul."""
     rows, columns, table = len(blocks), format.columns(blocks.shape[1]), codebook(format)
     table = b"" if table is None else table.tobytes()
     arguments = format.name, len(table), rows, columns, list(ERROR).index(bias.dtype), *map(len, inputs)
     data = table + b"".join(tensor.view(torch.uint8).numpy().tobytes() for tensor in (blocks, bias, *inputs))
-    out = torch.frombuffer(
-        bytearray(subprocess.check_output([*COMMAND, *map(str, arguments)], input=data)), dtype=bias.dtype
-    )
-    values, *products = out.split([rows * columns, *(2 * len(x) * rows for x in inputs)])
-    return values.view(rows, columns), [pair.view(2, -1, rows) for pair in products]
+    output = bytearray(subprocess.check_output([*COMMAND, *map(str, arguments)], input=data))
+    out, backward = torch.frombuffer(output, dtype=torch.uint8).tensor_split([-4 * rows * columns])
+    values, *products = out.view(bias.dtype).split([rows * columns, *(2 * len(x) * rows for x in inputs)])
+    backward = backward.clone().view(torch.float32).view(rows, columns)
+    return values.view(rows, columns), [pair.view(2, -1, rows) for pair in products], backward
 
 
 @pytest.mark.parametrize("dtype", ERROR, ids=str)
 @pytest.mark.parametrize("format", FORMATS.values(), ids=list(FORMATS))
 def test_any_bytes_decode_bit_for_bit(format, dtype):
     blocks = torch.randint(256, (64, format.row_bytes(1024 + format.block_size)), dtype=torch.uint8)
-    actual, _ = run(format, blocks, torch.zeros(64, dtype=dtype), [])
+    actual, *_ = run(format, blocks, torch.zeros(64, dtype=dtype), [])
     expected = reference.dequantize(blocks, format, dtype)
     assert torch.equal(*(values.where(~values.isnan(), 0.123).view(torch.uint8) for values in (actual, expected)))
 
@@ -50,6 +50,8 @@ def test_products_of_inputs_that_round_to_themselves(format, dtype):
     for x in inputs:
         x[:, ::32] = 127 / 64
     weight = reference.dequantize(blocks, format, torch.float64)
-    for x, products in zip(inputs, run(format, blocks, bias, inputs)[1], strict=True):
+    _, each_products, backward = run(format, blocks, bias, inputs)
+    assert relative_error(backward, weight) < 1e-5
+    for x, products in zip(inputs, each_products, strict=True):
         assert max(relative_error(product, x.double() @ weight.T + bias) for product in products) < ERROR[dtype]
         assert products.isfinite().all()

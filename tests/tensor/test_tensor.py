@@ -91,13 +91,14 @@ def test_products_and_their_gradients_match_dense(product):
         assert torch.equal(product(x, w), actual)
 
 
-def test_backward_keeps_only_packed_bytes_and_is_exact_for_fast_weights():
-    w, x, saved = weight(precision="fast"), torch.randn(3, 512, requires_grad=True), []
+@pytest.mark.parametrize(("precision", "bound"), [("exact", 1e-5), ("fast", 0.02)])
+def test_backward_keeps_only_packed_bytes(precision, bound):
+    w, x, saved = weight(precision=precision), torch.randn(3, 512, requires_grad=True), []
     with torch.autograd.graph.saved_tensors_hooks(lambda t: saved.append(t) or t, lambda t: t):
         y = F.linear(x, w)
     assert [t.data_ptr() for t in saved] == [w.blocks.data_ptr()]
     y.backward(grad := torch.randn(3, 12))
-    assert relative_error(x.grad, grad @ w.dequantize()) < 1e-5
+    assert relative_error(x.grad, grad @ w.dequantize()) < bound
 
 
 def test_second_derivatives(monkeypatch):

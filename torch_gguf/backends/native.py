@@ -78,8 +78,13 @@ def linears(x: Tensor, layers: Sequence[tuple[Tensor, Tensor | None, Format]], f
     return outputs
 
 
-def linear_backward(grad: Tensor, blocks: Tensor, format: Format) -> Tensor:
-    return panels.linear_backward(dequantize, grad, blocks, format)
+def linear_backward(grad: Tensor, blocks: Tensor, format: Format, fast: bool = False) -> Tensor:
+    """With `fast`, which only this back end takes, `grad` may be rounded to int8."""
+    if not fast or (grad.dtype == torch.bfloat16 and _has_amx()):
+        return panels.linear_backward(dequantize, grad, blocks, format)
+    out = grad.new_empty(len(grad), format.columns(blocks.shape[1]))
+    run("linear_backward", grad, _loaded(format), blocks, out)
+    return out
 
 
 def experts(x: Tensor, blocks: Tensor, ids: Tensor, format: Format, fast: bool) -> Tensor:
@@ -90,5 +95,10 @@ def experts(x: Tensor, blocks: Tensor, ids: Tensor, format: Format, fast: bool) 
     return out
 
 
-def experts_backward(grad: Tensor, blocks: Tensor, ids: Tensor, format: Format) -> Tensor:
-    return panels.by_expert(partial(linear_backward, format=format), grad, blocks, ids)
+def experts_backward(grad: Tensor, blocks: Tensor, ids: Tensor, format: Format, fast: bool = False) -> Tensor:
+    return panels.by_expert(partial(linear_backward, format=format, fast=fast), grad, blocks, ids)
+
+
+def _has_amx() -> bool:
+    """Whether torch's bfloat16 GEMM runs on Intel's matrix units, which outrun the int8 kernels."""
+    return instruction_set() == "avx512" and torch.cpu._init_amx()

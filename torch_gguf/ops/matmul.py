@@ -143,19 +143,21 @@ def _check_linear_backward(grad: Tensor, blocks: Tensor, format: Format) -> Shap
     return *grad.shape[:-1], columns
 
 
-def _linear_backward(grad: Tensor, blocks: Tensor, name: str) -> Tensor:
+def _linear_backward(grad: Tensor, blocks: Tensor, name: str, fast: bool = False) -> Tensor:
     format = get_format(name)
     shape = _check_linear_backward(grad, blocks, format)
     if not (grad.numel() and blocks.numel()):
         return grad.new_zeros(shape)
     rows = readable(grad).view(-1, len(blocks))
+    if fast and is_native(grad):
+        return native.linear_backward(rows, readable(blocks), format, fast).view(shape)
     return backend_for(grad.device, grad.dtype).linear_backward(rows, readable(blocks), format).view(shape)
 
 
 linear_backward = define(
-    "linear_backward(Tensor grad, Tensor blocks, str format) -> Tensor",
+    "linear_backward(Tensor grad, Tensor blocks, str format, bool fast=False) -> Tensor",
     _linear_backward,
-    lambda grad, blocks, name: grad.new_empty(_check_linear_backward(grad, blocks, get_format(name))),
+    lambda grad, blocks, name, fast=False: grad.new_empty(_check_linear_backward(grad, blocks, get_format(name))),
 )
 
 
@@ -196,20 +198,24 @@ def call_experts(x: Tensor, blocks: Tensor, ids: Tensor, name: str, fast: bool) 
     return (experts if dispatch.is_needed(x, blocks, ids) else _experts)(x, blocks, ids, name, fast)
 
 
-def _experts_backward(grad: Tensor, blocks: Tensor, ids: Tensor, name: str) -> Tensor:
+def _experts_backward(grad: Tensor, blocks: Tensor, ids: Tensor, name: str, fast: bool = False) -> Tensor:
     format = get_format(name)
     shape = _check_experts(grad, blocks, ids, format, backward=True)
     ids = _ids_below(len(blocks), ids)
     if not (ids.numel() and blocks.numel()):
         return grad.new_zeros(shape)
     grad = readable(grad).expand(*ids.shape, -1).contiguous()
+    if fast and is_native(grad):
+        return native.experts_backward(grad, readable(blocks), ids, format, fast)
     return backend_for(grad.device, grad.dtype).experts_backward(grad, readable(blocks), ids, format)
 
 
 experts_backward = define(
-    "experts_backward(Tensor grad, Tensor blocks, Tensor ids, str format) -> Tensor",
+    "experts_backward(Tensor grad, Tensor blocks, Tensor ids, str format, bool fast=False) -> Tensor",
     _experts_backward,
-    lambda grad, blocks, ids, name: grad.new_empty(_check_experts(grad, blocks, ids, get_format(name), backward=True)),
+    lambda grad, blocks, ids, name, fast=False: grad.new_empty(
+        _check_experts(grad, blocks, ids, get_format(name), backward=True)
+    ),
 )
 
 
@@ -223,21 +229,22 @@ def _differentiate(op: Any, adjoint: Callable[..., Tensor]) -> None:
     def save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
         given = dict(zip(names, inputs, strict=True))
         ctx.save_for_backward(given["blocks"], given.get("ids"))
-        ctx.format, ctx.input_shape = given["format"], inputs[0].shape
+        ctx.format, ctx.fast, ctx.input_shape = given["format"], given["fast"], inputs[0].shape
 
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         grads: dict[str, Tensor] = {}
-        needed = {name for name, needs in zip(names, ctx.needs_input_grad, strict=True) if needs}
+        given = names[: len(ctx.needs_input_grad)]  # the dispatcher drops a last argument that has its default
+        needed = {name for name, needs in zip(given, ctx.needs_input_grad, strict=True) if needs}
         if names[0] in needed:
-            grads[names[0]] = adjoint(grad, *ctx.saved_tensors, ctx.format).sum_to_size(ctx.input_shape)
+            grads[names[0]] = adjoint(grad, *ctx.saved_tensors, ctx.format, ctx.fast).sum_to_size(ctx.input_shape)
         if "bias" in needed:
             grads["bias"] = grad.sum_to_size(grad.shape[-1])
-        return tuple(grads.get(name) for name in names)
+        return tuple(grads.get(name) for name in given)
 
     torch.library.register_autograd(op, backward, setup_context=save, lib=library)
 
 
-_differentiate(linear, lambda grad, blocks, _, name: linear_backward(grad, blocks, name))
-_differentiate(linear_backward, lambda grad, blocks, _, name: linear(grad, blocks, None, name, False))
+_differentiate(linear, lambda grad, blocks, _, name, fast: linear_backward(grad, blocks, name, fast))
+_differentiate(linear_backward, lambda grad, blocks, _, name, fast: linear(grad, blocks, None, name, fast))
 _differentiate(experts, experts_backward)
-_differentiate(experts_backward, lambda grad, blocks, ids, name: experts(grad, blocks, ids, name, False))
+_differentiate(experts_backward, experts)
