@@ -33,7 +33,8 @@ def peer(*parts):
     folder = Path(os.environ.get("TORCH_GGUF_PEERS", Path.home() / ".cache/torch-gguf-peers"))
     found = sorted(folder.glob("/".join(parts)))
     if not found:
-        pytest.skip(f"there is no {'/'.join(parts)} in the folder that TORCH_GGUF_PEERS names")
+        stop = pytest.fail if "TORCH_GGUF_PEERS" in os.environ else pytest.skip
+        stop(f"there is no {'/'.join(parts)} in {folder}; .ci/llama-cpp makes it")
     return found[0]
 
 
