@@ -17,7 +17,8 @@ constexpr int64_t kRoundValues = 1 << 24;  // activations prepared at a time, wh
 void check_ids(std::span<const int64_t> ids, int64_t count) {
   for (const int64_t id : ids) {
     if (id < 0 || id >= count) {
-      throw std::out_of_range("index " + std::to_string(id) + " is out of range for size " + std::to_string(count));
+      throw std::out_of_range("index " + std::to_string(id) + " is out of range for a packed weight of length " +
+                              std::to_string(count));
     }
   }
 }

@@ -233,6 +233,18 @@ def test_fast_backward_of_heavy_tailed_gradients(isa, format, dtype, tokens):
     assert relative_error(actual, grad.double() @ dense(blocks, format)) < FAST_GRADIENT_ERROR
 
 
+@pytest.mark.parametrize("has_amx", [False, True])
+def test_fast_backward_is_left_to_torch_only_in_bfloat16_on_matrix_units(isa, has_amx, monkeypatch):
+    assert isinstance(torch.cpu._init_amx(), bool)  # private to torch
+    monkeypatch.setattr(torch.cpu, "_init_amx", lambda: has_amx)
+    format, blocks = FORMATS["Q4_K"], random_blocks("Q4_K", 64, 256)
+    for dtype in DTYPES:
+        fast, exact = (native.linear_backward(randn(4, 64, dtype=dtype), blocks, format, f) for f in (True, False))
+        assert torch.equal(fast, exact) == (
+            has_amx and dtype == torch.bfloat16 and native.instruction_set() == "avx512"
+        )
+
+
 @each_kind
 def test_fast_backward_keeps_tokens_apart(isa, format):
     blocks, grad = random_blocks(format.name, 130, 256), randn(6, 130)
