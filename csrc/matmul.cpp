@@ -15,7 +15,9 @@ constexpr int kBatchTokens = 258;          // tokens that pass over one unpackin
 constexpr int64_t kRoundValues = 1 << 24;  // activations prepared at a time, which bounds the scratch memory
 
 void check_ids(std::span<const int64_t> ids, int64_t count) {
-  for (const int64_t id : ids) {
+  if (ids.empty()) return;
+  const auto [lowest, highest] = std::minmax_element(ids.begin(), ids.end());
+  for (const int64_t id : {*lowest, *highest}) {  // as the other back ends name them
     if (id < 0 || id >= count) {
       throw std::out_of_range("index " + std::to_string(id) + " is out of range for a packed weight of length " +
                               std::to_string(count));

@@ -196,4 +196,4 @@ def _scatter(buffer: _Buffer, cursor: Cursor, states: Tensor, dtype: torch.dtype
     return memory.to(dtype or states.dtype)
 
 
-_BUFFERED = {DynamicLayer: BufferedLayer, DynamicSlidingWindowLayer: BufferedWindowLayer}
+_BUFFERED: dict[type, type] = {DynamicLayer: BufferedLayer, DynamicSlidingWindowLayer: BufferedWindowLayer}
