@@ -48,11 +48,14 @@ def rate(tokens: int, function: Callable[[], Any]) -> float:
 
 
 @torch.no_grad()
-def measure(llama_bench: Path, path: Path, threads: int, turns: int, is_long: bool) -> list[list[str]]:
+def measure(
+    llama_bench: Path, path: Path, model_class: type, threads: int, turns: int, is_long: bool
+) -> list[list[str]]:
+    """Receiving `model_class` imports it, so that its code counts among the imports."""
     torch.set_num_threads(threads)
     transformers.logging.disable_progress_bar()
     after_imports, peer = memory("VmRSS"), Peer(llama_bench, path, threads)
-    model = compile(from_pretrained(path))
+    model = compile(from_pretrained(path, model_class=model_class))
 
     def generate(batch: int = 1, length: int = 1, tokens: int = NEW_TOKENS, **options: Any) -> Any:
         ids = torch.randint(model.config.vocab_size, (batch, length))
@@ -113,13 +116,14 @@ def main() -> None:
         if not path.is_file():
             parser.error(f"no such file: {path}")
 
+    transformers.logging.disable_progress_bar()
     print(f"{describe_backend('cpu')}, {options.threads} threads. Rates are ours / llama.cpp's, in tokens/s.")
     print("Memory is the peak above the imports and the cache, as a multiple of the file's size.\n")
     print("|", " | ".join(HEADER), "|\n|---|" + "--:|" * (len(HEADER) - 1))
     for path in options.models:  # each in a fresh process, so that the first call and the memory are its own
-        for row in in_fresh_process(
-            measure, options.llama_bench, path, options.threads, options.turns, path in options.long
-        ):
+        model_class = type(from_pretrained(path))
+        settings = options.threads, options.turns, path in options.long
+        for row in in_fresh_process(measure, options.llama_bench, path, model_class, *settings):
             print("|", " | ".join(row), "|", flush=True)
 
 

@@ -100,8 +100,7 @@ class Generation:
 
     def _record(self, step: Step, view: StaticView, tensors: list[Tensor], arguments: dict[str, Any]) -> Any:
         """Records a call, and checks that fixed buffers do not change its result."""
-        with view.undone():
-            step.record(view, tensors)
+        step.record(view, tensors)
         output = self._forward(**arguments)
         if not _is_close(step.output(view).logits, output.logits, _USUAL_CACHE):
             self._give_up("its forward gives other logits over a static cache")
@@ -112,9 +111,8 @@ class Generation:
         step.load(leaves)
         if step.is_checked:
             return step.recording.replay()
-        with view.undone():
+        with view.undone() as rewind:
             expected = step.run_eagerly(view).logits
-        rewind = view.checkpoint()
         if not step.recording.replay():
             return False
         if not _is_close(step.output(view).logits, expected, _SAME_BUFFERS):

@@ -107,11 +107,11 @@ class StaticView:
             layer.advance(count)
 
     @contextlib.contextmanager
-    def undone(self) -> Iterator[None]:
-        """Whatever a step does to the cache meanwhile is taken back."""
+    def undone(self) -> Iterator[Callable[[], None]]:
+        """Whatever a step does to the cache meanwhile is taken back. Gives the function that does so."""
         rewind = self.checkpoint()
         try:
-            yield
+            yield rewind
         finally:
             rewind()
 

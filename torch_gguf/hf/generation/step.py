@@ -1,5 +1,6 @@
 """One recorded call of a model's forward, with the buffers that its inputs are copied to."""
 
+import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -30,15 +31,16 @@ class Step:
         self.is_checked = False
 
     def record(self, view: StaticView, tensors: Sequence[Tensor]) -> None:
-        before, token = view.others()[0], is_recording.set(True)
-        try:
-            output = self.recording.record(lambda: self.run_eagerly(view), tensors, view.checkpoint())
-        finally:
-            is_recording.reset(token)
-        after, places = view.others()
-        if after != before or any(
-            holder[name] is not old for (holder, name), old in zip(places, view.states, strict=True)
-        ):
+        """Leaves the cache as it was."""
+        with view.undone() as rewind:
+            before, token = view.others()[0], is_recording.set(True)
+            try:
+                output = self.recording.record(lambda: self.run_eagerly(view), tensors, rewind)
+            finally:
+                is_recording.reset(token)
+            after, places = view.others()
+            states = [holder[name] for holder, name in places]
+        if after != before or any(map(operator.is_not, states, view.states)):
             raise Unrecordable("its forward replaces the cache's tensors instead of writing to them")
         self._kind = type(output)
         self._fields = {name: value for name, value in output.items() if value is not view.cache}
