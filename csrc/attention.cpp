@@ -1,79 +1,17 @@
-// Attention as a whole: it reads the mask, cuts the work into tiles, and joins their partial softmaxes.
+// Attention as a whole: it cuts the work into tiles, and joins their partial softmaxes.
 #include <cmath>
-#include <cstring>
 #include <vector>
 
-#include "layers.h"
+#include "visibility.h"
 
 namespace tg {
 namespace {
 
 constexpr int64_t kMostFewRows = 16;  // beyond these, a lane for each query is faster even if most lanes idle
 
-// The keys that each query sees. Nearly every mask leaves one unbroken run of them, and then no kernel has to read it.
-class Visibility {
- public:
-  Visibility(const Machine& machine, const Attention& p)
-      : shape_{p.mask.shape[0], p.mask.shape[1], p.queries.shape[2], p.keys.shape[2]},
-        runs_(shape_[0] * shape_[1] * shape_[2]),
-        biases_(p.mask ? runs_.size() : 0) {
-    const int64_t keys = shape_[3];
-    const Tensor mask = p.mask.broadcast_to(shape_);
-    machine.threads.limited(p.mask ? std::ssize(runs_) * keys : 0, 8 * kValuesPerThread)
-        .run(std::ssize(runs_), [&](int64_t n, int) {
-          const int64_t query = n % shape_[2], end = p.causal ? std::min(query + 1, keys) : keys;
-          const Row row = mask.row(n / (shape_[1] * shape_[2]), n / shape_[2] % shape_[1], query);
-          runs_[n] = !mask                       ? Visible{0, end, nullptr}
-                     : row.dtype == Dtype::kByte ? read_flags(row.data, end, biases_[n])
-                                                 : read_biases(machine, row, end, biases_[n]);
-        });
-    if (out_of_memory_) throw std::bad_alloc();
-  }
-
-  const Visible& of(int64_t item, int64_t head, int64_t query) const {
-    return runs_[(item % shape_[0] * shape_[1] + head % shape_[1]) * shape_[2] + query];
-  }
-
- private:
-  using Biases = std::unique_ptr<float[]>;
-
-  // Tasks must not throw.
-  bool allocate(Biases& biases) {
-    biases.reset(new (std::nothrow) float[shape_[3]]());
-    if (!biases) out_of_memory_ = true;
-    return biases != nullptr;
-  }
-
-  Visible read_flags(const char* flags, int64_t end, Biases& biases) {
-    const auto find = [&](int64_t from, int flag) -> int64_t {
-      const void* found = std::memchr(flags + from, flag, end - from);
-      return found ? static_cast<const char*>(found) - flags : end;
-    };
-    const int64_t first = find(0, 1), gap = find(first, 0);
-    if (find(gap, 1) == end || !allocate(biases)) return {first, gap, nullptr};
-    while (!flags[end - 1]) --end;
-    for (int64_t key = 0; key < end; ++key) biases[key] = flags[key] ? 0 : -INFINITY;
-    return {first, end, biases.get()};
-  }
-
-  // transformers hides a key with the dtype's lowest value.
-  Visible read_biases(const Machine& machine, Row row, int64_t end, Biases& biases) {
-    if (!allocate(biases)) return {0, 0, nullptr};
-    machine.set.to_floats(row.data, row.dtype, end, biases.get());
-    const float hidden = row.dtype == Dtype::kFloat16 ? -65504 : kLowestScore;
-    int64_t first = 0, biased = 0;
-    while (first < end && biases[first] <= hidden) ++first;
-    while (end > first && biases[end - 1] <= hidden) --end;
-    for (int64_t key = first; key < end; ++key) biased += biases[key] != 0;
-    if (!biased) biases.reset();
-    return {first, end, biases.get()};
-  }
-
-  Shape shape_;
-  std::vector<Visible> runs_;
-  std::vector<Biases> biases_;
-  std::atomic<bool> out_of_memory_ = false;
-};
+float sink_of(const Attention& p, int64_t head) {
+  return p.sinks ? *reinterpret_cast<const float*>(p.sinks.row(0, 0, 0, head).data) : -INFINITY;
+}
 
 // Consecutive rows of one key head, where the rows are each query's heads in turn, and some of the keys that they see.
 struct Task {
@@ -182,7 +120,7 @@ class Attender {
     for (int row = 0; row < task.rows; ++row) {
       const auto part = [&](int64_t i) { return results + i * result_size(); };
       const int64_t head = head_of(task, row), start = 2 * tile_rows() + row * value_size_;
-      const float sink = p_.sinks ? *reinterpret_cast<const float*>(p_.sinks.row(0, 0, 0, head).data) : -INFINITY;
+      const float sink = sink_of(p_, head);
       float largest = std::max(sink, kLowestScore);
       for (int64_t i = 0; i < task.parts; ++i) largest = std::max(largest, part(i)[row]);
       float total = std::exp(sink - largest);
@@ -208,9 +146,7 @@ class Attender {
   Visibility visibility_;
 };
 
-}  // namespace
-
-void attention(const Machine& machine, const Attention& p) {
+void check(const Attention& p) {
   const auto [batch, heads, queries, key_size] = p.queries.as_rows().shape;
   const int64_t key_heads = p.keys.shape[1], keys = p.keys.shape[2], value_size = p.values.width();
   require(heads % key_heads == 0 && p.keys.as_rows().shape == Shape{batch, key_heads, keys, key_size} &&
@@ -223,7 +159,52 @@ void attention(const Machine& machine, const Attention& p) {
   require(!p.mask || (p.mask.dtype != Dtype::kInt64 && p.mask.width() == keys &&
                       (keys == 1 || p.mask.strides[3] == size_of(p.mask.dtype))),
           "a mask must have contiguous rows of booleans or floats, with one for each key");
-  Attender(machine, p).run();
+}
+
+}  // namespace
+
+void attention(const Machine& machine, const Attention& problem) {
+  check(problem);
+  Attender(machine, problem).run();
+}
+
+void attention_backward(const Machine& machine, const Tensor& to_queries, const Tensor& to_keys,
+                        const Tensor& to_values, const Attention& p) {
+  check(p);
+  const auto [batch, heads, queries, key_size] = p.queries.shape;
+  const int64_t keys = p.keys.shape[2], value_size = p.values.width(), group = heads / p.keys.shape[1];
+  require(to_queries.as_rows().shape == p.queries.shape &&
+              to_keys.as_rows().shape == Shape{batch, heads, keys, key_size} &&
+              to_values.as_rows().shape == Shape{batch, heads, keys, value_size},
+          "the gradients of an attention do not fit its tensors");
+  require(p.softcap == 0, "this gradient takes no soft cap");
+  const Visibility visibility(machine, p);
+  const Threads threads = machine.threads.limited(batch * heads, 1);
+  const int64_t per_worker = head_gradient_scratch(keys, key_size, value_size);
+  const Scratch<float> scratch(threads.count * per_worker);
+  threads.run(batch * heads, [&](int64_t task, int worker) {
+    const int64_t item = task / heads, head = task % heads;
+    const auto rows = [=](const Tensor& tensor, int64_t index) {
+      return Rows{tensor.row(item, index, 0), tensor.strides[2]};
+    };
+    machine.set.layers->attend_backward({
+        .query_count = queries,
+        .key_count = keys,
+        .key_size = static_cast<int>(key_size),
+        .value_size = static_cast<int>(value_size),
+        .visible = &visibility.of(item, head, 0),
+        .queries = rows(p.queries, head),
+        .keys = rows(p.keys, head / group),
+        .values = rows(p.values, head / group),
+        .grad = {p.out.row(item, 0, head), p.out.strides[1]},
+        .to_queries = rows(to_queries, head),
+        .to_keys = rows(to_keys, head),
+        .to_values = rows(to_values, head),
+        .scale = p.scale,
+        .sink = sink_of(p, head),
+        .scratch = scratch.data() + worker * per_worker,
+    });
+  });
 }
 
 }  // namespace tg

@@ -1,7 +1,9 @@
 // Gathers the layer kernels. The build compiles this file once per vector width, named by TG_ISA.
+#include "layers/attention_backward.h"
 #include "layers/attention_few.h"
 #include "layers/attention_many.h"
 #include "layers/convolution.h"
+#include "layers/cross_entropy.h"
 #include "layers/delta_rule.h"
 #include "layers/elementwise.h"
 #include "layers/norm.h"
@@ -21,6 +23,9 @@ constinit const LayerKernels layer_kernels = {
     .rotate = rotate,
     .attend_few = attend_few,
     .attend_many = attend_many,
+    .attend_backward = attend_backward,
+    .cross_entropy = cross_entropy,
+    .cross_entropy_backward = cross_entropy_backward,
     .convolve = convolve,
     .delta_rule = delta_rule,
 };

@@ -35,7 +35,7 @@ struct AttentionTile {
   float* largest;
   float* total;
   float* sums;     // [rows][value_size]
-  float* scratch;  // attention_scratch() floats that start a cache line
+  float* scratch;  // a key's and a value's floats for each of kManyQueries + kManyQueryKeys, from a cache line's start
 };
 
 constexpr int kFewQueries = 4, kManyQueries = 64;  // the most rows in a tile of each kernel
@@ -43,6 +43,27 @@ constexpr int kFewQueryKeys = 256;                 // the most keys in a tile of
 constexpr int kManyQueryKeys = 48;                 // the keys that many queries meet at a time
 constexpr int kWidestVector = 16;
 constexpr float kLowestScore = -3e38f;  // the largest score of a row that sees no key
+
+struct Rows {
+  Row first;
+  int64_t stride;  // in bytes
+};
+
+// One head of an attention, the gradient of its output, and room for those of its inputs.
+struct HeadGradient {
+  int64_t query_count, key_count;
+  int key_size, value_size;
+  const Visible* visible;  // for each query
+  Rows queries, keys, values, grad;
+  Rows to_queries, to_keys, to_values;
+  float scale, sink;
+  float* scratch;  // head_gradient_scratch() floats that start a cache line
+};
+
+constexpr int64_t head_gradient_scratch(int64_t keys, int64_t key_size, int64_t value_size) {
+  const int64_t padded = ((key_size + value_size) / kManyQueries + 2) * kManyQueries;
+  return keys * 2 * (padded + kManyQueries) + 4 * padded * kManyQueries;
+}
 
 // Some channels of a depthwise causal convolution. Strides are in bytes.
 struct ConvolutionTile {
@@ -92,6 +113,10 @@ struct LayerKernels {
   void (*rotate)(Row out, Row x, Row cos, Row sin, int64_t half, int64_t second, bool transposed);
   void (*attend_few)(const AttentionTile& tile);
   void (*attend_many)(const AttentionTile& tile);
+  void (*attend_backward)(const HeadGradient& head);
+  // `log(sum(exp(logits))) - logits[label]`, and `grad` times its gradient.
+  float (*cross_entropy)(Row logits, int64_t count, int64_t label);
+  void (*cross_entropy_backward)(Row out, Row logits, int64_t count, int64_t label, float grad);
   void (*convolve)(const ConvolutionTile& tile);
   void (*delta_rule)(const DeltaTile& tile);
 };

@@ -1,6 +1,8 @@
 #include "layers.h"
 
 #include <cmath>
+#include <cstring>
+#include <string>
 #include <tuple>
 
 namespace tg {
@@ -31,6 +33,23 @@ void map_rows(const Machine& machine, Kernel kernel, const Tensor& out, std::tup
 
 bool is_dense_float32(const Tensor& tensor, const Shape& shape) {
   return tensor.dtype == Dtype::kFloat32 && tensor.shape == shape && tensor.is_contiguous();
+}
+
+// Checks the tensors of a loss, and calls `body(token, its logits, its entry of per_token)` for each token.
+template <class Body>
+void for_each_label(const Machine& machine, const Tensor& per_token, const Tensor& logits,
+                    std::span<const int64_t> labels, int64_t ignored, Body body) {
+  const int64_t tokens = std::ssize(labels), classes = logits.width();
+  require(logits.as_rows().shape == Shape{1, 1, tokens, classes} && is_dense_float32(per_token, {1, 1, 1, tokens}),
+          "the labels do not fit the logits");
+  for (const int64_t label : labels) {
+    if (label != ignored && (label < 0 || label >= classes))
+      throw std::out_of_range("the label " + std::to_string(label) + " is out of range for " + std::to_string(classes) +
+                              " classes");
+  }
+  machine.threads.limited(tokens * classes, kValuesPerThread).run(tokens, [&](int64_t token, int) {
+    body(token, logits.row(0, 0, token), reinterpret_cast<float*>(per_token.data)[token]);
+  });
 }
 
 }  // namespace
@@ -75,6 +94,26 @@ void rms_norm(const Machine& machine, const Tensor& out, const Tensor& x, const 
 void rms_norm_backward(const Machine& machine, const Tensor& out, const Tensor& grad, const Tensor& x,
                        const Tensor& weight, float epsilon, float offset) {
   map_rows(machine, machine.set.layers->rms_norm_backward, out, std::tie(grad, x, weight), epsilon, offset);
+}
+
+void cross_entropy(const Machine& machine, const Tensor& out, const Tensor& logits, std::span<const int64_t> labels,
+                   int64_t ignored) {
+  for_each_label(machine, out, logits, labels, ignored, [&](int64_t token, Row row, float& loss) {
+    loss = labels[token] == ignored ? 0 : machine.set.layers->cross_entropy(row, logits.width(), labels[token]);
+  });
+}
+
+void cross_entropy_backward(const Machine& machine, const Tensor& out, const Tensor& grad, const Tensor& logits,
+                            std::span<const int64_t> labels, int64_t ignored) {
+  require(out.as_rows().shape == logits.shape, "the gradient does not fit the logits");
+  for_each_label(machine, grad, logits, labels, ignored, [&](int64_t token, Row row, float scale) {
+    const Row to = out.row(0, 0, token);
+    if (labels[token] == ignored) {
+      std::memset(to.data, 0, out.width() * size_of(out.dtype));
+    } else {
+      machine.set.layers->cross_entropy_backward(to, row, out.width(), labels[token], scale);
+    }
+  });
 }
 
 void rotate(const Machine& machine, const Tensor& out, const Tensor& x, const Tensor& cos, const Tensor& sin,

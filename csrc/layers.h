@@ -43,6 +43,18 @@ struct Attention {
 // A query that sees no key gives zeros.
 void attention(const Machine& machine, const Attention& problem);
 
+// Here `problem.out` is the gradient of the output. The gradients of the keys and values have a head for each of the
+// queries', which the caller sums over each group.
+void attention_backward(const Machine& machine, const Tensor& to_queries, const Tensor& to_keys,
+                        const Tensor& to_values, const Attention& problem);
+
+// The float32 loss of each row of `logits[tokens, classes]`, and the logits' gradient. Both are zero where the label is
+// `ignored`. They throw std::out_of_range for any other label that is no class.
+void cross_entropy(const Machine& machine, const Tensor& out, const Tensor& logits, std::span<const int64_t> labels,
+                   int64_t ignored);
+void cross_entropy_backward(const Machine& machine, const Tensor& out, const Tensor& grad, const Tensor& logits,
+                            std::span<const int64_t> labels, int64_t ignored);
+
 // From `x[batch, channels, tokens]` to `out[batch, tokens, channels]`, with float32 `weights[channels, taps]`.
 // `history[batch, channels, taps]` is float32 too. It holds the inputs before `x`, and afterwards the last ones.
 void causal_convolution(const Machine& machine, const Tensor& out, const Tensor& x, const Tensor& weights,

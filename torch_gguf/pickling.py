@@ -33,6 +33,7 @@ _HOMES = {
     "CompiledGenerate": "hf.generation.compile:CompiledGenerate",
     "_Staged": "hf.generation.compile:_FirstReleaseDecoder",
     "_Whole": "hf.generation.compile:_FirstReleaseDecoder",
+    "CausalLoss": "hf.fused.loss:CausalLoss",
     "fused": "hf.fused:_blank",
     "bind": "pickling:_bind",
 }

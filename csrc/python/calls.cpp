@@ -16,6 +16,11 @@ Call with(Operation operation, std::tuple<Values...> values) {
 
 Activation activation(Arguments& in) { return static_cast<Activation>(in.integer()); }
 
+Attention attention_problem(const Tensor& out, Arguments& in) {
+  return {out,           in.tensor(), in.tensor(), in.tensor(), in.optional(),
+          in.optional(), in.number(), in.number(), in.flag()};
+}
+
 // A contiguous floating-point tensor that must hold `rows` of `width`.
 Tensor dense(Arguments& in, int64_t rows, int64_t width) {
   const Tensor view = in.contiguous();
@@ -112,10 +117,12 @@ Call prepare(std::string_view name, Arguments in) {
     return with(rms_norm_backward, std::tuple{out, in.tensor(), in.tensor(), in.optional(), in.number(), in.number()});
   if (name == "rotate")
     return with(rotate, std::tuple{out, in.tensor(), in.tensor(), in.tensor(), in.integer(), in.flag()});
-  if (name == "attention") {
-    return with(attention, std::tuple{Attention{out, in.tensor(), in.tensor(), in.tensor(), in.optional(),
-                                                in.optional(), in.number(), in.number(), in.flag()}});
-  }
+  if (name == "attention") return with(attention, std::tuple{attention_problem(out, in)});
+  if (name == "attention_backward")
+    return with(attention_backward, std::tuple{out, in.tensor(), in.tensor(), attention_problem(in.tensor(), in)});
+  if (name == "cross_entropy") return with(cross_entropy, std::tuple{out, in.tensor(), in.ids(), in.integer()});
+  if (name == "cross_entropy_backward")
+    return with(cross_entropy_backward, std::tuple{out, in.tensor(), in.tensor(), in.ids(), in.integer()});
   if (name == "causal_convolution")
     return with(causal_convolution, std::tuple{out, in.tensor(), in.tensor(), in.optional(), in.tensor(), in.flag()});
   require(name == "delta_rule", "there is no such operation");

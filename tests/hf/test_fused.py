@@ -177,3 +177,16 @@ def test_a_shallow_copy_of_a_cache_does_not_share_its_new_tokens():
     expected = first.layers[0].keys.clone()
     output(fused, IDS[:, 1:2], past_key_values=second)
     assert torch.equal(first.layers[0].keys, expected)
+
+
+@pytest.mark.parametrize("options", [{}, {"num_items_in_batch": torch.tensor(50)}, {"shift_labels": IDS.flip(1)}])
+def test_the_fused_loss_is_the_stock_one(options):
+    fused, stock = twins("llama")
+    labels, found = IDS.masked_fill(PADDING == 0, -100), []
+    for model in (pickle.loads(pickle.dumps(fused)), stock):
+        model.requires_grad_()
+        with torch.profiler.profile() as profile:
+            loss = model(IDS, attention_mask=PADDING, labels=labels, **options).loss
+        assert any("torch_gguf::cross_entropy" in event.name for event in profile.events()) == (model is not stock)
+        found.append((loss, *torch.autograd.grad(loss, model.model.layers[0].self_attn.k_proj.weight)))
+    assert max(map(relative_error, *found)) < ROUNDING

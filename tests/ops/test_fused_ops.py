@@ -110,6 +110,46 @@ def test_attention(isa, dtype, heads, key_heads, queries, keys, key_size, value_
             )
 
 
+@each_dtype
+@pytest.mark.parametrize(
+    ("heads", "key_heads", "queries", "keys", "key_size", "value_size"),
+    [(2, 2, 1, 5, 6, 3), (6, 2, 45, 330, 40, 72), (2, 1, 150, 150, 128, 128)],
+)
+def test_attention_backward(isa, dtype, heads, key_heads, queries, keys, key_size, value_size):
+    query = torch.randn(2, queries, heads, key_size, dtype=dtype).transpose(1, 2)
+    key, value = (torch.randn(2, key_heads, keys, size).half().to(dtype) for size in (key_size, value_size))
+    grad = torch.randn(2, queries, heads, value_size, dtype=dtype)
+    for mask in masks(2, heads, queries, keys, dtype):
+        for sinks in (None, torch.randn(heads)):
+            extras = mask, sinks, 0.1, 0.0, mask is None and queries > 1
+            wide = [each.double().requires_grad_() for each in (query, key, value)]
+            expected = torch.autograd.grad(reference_layers.attention(*wide, *extras), wide, grad.double())
+            actual = native_layers.attention_backward(grad, query, key, value, *extras)
+            assert {each.dtype for each in actual} == {dtype}
+            assert max(map(relative_error, actual, expected)) < ERROR[dtype]
+
+
+@each_dtype
+@pytest.mark.parametrize("classes", [3, 64, 5003])
+def test_cross_entropy(isa, dtype, classes):
+    logits = (3 * torch.randn(6, classes + 1) + torch.tensor([0, 0, -200, 200, 0, 0])[:, None]).to(dtype)[:, 1:]
+    logits[1, 1] = -torch.inf
+    labels, grad = torch.tensor([0, 2, classes - 1, 1, -100, 2]), torch.randn(6)
+    wide = logits.double().requires_grad_()
+    expected = F.cross_entropy(wide, labels, reduction="none")
+    assert relative_error(layers.cross_entropy(logits, labels, -100), expected) < ERROR[torch.float32]
+    (actual,) = native_layers.cross_entropy_backward(grad, logits, labels, -100)
+    assert relative_error(actual, torch.autograd.grad(expected, wide, grad.double())[0]) < ERROR[dtype]
+    logits[0, 1] = torch.nan
+    assert layers.cross_entropy(logits, labels, -100).isnan().tolist() == [True] + [False] * 5
+
+
+@pytest.mark.parametrize("label", [-1, 8])
+def test_a_label_that_is_no_class_is_refused(label):
+    with pytest.raises(IndexError, match=f"label {label} is out of range"):
+        layers.cross_entropy(torch.randn(2, 8), torch.tensor([0, label]), -100)
+
+
 @pytest.mark.parametrize("queries", [1, 40])
 @pytest.mark.parametrize("which", range(3))
 def test_nan_reaches_the_output_of_attention(isa, queries, which):
@@ -160,6 +200,7 @@ def samples():
         ("rotate", heads[0], torch.randn(20, 12), torch.randn(20, 12), 6, False),
         ("attention", *heads, None, None, 0.3, 0.0, True),
         ("attention", *heads, torch.rand(2, 1, 20, 20) < 0.7, torch.randn(4), 0.3, 5.0, False),
+        ("cross_entropy", torch.randn(5, 37), torch.tensor([3, -100, 36, 0, 7]), -100),
         ("causal_conv", torch.randn(2, 6, 9), torch.randn(6, 4), torch.randn(6), True),
         ("delta_rule", *delta_inputs(5, 8, 6)),
     ]

@@ -56,11 +56,50 @@ def attention(
 ) -> Tensor:
     batch, heads, queries, _ = query.shape
     out = query.new_empty((batch, queries, heads, value.shape[-1]))
+    run("attention", out, *_attention_inputs(query, key, value, mask, sinks), scale, softcap, causal)
+    return out
+
+
+def attention_backward(
+    grad: Tensor,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    mask: Tensor | None,
+    sinks: Tensor | None,
+    scale: float,
+    softcap: float,
+    causal: bool,
+) -> tuple[Tensor, ...] | None:
+    """The gradients of the query, key and value, or None with a soft cap, which the kernel lacks."""
+    if softcap:
+        return None
+    to_query = torch.empty_like(query := _rows(query))
+    by_head = [each.new_empty(*query.shape[:2], *each.shape[2:], dtype=torch.float32) for each in (key, value)]
+    inputs = _attention_inputs(query, key, value, mask, sinks)
+    run("attention_backward", to_query, *by_head, _rows(grad), *inputs, scale, softcap, causal)
+    return to_query, *(each.unflatten(1, (key.shape[1], -1)).sum(2).to(key.dtype) for each in by_head)
+
+
+def _attention_inputs(
+    query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, sinks: Tensor | None
+) -> tuple[Tensor | None, ...]:
     if key.dtype == torch.float32:
         key, value = key.half(), value.half()
     mask, sinks = mask if mask is None else _rows(mask), sinks if sinks is None else sinks.float()
-    run("attention", out, _rows(query), _rows(key), _rows(value), mask, sinks, scale, softcap, causal)
+    return _rows(query), _rows(key), _rows(value), mask, sinks
+
+
+def cross_entropy(logits: Tensor, labels: Tensor, ignored: int) -> Tensor:
+    out = logits.new_empty(len(logits), dtype=torch.float32)
+    run("cross_entropy", out, _rows(logits), labels.contiguous(), ignored)
     return out
+
+
+def cross_entropy_backward(grad: Tensor, logits: Tensor, labels: Tensor, ignored: int) -> tuple[Tensor]:
+    out = logits.new_empty(logits.shape)
+    run("cross_entropy_backward", out, grad.contiguous(), _rows(logits), labels.contiguous(), ignored)
+    return (out,)
 
 
 def causal_conv(x: Tensor, weight: Tensor, bias: Tensor | None, silu: bool, history: Tensor | None = None) -> Tensor:

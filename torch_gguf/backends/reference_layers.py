@@ -73,6 +73,11 @@ def _as_cached(x: Tensor) -> Tensor:
     return x + (x.half() - x).detach() if x.dtype == torch.float32 else x
 
 
+def cross_entropy(logits: Tensor, labels: Tensor, ignored: int) -> Tensor:
+    """The loss of each row of `[tokens, classes]`, in float32 or wider. It is zero where the label is `ignored`."""
+    return F.cross_entropy(_wide(logits), labels, ignore_index=ignored, reduction="none")
+
+
 def causal_conv(x: Tensor, weight: Tensor, bias: Tensor | None, silu: bool) -> Tensor:
     """Convolves each channel of `[batch, channels, tokens]` with its own `[channels, taps]`, over the past alone."""
     padded = F.pad(_wide(x), (weight.shape[1] - 1, 0))

@@ -20,10 +20,13 @@ is_recording = contextvars.ContextVar("is_recording", default=False)
 
 
 def is_needed(*tensors: Tensor | None) -> bool:
-    """Whether autograd, a compiler, a mode, a transform, the profiler or a tensor subclass has to see a call."""
-    if torch.compiler.is_compiling() or torch.autograd.profiler._is_profiler_enabled:
-        return True
-    if _C._is_torch_function_mode_enabled():
+    """Whether the profiler, or anything that traces, has to see a call."""
+    return torch.compiler.is_compiling() or torch.autograd.profiler._is_profiler_enabled or is_traced(*tensors)
+
+
+def is_traced(*tensors: Tensor | None) -> bool:
+    """Whether autograd, a compiler, a mode, a transform or a tensor subclass has to see a call."""
+    if torch.compiler.is_compiling() or _C._is_torch_function_mode_enabled():
         return True
     # A recording is a mode too, but it listens to the kernels themselves.
     if _C._dispatch_tls_local_include_set().raw_repr() & ~_USUAL_KEYS and not listener.get():

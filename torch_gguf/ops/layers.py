@@ -47,8 +47,8 @@ def _gradients(function: Callable[..., Any], inputs: list[Any], needed: list[boo
 def _differentiate(op: Any, shortcut: Callable[..., Any] | None = None, covers: int = 0) -> None:
     """Registers a backward pass that saves only the inputs.
 
-    The native `shortcut(grad, *inputs)` gives the gradients of the first `covers` inputs. Any other gradient comes from
-    the reference, as does one that is traced or is to be differentiated again.
+    The native `shortcut(grad, *inputs)` gives the gradients of the first `covers` inputs, or None. Any other gradient
+    comes from the reference, as does one that is traced or is to be differentiated again.
     """
     reference = getattr(reference_layers, op.overloadpacket.__name__)
 
@@ -61,9 +61,9 @@ def _differentiate(op: Any, shortcut: Callable[..., Any] | None = None, covers: 
             other if saved is None else saved for saved, other in zip(ctx.saved_tensors, ctx.settings, strict=True)
         ]
         needed = list(ctx.needs_input_grad)
-        is_plain = not (any(needed[covers:]) or torch.is_grad_enabled() or dispatch.is_needed(*grads))
-        if shortcut and is_plain and fits_kernels(inputs[0]):
-            return *shortcut(*grads, *inputs), *[None] * (len(inputs) - covers)
+        is_plain = not (any(needed[covers:]) or torch.is_grad_enabled() or dispatch.is_traced(*grads))
+        if shortcut and is_plain and fits_kernels(inputs[0]) and (found := shortcut(*grads, *inputs)):
+            return *found, *[None] * (len(inputs) - covers)
         return tuple(_gradients(reference, inputs, needed, *grads))
 
     torch.library.register_autograd(op, backward, setup_context=save, lib=library)
@@ -86,6 +86,10 @@ attention = _define(
     "bool causal) -> Tensor",
     _fake_attention,
 )
+cross_entropy = _define(
+    "cross_entropy(Tensor logits, Tensor labels, int ignored) -> Tensor",
+    lambda logits, *rest: logits.new_empty(logits.shape[0], dtype=torch.promote_types(logits.dtype, torch.float32)),
+)
 causal_conv = _define(
     "causal_conv(Tensor x, Tensor weight, Tensor? bias, bool silu) -> Tensor", lambda x, *rest: _like(x.mT).mT
 )
@@ -100,7 +104,8 @@ _differentiate(gated, native_layers.gated_backward, covers=2)
 _differentiate(
     rotate, lambda grad, _, cos, sin, half, back: [native_layers.rotate(grad, cos, sin, half, not back)], covers=1
 )
-_differentiate(attention)
+_differentiate(attention, native_layers.attention_backward, covers=3)
+_differentiate(cross_entropy, native_layers.cross_entropy_backward, covers=1)
 _differentiate(causal_conv)
 _differentiate(delta_rule)
 

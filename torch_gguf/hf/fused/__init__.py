@@ -12,7 +12,7 @@ from typing import Any, cast
 import torch
 from torch import nn
 
-from torch_gguf.hf.fused import attention, mlp, norm, recurrent
+from torch_gguf.hf.fused import attention, loss, mlp, norm, recurrent
 from torch_gguf.pickling import restore
 
 _RECIPES = (norm.fused_forward, mlp.fused_forward, attention.fused_forward, recurrent.fused_forward)
@@ -20,6 +20,7 @@ _RECIPES = (norm.fused_forward, mlp.fused_forward, attention.fused_forward, recu
 
 def fuse(model: nn.Module) -> None:
     _keep_activations_in_the_heap()
+    loss.fuse_loss(model)
     for module in model.modules():
         module.__class__ = _fused_class(cast(Any, type(module)))
 
