@@ -17,15 +17,12 @@ TG_INLINE Words index_tops(Words bits) {
   return ((bits << 8) | (bits << (24 - Width))) & (((1 << Width) - 1) * 0x01000100u);
 }
 
-template <class F, class First>
-TG_INLINE Words grid_entries(Reader<F, First> in, Words indices) {
-  return lookup_halves<F::codebook_entries>(in.codebook.entries, indices);
-}
-
-// In IQ1 and IQ2, one vector holds all of a group's indices.
-template <class F, class First>
-TG_INLINE Words grid_entries(Reader<F, First> in) {
-  return in.looked_up ? *in.looked_up : grid_entries(in, F::indices(in));
+template <int Pair, class F, class First>
+TG_INLINE Words indices_of(Reader<F, First> in) {
+  if constexpr (F::codes_per_entry == 8)
+    return F::indices(in);
+  else
+    return F::template indices<Pair>(in);
 }
 
 // Two bytes of seven signs each gain the eighth, which makes the number of minus signs even.
@@ -45,6 +42,13 @@ TG_INLINE Floats odd_multiple(Floats unit, Words scale) { return unit * to_float
 
 #if defined(TG_LOADS_GRID_RUNS)
 
+// The runs that a group's first two indices choose, or in IQ3 its last two.
+template <int Pair = 0, class F, class First>
+TG_INLINE auto runs(Reader<F, First> in) {
+  if (in.prepared) return load_runs<F::codes_per_entry>(in.codebook.runs, in.prepared[Pair]);
+  return load_runs<F::codes_per_entry>(in.codebook.runs, indices_of<Pair>(in));
+}
+
 template <class F, class First>
 TG_INLINE Quad signed_codes(Reader<F, First>, Quad magnitudes, Words signs) {
   return quad_of([&](auto step) TG_INLINE_LAMBDA {
@@ -54,21 +58,32 @@ TG_INLINE Quad signed_codes(Reader<F, First>, Quad magnitudes, Words signs) {
 
 template <class F, class First>
 TG_INLINE Quad iq1_levels(Reader<F, First> in) {
-  return load_runs<8>(in.codebook.runs, F::indices(in));
+  return runs(in);
 }
 
 template <class F, class First>
 TG_INLINE Quad iq2_codes(Reader<F, First> in, Words signs) {
-  return signed_codes(in, load_runs<8>(in.codebook.runs, F::indices(in)), signs);
+  return signed_codes(in, runs(in), signs);
 }
 
 template <class In>
-TG_INLINE Quad iq3_codes(In in, Words first_indices, Words last_indices, Words signs) {
-  const auto a = load_runs<4>(in.codebook.runs, first_indices), b = load_runs<4>(in.codebook.runs, last_indices);
+TG_INLINE Quad iq3_codes(In in, Words signs) {
+  const auto a = runs<0>(in), b = runs<1>(in);
   return signed_codes(in, {a[0], a[1], b[0], b[1]}, signs);
 }
 
 #else
+
+template <class F, class First>
+TG_INLINE Words grid_entries(Reader<F, First> in, Words indices) {
+  return lookup_halves<F::codebook_entries>(in.codebook.entries, indices);
+}
+
+// In IQ1 and IQ2, one vector holds all of a group's indices.
+template <class F, class First>
+TG_INLINE Words grid_entries(Reader<F, First> in) {
+  return in.prepared ? *in.prepared : grid_entries(in, F::indices(in));
+}
 
 template <class In>
 TG_INLINE Quad iq1_levels(In in) {
@@ -83,8 +98,8 @@ TG_INLINE Quad iq2_codes(In in, Words signs) {
 }
 
 template <class In>
-TG_INLINE Quad iq3_codes(In in, Words first_indices, Words last_indices, Words signs) {
-  const Words a = grid_entries(in, first_indices), b = grid_entries(in, last_indices);
+TG_INLINE Quad iq3_codes(In in, Words signs) {
+  const Words a = grid_entries(in, indices_of<0>(in)), b = grid_entries(in, indices_of<1>(in));
   const Quad levels{spread<4, 0, 0>(a), spread<4, 16, 0>(a), spread<4, 0, 0>(b), spread<4, 16, 0>(b)};
   return lookup(in.levels, levels | sequence<1, 3>(signs));
 }
@@ -167,21 +182,25 @@ struct IQ2_S : Format<256, 1024, 8> {
 struct IQ3_XXS : Format<256, 256, 4> {
   static constexpr int d = 0, qs = d + 2, signs = qs + 64, block_bytes = signs + 32;
   static constexpr Coding coding{.largest = 124, .zero = 62, .scale_span = 32, .activation_span = 128};
+  template <int Pair>
+  static TG_INLINE Words indices(auto in) {
+    return index_pair(in, PER_GROUP(qs + 4 * g + 2 * Pair));
+  }
   static TG_INLINE Groups unpack(auto in) {
-    const Words first = index_pair(in, PER_GROUP(qs + 4 * g)), last = index_pair(in, PER_GROUP(qs + 4 * g + 2));
     const Words word = number<4>(in, PER_GROUP(signs + 4 * (g / 2)));
-    return {iq3_codes(in, first, last, packed_signs(in, word)), odd_multiple(float16<d>(in) * 0.25f, word >> 28)};
+    return {iq3_codes(in, packed_signs(in, word)), odd_multiple(float16<d>(in) * 0.25f, word >> 28)};
   }
 };
 
 struct IQ3_S : Format<256, 512, 4> {
   static constexpr int d = 0, qs = d + 2, qh = qs + 64, signs = qh + 8, scales = signs + 32, block_bytes = scales + 4;
   static constexpr Coding coding{.largest = 30, .zero = 15, .scale_span = 32, .activation_span = 128};
+  template <int Pair>
+  static TG_INLINE Words indices(auto in) {
+    return index_pair(in, PER_GROUP(qs + 4 * g + 2 * Pair)) | index_tops<1>(field<4, qh>(in, PER_GROUP(g)) >> 2 * Pair);
+  }
   static TG_INLINE Groups unpack(auto in) {
-    const Words tops = field<4, qh>(in, PER_GROUP(g));
-    const Words first = index_pair(in, PER_GROUP(qs + 4 * g)) | index_tops<1>(tops);
-    const Words last = index_pair(in, PER_GROUP(qs + 4 * g + 2)) | index_tops<1>(tops >> 2);
-    return {iq3_codes(in, first, last, number<2>(in, PER_GROUP(signs + 2 * g))),
+    return {iq3_codes(in, number<2>(in, PER_GROUP(signs + 2 * g))),
             odd_multiple(float16<d>(in), field<4, scales>(in, PER_GROUP(g / 2)))};
   }
 };

@@ -42,13 +42,20 @@ struct Format {
 template <class F>
 constexpr int kStripBytes = kStripSize / F::block_size * F::block_bytes;
 
+// What loops/grid_batches.h works out ahead of time for a vector of groups.
+#if defined(TG_LOADS_GRID_RUNS)
+using Prepared = RunIndices;  // one for each two runs
+#else
+using Prepared = Words;  // grid entries
+#endif
+
 template <class F, class First>
 struct Reader {
   const uint8_t* strip;
   First first;  // the position in lane 0
   const Table& levels;
   const Codebook& codebook;
-  const Words* looked_up;  // the strip's grid entries, or null
+  const Prepared* prepared;  // or null
 };
 
 template <class F>
@@ -72,8 +79,8 @@ struct Source {
   TG_INLINE explicit Source(const Tile& tile) : Source(*tile.codebook) {}
 
   template <class First>
-  TG_INLINE Reader<F, First> reader(const uint8_t* strip, First first, const Words* looked_up = nullptr) const {
-    return {strip, first, levels, codebook, looked_up};
+  TG_INLINE Reader<F, First> reader(const uint8_t* strip, First first, const Prepared* prepared = nullptr) const {
+    return {strip, first, levels, codebook, prepared};
   }
 
   template <class First>

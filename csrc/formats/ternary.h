@@ -7,8 +7,8 @@ namespace tg::TG_ISA {
 
 // A byte is a base-3 fraction. Multiplying by a power of three, modulo 256, brings one digit to the front.
 TG_INLINE Words leading_trits(Words packed, Words power) {
-  const auto tripled = [&](Words a) { return multiply_halves(multiply_halves(a, power) & 0x00ff00ff, 0x00030003); };
-  return ((tripled(packed) >> 8) & 0x00030003) | (tripled(packed >> 8) & 0x03000300);
+  const Words even = multiply_halves(packed, power << 8), odd = multiply_halves(packed & 0xff00ff00, power);
+  return top_digits(even, 3) | (top_digits(odd, 3) << 8);
 }
 
 // Runs of 32, 16 and 4 bytes hold five, five and four planes of digits.

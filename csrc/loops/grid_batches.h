@@ -1,16 +1,53 @@
-// Looks up the entries of a large grid for many strips at a time.
+// Does the first half of a grid format's unpacking for many strips at a time, in a loop of its own.
 //
-// A lookup by permutes costs as much for two strips as for one, and overlaps best in a loop of its own. On Zen 5 that
-// makes the product with one token 1.5 times as fast in IQ1, and 1.3 times in IQ2_S. Smaller grids gain nothing.
+// With AVX-512 that is the lookup in a large grid: permutes cost as much for two strips as for one. Smaller grids gain
+// nothing. With AVX2 it is the indices, for which the loads of the grid's runs would otherwise wait. On Zen 5 either
+// makes the matmul with one token 1.2 to 1.5 times as fast.
 #pragma once
 
 #include <type_traits>
 
-#include "formats/reader.h"
+#include "formats/grids.h"
 
 namespace tg::TG_ISA {
 
-#if defined(TG_ISA_avx512)  // the only layer that has `lookup_two`
+template <class F>
+using PreparedStrip = Prepared[kGroups / kLanes][8 / F::codes_per_entry];
+
+#if defined(TG_ISA_avx512)
+
+template <class F>
+constexpr bool kIsBatched = F::codebook_entries >= 1024;
+
+template <class F>
+TG_INLINE void prepare_two(const Source<F>& source, const uint8_t* a, const uint8_t* b, PreparedStrip<F>* out) {
+  const auto indices = [&](const uint8_t* strip) { return F::indices(source.reader(strip, Constant<0>{})); };
+  const auto entries = lookup_two<F::codebook_entries>(source.codebook.planes, indices(a), indices(b));
+  out[0][0][0] = entries[0], out[1][0][0] = entries[1];
+}
+
+#elif defined(TG_LOADS_GRID_RUNS)
+
+template <class F>
+constexpr bool kIsBatched = F::codes_per_entry > 1;
+
+template <class F>
+TG_INLINE void prepare_two(const Source<F>& source, const uint8_t* a, const uint8_t* b, PreparedStrip<F>* out) {
+  for (int i = 0; i < 2; ++i) {
+    for_each_part([&](auto first) TG_INLINE_LAMBDA {
+      unroll<0, 8 / F::codes_per_entry>([&](auto pair) TG_INLINE_LAMBDA {
+        store(out[i][first / kLanes][pair].halves, indices_of<decltype(pair)::value>(source.reader(i ? b : a, first)));
+      });
+    });
+  }
+}
+
+#else
+
+template <class F>
+constexpr bool kIsBatched = false;
+
+#endif
 
 // A `Source` that must be given the strips of its tile in order, row by row.
 template <class F>
@@ -18,21 +55,22 @@ class BatchedSource {
  public:
   TG_INLINE explicit BatchedSource(const Tile& tile) : source_(*tile.codebook), batch_(tile) {}
 
-  TG_INLINE Groups unpack(const uint8_t* strip, Constant<0> first) {
-    if (used_ == kBatch) {
+  template <class First>
+  TG_INLINE Groups unpack(const uint8_t* strip, First first) {
+    if (first == 0 && ++current_ == kBatch) {
       batch_.advance();
-      used_ = 0;
+      current_ = 0;
     }
-    return F::unpack(source_.reader(strip, first, &batch_.entries[used_++]));
+    return F::unpack(source_.reader(strip, first, batch_.strips[current_][first / kLanes]));
   }
 
  private:
-  static constexpr int kBatch = 64;
+  static constexpr int kBatch = 4 * kLanes;
 
   struct Batch {
     const Tile& tile;
     int64_t next_row = 0, next_strip = 0;
-    Words entries[kBatch];
+    PreparedStrip<F> strips[kBatch];
 
     explicit Batch(const Tile& whole) : tile(whole) {}
 
@@ -40,17 +78,15 @@ class BatchedSource {
       const Source<F> source(*tile.codebook);
       const Tile own = tile;  // a copy, since a store of vectors may alias anything
       int64_t row = next_row, strip = next_strip;
-      const auto next_indices = [&]() -> Words {
-        if (row == own.rows) return 0;
+      const auto next = [&] {
+        if (row == own.rows) return own.blocks;  // any strip completes the last pair
         const uint8_t* at = own.blocks + row * own.row_bytes + strip * kStripBytes<F>;
         if (++strip * kStripSize == own.columns) strip = 0, ++row;
-        return F::indices(source.reader(at, Constant<0>{}));
+        return at;
       };
       for (int i = 0; i < kBatch && row < own.rows; i += 2) {
-        const Words first = next_indices(), second = next_indices();
-        const auto pair = lookup_two<F::codebook_entries>(own.codebook->planes, first, second);
-        entries[i] = pair[0];
-        entries[i + 1] = pair[1];
+        const uint8_t *a = next(), *b = next();
+        prepare_two(source, a, b, strips + i);
       }
       next_row = row, next_strip = strip;
     }
@@ -58,17 +94,10 @@ class BatchedSource {
 
   const Source<F> source_;
   Batch batch_;
-  int used_ = kBatch;
+  int current_ = kBatch - 1;
 };
 
 template <class F>
-using SourceInOrder = std::conditional_t<(F::codebook_entries >= 1024), BatchedSource<F>, Source<F>>;
-
-#else
-
-template <class F>
-using SourceInOrder = Source<F>;
-
-#endif
+using SourceInOrder = std::conditional_t<kIsBatched<F>, BatchedSource<F>, Source<F>>;
 
 }  // namespace tg::TG_ISA

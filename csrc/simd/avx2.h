@@ -78,6 +78,9 @@ TG_INLINE uint32_t largest_lane(Words a) {
 }
 TG_INLINE Words add_bytes(Words a, Words b) { return _mm256_add_epi8(a.v, b.v); }
 TG_INLINE Words multiply_halves(Words a, Words b) { return _mm256_mullo_epi16(a.v, b.v); }
+TG_INLINE Words top_digits(Words a, int base) {
+  return _mm256_mulhi_epu16(a.v, _mm256_set1_epi16(static_cast<int16_t>(base)));
+}
 TG_INLINE Words move_field(Words a, Words from, int to) { return (a >> from) << to; }
 
 TG_INLINE Table load_table(const void* from, int added) { return add_bytes(repeat_segment(from), in_each_byte(added)); }
@@ -92,12 +95,16 @@ TG_INLINE Words lookup_halves(const uint16_t* table, Words indices) {
 // Large grids are read whole, with plain loads: AMD's gathers are slow, and there are no permutes wide enough.
 #define TG_LOADS_GRID_RUNS
 
+struct RunIndices {
+  alignas(32) uint16_t halves[2 * kLanes];
+  RunIndices() = default;
+  TG_INLINE RunIndices(Words indices) { store(halves, indices); }
+};
+
 // The runs of Size bytes that the halves of each lane choose from `table`, as Size / 2 steps.
 template <int Size>
-TG_INLINE Array<Words, Size / 2> load_runs(const int8_t* table, Words indices) {
-  alignas(32) uint16_t stored[2 * kLanes];
-  store(stored, indices);
-  const volatile uint16_t* at = stored;  // a load is cheaper than taking a half out of a register
+TG_INLINE Array<Words, Size / 2> load_runs(const int8_t* table, const RunIndices& indices) {
+  const volatile uint16_t* at = indices.halves;  // a load is cheaper than taking a half out of a register
   const auto run = [=](int lane, int half) TG_INLINE_LAMBDA {
     const int8_t* from = table + Size * size_t{at[2 * lane + half]};
     return Size == 8 ? _mm256_set1_epi64x(read<int64_t>(from)) : _mm256_set1_epi32(read<int32_t>(from));

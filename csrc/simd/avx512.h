@@ -69,6 +69,9 @@ TG_INLINE Words max_signed(Words a, Words b) { return _mm512_max_epi32(a.v, b.v)
 TG_INLINE uint32_t largest_lane(Words a) { return _mm512_reduce_max_epu32(a.v); }
 TG_INLINE Words add_bytes(Words a, Words b) { return _mm512_add_epi8(a.v, b.v); }
 TG_INLINE Words multiply_halves(Words a, Words b) { return _mm512_mullo_epi16(a.v, b.v); }
+TG_INLINE Words top_digits(Words a, int base) {
+  return _mm512_mulhi_epu16(a.v, _mm512_set1_epi16(static_cast<int16_t>(base)));
+}
 TG_INLINE Words move_field(Words a, Words from, int to) { return _mm512_rorv_epi32(a.v, (from - to).v); }
 
 TG_INLINE Table load_table(const void* from, int added) { return add_bytes(repeat_segment(from), in_each_byte(added)); }

@@ -84,6 +84,9 @@ TG_INLINE Words max_signed(Words a, Words b) { return from_s32(vmaxq_s32(s32(a),
 TG_INLINE uint32_t largest_lane(Words a) { return vmaxvq_u32(a.v); }
 TG_INLINE Words add_bytes(Words a, Words b) { return from_u8(vaddq_u8(u8(a), u8(b))); }
 TG_INLINE Words multiply_halves(Words a, Words b) { return vreinterpretq_u32_u16(vmulq_u16(u16(a), u16(b))); }
+TG_INLINE Words top_digits(Words a, int base) {
+  return vreinterpretq_u32_u16(vshrq_n_u16(vmulq_n_u16(vshrq_n_u16(u16(a), 8), static_cast<uint16_t>(base)), 8));
+}
 TG_INLINE Words move_field(Words a, Words from, int to) { return a >> (from - to); }
 
 TG_INLINE Table load_table(const void* from, int added) { return add_bytes(load_words(from), in_each_byte(added)); }

@@ -85,6 +85,9 @@ TG_INLINE Words add_bytes(Words a, Words b) {
 }
 TG_INLINE Words multiply_halves(Words a, Words b) { return ((a * b) & 0xffff) | (((a >> 16) * (b >> 16)) << 16); }
 
+// The first digit in `base` of each half, read as a fraction. The halves' low bytes must be zero.
+TG_INLINE Words top_digits(Words a, int base) { return (((a >> 8) * static_cast<uint32_t>(base)) >> 8) & 0x00ff00ff; }
+
 // Moves a field that starts at bit `from` of each byte to bit `to`, and leaves anything in the other bits.
 TG_INLINE Words move_field(Words words, Words from, int to) { return (words >> from) << to; }
 
