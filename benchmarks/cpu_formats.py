@@ -1,83 +1,70 @@
 """Times each format's CPU kernels against llama.cpp at its best settings, on models that hold only that format.
 
-Decoding is compiled `generate`, and the prompt is one forward pass. A ratio above 1 means that torch_gguf is faster.
+For one token, llama.cpp's step stands beside our linear layers alone, and beside compiled `generate`, whose fixed cost
+weighs more in a model of few layers. The prompt is one forward pass. A ratio above 1 means that torch_gguf is faster.
 The two take turns, since a machine's speed drifts, and each rate is that of the fastest run.
 """
 
 import argparse
-import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
 
 import torch
 import transformers
 from llama_cpp import Peer, Test
+from measuring import seconds
 
 import torch_gguf
 from torch_gguf.backends import native
 
 PROMPT_TOKENS = 256
-DECODED_TOKENS = 64
+DECODED_TOKENS = 32
+REPEATS = 2
 
 
 class Rates(NamedTuple):
-    ours: float
-    theirs: float
+    their_step: float
+    linear_layers: float
+    generate: float
+    their_prompt: float
+    prompt: float
 
-    @property
-    def ratio(self) -> float:
-        return self.ours / self.theirs
-
-    def __str__(self) -> str:
-        return f"{self.ours:.0f} | {self.theirs:.0f} | {self.ratio:.2f}"
-
-
-class Result(NamedTuple):
-    formats: str
-    gigabytes: float
-    decode: Rates
-    prompt: Rates
-
-    def __str__(self) -> str:
-        return f"| {self.formats} | {self.gigabytes * self.decode.ours:.1f} | {self.decode} | {self.prompt} |"
+    def cells(self) -> list[str]:
+        step = [f"{ours / self.their_step:.2f}" for ours in (self.linear_layers, self.generate)]
+        return [f"{self.their_step:.0f}", *step, f"{self.their_prompt:.0f}", f"{self.prompt / self.their_prompt:.2f}"]
 
 
 def best_seconds(work: Callable[[], object]) -> float:
-    """The fastest of three runs after a warm-up, as for llama.cpp."""
-    work()
-    times = []
-    for _ in range(3):
-        start = time.perf_counter()
-        work()
-        times.append(time.perf_counter() - start)
-    return min(times)
+    """The fastest of a few runs, as for llama.cpp."""
+    return min(seconds(work) for _ in range(REPEATS))
 
 
 @torch.inference_mode()
-def compare(peer: Peer, path: Path) -> Result:
-    model = torch_gguf.from_pretrained(path)
-    model = torch_gguf.compile(model)
+def compare(peer: Peer, path: Path, rounds: int) -> list[str]:
+    model = torch_gguf.compile(torch_gguf.from_pretrained(path))
     layers = [module for module in model.modules() if isinstance(module, torch_gguf.QuantLinear)]
+    inputs = [torch.randn(1, 1, layer.in_features) for layer in layers]
     prompt = torch.randint(model.config.vocab_size, (1, PROMPT_TOKENS))
 
-    def decode() -> None:
+    def multiply() -> None:
+        for layer, x in [*zip(layers, inputs, strict=True)] * DECODED_TOKENS:
+            layer(x)
+
+    def generate() -> None:
         model.generate(prompt[:, :1], max_new_tokens=DECODED_TOKENS, eos_token_id=None)
 
-    decode_rate = DECODED_TOKENS / best_seconds(decode)
-    their_decode_rate = peer.rate(Test(generate=DECODED_TOKENS), repeats=3)
-    prompt_rate = PROMPT_TOKENS / best_seconds(lambda: model(prompt, logits_to_keep=1))
-    their_prompt_rate = peer.rate(Test(prompt=PROMPT_TOKENS), repeats=3)
+    def take_turns() -> Rates:
+        return Rates(
+            peer.rate(Test(generate=DECODED_TOKENS), REPEATS),
+            DECODED_TOKENS / best_seconds(multiply),
+            DECODED_TOKENS / best_seconds(generate),
+            peer.rate(Test(prompt=PROMPT_TOKENS), REPEATS),
+            PROMPT_TOKENS / best_seconds(lambda: model(prompt, logits_to_keep=1)),
+        )
 
-    formats = "+".join(sorted({layer.weight.format.name for layer in layers}))
-    gigabytes = sum(layer.weight.nbytes for layer in layers) / 1e9
-    return Result(formats, gigabytes, Rates(decode_rate, their_decode_rate), Rates(prompt_rate, their_prompt_rate))
-
-
-def fastest(rounds: Sequence[Result]) -> Result:
-    decode, prompt = zip(*((result.decode, result.prompt) for result in rounds), strict=True)
-    decode, prompt = (Rates(*map(max, zip(*rates, strict=True))) for rates in (decode, prompt))
-    return rounds[0]._replace(decode=decode, prompt=prompt)
+    fastest = Rates(*map(max, zip(*(take_turns() for _ in range(rounds)), strict=True)))
+    return ["+".join(sorted({layer.weight.format.name for layer in layers})), *fastest.cells()]
 
 
 def main() -> None:
@@ -90,12 +77,12 @@ def main() -> None:
     torch.set_num_threads(arguments.threads)
     transformers.logging.disable_progress_bar()
 
-    print(f"{native.instruction_set()}, {arguments.threads} threads; rates in tokens/s\n")
-    header = ["Format", "Decode GB/s", "Decode", "llama.cpp", "Ratio", "Prompt", "llama.cpp", "Ratio"]
+    print(f"{native.instruction_set()}, {arguments.threads} threads; their tokens/s, and ours as ratios\n")
+    header = ["Format", "llama.cpp's step", "Linear layers", "`generate`", "llama.cpp's prompt", "Prompt"]
     print("|", " | ".join(header), "|\n|---|" + "--:|" * (len(header) - 1))
     for path in arguments.models:
         peer = Peer(arguments.llama_bench, path, arguments.threads)
-        print(fastest([compare(peer, path) for _ in range(arguments.rounds)]), flush=True)
+        print("|", " | ".join(compare(peer, path, arguments.rounds)), "|", flush=True)
 
 
 if __name__ == "__main__":

@@ -14,8 +14,8 @@ import torch
 import torch_gguf as tg
 
 COUNTS = range(1, 513)
-SHOWN = (1, 2, 4, 8, 12, 13, 16, 32, 64, 128, 256, 512)
-ROUNDS = 6
+SHOWN = (1, 2, 4, 8, 12, 13, 16, 32, 33, 64, 128, 256, 512)
+ROUNDS = 4
 
 
 @torch.inference_mode()

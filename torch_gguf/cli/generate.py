@@ -8,7 +8,7 @@ import torch
 
 import torch_gguf
 from torch_gguf.cli.arguments import add_model_arguments, load_model, number
-from torch_gguf.errors import printable
+from torch_gguf.errors import naming, printable
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -40,11 +40,14 @@ def _answer(options: argparse.Namespace) -> None:
     # Importing transformers would slow every other command by seconds.
     from torch_gguf.hf.generation.generation import device_obstacle
     from torch_gguf.hf.generation.streaming import encode_prompt, stream
+    from torch_gguf.hf.loading.origin import origin_of
+    from torch_gguf.hf.tokenizer import read_tokenizer
 
-    tokenizer = torch_gguf.load_tokenizer(options.model)
     prompt = sys.stdin.read() if options.prompt == "-" else options.prompt
-    ids = encode_prompt(tokenizer, prompt, options.system, options.raw)
     model = load_model(options)
+    with naming(options.model):  # parsing a large vocabulary again would take half a second
+        tokenizer = read_tokenizer(origin_of(model).metadata)
+    ids = encode_prompt(tokenizer, prompt, options.system, options.raw)
     if options.compile or (options.compile is None and model.can_generate() and not device_obstacle(model)):
         model = torch_gguf.compile(model)
     if options.seed is not None:

@@ -52,7 +52,10 @@ def read_tokenizer(metadata: Mapping[str, Any], **options: Any) -> PreTrainedTok
         "model_max_length": Settings(metadata, f"{architecture}.").optional("context_length", int),
         "clean_up_tokenization_spaces": False,
     }
-    tokenizer = PreTrainedTokenizerFast(tokenizer_object=backend, **(recorded | options))
+    # As transformers' own subclasses hand one over. `tokenizer_object=` is copied, which takes as long as building it.
+    tokenizer = object.__new__(PreTrainedTokenizerFast)
+    tokenizer._tokenizer = backend
+    PreTrainedTokenizerFast.__init__(tokenizer, **(recorded | options))
     frame_pairs(tokenizer, vocabulary)
     return tokenizer
 
