@@ -31,7 +31,7 @@ class GGUFError(ValueError):
 
 
 @contextlib.contextmanager
-def naming(path: Path) -> Iterator[None]:
+def naming(path: Path | str) -> Iterator[None]:
     """Puts the file's name before any `GGUFError` from code that sees only its contents."""
     try:
         yield

@@ -53,7 +53,7 @@ def read_tokenizer(metadata: Mapping[str, Any], **options: Any) -> PreTrainedTok
         "clean_up_tokenization_spaces": False,
     }
     # As transformers' own subclasses hand one over. `tokenizer_object=` is copied, which takes as long as building it.
-    tokenizer = object.__new__(PreTrainedTokenizerFast)
+    tokenizer: Any = object.__new__(PreTrainedTokenizerFast)
     tokenizer._tokenizer = backend
     PreTrainedTokenizerFast.__init__(tokenizer, **(recorded | options))
     frame_pairs(tokenizer, vocabulary)
