@@ -171,7 +171,7 @@ void attention(const Machine& machine, const Attention& problem) {
 void attention_backward(const Machine& machine, const Tensor& to_queries, const Tensor& to_keys,
                         const Tensor& to_values, const Attention& p) {
   check(p);
-  const auto [batch, heads, queries, key_size] = p.queries.shape;
+  const int64_t batch = p.queries.shape[0], heads = p.queries.shape[1], key_size = p.queries.width();
   const int64_t keys = p.keys.shape[2], value_size = p.values.width(), group = heads / p.keys.shape[1];
   require(to_queries.as_rows().shape == p.queries.shape &&
               to_keys.as_rows().shape == Shape{batch, heads, keys, key_size} &&
@@ -188,7 +188,7 @@ void attention_backward(const Machine& machine, const Tensor& to_queries, const 
       return Rows{tensor.row(item, index, 0), tensor.strides[2]};
     };
     machine.set.layers->attend_backward({
-        .query_count = queries,
+        .query_count = p.queries.shape[2],
         .key_count = keys,
         .key_size = static_cast<int>(key_size),
         .value_size = static_cast<int>(value_size),
