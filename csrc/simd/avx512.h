@@ -194,8 +194,9 @@ struct Permutes {
   }
 };
 
-template <int Extent, Permutes plan>
+template <int Extent, Permutes Plan>
 TG_INLINE Words permute(const uint8_t* from) {
+  static constexpr Permutes plan = Plan;  // Clang 14 gives wrong values when a template's argument is read at run time
   const auto window = [=](int i) {
     if constexpr (Extent < 64)
       return _mm512_maskz_loadu_epi8((uint64_t{1} << Extent) - 1, from);
