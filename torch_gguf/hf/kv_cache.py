@@ -180,6 +180,10 @@ class BufferedWindowLayer(BufferedLayer, DynamicSlidingWindowLayer):
         for buffer in () if self.record_past else self.buffers:
             buffer.start = self._first_visible(buffer)
 
+    def crop(self, *args: Any, **kwargs: Any) -> None:
+        super().crop(*args, **kwargs)
+        self.cumulative_length = int(self.cumulative_length)  # transformers 5.17 crops by a tensor
+
     def _least_capacity(self) -> int:
         return 2 * self.sliding_window if self.cumulative_length >= self.sliding_window else 0
 
