@@ -21,7 +21,7 @@ is_recording = contextvars.ContextVar("is_recording", default=False)
 
 def is_needed(*tensors: Tensor | None) -> bool:
     """Whether the profiler, or anything that traces, has to see a call."""
-    return torch.compiler.is_compiling() or torch.autograd.profiler._is_profiler_enabled or is_traced(*tensors)
+    return is_traced(*tensors) or torch.autograd.profiler._is_profiler_enabled
 
 
 def is_traced(*tensors: Tensor | None) -> bool:
