@@ -6,6 +6,8 @@ import pytest
 # There is a worker on every core, so torch's idle threads must sleep rather than spin. It reads this when imported.
 os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
 
+from helpers.gpu import on_triton, other_card  # noqa: F401
+
 
 @pytest.fixture(scope="session")
 def reference_data():

@@ -18,6 +18,9 @@ class Format:
     block_bytes: int
     fields: dict[str, slice] = field(compare=False, repr=False)  # each field's bytes within a block
 
+    def __hash__(self) -> int:
+        return self.type_id  # every matmul on a GPU looks its plan up by this
+
     def row_bytes(self, columns: int) -> int:
         if columns % self.block_size:
             raise ValueError(f"a {self.name} row holds a multiple of {self.block_size} weights, not {columns}")

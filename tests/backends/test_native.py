@@ -177,7 +177,10 @@ def test_products_over_several_panels_sum_in_float32(format, dtype):
     blocks = random_blocks(format.name, 1100, 2048)
     weight, x, grad = dense(blocks, format), randn(70, 2048, dtype=dtype), randn(5, 1100, dtype=dtype)
     with torch.autocast("cpu"):
-        forward, backward = native.linear(x, blocks, None, format, False), native.linear_backward(grad, blocks, format)
+        forward, backward = (
+            native.linear(x, blocks, None, format, False),
+            native.linear_backward(grad, blocks, format, False),
+        )
     assert forward.dtype == backward.dtype == dtype
     assert relative_error(forward, x.double() @ weight.T) < EXACT_ERROR[dtype]
     assert relative_error(backward, grad.double() @ weight) < EXACT_ERROR[dtype]

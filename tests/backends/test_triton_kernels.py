@@ -1,11 +1,10 @@
 """Every format through every Triton kernel: on a GPU, or on CPU tensors with TRITON_INTERPRET=1."""
 
-import functools
-import os
-
 import numpy as np
 import pytest
 import torch
+from helpers import gpu
+from helpers.gpu import DEVICE, needs_gpu
 from helpers.support import random_blocks, relative_error
 
 from torch_gguf import ops
@@ -14,17 +13,12 @@ from torch_gguf.formats import FORMATS
 from torch_gguf.nn import QuantLinear
 from torch_gguf.tensor import GGUFTensor
 
-DEVICE = "cpu" if os.environ.get("TRITON_INTERPRET") == "1" else "cuda"
-if DEVICE == "cuda" and not torch.cuda.is_available():
-    pytest.skip("no GPU; test_triton_offline.py runs these tests in the interpreter", allow_module_level=True)
-
-from triton.runtime import interpreter  # noqa: E402
+gpu.skip_without_triton()
 
 from torch_gguf.backends import triton as backend  # noqa: E402
-from torch_gguf.backends.triton import chunked  # noqa: E402
+from torch_gguf.backends.triton import chunked, gemv  # noqa: E402
 
-pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")  # NumPy, in the interpreter, on NaN and infinity
-needs_gpu = pytest.mark.skipif(DEVICE != "cuda", reason="needs a GPU")
+pytestmark = gpu.marks
 
 # Twice the dtype's rounding error, as both the weights and the result are rounded. Sums add to float32's.
 TOLERANCE = {torch.float32: 3e-6, torch.bfloat16: 2**-8, torch.float16: 2**-11}
@@ -41,23 +35,6 @@ each_format = pytest.mark.parametrize(
     ],
 )
 each_kernel = pytest.mark.parametrize("tokens", TOKENS.values(), ids=TOKENS)
-
-
-@pytest.fixture(autouse=True)
-def triton_backend(monkeypatch):
-    monkeypatch.setenv("TORCH_GGUF_BACKEND", "triton")
-    torch.manual_seed(0)
-
-
-@pytest.fixture(autouse=True)
-def quicker_interpreter(monkeypatch):
-    """It patches Triton's language anew on every call of a helper, which is most of its time. Once a launch will do."""
-    if DEVICE == "cpu":
-        patch, launch = functools.cache(interpreter._patch_lang), interpreter.GridExecutor.__call__
-        monkeypatch.setattr(interpreter, "_patch_lang", patch)
-        monkeypatch.setattr(
-            interpreter.GridExecutor, "__call__", lambda *a, **k: patch.cache_clear() or launch(*a, **k)
-        )
 
 
 def weight(name, *shape):
@@ -161,6 +138,8 @@ def test_token_counts_with_bias_and_strided_input(tokens, dtype):
     [
         *[(kernel, rows, columns) for kernel in TOKENS for rows, columns in [(1, 32), (67, 64)]],
         ("gemv", 3, 4160),  # more units than threads
+        ("gemv", 37, 2560),  # a warp has two rows
+        ("gemv", 9, 5120),
         ("chunked", 3, 4160),
         ("gemm", 3, 544),  # sums that are split among programs, forward and backward
         ("gemm", 530, 32),
@@ -175,6 +154,60 @@ def test_matrix_shapes(kernel, rows, columns):
     assert relative_error(actual, wide(x) @ values.T + wide(bias)) < TOLERANCE[torch.float32]
     assert relative_error(ops.linear_backward(grad, blocks, "Q8_0"), wide(grad) @ values) < TOLERANCE[torch.float32]
     assert torch.equal(actual, ops.linear(x, blocks, bias, "Q8_0", False))
+
+
+@pytest.mark.parametrize("columns", [2048, 2560, 3072, 3584, 4096, 5120, 8192, 14336])
+def test_no_lane_of_the_gemv_idles(columns):
+    assert columns // 32 % gemv.units_at_once(columns // 32) == 0
+
+
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+@pytest.mark.parametrize("tokens", [1, 3])
+def test_layers_in_one_launch_give_the_bits_of_each_alone(tokens, dtype):
+    x = randn(1, tokens, 256, dtype=dtype) / 20
+    layers = [
+        (weight(name, rows, 256)[0], randn(rows, dtype=dtype) if has_bias else None, name)
+        for name, rows, has_bias in [("Q4_K", 70, True), ("IQ4_NL", 70, False), ("Q6_K", 9, True)]
+    ]
+    alone = [ops.linear(x, *layer, True) for layer in layers]
+    assert all(torch.equal(a, b) for a, b in zip(ops.call_fast_linears(x, layers), alone, strict=True))
+    for activation in ("silu", "gelu_tanh"):
+        assert torch.equal(ops.call_gated_linear(x, *layers[:2], activation), ops.layers.gated(*alone[:2], activation))
+
+
+def test_layers_that_do_not_fit_are_left_to_run_apart():
+    x, layer = randn(1, 64), (weight("Q4_0", 8, 64)[0], None, "Q4_0")
+    for other in [(weight("Q4_0", 8, 32)[0], None, "Q4_0"), (layer[0], randn(7), "Q4_0")]:
+        assert ops.call_fast_linears(x, [layer, other]) is None
+    assert ops.call_gated_linear(x, layer, (layer[0][:4], None, "Q4_0"), "silu") is None
+
+
+@pytest.mark.parametrize("tokens", [2, 9])
+def test_a_plan_serves_only_tensors_of_its_geometry(tokens):
+    stack, values = weight("Q4_0", 3, 9, 32)  # Each matrix has another alignment.
+    x, bias = randn(tokens, 32), randn(9)
+    for _ in range(2):
+        for blocks, matrix in zip(stack, values, strict=True):
+            assert relative_error(ops.linear(x, blocks, None, "Q4_0", True), wide(x) @ matrix.T) < 3e-6
+        for other in (x.T.contiguous().T, torch.cat([x[0, :1], x.flatten()])[1:].view(x.shape)):
+            assert relative_error(ops.linear(other, stack[0], bias, "Q4_0", True) - bias, wide(x) @ values[0].T) < 3e-6
+    with pytest.raises(RuntimeError, match="bias"):
+        ops.linear(x, stack[0], bias[:8], "Q4_0", True)
+    first = stack[0]
+    stack.untyped_storage().resize_(0)
+    with pytest.raises(RuntimeError, match="freed"):
+        ops.linear(x, first, None, "Q4_0", True)
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.float32], ids=str)
+def test_cards_without_the_gemm(other_card, dtype):
+    blocks, values = weight("Q5_K", 21, 256)
+    for tokens in (6, 17):
+        x, grad = randn(tokens, 256, dtype=dtype), randn(tokens, 21, dtype=dtype)
+        assert relative_error(ops.linear(x, blocks, None, "Q5_K", True), wide(x) @ values.T) < TOLERANCE[dtype]
+        assert relative_error(ops.linear_backward(grad, blocks, "Q5_K"), wide(grad) @ values) < TOLERANCE[dtype]
+    for tokens in (5, 30):
+        check_experts("Q5_0", dtype, torch.randint(3, (tokens, 2)), slots=1)
 
 
 @each_kernel

@@ -6,6 +6,8 @@ from torch import Tensor, dtype
 
 from torch_gguf.formats import Format
 
+Layer = tuple[Tensor, Tensor | None, Format]  # the blocks, bias and format of a linear layer
+
 
 class Backend(Protocol):
     """What `ops` asks of a back end.
@@ -24,8 +26,8 @@ class Backend(Protocol):
     def linear(self, x: Tensor, blocks: Tensor, bias: Tensor | None, format: Format, fast: bool) -> Tensor:
         """`x @ W.T + bias`, from `[..., columns]` to `[..., rows]`. With `fast`, `x` may be rounded to int8."""
 
-    def linear_backward(self, grad: Tensor, blocks: Tensor, format: Format) -> Tensor:
-        """`grad @ W`, from `[tokens, rows]` to `[tokens, columns]`."""
+    def linear_backward(self, grad: Tensor, blocks: Tensor, format: Format, fast: bool) -> Tensor:
+        """`grad @ W`, from `[tokens, rows]` to `[tokens, columns]`. With `fast`, `grad` may be rounded to int8."""
 
     def experts(self, x: Tensor, blocks: Tensor, ids: Tensor, format: Format, fast: bool) -> Tensor:
         """`out[t, s] = W[ids[t, s]] @ x[t, s]` for a stack `[experts, rows, row_bytes]`.
@@ -33,5 +35,5 @@ class Backend(Protocol):
         `x` is `[tokens, slots, columns]`, or `[tokens, 1, columns]` when a token's slots share their input.
         """
 
-    def experts_backward(self, grad: Tensor, blocks: Tensor, ids: Tensor, format: Format) -> Tensor:
+    def experts_backward(self, grad: Tensor, blocks: Tensor, ids: Tensor, format: Format, fast: bool) -> Tensor:
         """`out[t, s] = grad[t, s] @ W[ids[t, s]]`, from `[tokens, slots, rows]` to `[tokens, slots, columns]`."""

@@ -41,6 +41,13 @@ def _decode_and_dot(x: Tensor, blocks: Tensor, format: Format, table: Tensor | N
     return (weights * x.view(weights.shape[1:])).sum((2, 3))
 
 
+@_compile
+def _decode_and_dot_experts(x: Tensor, blocks: Tensor, ids: Tensor, format: Format, table: Tensor | None) -> Tensor:
+    """The same for each slot and its expert, whose bytes Inductor reads where they lie."""
+    weights = decode(blocks[ids], format, table)
+    return (weights * x.view(len(x), 1, *weights.shape[2:])).sum((3, 4))
+
+
 @functools.cache
 def runs_on_cpu() -> bool:
     """Compiles one decoder, which takes seconds unless it is in Inductor's cache."""
@@ -71,13 +78,18 @@ def linear(x: Tensor, blocks: Tensor, bias: Tensor | None, format: Format, fast:
     return (out if bias is None else out + bias).to(x.dtype).view(*x.shape[:-1], -1)
 
 
-def linear_backward(grad: Tensor, blocks: Tensor, format: Format) -> Tensor:
+def linear_backward(grad: Tensor, blocks: Tensor, format: Format, fast: bool) -> Tensor:
     return panels.linear_backward(dequantize, grad, blocks, format)
 
 
 def experts(x: Tensor, blocks: Tensor, ids: Tensor, format: Format, fast: bool) -> Tensor:
-    return panels.by_expert(lambda rows, matrix: linear(rows, matrix, None, format, fast), x, blocks, ids)
+    if ids.numel() > FUSED_TOKENS * len(blocks):
+        return panels.experts_in_batches(dequantize, x, blocks, ids, format, backward=False)
+    each = _any_size(blocks.unflatten(2, (-1, format.block_bytes)), 0, 1, 2)
+    slots = _any_size(x.float().expand(*ids.shape, -1).reshape(ids.numel(), -1, format.block_size), 0, 1)
+    out = _decode_and_dot_experts(slots, each, _any_size(ids.view(-1), 0), format, table_on(blocks.device, format))
+    return out.sum(2).to(x.dtype).view(*ids.shape, -1)
 
 
-def experts_backward(grad: Tensor, blocks: Tensor, ids: Tensor, format: Format) -> Tensor:
-    return panels.by_expert(lambda rows, matrix: linear_backward(rows, matrix, format), grad, blocks, ids)
+def experts_backward(grad: Tensor, blocks: Tensor, ids: Tensor, format: Format, fast: bool) -> Tensor:
+    return panels.experts_in_batches(dequantize, grad, blocks, ids, format, backward=True)

@@ -6,7 +6,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from torch_gguf.backends import extension, panels
+from torch_gguf.backends import Layer, extension, panels
 from torch_gguf.backends.extension import kernels, run
 from torch_gguf.formats import Format, codebook
 
@@ -65,7 +65,7 @@ def linear(x: Tensor, blocks: Tensor, bias: Tensor | None, format: Format, fast:
     return linears(x, [(blocks, bias, format)], fast)[0]
 
 
-def linears(x: Tensor, layers: Sequence[tuple[Tensor, Tensor | None, Format]], fast: bool) -> list[Tensor]:
+def linears(x: Tensor, layers: Sequence[Layer], fast: bool) -> list[Tensor]:
     """`linear` for the blocks, bias and format of each layer, in one call that rounds `x` once."""
     *leading, _ = x.shape
     if len(leading) > 3:
@@ -78,8 +78,7 @@ def linears(x: Tensor, layers: Sequence[tuple[Tensor, Tensor | None, Format]], f
     return outputs
 
 
-def linear_backward(grad: Tensor, blocks: Tensor, format: Format, fast: bool = False) -> Tensor:
-    """With `fast`, which only this back end takes, `grad` may be rounded to int8."""
+def linear_backward(grad: Tensor, blocks: Tensor, format: Format, fast: bool) -> Tensor:
     if not fast or (grad.dtype == torch.bfloat16 and _has_amx()):
         return panels.linear_backward(dequantize, grad, blocks, format)
     out = grad.new_empty(len(grad), format.columns(blocks.shape[1]))
@@ -95,7 +94,7 @@ def experts(x: Tensor, blocks: Tensor, ids: Tensor, format: Format, fast: bool) 
     return out
 
 
-def experts_backward(grad: Tensor, blocks: Tensor, ids: Tensor, format: Format, fast: bool = False) -> Tensor:
+def experts_backward(grad: Tensor, blocks: Tensor, ids: Tensor, format: Format, fast: bool) -> Tensor:
     return panels.by_expert(partial(linear_backward, format=format, fast=fast), grad, blocks, ids)
 
 

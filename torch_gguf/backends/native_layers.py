@@ -1,5 +1,7 @@
 """The fused layer operations on the CPU kernels. `reference_layers` says what each computes."""
 
+from collections.abc import Sequence
+
 import torch
 from torch import Tensor
 
@@ -20,10 +22,10 @@ def rms_norm(x: Tensor, weight: Tensor | None, epsilon: float, offset: float) ->
     return out
 
 
-def rms_norm_backward(grad: Tensor, x: Tensor, weight: Tensor | None, epsilon: float, offset: float) -> Tensor:
+def rms_norm_backward(grad: Tensor, x: Tensor, weight: Tensor | None, epsilon: float, offset: float) -> tuple[Tensor]:
     out = x.new_empty(x.shape)
     run("rms_norm_backward", out, _rows(grad), _rows(x), weight if weight is None else _rows(weight), epsilon, offset)
-    return out
+    return (out,)
 
 
 def gated(gate: Tensor, up: Tensor, activation: str) -> Tensor:
@@ -42,6 +44,14 @@ def rotate(x: Tensor, cos: Tensor, sin: Tensor, half: int, transposed: bool) -> 
     out = x.new_empty(x.shape)
     run("rotate", out, _rows(x), _rows(cos), _rows(sin), half, transposed)
     return out
+
+
+def rotate_each(inputs: Sequence[Tensor], cos: Tensor, sin: Tensor, half: int, transposed: bool) -> list[Tensor]:
+    return [rotate(x, cos, sin, half, transposed) for x in inputs]
+
+
+def rotate_backward(grad: Tensor, x: Tensor, cos: Tensor, sin: Tensor, half: int, transposed: bool) -> tuple[Tensor]:
+    return (rotate(grad, cos, sin, half, not transposed),)
 
 
 def attention(
@@ -103,12 +113,13 @@ def cross_entropy_backward(grad: Tensor, logits: Tensor, labels: Tensor, ignored
 
 
 def causal_conv(x: Tensor, weight: Tensor, bias: Tensor | None, silu: bool, history: Tensor | None = None) -> Tensor:
-    """`history` is float32 `[batch, channels, taps]`: the inputs before `x`, which become the last ones."""
+    """`history` is `[batch, channels, taps]`: the inputs before `x`, which become the last ones."""
     batch, channels, tokens = x.shape
     out = x.new_empty((batch, tokens, channels))
-    if history is None:
-        history = x.new_zeros((batch, channels, weight.shape[1]), dtype=torch.float32)
-    run("causal_convolution", out, x, weight.float().contiguous(), bias if bias is None else _rows(bias), history, silu)
+    wide = (x.new_zeros((batch, channels, weight.shape[1])) if history is None else history).float().contiguous()
+    run("causal_convolution", out, x, weight.float().contiguous(), bias if bias is None else _rows(bias), wide, silu)
+    if history is not None and wide is not history:
+        history.copy_(wide)
     return out.mT
 
 

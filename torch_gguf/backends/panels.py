@@ -9,20 +9,29 @@ from torch_gguf.formats import Format
 
 Dequantize = Callable[[Tensor, Format, torch.dtype], Tensor]
 
-PANEL_WEIGHTS = 1 << 21  # 8 MB of float32: enough rows for an efficient matmul, and small beside any model
+CPU_PANEL_WEIGHTS = 1 << 21  # 8 MB of float32: enough rows for an efficient matmul, and small beside any model
+GPU_PANEL_WEIGHTS = 1 << 26  # Each panel costs launches, so most matrices of a 7B model are one.
+
+
+def _panels(count: int, weights_each: int, like: Tensor) -> Iterator[slice]:
+    step = max(1, (CPU_PANEL_WEIGHTS if like.is_cpu else GPU_PANEL_WEIGHTS) // weights_each)
+    return (slice(start, start + step) for start in range(0, count, step))
 
 
 def row_panels(blocks: Tensor, format: Format) -> Iterator[slice]:
-    step = max(1, PANEL_WEIGHTS // format.columns(blocks.shape[1]))
-    return (slice(start, start + step) for start in range(0, len(blocks), step))
+    return _panels(len(blocks), format.columns(blocks.shape[1]), blocks)
+
+
+def _for_matmul(x: Tensor) -> Tensor:
+    """A GPU multiplies 16-bit floats faster than float32, and most processors far slower."""
+    return x.to(torch.promote_types(x.dtype, torch.float32)) if x.is_cpu else x
 
 
 def linear(dequantize: Dequantize, x: Tensor, blocks: Tensor, bias: Tensor | None, format: Format) -> Tensor:
-    wide = x.to(torch.promote_types(x.dtype, torch.float32))
-    out = x.new_empty(*x.shape[:-1], len(blocks))
-    with torch.autocast(x.device.type, enabled=False):
+    out, x = x.new_empty(*x.shape[:-1], len(blocks)), _for_matmul(x)
+    with torch._C._DisableAutocast():
         for rows in row_panels(blocks, format):
-            product = wide @ dequantize(blocks[rows], format, wide.dtype).T
+            product = x @ dequantize(blocks[rows], format, x.dtype).T
             out[..., rows] = product if bias is None else product + bias[rows]
     return out
 
@@ -42,7 +51,7 @@ def _backward_in_bfloat16(dequantize: Dequantize, grad: Tensor, blocks: Tensor, 
 
     For processors with bfloat16 instructions. In panels of columns, each sum stays in the GEMM's float32.
     """
-    step = format.block_bytes * max(1, PANEL_WEIGHTS // (len(blocks) * format.block_size))
+    step = format.block_bytes * max(1, CPU_PANEL_WEIGHTS // (len(blocks) * format.block_size))
     with torch.autocast("cpu", enabled=False):
         return torch.cat(
             [grad @ dequantize(panel.contiguous(), format, grad.dtype) for panel in blocks.split(step, 1)], 1
@@ -50,7 +59,7 @@ def _backward_in_bfloat16(dequantize: Dequantize, grad: Tensor, blocks: Tensor, 
 
 
 def by_expert(product: Callable[[Tensor, Tensor], Tensor], x: Tensor, blocks: Tensor, ids: Tensor) -> Tensor:
-    """Calls `product(inputs, matrix)` once for each chosen expert."""
+    """Calls `product(inputs, matrix)` once for each chosen expert. On a GPU, it first waits for the ids."""
     choices, order = ids.flatten().sort(stable=True)
     chosen, counts = choices.unique_consecutive(return_counts=True)
     inputs = x.expand(*ids.shape, -1).flatten(0, 1)[order].split(counts.tolist())
@@ -59,3 +68,36 @@ def by_expert(product: Callable[[Tensor, Tensor], Tensor], x: Tensor, blocks: Te
         [product(rows, matrices[expert]) for expert, rows in zip(chosen.tolist(), inputs, strict=True)]
     )
     return products[order.argsort()].unflatten(0, ids.shape)
+
+
+def experts_in_batches(
+    dequantize: Dequantize, x: Tensor, blocks: Tensor, ids: Tensor, format: Format, backward: bool
+) -> Tensor:
+    """The matmul with each slot's expert, as batched matmuls whose shapes do not depend on the ids.
+
+    Each expert's slots are padded to whole tiles of the average number. That at most doubles the work, and the host
+    never waits for the device.
+    """
+    slots, (experts, rows, row_bytes) = ids.numel(), blocks.shape
+    size, columns = -(-slots // experts), format.columns(row_bytes)
+    tiles = (slots + min(experts, slots) * (size - 1)) // size  # the most that any routing needs
+    places = _places_in_tiles(ids.view(-1), experts, size)
+    owners = ids.new_zeros(tiles).scatter_(0, places // size, ids.view(-1))
+
+    out, x = x.new_empty(tiles, size, columns if backward else rows), _for_matmul(x)
+    inputs = x.new_zeros(tiles, size, x.shape[-1])
+    inputs.flatten(0, 1)[places.view(ids.shape)] = x
+    with torch._C._DisableAutocast():
+        for run in _panels(tiles, rows * columns, blocks):
+            chosen = blocks.index_select(0, owners[run]).flatten(0, 1)
+            weights = dequantize(chosen, format, x.dtype).view(-1, rows, columns)
+            out[run] = inputs[run] @ (weights if backward else weights.mT)
+    return out.flatten(0, 1)[places.view(ids.shape)]
+
+
+def _places_in_tiles(ids: Tensor, experts: int, size: int) -> Tensor:
+    """Where each slot goes, once they are sorted by expert and each expert starts at a multiple of `size`."""
+    choices, order = ids.sort(stable=True)
+    padding = -ids.new_zeros(experts).scatter_add_(0, ids, torch.ones_like(ids)) % size
+    places = torch.arange(len(ids), device=ids.device) + (padding.cumsum(0) - padding)[choices]
+    return torch.empty_like(ids).scatter_(0, order, places)

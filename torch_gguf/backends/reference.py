@@ -24,13 +24,13 @@ def linear(x: Tensor, blocks: Tensor, bias: Tensor | None, format: Format, fast:
     return panels.linear(dequantize, x, blocks, bias, format)
 
 
-def linear_backward(grad: Tensor, blocks: Tensor, format: Format) -> Tensor:
+def linear_backward(grad: Tensor, blocks: Tensor, format: Format, fast: bool) -> Tensor:
     return panels.linear_backward(dequantize, grad, blocks, format)
 
 
 def experts(x: Tensor, blocks: Tensor, ids: Tensor, format: Format, fast: bool) -> Tensor:
-    return panels.by_expert(lambda rows, matrix: linear(rows, matrix, None, format, fast), x, blocks, ids)
+    return panels.experts_in_batches(dequantize, x, blocks, ids, format, backward=False)
 
 
-def experts_backward(grad: Tensor, blocks: Tensor, ids: Tensor, format: Format) -> Tensor:
-    return panels.by_expert(lambda rows, matrix: linear_backward(rows, matrix, format), grad, blocks, ids)
+def experts_backward(grad: Tensor, blocks: Tensor, ids: Tensor, format: Format, fast: bool) -> Tensor:
+    return panels.experts_in_batches(dequantize, grad, blocks, ids, format, backward=True)

@@ -51,6 +51,9 @@ def attention(
     `softcap * tanh(score / softcap)`, unless the cap is zero.
     """
     key, value = (_as_cached(each).to(query.dtype) for each in (key, value))
+    if query.is_cuda and key.shape[1] < query.shape[1]:
+        # There only FlashAttention takes grouped heads. With a mask, or on a T4, torch would store every score.
+        key, value = (each.repeat_interleave(query.shape[1] // each.shape[1], 1) for each in (key, value))
     if sinks is None and not softcap and not (causal and mask is not None):
         mask = mask.to(query.dtype) if mask is not None and mask.is_floating_point() else mask
         out = F.scaled_dot_product_attention(query, key, value, mask, is_causal=causal, scale=scale, enable_gqa=True)

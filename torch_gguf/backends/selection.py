@@ -4,30 +4,47 @@ import functools
 import importlib
 import importlib.util
 import os
+import subprocess
+import sys
 import warnings
 from typing import Any
 
 import torch
+from packaging.version import Version
 
 from torch_gguf.backends import Backend, extension
 
 # By the values of TORCH_GGUF_BACKEND.
 _MODULES = {"native": "native", "triton": "triton", "compiled": "inductor", "reference": "reference"}
-_NATIVE_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
+_KERNEL_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 _PREFERRED = {"cpu": "native", "cuda": "triton"}
+_OLDEST_TRITON = Version("3.6")
 
 
 def backend_for(device: torch.device, dtype: torch.dtype) -> Backend:
-    return _backend(device.type, dtype, os.environ.get("TORCH_GGUF_BACKEND"))
+    return _backend(device, dtype, os.environ.get("TORCH_GGUF_BACKEND"))
+
+
+def kernels_for(tensor: torch.Tensor) -> str | None:
+    """Which back end with kernels of our own serves this tensor: "native", "triton" or neither. Dynamo can trace it."""
+    if tensor.dtype not in _KERNEL_DTYPES:
+        return None
+    name = os.environ.get("TORCH_GGUF_BACKEND") or ("native" if tensor.is_cpu else "triton" if tensor.is_cuda else None)
+    if name == "native":
+        return name if tensor.is_cpu and extension.unavailable_reason is None else None
+    # A compiled graph calls the operator, which asks again.
+    return name if name == "triton" and (torch.compiler.is_compiling() or _runs_triton(tensor.device)) else None
 
 
 def is_native(tensor: torch.Tensor) -> bool:
     """Whether the CPU kernels serve this tensor."""
-    return tensor.is_cpu and tensor.dtype in _NATIVE_DTYPES and _native_is_chosen()
+    return kernels_for(tensor) == "native"
 
 
-def _native_is_chosen() -> bool:
-    return extension.unavailable_reason is None and (os.environ.get("TORCH_GGUF_BACKEND") or "native") == "native"
+@functools.cache
+def layer_kernels(name: str) -> Any:
+    """The module with the fused layer operations of the back end that `kernels_for` named."""
+    return importlib.import_module(f"torch_gguf.backends.{'native_layers' if name == 'native' else 'triton.layers'}")
 
 
 def describe_backend(device: torch.device | str) -> str:
@@ -36,8 +53,13 @@ def describe_backend(device: torch.device | str) -> str:
 
 
 @functools.cache
-def _backend(device_type: str, dtype: torch.dtype, forced: str | None) -> Backend:
-    return _load(_choose(device_type, dtype, forced))
+def _backend(device: torch.device, dtype: torch.dtype, forced: str | None) -> Backend:
+    return _load(_choose(device.type, dtype, forced))
+
+
+@functools.cache
+def _runs_triton(device: torch.device) -> bool:
+    return _triton_obstacle(device.type) is None
 
 
 def _load(name: str) -> Any:
@@ -85,9 +107,30 @@ def _obstacle(name: str, device_type: str, dtype: torch.dtype) -> str | None:
         return "only the reference back end computes in float64"
     if name == "native":
         return _load(name).unavailable_reason() if device_type == "cpu" else f"it takes CPU tensors, not {device_type}"
-    if name == "triton":
-        if importlib.util.find_spec("triton") is None:
-            return "the triton package is not installed"
-        if device_type != "cuda" and not (device_type == "cpu" and _load(name).INTERPRETED):
+    return _triton_obstacle(device_type) if name == "triton" else None
+
+
+def _triton_obstacle(device_type: str) -> str | None:
+    if importlib.util.find_spec("triton") is None:
+        return f"Triton is not installed; {_how_to_get_triton()}"
+    try:
+        import triton
+
+        if Version(triton.__version__).release < _OLDEST_TRITON.release:
+            return f"Triton {triton.__version__} is older than {_OLDEST_TRITON}; {_how_to_get_triton()}"
+        if _load("triton").INTERPRETED and device_type in ("cpu", "cuda"):
+            return None
+        if device_type != "cuda":
             return f"it takes CUDA tensors, or CPU tensors with TRITON_INTERPRET=1, and these are on {device_type}"
+        triton.runtime.driver.active.get_current_target()  # builds Triton's bindings to the driver
+    except (AssertionError, ImportError, OSError, RuntimeError, subprocess.CalledProcessError) as error:
+        return f"Triton cannot start. It needs a C compiler, Python's headers and the GPU's driver, and says: {error}"
     return None
+
+
+def _how_to_get_triton() -> str:
+    if sys.platform == "win32":
+        return "run `pip install --upgrade triton-windows`"
+    if torch.version.hip:  # PyPI's would overwrite ROCm's own
+        return "install torch again from its ROCm index, which brings Triton"
+    return "run `pip install --upgrade triton`"

@@ -10,3 +10,9 @@ def is_hooked(module: nn.Module) -> bool:
         if getattr(hook, "__module__", "") != output_capturing.__name__:
             return True
     return bool(module._backward_hooks or module._backward_pre_hooks) or "forward" in module.__dict__
+
+
+def has_global_hooks() -> bool:
+    """Whether a forward hook is registered for every module."""
+    registry = nn.modules.module
+    return bool(registry._global_forward_hooks or registry._global_forward_pre_hooks)

@@ -10,6 +10,8 @@ import torch
 from torch import Tensor
 from transformers.cache_utils import DynamicCache, DynamicLayer, DynamicSlidingWindowLayer
 
+from torch_gguf.ops.layers import store
+
 CACHE_NAMES = ("cache", "past_key_values", "cache_params", "layer_past")  # the argument's, by family and release
 
 
@@ -114,17 +116,19 @@ class BufferedLayer(DynamicLayer):
         keys, values = self.buffers
         if cursor := self.cursor:
             self.cursor = cursor._replace(length_before=cursor.length_after)
-            return _scatter(keys, cursor, key_states, dtype), _scatter(values, cursor, value_states, dtype)
+            store((keys.memory, values.memory), (key_states, value_states), cursor.slots)
+            return keys.memory.to(dtype or key_states.dtype), values.memory.to(dtype or value_states.dtype)
         if torch.is_grad_enabled() or torch.compiler.is_compiling() or key_states.dim() != 4:
             found = super().update(key_states, value_states, *args, **kwargs)  # autograd may have saved the memory
             return found[0].to(key_states.dtype), found[1].to(value_states.dtype)
         if not self.is_initialized:
             self.lazy_initialization(key_states, value_states)
-        count, results = key_states.shape[2], []
+        count, targets, results = key_states.shape[2], [], []
         for buffer, states in ((keys, key_states), (values, value_states)):
             buffer.reserve(count, states, dtype or states.dtype, self._least_capacity())
-            buffer.memory[:, :, buffer.end : buffer.end + count] = states
+            targets.append(buffer.memory[:, :, buffer.end : buffer.end + count])
             results.append(buffer.memory[:, :, self._first_visible(buffer) : buffer.end + count])
+        store(targets, (key_states, value_states), None)
         self.advance(count)
         return results[0], results[1]
 
@@ -193,11 +197,6 @@ class BufferedWindowLayer(BufferedLayer, DynamicSlidingWindowLayer):
 
 def _shares_memory(a: Tensor, b: Tensor) -> bool:
     return not torch.compiler.is_compiling() and a.dtype == b.dtype and a.untyped_storage() is b.untyped_storage()
-
-
-def _scatter(buffer: _Buffer, cursor: Cursor, states: Tensor, dtype: torch.dtype | None) -> Tensor:
-    memory = buffer.memory.index_copy_(2, cursor.slots, states.to(buffer.memory.dtype))
-    return memory.to(dtype or states.dtype)
 
 
 _BUFFERED: dict[type, type] = {DynamicLayer: BufferedLayer, DynamicSlidingWindowLayer: BufferedWindowLayer}

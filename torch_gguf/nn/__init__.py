@@ -79,9 +79,10 @@ class QuantLinear(torch.nn.Linear):
     def forward(self, input: Tensor) -> Tensor:
         if (shared := shared_result(self, input)) is not None:
             return shared
-        weight = self.weight
+        own = self._parameters  # a module takes microseconds to find one as an attribute
+        weight, bias = (own["weight"], own["bias"]) if "weight" in own and "bias" in own else (self.weight, self.bias)
         if isinstance(weight, GGUFTensor):
-            return linear(input, weight, self.bias)  # what F.linear does, less the cost of __torch_function__
+            return linear(input, weight, bias)  # what F.linear does, less the cost of __torch_function__
         return super().forward(input)
 
     def extra_repr(self) -> str:

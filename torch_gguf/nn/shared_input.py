@@ -25,7 +25,7 @@ class SharedInput:
     """A context in which `layers` are expected to be called with one tensor. Nothing breaks if they are not."""
 
     def __init__(self, layers: Iterable[Any]) -> None:
-        self._waiting = {layer: operands for layer in layers if (operands := _operands(layer))}
+        self._waiting = {layer: found for layer in layers if (found := operands(layer))}
         self._input: Tensor | None = None
         self._results: dict[nn.Module, Tensor] = {}
 
@@ -50,7 +50,7 @@ def shared_result(layer: nn.Module, x: Tensor) -> Tensor | None:
     return group._result_of(layer, x)
 
 
-def _operands(layer: Any) -> tuple[Tensor, Tensor | None, str] | None:
+def operands(layer: Any) -> tuple[Tensor, Tensor | None, str] | None:
     """The blocks, bias and format of a layer that is no more than the fast kernel. A hook might change its input."""
     if not isinstance(layer, nn.Linear) or layer._forward_pre_hooks or layer._forward_hooks:
         return None

@@ -6,6 +6,7 @@ from torch_gguf.ops.library import FLOAT_DTYPES
 from torch_gguf.ops.matmul import (
     call_experts,
     call_fast_linears,
+    call_gated_linear,
     call_linear,
     dequantize,
     embedding,
@@ -19,6 +20,7 @@ __all__ = [
     "FLOAT_DTYPES",
     "call_experts",
     "call_fast_linears",
+    "call_gated_linear",
     "call_linear",
     "dequantize",
     "describe_backend",

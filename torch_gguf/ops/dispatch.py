@@ -12,6 +12,7 @@ from torch import Tensor
 from torch_gguf.backends.extension import listener
 
 _C = torch._C
+_PLAIN = Tensor, torch.nn.Parameter
 _USUAL_KEYS = (_C.DispatchKeySet(_C.DispatchKey.BackendSelect).add(_C.DispatchKey.ADInplaceOrView)).raw_repr()
 
 
@@ -33,7 +34,7 @@ def is_traced(*tensors: Tensor | None) -> bool:
         return True
     for tensor in tensors:
         if tensor is not None and (
-            type(tensor) not in (Tensor, torch.nn.Parameter)
+            type(tensor) not in _PLAIN
             or tensor.is_meta
             or tensor.is_neg()
             or (tensor.requires_grad and torch.is_grad_enabled())

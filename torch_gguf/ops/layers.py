@@ -1,30 +1,34 @@
 """The fused operators between a model's matmuls: schemas, fakes and autograd. `reference_layers` defines each."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from torch_gguf.backends import native_layers, reference_layers
-from torch_gguf.backends.selection import is_native
+from torch_gguf.backends import reference_layers
+from torch_gguf.backends.selection import kernels_for, layer_kernels
 from torch_gguf.ops import dispatch
 from torch_gguf.ops.library import define, library
 
 
 def _define(schema: str, fake: Callable[..., Any]) -> Any:
     name = schema.partition("(")[0]
-    native, reference = getattr(native_layers, name), getattr(reference_layers, name)
 
     def kernel(first: Tensor, *rest: Any) -> Any:
-        return (native if fits_kernels(first) else reference)(first, *rest)
+        return getattr(kernels(first) if fits_kernels(first) else reference_layers, name)(first, *rest)
 
     return define(schema, kernel, fake)
 
 
 def fits_kernels(x: Tensor) -> bool:
-    """Whether an operator with this first argument runs as one native kernel."""
-    return is_native(x) and 0 < x.dim() <= 4 and x.numel() > 0
+    """Whether an operator with this first argument runs on a native or a Triton kernel."""
+    return kernels_for(x) is not None and 0 < x.dim() <= 4 and x.numel() > 0
+
+
+def kernels(x: Tensor) -> Any:
+    """The module with the kernels for a tensor that fits them."""
+    return layer_kernels(kernels_for(x))
 
 
 def _like(x: Tensor, *rest: Any) -> Tensor:
@@ -44,13 +48,14 @@ def _gradients(function: Callable[..., Any], inputs: list[Any], needed: list[boo
     return [next(found) if needs else None for needs in needed]
 
 
-def _differentiate(op: Any, shortcut: Callable[..., Any] | None = None, covers: int = 0) -> None:
+def _differentiate(op: Any, covers: int = 0) -> None:
     """Registers a backward pass that saves only the inputs.
 
-    The native `shortcut(grad, *inputs)` gives the gradients of the first `covers` inputs, or None. Any other gradient
-    comes from the reference, as does one that is traced or is to be differentiated again.
+    If the back end has a `name_backward(grad, *inputs)`, that gives the gradients of the first `covers` inputs, or
+    None. Any other gradient comes from the reference, as does one that is traced or is to be differentiated again.
     """
-    reference = getattr(reference_layers, op.overloadpacket.__name__)
+    name = op.overloadpacket.__name__
+    reference = getattr(reference_layers, name)
 
     def save(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
         ctx.save_for_backward(*(value if isinstance(value, Tensor) else None for value in inputs))
@@ -62,7 +67,8 @@ def _differentiate(op: Any, shortcut: Callable[..., Any] | None = None, covers: 
         ]
         needed = list(ctx.needs_input_grad)
         is_plain = not (any(needed[covers:]) or torch.is_grad_enabled() or dispatch.is_traced(*grads))
-        if shortcut and is_plain and fits_kernels(inputs[0]) and (found := shortcut(*grads, *inputs)):
+        shortcut = is_plain and fits_kernels(inputs[0]) and getattr(kernels(inputs[0]), f"{name}_backward", None)
+        if shortcut and (found := shortcut(*grads, *inputs)):
             return *found, *[None] * (len(inputs) - covers)
         return tuple(_gradients(reference, inputs, needed, *grads))
 
@@ -99,17 +105,34 @@ delta_rule = _define(
     _fake_delta_rule,
 )
 
-_differentiate(rms_norm, lambda *arguments: [native_layers.rms_norm_backward(*arguments)], covers=1)
-_differentiate(gated, native_layers.gated_backward, covers=2)
-_differentiate(
-    rotate, lambda grad, _, cos, sin, half, back: [native_layers.rotate(grad, cos, sin, half, not back)], covers=1
-)
-_differentiate(attention, native_layers.attention_backward, covers=3)
-_differentiate(cross_entropy, native_layers.cross_entropy_backward, covers=1)
+_differentiate(rms_norm, covers=1)
+_differentiate(gated, covers=2)
+_differentiate(rotate, covers=1)
+_differentiate(attention, covers=3)
+_differentiate(cross_entropy, covers=1)
 _differentiate(causal_conv)
 _differentiate(delta_rule)
 
 
-def runner(*tensors: Tensor | None) -> Any:
+def runner(first: Tensor, *others: Tensor | None) -> Any:
     """Where to call an operator on tensors that fit the kernels: past the dispatcher, if that has nothing to do."""
-    return torch.ops.torch_gguf if dispatch.is_needed(*tensors) else native_layers
+    return torch.ops.torch_gguf if dispatch.is_needed(first, *others) else kernels(first)
+
+
+def rotate_each(inputs: Sequence[Tensor], cos: Tensor, sin: Tensor, half: int) -> list[Tensor]:
+    """`rotate` for tensors of one width that fit the kernels, in one launch where that is possible."""
+    if dispatch.is_needed(*inputs, cos, sin):
+        return [rotate(x, cos, sin, half, False) for x in inputs]
+    return kernels(inputs[0]).rotate_each(inputs, cos, sin, half, False)
+
+
+def store(caches: Sequence[Tensor], states: Sequence[Tensor], slots: Tensor | None) -> None:
+    """Writes each of `[batch, heads, tokens, size]` to these slots of its cache, or else to all of them."""
+    if kernels_for(states[0]) == "triton" and all(map(fits_kernels, states)) and not dispatch.is_needed(*states):
+        return layer_kernels("triton").store(caches, states, slots)
+    for cache, new in zip(caches, states, strict=True):
+        if slots is None:
+            cache.copy_(new)
+        else:
+            cache.index_copy_(2, slots, new.to(cache.dtype))
+    return None

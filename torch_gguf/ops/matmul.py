@@ -4,14 +4,15 @@ Each operator has a `_check_` function that validates its arguments and returns 
 the fake both call it, so eager and compiled code refuse the same input.
 """
 
+import contextlib
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
 
-from torch_gguf.backends import native
-from torch_gguf.backends.selection import backend_for, is_native
+from torch_gguf.backends import Layer, native
+from torch_gguf.backends.selection import backend_for, is_native, kernels_for
 from torch_gguf.formats import Format, get_format
 from torch_gguf.ops import dispatch
 from torch_gguf.ops.library import FLOAT_DTYPES, Shape, define, library, readable
@@ -46,8 +47,8 @@ def _ids_below(limit: int, ids: Tensor) -> Tensor:
     if not ids.numel():
         return ids.long()
     ids = readable(ids)
-    # Reading CUDA ids would wait for the device. There the kernels assert, as torch's own do.
-    if not (ids.is_cuda and limit):
+    # Reading a GPU's ids would wait for it. There the kernels check them, as torch's own do.
+    if ids.is_cpu or not limit:
         for extreme in map(int, torch.aminmax(ids)):
             if not 0 <= extreme < limit:
                 raise IndexError(f"index {extreme} is out of range for a packed weight of length {limit}")
@@ -104,12 +105,15 @@ def _check_linear(x: Tensor, blocks: Tensor, bias: Tensor | None, format: Format
 
 
 def _linear(x: Tensor, blocks: Tensor, bias: Tensor | None, name: str, fast: bool) -> Tensor:
-    format = get_format(name)
+    format, backend = get_format(name), backend_for(x.device, x.dtype)
+    # On a GPU, the checks would take longer than the matmul.
+    if (repeat := getattr(backend, "repeat_linear", None)) and (out := repeat(x, blocks, bias, format)) is not None:
+        return out
     shape = _check_linear(x, blocks, bias, format)
     if not (x.numel() and blocks.numel()):
         return x.new_zeros(shape) if bias is None else x.new_zeros(shape) + bias
     bias = None if bias is None else readable(bias)
-    return backend_for(x.device, x.dtype).linear(readable(x), readable(blocks), bias, format, fast)
+    return backend.linear(readable(x), readable(blocks), bias, format, fast)
 
 
 linear = define(
@@ -124,17 +128,36 @@ def call_linear(x: Tensor, blocks: Tensor, bias: Tensor | None, name: str, fast:
     return (linear if dispatch.is_needed(x, blocks, bias) else _linear)(x, blocks, bias, name, fast)
 
 
-def call_fast_linears(x: Tensor, layers: Sequence[tuple[Tensor, Tensor | None, str]]) -> list[Tensor] | None:
-    """The fast `linear` for the blocks, bias and format of each layer, in one call. None if they must run apart."""
-    if not is_native(x) or dispatch.is_needed(x, *(tensor for layer in layers for tensor in layer[:2])):
+Operands = tuple[Tensor, Tensor | None, str]  # a layer's blocks, bias and format
+
+
+def _for_kernels(x: Tensor, layers: Sequence[Operands]) -> list[Layer] | None:
+    """The layers as the native and Triton kernels take them, if those may be called directly."""
+    if not (kernels_for(x) and x.dim() and x.numel()):
         return None
-    checked = [
+    if dispatch.is_needed(x, *(tensor for layer in layers for tensor in layer[:2])):
+        return None
+    return [
         (readable(blocks), bias if bias is None else readable(bias), get_format(name)) for blocks, bias, name in layers
     ]
-    try:
-        return native.linears(readable(x), checked, True)
-    except ValueError:  # the kernel refused its tensors, and `linear` says why or knows what to do
-        return None
+
+
+def call_fast_linears(x: Tensor, layers: Sequence[Operands]) -> Sequence[Tensor] | None:
+    """The fast `linear` for each layer, in one call. None if they must run apart."""
+    if checked := _for_kernels(x, layers):
+        with contextlib.suppress(
+            ValueError
+        ):  # the kernel refused its tensors, and `linear` says why or knows what to do
+            return cast(Any, backend_for(x.device, x.dtype)).linears(readable(x), checked, True)
+    return None
+
+
+def call_gated_linear(x: Tensor, gate: Operands, up: Operands, activation: str) -> Tensor | None:
+    """`activation(gate(x)) * up(x)` for a tensor that Triton serves, in one launch. None if they must run apart."""
+    if checked := _for_kernels(x, (gate, up)):
+        with contextlib.suppress(ValueError):
+            return cast(Any, backend_for(x.device, x.dtype)).gated_linear(readable(x), *checked, activation)
+    return None
 
 
 def _check_linear_backward(grad: Tensor, blocks: Tensor, format: Format) -> Shape:
@@ -149,9 +172,7 @@ def _linear_backward(grad: Tensor, blocks: Tensor, name: str, fast: bool = False
     if not (grad.numel() and blocks.numel()):
         return grad.new_zeros(shape)
     rows = readable(grad).view(-1, len(blocks))
-    if fast and is_native(grad):
-        return native.linear_backward(rows, readable(blocks), format, fast).view(shape)
-    return backend_for(grad.device, grad.dtype).linear_backward(rows, readable(blocks), format).view(shape)
+    return backend_for(grad.device, grad.dtype).linear_backward(rows, readable(blocks), format, fast).view(shape)
 
 
 linear_backward = define(
@@ -205,9 +226,7 @@ def _experts_backward(grad: Tensor, blocks: Tensor, ids: Tensor, name: str, fast
     if not (ids.numel() and blocks.numel()):
         return grad.new_zeros(shape)
     grad = readable(grad).expand(*ids.shape, -1).contiguous()
-    if fast and is_native(grad):
-        return native.experts_backward(grad, readable(blocks), ids, format, fast)
-    return backend_for(grad.device, grad.dtype).experts_backward(grad, readable(blocks), ids, format)
+    return backend_for(grad.device, grad.dtype).experts_backward(grad, readable(blocks), ids, format, fast)
 
 
 experts_backward = define(

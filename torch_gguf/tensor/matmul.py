@@ -16,12 +16,19 @@ from torch_gguf.tensor.packed import GGUFTensor, implements, rows_to_fill_blocks
 aten = torch.ops.aten
 
 
+def is_autocast(x: Tensor) -> bool:
+    """Whether autocast is on for the device of `x`."""
+    return (
+        torch._C._is_any_autocast_enabled()
+        and torch.amp.is_autocast_available(x.device.type)
+        and torch.is_autocast_enabled(x.device.type)
+    )
+
+
 def autocast(x: Tensor) -> Tensor:
     """`x` in the dtype that a matmul with it has."""
-    if torch._C._is_any_autocast_enabled() and x.dtype != torch.float64 and x.is_floating_point():
-        device = x.device.type
-        if torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device):
-            return x.to(torch.get_autocast_dtype(device))
+    if is_autocast(x) and x.dtype != torch.float64 and x.is_floating_point():
+        return x.to(torch.get_autocast_dtype(x.device.type))
     return x
 
 
@@ -49,7 +56,8 @@ def expert_linear(x: Tensor, stack: Tensor, ids: Tensor) -> Tensor:
     x = autocast(x)
     if isinstance(stack, GGUFTensor):
         return ops.call_experts(x, stack.blocks, ids, stack._encoding.format, stack._encoding.precision == "fast")
-    if torch.compiler.is_compiling() or is_recording.get() or isinstance(x, FakeTensor) or not ids.numel():
+    is_few = ids.numel() <= (0 if x.is_cpu else len(stack))  # then a GPU copies faster than it can wait for the host
+    if torch.compiler.is_compiling() or is_recording.get() or isinstance(x, FakeTensor) or is_few:
         # No shape may depend on the ids here. Inductor fuses the copy of the chosen experts away.
         return (stack[ids] * x.unsqueeze(2)).sum(-1, dtype=torch.float32).to(x.dtype)
     return by_expert(F.linear, x, stack, ids)

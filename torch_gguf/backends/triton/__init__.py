@@ -1,16 +1,23 @@
-"""The CUDA back end: chooses a Triton kernel by the number of tokens. All are exact, whatever `fast` allows."""
+"""The GPU back end: chooses a Triton kernel by the card and the number of tokens. All are exact, even with `fast`."""
+
+from collections.abc import Hashable, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 
+from torch_gguf.backends import Layer, panels
 from torch_gguf.backends.triton import chunked, decode, floats, gemm, gemv
+from torch_gguf.backends.triton.card import card_of
+from torch_gguf.backends.triton.launch import geometry, keep, plans
 from torch_gguf.backends.triton.unpacker import aligned
 from torch_gguf.formats import Format
 
 INTERPRETED = bool(floats.INTERPRETED)
 
-# The most that each kernel takes. docs/backends.md gives the reasons.
-GEMV_TOKENS = 4
+# The most that each kernel takes. docs/gpu.md gives the reasons.
+GEMV_TOKENS = gemv.MOST_TOKENS
+GEMV_TOKENS_WITHOUT_GEMM = 16
 GEMM_TOKENS = 128
 GEMV_SLOTS = 64
 
@@ -23,28 +30,75 @@ def gather(blocks: Tensor, ids: Tensor, format: Format, dtype: torch.dtype) -> T
     return decode.rows(aligned(blocks, format), ids, format, dtype)
 
 
+def _has_gemm(x: Tensor) -> bool:
+    return card_of(x.device).has_tensor_cores(x.dtype)
+
+
+def _suits_gemv(x: Tensor) -> bool:
+    tokens = x.numel() // x.shape[-1]
+    return tokens <= GEMV_TOKENS or (tokens <= GEMV_TOKENS_WITHOUT_GEMM and not _has_gemm(x))
+
+
+def _run(
+    kernel: Any, x: Tensor, layers: Sequence[Layer], ids: Tensor | None = None, variant: Any = None
+) -> tuple[Tensor, ...]:
+    """Runs the GEMV or the GEMM, by a plan that is made once for each geometry."""
+    x = x.clone() if x.data_ptr() & 15 else x
+    layers = [(aligned(blocks, format), bias, format) for blocks, bias, format in layers]
+    if len(layers) == 1 and ids is None and not variant:
+        key = _key(x, *layers[0])
+    else:
+        key = kernel, variant, ids if ids is None else geometry(ids), *(_key(x, *layer) for layer in layers)
+    if (plan := plans.get(key)) is None:
+        plan = keep(key, kernel.Plan(x, layers, ids, variant))
+    blocks, biases, _ = zip(*layers, strict=True)
+    return plan(x, blocks, biases, ids)
+
+
+def _key(x: Tensor, blocks: Tensor, bias: Tensor | None, format: Format) -> Hashable:
+    return geometry(x), geometry(blocks), bias if bias is None else geometry(bias), format.name
+
+
+def repeat_linear(x: Tensor, blocks: Tensor, bias: Tensor | None, format: Format) -> Tensor | None:
+    """`linear`, if tensors of this geometry have been through it before. They then need no checks. Otherwise None."""
+    plan = plans.get(_key(x, blocks, bias, format))
+    return plan and plan(x, (blocks,), (bias,), None)[0]
+
+
 def linear(x: Tensor, blocks: Tensor, bias: Tensor | None, format: Format, fast: bool) -> Tensor:
-    blocks, tokens = aligned(blocks, format), x.numel() // x.shape[-1]
-    if tokens <= GEMV_TOKENS:
-        return gemv.product(x, blocks, bias, None, format)
-    if tokens <= GEMM_TOKENS:
-        return gemm.product(x, blocks, bias, None, format, backward=False)
-    return chunked.linear(x, blocks, bias, format)
+    if _suits_gemv(x):
+        return _run(gemv, x, [(blocks, bias, format)])[0]
+    if x.numel() <= GEMM_TOKENS * x.shape[-1] and _has_gemm(x):
+        return _run(gemm, x, [(blocks, bias, format)], variant=False)[0]
+    return chunked.linear(x, aligned(blocks, format), bias, format)
 
 
-def linear_backward(grad: Tensor, blocks: Tensor, format: Format) -> Tensor:
-    blocks = aligned(blocks, format)
-    if len(grad) <= GEMM_TOKENS:
-        return gemm.product(grad, blocks, None, None, format, backward=True)
-    return chunked.linear_backward(grad, blocks, format)
+def linears(x: Tensor, layers: Sequence[Layer], fast: bool) -> Sequence[Tensor] | None:
+    """`linear` for each layer in one launch, or None if there are too many tokens for that."""
+    return _run(gemv, x, layers) if _suits_gemv(x) else None
+
+
+def gated_linear(x: Tensor, gate: Layer, up: Layer, activation: str) -> Tensor | None:
+    """`activation(gate(x)) * up(x)` in one launch, or None if there are too many tokens for that."""
+    return _run(gemv, x, [gate, up], variant=activation)[0] if _suits_gemv(x) else None
+
+
+def linear_backward(grad: Tensor, blocks: Tensor, format: Format, fast: bool) -> Tensor:
+    if len(grad) <= GEMM_TOKENS and _has_gemm(grad):
+        return _run(gemm, grad, [(blocks, None, format)], variant=True)[0]
+    return chunked.linear_backward(grad, aligned(blocks, format), format)
 
 
 def experts(x: Tensor, blocks: Tensor, ids: Tensor, format: Format, fast: bool) -> Tensor:
-    blocks = aligned(blocks, format)
-    if ids.numel() <= min(GEMV_SLOTS, 2 * len(blocks)):
-        return gemv.product(x, blocks, None, ids, format)
-    return gemm.product(x, blocks, None, ids, format, backward=False)
+    has_gemm = _has_gemm(x)
+    if ids.numel() <= (min(GEMV_SLOTS, 2 * len(blocks)) if has_gemm else 8 * len(blocks)):
+        return _run(gemv, x, [(blocks, None, format)], ids)[0]
+    if has_gemm:
+        return _run(gemm, x, [(blocks, None, format)], ids, variant=False)[0]
+    return panels.experts_in_batches(dequantize, x, blocks, ids, format, backward=False)
 
 
-def experts_backward(grad: Tensor, blocks: Tensor, ids: Tensor, format: Format) -> Tensor:
-    return gemm.product(grad, aligned(blocks, format), None, ids, format, backward=True)
+def experts_backward(grad: Tensor, blocks: Tensor, ids: Tensor, format: Format, fast: bool) -> Tensor:
+    if _has_gemm(grad):
+        return _run(gemm, grad, [(blocks, None, format)], ids, variant=True)[0]
+    return panels.experts_in_batches(dequantize, grad, blocks, ids, format, backward=True)

@@ -5,8 +5,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from torch_gguf.backends.triton.card import card_of
 from torch_gguf.backends.triton.floats import narrow
-from torch_gguf.backends.triton.launch import launch
+from torch_gguf.backends.triton.launch import Launch, cdiv, planned
 from torch_gguf.backends.triton.unpacker import UNIT, decode_tile, table_on, unpacker_for
 from torch_gguf.formats import Format
 
@@ -42,17 +43,21 @@ def decode_kernel(
     tl.store(out + row * columns + column, narrow(values, out.dtype.element_ty), (row < rows) & (column < columns))
 
 
-def rows(blocks: Tensor, ids: Tensor | None, format: Format, dtype: torch.dtype) -> Tensor:
-    """Dequantizes rows. The rows of `blocks` may be strided, so a range of columns needs no copy."""
-    rows, columns = len(blocks if ids is None else ids), format.columns(blocks.shape[1])
-    out = blocks.new_empty((rows, columns), dtype=dtype)
-    launch(
+@planned
+def _launch(blocks: Tensor, table: Tensor | None, ids: Tensor | None, out: Tensor, *, format: Format) -> Launch:
+    rows, columns = out.shape
+    return Launch(
         decode_kernel,
-        (triton.cdiv(rows, TILE_ROWS) * triton.cdiv(columns, UNIT * TILE_UNITS),),
+        (cdiv(rows, TILE_ROWS) * cdiv(columns, UNIT * TILE_UNITS),),
         blocks.device,
-        *(blocks, table_on(blocks.device, format), ids, out, len(blocks), rows, columns, blocks.stride(0)),
-        *(unpacker_for(blocks, format), TILE_ROWS, TILE_UNITS),
-        num_warps=TILE_ROWS * TILE_UNITS // 32,
+        *(len(blocks), rows, columns, blocks.stride(0), unpacker_for(blocks, format), TILE_ROWS, TILE_UNITS),
+        num_warps=TILE_ROWS * TILE_UNITS // card_of(blocks.device).lanes,
         debug=ids is not None,
     )
+
+
+def rows(blocks: Tensor, ids: Tensor | None, format: Format, dtype: torch.dtype) -> Tensor:
+    """Dequantizes rows. The rows of `blocks` may be strided, so a range of columns needs no copy."""
+    out = blocks.new_empty(((blocks if ids is None else ids).shape[0], format.columns(blocks.shape[1])), dtype=dtype)
+    _launch(blocks, table_on(blocks.device, format), ids, out, format=format)
     return out

@@ -36,8 +36,9 @@ def load(pointer: tl.tensor, SIZE: tl.constexpr) -> tl.tuple:
     loads disagree. A flat list with no known neighbours leaves it one choice.
     """
     COUNT: tl.constexpr = (SIZE + 3) // 4
-    typed = pointer.to(tl.pointer_type(tl.uint8 if SIZE == 1 else tl.uint16 if SIZE == 2 else tl.int32))
-    flat = tl.multiple_of(tl.max_contiguous(typed.reshape(pointer.numel), 1), SIZE)
+    TYPE: tl.constexpr = tl.pointer_type(tl.uint8 if SIZE == 1 else tl.uint16 if SIZE == 2 else tl.int32)
+    # As integers, since Triton 3.8 cannot reshape pointers for AMD's cards.
+    flat = tl.multiple_of(tl.max_contiguous(pointer.to(tl.int64).reshape(pointer.numel).to(TYPE), 1), SIZE)
     if COUNT == 1:
         loaded = [tl.load(flat).to(tl.int32)]
     elif COUNT == 2:

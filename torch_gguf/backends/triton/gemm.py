@@ -3,6 +3,7 @@
 It computes `W @ X.T`, since Hopper takes only the left operand from registers, and a tile can be narrow in tokens.
 """
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
@@ -10,10 +11,11 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from torch_gguf.backends import Layer
+from torch_gguf.backends.triton.card import Card, card_of
 from torch_gguf.backends.triton.floats import dot, narrow
-from torch_gguf.backends.triton.launch import launch, multiprocessors
+from torch_gguf.backends.triton.launch import Launch, cdiv, next_power_of_2
 from torch_gguf.backends.triton.unpacker import decode_tile, table_on, unpacker_for
-from torch_gguf.formats import Format
 
 
 @triton.jit
@@ -52,6 +54,7 @@ def gemm_kernel(
     TOKENS: tl.constexpr,
     OUTPUTS: tl.constexpr,
     DEPTH: tl.constexpr,
+    PRECISION: tl.constexpr,
 ) -> None:
     token_tile = tl.program_id(0) % token_tiles  # Neighbours in the grid share their weights, through L2.
     first_output = (tl.program_id(0) // token_tiles).to(tl.int64) * OUTPUTS
@@ -85,7 +88,7 @@ def gemm_kernel(
         else:
             unit = tl.minimum(start // 32 + tl.arange(0, DEPTH // 32)[None, :], inputs // 32 - 1)
         weights = narrow(decode_tile(row, unit, table, UNPACKER), activations.dtype)
-        total = dot(weights.trans() if BACKWARD else weights, activations, total)
+        total = dot(weights.trans() if BACKWARD else weights, activations, total, PRECISION)
 
     if bias is not None:
         total += tl.load(bias + output, output < outputs).to(tl.float32)[:, None]
@@ -117,55 +120,64 @@ class Tile(NamedTuple):
     registers: int = 255  # Given no limit, ptxas spills a few to fit one more program.
 
 
-def choose_tile(tokens: int, dtype: torch.dtype, routed: bool) -> Tile:
-    width = max(16, triton.next_power_of_2(tokens))
+def choose_tile(card: Card, tokens: int, dtype: torch.dtype, routed: bool, backward: bool) -> Tile:
+    """Each width takes seconds to compile, so rare work has few."""
+    width = 64 if backward or (routed and tokens > 16) else max(16, next_power_of_2(tokens))
     if dtype == torch.float32:
         return Tile(min(width, 32), 64, 64, 4, 1)
-    if width <= 64 or routed:  # A wider tile has no registers left for the addresses of routed tokens.
-        return Tile(min(width, 64), 64, 128, 4, 2, registers=168 if width == 16 else 255)
+    if card.is_rdna:
+        return Tile(min(width, 64), 64, 64, 4, 2)
+    if width <= 64:
+        return Tile(width, 64, 128, 4, 2, registers=168 if width == 16 else 255)
     return Tile(128, 128, 64, 8, 2, 1)
 
 
-def product(
-    x: Tensor, blocks: Tensor, bias: Tensor | None, ids: Tensor | None, format: Format, backward: bool
-) -> Tensor:
-    inputs = x.shape[-1]
-    outputs = format.columns(blocks.shape[-1]) if backward else blocks.shape[-2]
-    out = x.new_empty((*(x.shape[:-1] if ids is None else ids.shape), outputs))
-    tokens, experts = out.numel() // outputs, 1 if ids is None else len(blocks)
-    tile = choose_tile(triton.cdiv(tokens, experts), x.dtype, routed=ids is not None)
+class Plan:
+    """Multiplies inputs like `x` by one layer's matrix, or by its transpose if `backward`. With `ids` it is a stack."""
 
-    order = bounds = None
-    token_tiles = triton.cdiv(tokens, tile.tokens)
-    if ids is not None:
-        choices, order = ids.view(-1).sort(stable=True)
-        bounds = torch.searchsorted(choices, torch.arange(experts + 1, device=ids.device))
-        # An assertion inside the kernel would cost it registers that it has not got.
-        torch._assert_async(bounds[-1] - bounds[0] == tokens, "expert index out of range")
-        token_tiles += min(experts, tokens) - 1  # the most that any routing needs, so the host never has to look
+    def __init__(self, x: Tensor, layers: Sequence[Layer], ids: Tensor | None, backward: bool) -> None:
+        ((blocks, _, format),) = layers
+        card, inputs, experts = card_of(x.device), x.shape[-1], 1 if ids is None else len(blocks)
+        outputs = format.columns(blocks.shape[-1]) if backward else blocks.shape[-2]
+        leading = x.shape[:-1] if ids is None else ids.shape
+        tokens, self._shape, self._table = leading.numel(), (*leading, outputs), table_on(x.device, format)
 
-    programs = token_tiles * triton.cdiv(outputs, tile.outputs)
-    splits = max(1, min(tile.waves * multiprocessors(x.device) // programs, inputs // (4 * tile.depth)))
-    parts = out if splits == 1 else x.new_empty((splits, tokens, outputs), dtype=torch.float32)
-    launch(
-        gemm_kernel,
-        (programs, splits),
-        x.device,
-        *(x, blocks, table_on(x.device, format), bias if splits == 1 else None, order, bounds, parts),
-        *(experts, tokens, token_tiles, tokens // (x.numel() // inputs), inputs, outputs, blocks.shape[-1]),
-        *(
-            unpacker_for(blocks, format),
-            backward,
-            triton.next_power_of_2(experts),
-            tile.tokens,
-            tile.outputs,
-            tile.depth,
-        ),
-        num_warps=tile.warps,
-        num_stages=tile.stages,
-        maxnreg=tile.registers,
-    )
-    if splits > 1:
-        grid = (triton.cdiv(out.numel(), 512),)
-        launch(sum_splits_kernel, grid, x.device, parts, bias, out, splits, out.numel(), outputs)
-    return out
+        tile = choose_tile(card, cdiv(tokens, experts), x.dtype, ids is not None, backward)
+        # With experts, the most that any routing needs, so that the host never has to look.
+        token_tiles = cdiv(tokens, tile.tokens) + min(experts, tokens) - 1
+        programs = token_tiles * cdiv(outputs, tile.outputs)
+        splits = max(1, min(tile.waves * card.multiprocessors // programs, inputs // (4 * tile.depth)))
+        self._launch = Launch(
+            gemm_kernel,
+            (programs, splits),
+            x.device,
+            *(experts, tokens, token_tiles, tokens // (x.numel() // inputs), inputs, outputs, blocks.shape[-1]),
+            *(unpacker_for(blocks, format), backward, next_power_of_2(experts)),
+            *(tile.tokens, tile.outputs, tile.depth, card.float32_precision),
+            num_warps=tile.warps,
+            num_stages=tile.stages,
+            maxnreg=tile.registers,
+        )
+        self._parts_shape, size = (splits, tokens, outputs) if splits > 1 else None, tokens * outputs
+        self._sum_splits = Launch(sum_splits_kernel, (cdiv(size, 512),), x.device, splits, size, outputs)
+
+    def __call__(
+        self, x: Tensor, blocks: tuple[Tensor, ...], biases: tuple[Tensor | None, ...], ids: Tensor | None
+    ) -> tuple[Tensor, ...]:
+        out, routing = x.new_empty(self._shape), (None, None) if ids is None else _sorted_slots(ids, len(blocks[0]))
+        if self._parts_shape is None:
+            self._launch(x, blocks[0], self._table, biases[0], *routing, out)
+        else:
+            parts = x.new_empty(self._parts_shape, dtype=torch.float32)
+            self._launch(x, blocks[0], self._table, None, *routing, parts)
+            self._sum_splits(parts, biases[0], out)
+        return (out,)
+
+
+def _sorted_slots(ids: Tensor, experts: int) -> tuple[Tensor, Tensor]:
+    """The slots in the order of their experts, and where each expert's begin."""
+    choices, order = ids.view(-1).sort(stable=True)
+    bounds = torch.searchsorted(choices, torch.arange(experts + 1, device=ids.device))
+    # An assertion inside the kernel would cost it registers that it has not got.
+    torch._assert_async(bounds[-1] - bounds[0] == len(order), "expert index out of range")
+    return order, bounds

@@ -3,18 +3,23 @@
 A thread keeps one unit of each token in registers, and multiplies the same unit of several rows by it.
 """
 
-from typing import NamedTuple
+from collections.abc import Sequence
 
 import triton
 import triton.language as tl
 from torch import Tensor
 
+from torch_gguf.backends import Layer
+from torch_gguf.backends.triton.card import card_of
 from torch_gguf.backends.triton.fields import as_half, load
-from torch_gguf.backends.triton.floats import narrow
-from torch_gguf.backends.triton.launch import launch
+from torch_gguf.backends.triton.floats import activate, narrow
+from torch_gguf.backends.triton.launch import Launch, cdiv
 from torch_gguf.backends.triton.unpack import Unpacked
 from torch_gguf.backends.triton.unpacker import UNIT, code_as_float, table_on, unpack_units, unpacker_for
 from torch_gguf.formats import Format
+
+MOST_TOKENS = 4  # in a thread's registers. More take another pass over the weights.
+BUSY_WARPS = 8  # on each multiprocessor, so that some compute while others wait for memory
 
 
 @triton.jit
@@ -52,37 +57,23 @@ def dot_unit(w: Unpacked, x: tl.tuple) -> tl.tensor:
     return result
 
 
-@triton.jit(do_not_specialize=["experts", "rows"])
-def gemv_kernel(
+@triton.jit
+def dot_rows(
     x: tl.tensor,
     blocks: tl.tensor,
     table: tl.tensor,
     bias: tl.tensor,
-    ids: tl.tensor,
-    out: tl.tensor,
-    experts: tl.tensor,
-    rows: tl.tensor,
+    skipped_rows: tl.tensor,
+    first_row: tl.tensor,
     UNPACKER: tl.constexpr,
-    ROW_UNITS: tl.constexpr,  # A constant row length turns each row's address into an immediate.
+    ROW_UNITS: tl.constexpr,
     TOKENS: tl.constexpr,
-    SLOTS_PER_INPUT: tl.constexpr,
     ROWS: tl.constexpr,
     UNITS: tl.constexpr,
-) -> None:
+) -> tl.tuple:
+    """For each token, the outputs of `ROWS` rows of the matrix that starts after `skipped_rows`."""
     ROW_BYTES: tl.constexpr = ROW_UNITS // UNPACKER.units_per_block * UNPACKER.block_bytes
-    # The last program steps back and repeats some rows, which spares every load a mask.
-    first_row = tl.minimum(tl.program_id(0).to(tl.int64) * ROWS, rows - ROWS)
-    blocks += first_row * ROW_BYTES
-    if ids is not None:
-        slot = tl.program_id(1).to(tl.int64)
-        expert = tl.load(ids + slot)
-        known = (expert >= 0) & (expert < experts)
-        tl.device_assert(known, "expert index out of range")
-        blocks += tl.where(known, expert, 0) * rows * ROW_BYTES
-        x += slot // SLOTS_PER_INPUT * ROW_UNITS * 32
-        out += slot * rows
-
-    row = blocks + tl.arange(0, ROWS)[:, None] * ROW_BYTES
+    row = blocks + (skipped_rows + first_row) * ROW_BYTES + tl.arange(0, ROWS)[:, None] * ROW_BYTES
     totals = [tl.zeros((ROWS, UNITS), tl.float32)] * TOKENS
     for first_unit in range(0, ROW_UNITS, UNITS):
         unit = first_unit + tl.arange(0, UNITS)[None, :]
@@ -95,41 +86,126 @@ def gemv_kernel(
             updated += [totals[token] + (part if ROW_UNITS % UNITS == 0 else tl.where(inside, part, 0.0))]
         totals = updated
 
-    output = first_row + tl.arange(0, ROWS)
-    for token in tl.static_range(TOKENS):
-        result = tl.sum(totals[token], 1)
-        if bias is not None:
-            result += tl.load(bias + output).to(tl.float32)
-        tl.store(out + token * rows.to(tl.int64) + output, narrow(result, out.dtype.element_ty))
+    added = 0.0 if bias is None else tl.load(bias + first_row + tl.arange(0, ROWS)).to(tl.float32)
+    return [narrow(tl.sum(total, 1) + added, x.dtype.element_ty) for total in totals]
 
 
-class Tile(NamedTuple):
-    rows: int
-    warps: int
+@triton.jit
+def start_of(tile: tl.tensor, SIZE: tl.constexpr, length: tl.tensor) -> tl.tensor:
+    """The last tile steps back and repeats some work, which spares every load a mask."""
+    return tl.minimum(tile * SIZE, length - SIZE).to(tl.int64)
 
 
-def choose_tile(tokens: int, rows: int, columns: int) -> Tile:
-    warps = min(4, triton.next_power_of_2(triton.cdiv(columns, 32 * UNIT)))
-    return Tile(min(8 if tokens == 1 else 4, 1 << (rows.bit_length() - 1)), warps)
+@triton.jit(do_not_specialize=["experts", "tokens"])
+def gemv_kernel(
+    x: tl.tensor,
+    ids: tl.tensor,
+    blocks: tl.tuple,
+    tables: tl.tuple,
+    biases: tl.tuple,
+    outs: tl.tuple,
+    rows: tl.tuple,
+    experts: tl.tensor,
+    tokens: tl.tensor,
+    UNPACKERS: tl.constexpr,
+    ACTIVATION: tl.constexpr,
+    SLOTS_PER_INPUT: tl.constexpr,
+    ROW_UNITS: tl.constexpr,  # A constant row length turns each row's address into an immediate.
+    TOKENS: tl.constexpr,
+    ROWS: tl.constexpr,
+    UNITS: tl.constexpr,
+) -> None:
+    first_token = start_of(tl.program_id(1), TOKENS, tokens)
+    x += first_token // SLOTS_PER_INPUT * (ROW_UNITS * 32)
+    expert = 0
+    if ids is not None:
+        expert = tl.load(ids + first_token)
+        known = (expert >= 0) & (expert < experts)
+        tl.device_assert(known, "expert index out of range")
+        expert = tl.where(known, expert, 0)
+
+    # The matrices' tiles follow each other in the grid. With an activation, a tile has rows of both.
+    tile = tl.program_id(0)
+    for i in tl.static_range(len(outs)):
+        if (tile >= 0) & (tile < tl.cdiv(rows[i], ROWS)):
+            first_row = start_of(tile, ROWS, rows[i])
+            results = []
+            for j in tl.static_range(i, i + 1 if ACTIVATION is None else i + 2):
+                results += dot_rows(
+                    x,
+                    blocks[j],
+                    tables[j],
+                    biases[j],
+                    expert * rows[i],
+                    first_row,
+                    tl.constexpr(UNPACKERS[j]),
+                    ROW_UNITS,
+                    TOKENS,
+                    ROWS,
+                    UNITS,
+                )
+            for token in tl.static_range(TOKENS):
+                result = results[token]
+                if ACTIVATION is not None:
+                    opened = activate(result.to(tl.float32), ACTIVATION)
+                    result = narrow(opened * results[TOKENS + token].to(tl.float32), result.dtype)
+                tl.store(outs[i] + (first_token + token) * rows[i] + first_row + tl.arange(0, ROWS), result)
+        tile -= tl.cdiv(rows[i], ROWS)
 
 
-def product(x: Tensor, blocks: Tensor, bias: Tensor | None, ids: Tensor | None, format: Format) -> Tensor:
-    """Launches the GEMV. With `ids`, each slot is a matmul of one token with the matrix of its expert."""
-    rows, columns = blocks.shape[-2], x.shape[-1]
-    inputs = x.numel() // columns
-    tokens, slots = (inputs, 1) if ids is None else (1, ids.numel())
-    out = x.new_empty((*(x.shape[:-1] if ids is None else ids.shape), rows))
-    tile = choose_tile(tokens, rows, columns)
-    launch(
-        gemv_kernel,
-        (triton.cdiv(rows, tile.rows), slots),
-        x.device,
-        *(x.clone() if x.data_ptr() % 16 else x, blocks, table_on(x.device, format), bias, ids, out, len(blocks), rows),
-        *(unpacker_for(blocks, format), columns // UNIT, tokens, max(1, slots // inputs)),
-        *(tile.rows, 32 * tile.warps),
-        num_warps=tile.warps,
-        num_stages=1,
-        maxnreg=None if tokens == 1 else 255,  # Given no limit, ptxas spills a few to fit one more program.
-        debug=ids is not None,
-    )
-    return out
+def units_at_once(row_units: int) -> int:
+    """How many threads share a row: the most that leave under an eighth of them idle on the way along it."""
+    return next((n for n in (128, 64, 32, 16) if 8 * (-row_units % n) < cdiv(row_units, n) * n), 8)
+
+
+def _fits(x: Tensor, blocks: Tensor, bias: Tensor | None, format: Format) -> bool:
+    """Layers that share an input come here unchecked."""
+    has_width = blocks.dim() == 2 and len(blocks) > 0 and format.columns(blocks.shape[1]) == x.shape[-1]
+    takes_bias = bias is None or (bias.shape, bias.dtype, bias.device) == (blocks.shape[:1], x.dtype, x.device)
+    return has_width and takes_bias and blocks.device == x.device
+
+
+class Plan:
+    """Multiplies inputs like `x` by the blocks of each layer, in one launch.
+
+    With `ids`, each slot is a matmul of one token with the matrix of its expert. With an activation there are two
+    layers, and the one result is `activation(first) * second`.
+    """
+
+    def __init__(self, x: Tensor, layers: Sequence[Layer], ids: Tensor | None, activation: str | None) -> None:
+        blocks, _, formats = zip(*layers, strict=True)
+        if ids is None and not all(_fits(x, *layer) for layer in layers):
+            raise ValueError("the input does not fit every layer")
+        if activation and len(blocks[0]) != len(blocks[1]):
+            raise ValueError("the gate and the up projection differ in width")
+        card, row_units, inputs = card_of(x.device), x.shape[-1] // UNIT, x.shape[:-1].numel()
+        tokens, at_once = (inputs, min(inputs, MOST_TOKENS)) if ids is None else (ids.numel(), 1)
+        rows, passes = tuple(matrix.shape[-2] for matrix in blocks), cdiv(tokens, at_once)
+        widths = rows[:1] if activation else rows
+        self._shapes = [(*(x.shape[:-1] if ids is None else ids.shape), width) for width in widths]
+        self._tables = tuple(table_on(x.device, format) for format in formats)
+
+        units = units_at_once(row_units)
+        threads = max(units, card.lanes)
+        # More rows share the work on a token's values, if they fit in registers and leave enough warps.
+        has_many_rows = sum(rows) * passes * units >= 8 * BUSY_WARPS * card.multiprocessors * card.lanes
+        rows_per_thread = 8 if at_once == 1 and has_many_rows and not activation else 4
+        tile_rows = min(rows_per_thread * threads // units, 1 << (min(rows).bit_length() - 1))
+        self._launch = Launch(
+            gemv_kernel,
+            (sum(cdiv(width, tile_rows) for width in widths), passes),
+            x.device,
+            *(rows, len(blocks[0]), tokens, tuple(map(unpacker_for, blocks, formats))),
+            *(activation, tokens // inputs, row_units, at_once, tile_rows, units),
+            num_warps=threads // card.lanes,
+            num_stages=1,
+            maxnreg=None if at_once == 1 else 255,  # Given no limit, ptxas spills a few to fit one more program.
+            debug=ids is not None,
+        )
+
+    def __call__(
+        self, x: Tensor, blocks: tuple[Tensor, ...], biases: tuple[Tensor | None, ...], ids: Tensor | None
+    ) -> tuple[Tensor, ...]:
+        outs = tuple(map(x.new_empty, self._shapes))
+        self._launch(x, ids, blocks, self._tables, biases, outs)
+        return outs

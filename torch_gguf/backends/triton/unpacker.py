@@ -2,6 +2,7 @@
 
 import functools
 import math
+import zlib
 from dataclasses import dataclass
 from typing import Any
 
@@ -31,15 +32,9 @@ class Unpacker:
     aligned_rows: bool  # Every row starts on a multiple of 4 bytes.
 
     def __repr__(self) -> str:
-        return self.format.name + ("" if self.aligned_rows else "_skewed")
-
-    @property
-    def cache_key(self) -> str:
-        """What identifies this constant in Triton's cache.
-
-        Triton's disk cache cannot see that a kernel calls `unpack`, so name its source here.
-        """
-        return f"{self} {self.format.fields} {self.unpack.cache_key}"
+        """What identifies this constant in Triton's disk cache, which cannot see that a kernel calls `unpack`."""
+        source = zlib.crc32(f"{self.format.fields} {self.unpack.cache_key}".encode())
+        return f"{self.format.name}{'' if self.aligned_rows else '_skewed'}_{source:08x}"
 
 
 @functools.cache

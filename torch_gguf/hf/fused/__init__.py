@@ -1,7 +1,7 @@
 """Puts the fused operators into a stock model, through subclasses of its own modules.
 
 A subclass has the stock name, parameters and hooks, and only another `forward`. That falls back to the stock one
-wherever the CPU kernels do not serve. A class is fused only after its own code has agreed with ours on a small input,
+wherever our kernels do not serve. A class is fused only after its own code has agreed with ours on a small input,
 so no table of families is needed, and a change in transformers costs speed rather than correctness.
 """
 

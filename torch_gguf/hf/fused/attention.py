@@ -15,6 +15,7 @@ from torch_gguf.hf.hooks import is_hooked
 from torch_gguf.hf.kv_cache import buffered, find_cache
 from torch_gguf.nn.shared_input import SharedInput
 from torch_gguf.ops.layers import fits_kernels, runner
+from torch_gguf.tensor.matmul import is_autocast
 
 _SHARING = ("q_proj", "k_proj", "v_proj")
 # Modules with one of these hand what the cache returns straight to attention. Latent attention projects it first.
@@ -32,7 +33,7 @@ def fused_forward(stock: Any) -> Any:
 
     def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
         x = args[0] if args else kwargs.get("hidden_states")
-        if x is None or not fits_kernels(x) or torch.is_autocast_enabled("cpu") or not rebound.is_current():
+        if x is None or not fits_kernels(x) or is_autocast(x) or not rebound.is_current():
             return stock.forward(self, *args, **kwargs)
         if torch.compiler.is_compiling():
             return rebound.forward(self, *args, **kwargs)

@@ -6,9 +6,12 @@ import torch
 from torch import Tensor, nn
 from transformers.activations import ACT2FN
 
+from torch_gguf.backends.selection import kernels_for
 from torch_gguf.hf.fused.probing import agrees, sample, stand_in
-from torch_gguf.hf.hooks import is_hooked
-from torch_gguf.nn.shared_input import SharedInput
+from torch_gguf.hf.hooks import has_global_hooks, is_hooked
+from torch_gguf.nn import QuantLinear
+from torch_gguf.nn.shared_input import SharedInput, operands
+from torch_gguf.ops import call_gated_linear
 from torch_gguf.ops.layers import fits_kernels, runner
 
 _ACTIVATIONS = {type(ACT2FN["silu"]): "silu", nn.SiLU: "silu", type(ACT2FN["gelu_pytorch_tanh"]): "gelu_tanh"}
@@ -39,16 +42,29 @@ def _project_apart(self: Any, x: Tensor) -> tuple[Tensor, Tensor]:
         return gate(x), up(x)
 
 
+def _in_one_launch(self: Any, x: Tensor, activation: str) -> Tensor | None:
+    """Gate, up and their product without a call of either layer, on a GPU, if nobody would see that call."""
+    if torch.compiler.is_compiling() or kernels_for(x) != "triton" or has_global_hooks():
+        return None
+    gate, up = (
+        type(layer) is QuantLinear and not is_hooked(layer) and operands(layer)
+        for layer in (self.gate_proj, self.up_proj)
+    )
+    return call_gated_linear(x, gate, up, activation) if gate and up else None
+
+
 def _forward(stock: Any, attribute: str, project: Any) -> Any:
     probed = stock.forward
 
     def forward(self: Any, *args: Tensor, **kwargs: Any) -> Tensor:
         if kwargs or len(args) != 1 or stock.forward is not probed:
             return stock.forward(self, *args, **kwargs)
-        gate, up = project(self, args[0])
         activation = getattr(self, attribute)
-        name = _ACTIVATIONS.get(type(activation))
-        if not (name and fits_kernels(gate) and gate.dtype == up.dtype) or is_hooked(activation):
+        name = None if is_hooked(activation) else _ACTIVATIONS.get(type(activation))
+        if name and project is _project_apart and (inner := _in_one_launch(self, args[0], name)) is not None:
+            return self.down_proj(inner)
+        gate, up = project(self, args[0])
+        if not (name and fits_kernels(gate) and gate.dtype == up.dtype):
             return self.down_proj(activation(gate) * up)
         return self.down_proj(runner(gate, up).gated(gate, up, name))
 

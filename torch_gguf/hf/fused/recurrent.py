@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from transformers.utils.import_utils import is_flash_linear_attention_available
 
 from torch_gguf.backends import native_layers, reference_layers
 from torch_gguf.hf.fused.probing import agrees, sample
@@ -12,8 +13,9 @@ from torch_gguf.hf.fused.rebinding import Rebound, globals_used, plain
 from torch_gguf.hf.kv_cache import find_cache
 from torch_gguf.nn.shared_input import SharedInput
 from torch_gguf.ops import dispatch
-from torch_gguf.ops.layers import fits_kernels, runner
+from torch_gguf.ops.layers import fits_kernels, kernels, runner
 from torch_gguf.tensor import GGUFTensor
+from torch_gguf.tensor.matmul import is_autocast
 
 _SHARING = ("in_proj_qkv", "in_proj_z", "in_proj_b", "in_proj_a", "in_proj_qkvz", "in_proj_ba")
 _ACTIVATIONS = (None, "silu", "swish")
@@ -34,7 +36,7 @@ def fused_forward(stock: Any) -> Any:
 
     def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
         x = args[0] if args else kwargs.get("hidden_states")
-        if x is None or not fits_kernels(x) or torch.is_autocast_enabled("cpu") or not keeping.is_current():
+        if x is None or not fits_kernels(x) or is_autocast(x) or not keeping.is_current():
             return stock.forward(self, *args, **kwargs)
         if torch.compiler.is_compiling():
             return keeping.forward(self, *args, **kwargs)
@@ -48,7 +50,7 @@ def fused_forward(stock: Any) -> Any:
 
 
 def _fits_convolution(x: Tensor, weight: Tensor, activation: str | None) -> bool:
-    is_plain = not isinstance(weight, GGUFTensor) and weight.is_cpu
+    is_plain = not isinstance(weight, GGUFTensor) and weight.device == x.device
     return fits_kernels(x) and is_plain and weight.shape[-1] <= native_layers.MOST_TAPS and activation in _ACTIVATIONS
 
 
@@ -73,11 +75,7 @@ def _convolve_step(
         joined = torch.cat([history, x], -1)
         history.copy_(joined[..., -history.shape[-1] :])
         return _convolve(stock, joined, weight, bias, activation)[..., -x.shape[-1] :]
-    wide = history.float().contiguous()
-    out = native_layers.causal_conv(x, weight, bias, activation is not None, wide)
-    if wide is not history:
-        history.copy_(wide)
-    return out
+    return kernels(x).causal_conv(x, weight, bias, activation is not None, history)
 
 
 def _delta_rule(
@@ -91,13 +89,16 @@ def _delta_rule(
     in_place: bool = False,
     **options: Any,
 ) -> tuple[Tensor, Tensor | None]:
-    if not (fits_kernels(query) and options.get("use_qk_l2norm_in_kernel")) or options.get("cu_seqlens") is not None:
+    is_usual = options.get("use_qk_l2norm_in_kernel") and options.get("cu_seqlens") is None
+    # flash-linear-attention solves many tokens at once on tensor cores, where our kernel takes them in turn.
+    is_stock_faster = query.is_cuda and query.shape[1] > 1 and is_flash_linear_attention_available()
+    if not (fits_kernels(query) and is_usual) or is_stock_faster:
         return stock(query, key, value, g=g, beta=beta, **options)
     inputs = query, key, value, g, beta, options.get("initial_state")
     if dispatch.is_needed(*inputs):
         out, state = torch.ops.torch_gguf.delta_rule(*inputs)
     else:
-        out, state = native_layers.delta_rule(*inputs, in_place)
+        out, state = kernels(query).delta_rule(*inputs, in_place)
     return out, state if options.get("output_final_state") else None
 
 

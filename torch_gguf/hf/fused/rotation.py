@@ -7,7 +7,7 @@ from torch import Tensor
 
 from torch_gguf.backends import reference_layers
 from torch_gguf.hf.fused.probing import agrees, sample
-from torch_gguf.ops.layers import fits_kernels, runner
+from torch_gguf.ops.layers import fits_kernels, rotate_each
 
 
 def fused_rotation(stock: Any) -> Any:
@@ -25,12 +25,12 @@ def fused_rotation(stock: Any) -> Any:
 
 def _rotation(stock: Any, angles_per_pair: int, inputs: int) -> Any:
     def rotate(*args: Tensor, unsqueeze_dim: int = 1) -> Any:
-        x, cos, sin = args[0], args[-2], args[-1]
-        if len(args) != inputs + 2 or not fits_kernels(x) or not x.dtype == args[inputs - 1].dtype == cos.dtype:
+        x, last, cos, sin = args[0], args[inputs - 1], args[-2], args[-1]
+        is_alike = x.dtype == last.dtype == cos.dtype and x.shape[-1] == last.shape[-1]
+        if len(args) != inputs + 2 or not (is_alike and fits_kernels(x)):
             return stock(*args, unsqueeze_dim=unsqueeze_dim)
         cos, sin, half = cos.unsqueeze(unsqueeze_dim), sin.unsqueeze(unsqueeze_dim), cos.shape[-1] // angles_per_pair
-        run = runner(*args).rotate
-        turned = run(x, cos, sin, half, False)
-        return turned if inputs == 1 else (turned, run(args[1], cos, sin, half, False))
+        turned = rotate_each(args[:inputs], cos, sin, half)
+        return turned[0] if inputs == 1 else tuple(turned)
 
     return rotate

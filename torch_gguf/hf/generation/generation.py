@@ -13,7 +13,7 @@ from torch.utils._pytree import tree_flatten
 from torch_gguf.hf.generation.recording import Unrecordable
 from torch_gguf.hf.generation.static_cache import StaticView
 from torch_gguf.hf.generation.step import RECORDINGS, Step
-from torch_gguf.hf.hooks import is_hooked
+from torch_gguf.hf.hooks import has_global_hooks, is_hooked
 from torch_gguf.hf.kv_cache import CACHE_NAMES
 
 _MOST_TOKENS = 32  # in a call that is worth recording, such as one that checks a draft
@@ -156,8 +156,6 @@ def device_obstacle(model: Any) -> str | None:
 
 def _hook_obstacle(model: Any) -> str | None:
     """The model's own hooks still run, around the replay."""
-    registry = torch.nn.modules.module
-    has_global = registry._global_forward_hooks or registry._global_forward_pre_hooks
-    if has_global or any(is_hooked(module) for module in model.modules() if module is not model):
+    if has_global_hooks() or any(is_hooked(module) for module in model.modules() if module is not model):
         return "a replay would skip the model's forward hooks"
     return None

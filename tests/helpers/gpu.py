@@ -1,0 +1,47 @@
+"""Where the tests of the Triton kernels run: on a GPU, or on CPU tensors with TRITON_INTERPRET=1."""
+
+import functools
+import os
+
+import pytest
+import torch
+
+DEVICE = "cpu" if os.environ.get("TRITON_INTERPRET") == "1" else "cuda"
+needs_gpu = pytest.mark.skipif(DEVICE != "cuda", reason="needs a GPU")
+
+
+def skip_without_triton():
+    if DEVICE == "cuda" and not torch.cuda.is_available():
+        pytest.skip("no GPU; test_triton_interpreted.py runs these tests in the interpreter", allow_module_level=True)
+
+
+def quicken_interpreter(replace=setattr):
+    """It patches Triton's language anew on every call of a helper, which is most of its time. Once a launch will do."""
+    from triton.runtime import interpreter
+
+    patch, launch = functools.cache(interpreter._patch_lang), interpreter.GridExecutor.__call__
+    replace(interpreter, "_patch_lang", patch)
+    replace(interpreter.GridExecutor, "__call__", lambda *a, **k: patch.cache_clear() or launch(*a, **k))
+
+
+@pytest.fixture
+def on_triton(monkeypatch):
+    monkeypatch.setenv("TORCH_GGUF_BACKEND", "triton")
+    torch.manual_seed(0)
+    if DEVICE == "cpu":
+        quicken_interpreter(monkeypatch.setattr)
+
+
+@pytest.fixture(params=["sm_75", "gfx1100"])
+def other_card(request):
+    """Chooses kernels and tiles as for a card that has fewer uses for `tl.dot`."""
+    from helpers import offline
+
+    if DEVICE != "cpu":
+        pytest.skip("a GPU is what it is")
+    with offline.standing_in_for(offline.CARDS[request.param][0]._replace(multiprocessors=4)):
+        yield
+
+
+# NumPy warns in the interpreter, on NaN and infinity.
+marks = [pytest.mark.usefixtures("on_triton"), pytest.mark.filterwarnings("ignore::RuntimeWarning")]

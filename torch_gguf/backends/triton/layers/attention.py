@@ -1,0 +1,259 @@
+"""Attention with an online softmax (Dao et al., FlashAttention), split over the cache when queries are few.
+
+A tile's rows are all the heads that share one head of keys, for a run of queries. So each key is read once for its
+whole group.
+"""
+
+import functools
+from typing import NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from torch_gguf.backends import reference_layers
+from torch_gguf.backends.triton.card import Card, card_of
+from torch_gguf.backends.triton.floats import LOWEST, dot, narrow
+from torch_gguf.backends.triton.launch import Launch, cdiv, next_power_of_2, planned
+from torch_gguf.backends.triton.layers.rows import check_fit, strides_as, with_rows
+
+FEW_QUERIES = 32
+UNSPLIT_KEYS = 256  # Up to here, a second launch would cost more than a split saves.
+LEAST_SHARE, MOST_SPLITS = 128, 64
+
+
+@triton.jit
+def multiply(a: tl.tensor, b: tl.tensor, total: tl.tensor, PRECISION: tl.constexpr) -> tl.tensor:
+    """`total + a @ b`. A tile of under 16 rows is one for a card without tensor cores."""
+    if a.shape[0] < 16:
+        total += tl.sum(a.to(tl.float32)[:, :, None] * b.to(tl.float32)[None, :, :], 1)
+    else:
+        total = dot(narrow(a, b.dtype) if a.dtype != b.dtype else a, b, total, PRECISION)
+    return total
+
+
+@triton.jit
+def load_heads(starts: tl.tensor, SIZE: tl.constexpr, PADDED: tl.constexpr) -> tl.tensor:
+    column = tl.arange(0, PADDED)[None, :]
+    return (
+        tl.load(starts[:, None] + column) if SIZE == PADDED else tl.load(starts[:, None] + column, column < SIZE, 0.0)
+    )
+
+
+@triton.jit(do_not_specialize=["queries", "row_tiles"])
+def attention_kernel(
+    out: tl.tensor,
+    log_totals: tl.tensor,
+    query: tl.tensor,
+    key: tl.tensor,
+    value: tl.tensor,
+    mask: tl.tensor,
+    sinks: tl.tensor,
+    scale: tl.tensor,
+    query_strides: tl.tuple,
+    key_strides: tl.tuple,
+    value_strides: tl.tuple,
+    mask_strides: tl.tuple,
+    queries: tl.tensor,
+    keys: tl.tensor,
+    row_tiles: tl.tensor,
+    KEY_HEADS: tl.constexpr,
+    GROUP: tl.constexpr,
+    KEY_SIZE: tl.constexpr,
+    VALUE_SIZE: tl.constexpr,
+    SOFTCAP: tl.constexpr,
+    CAUSAL: tl.constexpr,
+    HIDING: tl.constexpr,  # A mask's values up to this one hide their key.
+    SKIPS: tl.constexpr,  # whether to look at the mask before reading a tile of keys
+    ROWS: tl.constexpr,
+    KEYS: tl.constexpr,
+    PADDED_KEY: tl.constexpr,
+    PADDED_VALUE: tl.constexpr,
+    PRECISION: tl.constexpr,
+) -> None:
+    split, splits = tl.program_id(1), tl.num_programs(1)
+    tile = row_tiles - 1 - tl.program_id(0) % row_tiles  # The late queries of a causal prompt take longest.
+    pair = (tl.program_id(0) // row_tiles).to(tl.int64)
+    batch, key_head = pair // KEY_HEADS, pair % KEY_HEADS
+    # Tiles overhang by repeating their last row, or their last key, which is then hidden.
+    row = tl.minimum(tile * ROWS + tl.arange(0, ROWS), queries * GROUP - 1)
+    token, head = row // GROUP, key_head * GROUP + row % GROUP
+    query += batch * query_strides[0] + head * query_strides[1] + token.to(tl.int64) * query_strides[2]
+    key += batch * key_strides[0] + key_head * key_strides[1]
+    value += batch * value_strides[0] + key_head * value_strides[1]
+    if mask is not None:
+        mask += (batch * mask_strides[0] + head * mask_strides[1] + token.to(tl.int64) * mask_strides[2])[:, None]
+    q = load_heads(query, KEY_SIZE, PADDED_KEY)
+
+    top, total = tl.full((ROWS,), LOWEST, tl.float32), tl.zeros((ROWS,), tl.float32)
+    if sinks is not None:
+        top = tl.maximum(top, tl.where(split == 0, tl.load(sinks + head).to(tl.float32), LOWEST))
+        total += tl.where(top > LOWEST, 1.0, 0.0)
+    result = tl.zeros((ROWS, PADDED_VALUE), tl.float32)
+    share = tl.cdiv(tl.cdiv(keys, KEYS), splits) * KEYS
+    end = tl.minimum((split + 1) * share, tl.minimum(keys, tl.max(token) + 1) if CAUSAL else keys)
+    for start in range(split * share, end, KEYS):
+        position = tl.multiple_of(start, KEYS) + tl.arange(0, KEYS)
+        seen = (position[None, :] < keys) & (position[None, :] <= token[:, None] if CAUSAL else row[:, None] >= 0)
+        if mask is not None:
+            added = tl.load(mask + position[None, :], position[None, :] < keys, 0).to(tl.float32)
+            seen &= ~(added <= HIDING)
+        if tl.max(seen.to(tl.int32)) > 0 if SKIPS else True:
+            slot = tl.minimum(position, keys - 1).to(tl.int64)
+            k = load_heads(key + slot * key_strides[2], KEY_SIZE, PADDED_KEY).to(q.dtype)
+            v = load_heads(value + slot * value_strides[2], VALUE_SIZE, PADDED_VALUE).to(q.dtype)
+            scores = multiply(q, k.trans(), tl.zeros((ROWS, KEYS), tl.float32), PRECISION) * scale
+            if SOFTCAP != 0:
+                scores = SOFTCAP * (2 * tl.sigmoid(scores * (2 / SOFTCAP)) - 1)  # which is tanh
+            if mask is not None and HIDING < 0:
+                scores += added
+            scores = tl.where(seen, scores, -float("inf"))
+            new_top = tl.maximum(top, tl.max(scores, 1))
+            weights, kept = tl.exp(scores - new_top[:, None]), tl.exp(top - new_top)
+            top, total = new_top, total * kept + tl.sum(weights, 1)
+            result = multiply(weights, v, result * kept[:, None], PRECISION)
+
+    at = ((batch * queries + token) * (KEY_HEADS * GROUP) + head) * splits + split
+    column = tl.arange(0, PADDED_VALUE)[None, :]
+    result /= tl.where(total == 0, 1.0, total)[:, None]  # A query that sees no key gives zeros.
+    tl.store(out + at[:, None] * VALUE_SIZE + column, narrow(result, out.dtype.element_ty), column < VALUE_SIZE)
+    if log_totals is not None:
+        tl.store(log_totals + at, top + tl.log(total))
+
+
+@triton.jit(do_not_specialize=["splits"])
+def join_splits_kernel(
+    out: tl.tensor,
+    parts: tl.tensor,
+    log_totals: tl.tensor,
+    splits: tl.tensor,
+    SIZE: tl.constexpr,
+    SPLITS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+) -> None:
+    """Averages the splits' results, each by its share of the softmax."""
+    row, split = tl.program_id(0).to(tl.int64), tl.arange(0, SPLITS)
+    column = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
+    logs = tl.load(log_totals + row * splits + split, split < splits, -float("inf"))
+    live = (split[:, None] < splits) & (column[None, :] < SIZE)
+    values = tl.load(parts + (row * splits + split[:, None]) * SIZE + column[None, :], live, 0.0)
+    weights = tl.exp(logs - tl.maximum(tl.max(logs), LOWEST))
+    total = tl.sum(weights)
+    result = tl.sum(values * weights[:, None], 0) / tl.where(total == 0, 1.0, total)
+    tl.store(out + row * SIZE + column, narrow(result, out.dtype.element_ty), column < SIZE)
+
+
+class Tile(NamedTuple):
+    rows: int
+    keys: int
+    warps: int
+    stages: int
+
+
+def choose_tile(card: Card, dtype: torch.dtype, rows: int, size: int) -> Tile:
+    """For heads whose padded `size` is the larger of the keys' and the values'."""
+    if not card.has_tensor_cores(dtype):
+        rows = min(next_power_of_2(rows), 4)
+        return Tile(rows, min(64, 8192 // (rows * size)), 4, 1)
+    row_bytes = size * dtype.itemsize * (2 if card.is_rdna else 1)
+    if rows <= 32 or row_bytes > 512 or dtype == torch.float32:
+        return Tile(16, max(16, min(64, 16384 // row_bytes)), 4, 2 if row_bytes <= 512 else 1)
+    return Tile(64 if row_bytes <= 256 else 32, 64 if row_bytes <= 128 else 32, 4 if row_bytes <= 256 else 8, 2)
+
+
+def _padded(size: int) -> int:
+    return max(16, next_power_of_2(size))
+
+
+@functools.lru_cache(4096)
+def _divide(card: Card, dtype: torch.dtype, query: torch.Size, value: torch.Size) -> tuple[Tile, int, int]:
+    """The tile, how many cover the rows of a head of keys, and among how many programs the keys are split."""
+    (batch, heads, queries, key_size), (_, key_heads, keys, value_size) = query, value
+    rows = heads // key_heads * queries
+    tile = choose_tile(card, dtype, rows, _padded(max(key_size, value_size)))
+    row_tiles = cdiv(rows, tile.rows)
+    wanted = 2 * card.multiprocessors // (batch * key_heads * row_tiles)
+    return tile, row_tiles, max(1, min(wanted, keys // LEAST_SHARE, MOST_SPLITS)) if keys > UNSPLIT_KEYS else 1
+
+
+@planned
+def _launch(
+    out: Tensor,
+    log_totals: Tensor | None,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    mask: Tensor | None,
+    sinks: Tensor | None,
+    scale: float,
+    *,
+    softcap: float,
+    causal: bool,
+) -> Launch:
+    (batch, heads, queries, key_size), (_, key_heads, keys, value_size) = query.shape, value.shape
+    fits = key.shape == (batch, key_heads, keys, key_size) and len(value) == batch and heads % key_heads == 0
+    fits &= (mask is None or mask.shape[-1] == keys) and (sinks is None or sinks.shape == (heads,))
+    check_fit(fits, query, key, value, mask, sinks)
+    card = card_of(query.device)
+    tile, row_tiles, splits = _divide(card, query.dtype, query.shape, value.shape)
+    hiding = torch.finfo(mask.dtype).min if mask is not None and mask.is_floating_point() else 0.0
+    return Launch(
+        attention_kernel,
+        (batch * key_heads * row_tiles, splits),
+        query.device,
+        *(strides_as(each, each.shape[:3]) for each in (query, key, value)),
+        (0, 0, 0) if mask is None else strides_as(mask, query.shape[:3]),
+        *(queries, keys, row_tiles, key_heads, heads // key_heads, key_size, value_size),
+        *(float(softcap), causal, hiding, mask is not None and queries > FEW_QUERIES),
+        *(tile.rows, tile.keys, _padded(key_size), _padded(value_size), card.float32_precision),
+        num_warps=tile.warps,
+        num_stages=tile.stages,
+        maxnreg=255,  # Given no limit, ptxas spills a few to fit one more program.
+    )
+
+
+@planned
+def _join_splits(out: Tensor, parts: Tensor, log_totals: Tensor) -> Launch:
+    *_, splits, size = parts.shape
+    return Launch(join_splits_kernel, (out.numel() // size, cdiv(size, 64)), out.device, splits, size, MOST_SPLITS, 64)
+
+
+def _suits_torch(query: Tensor, key: Tensor, value: Tensor, is_plain: bool, causal: bool) -> bool:
+    """Whether to leave a prompt to torch: to its FlashAttention, or to cuBLAS where Triton has no tensor cores."""
+    if not card_of(query.device).has_tensor_cores(query.dtype):
+        return True
+    backend = torch.backends.cuda
+    return (
+        is_plain
+        and query.is_cuda
+        and backend.can_use_flash_attention(backend.SDPAParams(query, key, value, None, 0.0, causal, True))
+    )
+
+
+def attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    mask: Tensor | None,
+    sinks: Tensor | None,
+    scale: float,
+    softcap: float,
+    causal: bool,
+) -> Tensor:
+    batch, heads, queries, _ = query.shape
+    if queries > FEW_QUERIES and _suits_torch(query, key, value, mask is sinks is None and not softcap, causal):
+        with torch._C._DisableAutocast():
+            return reference_layers.attention(query, key, value, mask, sinks, scale, softcap, causal)
+    if key.dtype == torch.float32:
+        key, value = key.half(), value.half()
+    parts = out = query.new_empty((batch, queries, heads, value.shape[-1]))
+    log_totals, splits = None, _divide(card_of(query.device), query.dtype, query.shape, value.shape)[2]
+    if splits > 1:
+        log_totals = query.new_empty((batch, queries, heads, splits), dtype=torch.float32)
+        parts = log_totals.new_empty((*log_totals.shape, value.shape[-1]))
+    inputs = (each if each is None else with_rows(each) for each in (query, key, value, mask, sinks))
+    _launch(parts, log_totals, *inputs, float(scale), softcap=softcap, causal=causal)
+    if splits > 1:
+        _join_splits(out, parts, log_totals)
+    return out

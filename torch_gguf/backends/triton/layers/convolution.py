@@ -1,0 +1,92 @@
+"""The short causal convolution of recurrent layers. A thread slides one channel's window along a run of tokens."""
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from torch_gguf.backends.triton.floats import activate, narrow
+from torch_gguf.backends.triton.launch import Launch, cdiv, planned
+from torch_gguf.backends.triton.layers.rows import check_fit
+
+CHANNELS, TOKENS = 256, 16
+
+
+@triton.jit
+def input_at(x: tl.tensor, stride: tl.tensor, history: tl.tensor, token: tl.tensor, TAPS: tl.constexpr) -> tl.tensor:
+    """One token's values. Those before the first come from the history, or are zero."""
+    token += tl.zeros(x.shape, tl.int32)  # The interpreter takes no scalar mask.
+    values = tl.load(x + token.to(tl.int64) * stride, token >= 0, 0.0).to(tl.float32)
+    if history is not None:
+        values += tl.load(history + TAPS + token, token < 0, 0.0).to(tl.float32)
+    return values
+
+
+@triton.jit(do_not_specialize=["tokens", "runs"])
+def convolution_kernel(
+    out: tl.tensor,
+    x: tl.tensor,
+    weight: tl.tensor,
+    bias: tl.tensor,
+    history: tl.tensor,
+    strides: tl.tuple,
+    channels: tl.tensor,
+    tokens: tl.tensor,
+    runs: tl.tensor,
+    SILU: tl.constexpr,
+    TAPS: tl.constexpr,
+    CHANNELS: tl.constexpr,
+    TOKENS: tl.constexpr,
+) -> None:
+    batch, first = (tl.program_id(0) // runs).to(tl.int64), tl.program_id(0) % runs * TOKENS
+    channel = tl.program_id(1) * CHANNELS + tl.arange(0, CHANNELS)
+    live, channel = channel < channels, tl.minimum(channel, channels - 1)
+    x += batch * strides[0] + channel.to(tl.int64) * strides[1]
+    if history is not None:
+        history += (batch * channels + channel) * TAPS
+    taps, window = [], []
+    for i in tl.static_range(TAPS):
+        taps += [tl.load(weight + channel * TAPS + i).to(tl.float32)]
+        window += [input_at(x, strides[2], history, first + i - TAPS, TAPS)]
+    added = tl.zeros((CHANNELS,), tl.float32) if bias is None else tl.load(bias + channel).to(tl.float32)
+
+    for token in range(first, tl.minimum(first + TOKENS, tokens)):
+        moved, total = [], added
+        for i in tl.static_range(TAPS):
+            moved += [
+                window[i + 1] if i + 1 < TAPS else tl.load(x + tl.cast(token, tl.int64) * strides[2]).to(tl.float32)
+            ]
+            total += taps[i] * moved[i]
+        window = moved
+        result = narrow(activate(total, "silu") if SILU else total, out.dtype.element_ty)
+        tl.store(out + (batch * tokens + token) * channels + channel, result, live)
+
+    if history is not None:  # noqa: SIM102, since only the first is known at compile time
+        if first == 0:  # No other program reads the history.
+            last = []
+            for i in tl.static_range(TAPS):
+                last += [input_at(x, strides[2], history, tokens + i - TAPS, TAPS)]
+            tl.debug_barrier()
+            for i in tl.static_range(TAPS):
+                tl.store(history + i, narrow(last[i], history.dtype.element_ty), live)
+
+
+@planned
+def _launch(
+    out: Tensor, x: Tensor, weight: Tensor, bias: Tensor | None, history: Tensor | None, *, silu: bool
+) -> Launch:
+    (batch, channels, tokens), taps = x.shape, weight.shape[-1]
+    fits = weight.shape == (channels, taps) and taps <= TOKENS and (bias is None or bias.shape == (channels,))
+    check_fit(fits and (history is None or history.shape == (batch, channels, taps)), x, weight, bias, history)
+    runs = cdiv(tokens, TOKENS)
+    settings = x.stride(), channels, tokens, runs, silu, taps, CHANNELS, TOKENS
+    return Launch(convolution_kernel, (batch * runs, cdiv(channels, CHANNELS)), x.device, *settings)
+
+
+def causal_conv(x: Tensor, weight: Tensor, bias: Tensor | None, silu: bool, history: Tensor | None = None) -> Tensor:
+    """`history` is `[batch, channels, taps]`: the inputs before `x`, which become the last ones."""
+    batch, channels, tokens = x.shape
+    out, dense = x.new_empty((batch, tokens, channels)), history if history is None else history.contiguous()
+    _launch(out, x, weight.contiguous(), bias if bias is None else bias.contiguous(), dense, silu=silu)
+    if history is not None and dense is not history:
+        history.copy_(dense)
+    return out.mT

@@ -1,0 +1,65 @@
+"""Tensors as rows: up to three leading dimensions with any strides, and a last one that is contiguous."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from torch_gguf.backends.triton.launch import cdiv, next_power_of_2
+
+TILE = 1024  # values in a program of four warps: 16 bytes of 16-bit floats for each thread
+
+
+def with_rows(x: Tensor) -> Tensor:
+    return x if x.stride(-1) == 1 else x.contiguous()
+
+
+def check_fit(fits: bool, *tensors: Tensor | None) -> None:
+    """A kernel would read past the end of a tensor that is too small."""
+    if not fits:
+        shown = ", ".join(f"{each.dtype} {list(each.shape)}" for each in tensors if each is not None)
+        raise ValueError(f"these tensors do not fit together: {shown}")
+
+
+def strides_as(x: Tensor, leading: Sequence[int]) -> tuple[int, ...]:
+    """The strides of `x`, broadcast to `leading` dimensions and its own last one."""
+    missing = len(leading) + 1 - x.dim()
+    sizes, strides = (1,) * missing + x.shape[:-1], (0,) * missing + x.stride()[:-1]
+    check_fit(missing >= 0 and all(size in (1, wanted) for size, wanted in zip(sizes, leading, strict=True)), x)
+    return tuple(0 if size == 1 else stride for size, stride in zip(sizes, strides, strict=True))
+
+
+def layout_of(x: Tensor, like: Tensor | None = None) -> tuple[int, ...]:
+    """What `row_at` needs: the sizes of the second and third dimension, and three strides. `x` may broadcast `like`."""
+    leading = (1, 1, 1, *(x if like is None else like).shape[:-1])[-3:]
+    if (like is None or like.shape[:-1] == x.shape[:-1]) and x.is_contiguous():
+        return 1, 1, x.shape[-1], 0, 0  # Triton takes a size of 1 as a constant, so the divisions vanish.
+    return *leading[1:], *strides_as(x, leading)
+
+
+@triton.jit
+def row_at(x: tl.tensor, row: tl.tensor, layout: tl.tuple) -> tl.tensor:
+    first, second, third = row // layout[1] // layout[0], row // layout[1] % layout[0], row % layout[1]
+    return x + first.to(tl.int64) * layout[2] + second.to(tl.int64) * layout[3] + third.to(tl.int64) * layout[4]
+
+
+@triton.jit
+def tile_rows(count: tl.tensor, ROWS: tl.constexpr) -> tl.tensor:
+    """This program's rows, as a column. Past the end it repeats the last, which spares every access a mask."""
+    return tl.minimum(tl.program_id(0) * ROWS + tl.arange(0, ROWS), count - 1)[:, None]
+
+
+class Tile(NamedTuple):
+    rows: int
+    columns: int
+
+    def programs(self, x: Tensor) -> int:
+        """How many cover the rows of `x`."""
+        return cdiv(x.shape[:-1].numel(), self.rows)
+
+
+def tile_for(width: int, most_columns: int = TILE) -> Tile:
+    columns = min(next_power_of_2(width), most_columns)
+    return Tile(max(1, TILE // columns), columns)
