@@ -6,7 +6,7 @@ import pytest
 # There is a worker on every core, so torch's idle threads must sleep rather than spin. It reads this when imported.
 os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
 
-from helpers.gpu import on_triton, other_card  # noqa: F401
+from helpers.gpu import on_triton, other_card, simulated_graphs  # noqa: F401
 
 
 @pytest.fixture(scope="session")
@@ -30,3 +30,13 @@ def isa(request, monkeypatch):
     """Runs a test on each instruction set that this processor has."""
     monkeypatch.setenv("TORCH_GGUF_ISA", request.param)
     return request.param
+
+
+@pytest.fixture
+def eager_calls(monkeypatch):
+    """The packed linear layers that Python has called, which a replay does not."""
+    import torch_gguf as tg
+
+    calls, forward = [], tg.QuantLinear.forward
+    monkeypatch.setattr(tg.QuantLinear, "forward", lambda self, x: calls.append(self) or forward(self, x))
+    return calls

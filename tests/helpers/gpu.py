@@ -43,5 +43,13 @@ def other_card(request):
         yield
 
 
+@pytest.fixture
+def simulated_graphs(monkeypatch):
+    """Without a GPU, `compile` takes its CUDA path on the CPU. Gives the graphs that it captures."""
+    from helpers import simulated_cuda
+
+    return simulated_cuda.install(monkeypatch)
+
+
 # NumPy warns in the interpreter, on NaN and infinity.
 marks = [pytest.mark.usefixtures("on_triton"), pytest.mark.filterwarnings("ignore::RuntimeWarning")]

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from torch_gguf.backends.staging import to_device
 from torch_gguf.file import GGUFFile, PendingTensor, write_file
 from torch_gguf.file.reader import map_stored
 from torch_gguf.formats import PLAIN_TYPES, Format, PlainType
@@ -34,7 +35,7 @@ def load_file(path: str | os.PathLike[str], device: torch.device | str | int = "
     Example:
         >>> embedding = tg.load_file("model.gguf")["token_embd.weight"]
     """
-    return {name: tensor.to(device) for name, tensor in map_tensors(GGUFFile(path)).items()}
+    return {name: to_device(tensor, torch.device(device)) for name, tensor in map_tensors(GGUFFile(path)).items()}
 
 
 def save_file(tensors: Mapping[str, torch.Tensor], path: str | os.PathLike[str], metadata: Mapping[str, Any]) -> None:

@@ -65,8 +65,10 @@ class _Buffer:
     def reserve(self, count: int, like: Tensor | None, dtype: torch.dtype | None, least: int) -> None:
         """Makes room for `count` more tokens. New memory has at least `least` slots."""
         memory = self.memory
-        if memory is not None and self.end + count <= memory.shape[2] and dtype in (None, memory.dtype):
-            return
+        if memory is None or self.end + count > memory.shape[2] or dtype not in (None, memory.dtype):
+            self.move(count, like, dtype, least)
+
+    def move(self, count: int, like: Tensor | None, dtype: torch.dtype | None, least: int) -> None:
         held = self.get()
         length = held.shape[2] if held is not None and held.numel() else 0
         source: Any = held if length else like
@@ -183,6 +185,8 @@ class BufferedWindowLayer(BufferedLayer, DynamicSlidingWindowLayer):
         self.cumulative_length += count
         for buffer in () if self.record_past else self.buffers:
             buffer.start = self._first_visible(buffer)
+            if count > 1 and buffer.memory.shape[2] > capacity_for(2 * self.sliding_window):
+                buffer.move(0, None, None, self._least_capacity())  # Most of a long prompt is out of sight.
 
     def crop(self, *args: Any, **kwargs: Any) -> None:
         super().crop(*args, **kwargs)

@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
 from torch_gguf import ops
+from torch_gguf.backends import staging
 from torch_gguf.tensor.fallback import read_only_array, refuse_training, refuse_write, warn_once
 from torch_gguf.tensor.packed import GGUFTensor, implements, reshaped, rows_to_fill_blocks, wrap
 
@@ -61,6 +62,8 @@ def _copy(
         return NotImplemented
     if dtype not in (None, w.dtype) and placement.get("device") in (None, w.device) and not placement.get("pin_memory"):
         return wrap(w.blocks.detach(), encoding)
+    if (device := placement.get("device")) and staging.suits_staging(w.blocks, device):
+        return wrap(staging.to_device(w.blocks, device), encoding)
     order = torch.contiguous_format if memory_format == torch.contiguous_format else torch.preserve_format
     return wrap(func(w.blocks, memory_format=order, **placement), encoding)
 

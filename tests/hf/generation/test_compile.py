@@ -1,7 +1,6 @@
 """Compiled generation must give what eager generation gives."""
 
 import copy
-import gc
 import io
 import pickle
 import weakref
@@ -9,8 +8,19 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
-import transformers
-from helpers.families import FAMILIES, family_file, family_model, require_transformers, rope
+from helpers.families import family_file, family_model, require_transformers, rope
+from helpers.generating import (
+    DEVICE,
+    GENERATING,
+    KINDS,
+    assert_matches_eager,
+    assert_replays_like_eager,
+    assert_same,
+    cache_of,
+    generate,
+    load,
+    with_forward,
+)
 from helpers.models import random_ids, tiny_file
 from helpers.support import relative_error
 from helpers.tuning import tuned
@@ -20,24 +30,7 @@ from torch_gguf.hf.generation.step import Step
 
 pytestmark = pytest.mark.filterwarnings("error:this generation is not compiled")
 
-DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
-
-
-def load(path, precision="exact", dtype=torch.float32, **options):
-    model = tg.from_pretrained(path, precision=precision, device_map=DEVICE, dtype=dtype, **options)
-    model.generation_config.eos_token_id, model.generation_config.pad_token_id = None, 0
-    return model
-
-
 each_precision = pytest.mark.parametrize("precision", ["exact", "fast"])
-
-
-@pytest.fixture
-def eager_calls(monkeypatch):
-    """The packed linear layers that Python has called, which a replay does not."""
-    calls, forward = [], tg.QuantLinear.forward
-    monkeypatch.setattr(tg.QuantLinear, "forward", lambda self, x: calls.append(self) or forward(self, x))
-    return calls
 
 
 @pytest.fixture(scope="module")
@@ -48,27 +41,6 @@ def path(tmp_path_factory):
 @pytest.fixture(params=["exact", "fast"])
 def model(path, request):
     return tg.compile(load(path, request.param))
-
-
-def generate(model, ids, tokens=8, **options):
-    torch.manual_seed(0)
-    options = {"attention_mask": torch.ones_like(ids), "input_ids": ids} | options
-    options = {name: value.to(DEVICE) if torch.is_tensor(value) else value for name, value in options.items()}
-    return model.generate(max_new_tokens=tokens, return_dict_in_generate=True, output_logits=True, **options)
-
-
-def assert_same(actual, expected):
-    assert torch.equal(actual.sequences, expected.sequences)
-    assert relative_error(torch.stack(actual.logits), torch.stack(expected.logits)) < 1e-4
-
-
-def assert_matches_eager(model, ids, **options):
-    assert_same(generate(model, ids, **options), generate(model, ids, disable_compile=True, **options))
-
-
-def cache_of(result):
-    """The argument that passes a result's cache on."""
-    return {name: value for name, value in result.items() if isinstance(value, transformers.Cache)}
 
 
 def test_only_the_prompt_goes_through_the_modules(model, eager_calls):
@@ -83,7 +55,7 @@ def test_a_recording_serves_every_length_until_the_cache_grows(model, monkeypatc
     monkeypatch.setattr(Step, "record", lambda *arguments: recorded.append(1) or record(*arguments))
     for length in (5, 1, 124, 252, 9, 400):
         assert_matches_eager(model, random_ids(2, length))
-    assert len(recorded) == 2 or DEVICE == "cuda"  # where new memory takes a new graph
+    assert len(recorded) == 2
 
 
 def test_sampling_a_padded_batch_into_a_streamer(model):
@@ -163,24 +135,6 @@ def test_an_adapter_applies_until_it_is_disabled(model):
         assert_same(generate(tuned, ids), plain)
 
 
-GENERATING = [name for name, (kind, _) in FAMILIES.items() if not kind.endswith(("EncoderModel", "BertModel"))]
-KINDS = ["llama", "gemma3", "qwen3_5", "qwen3_moe", "mamba", "t5"]  # full, windowed, hybrid, routed, recurrent, paired
-
-
-def assert_replays_like_eager(model, eager_calls, precision):
-    """With `fast`, sums in another order may round an activation the other way, so the tokens are held the same."""
-    ids = torch.randint(3, model.config.vocab_size, (2, 9), generator=torch.Generator().manual_seed(0))
-    options = {"attention_mask": torch.tensor([[1] * 9, [0] * 3 + [1] * 6]), "tokens": 12}
-    expected = generate(model, ids, disable_compile=True, **options)
-    options["prefix_allowed_tokens_fn"] = lambda row, so_far: [int(expected.sequences[row, len(so_far)])]
-    in_eager = len(eager_calls)
-    for _ in range(2):
-        eager_calls.clear()
-        error = relative_error(torch.stack(generate(model, ids, **options).logits), torch.stack(expected.logits))
-        assert error < (1e-4 if precision == "exact" else 0.015)
-    assert len(eager_calls) <= in_eager / 4
-
-
 @each_precision
 @pytest.mark.parametrize("family", GENERATING)
 def test_each_family(tmp_path, eager_calls, family, precision):
@@ -252,6 +206,7 @@ def test_speculative_decoding_of_a_hybrid_runs_eagerly(tmp_path):
         assert_same(generate(model, ids, prompt_lookup_num_tokens=3), generate(model, ids, disable_compile=True))
 
 
+@pytest.mark.skipif(DEVICE == "cuda", reason="a graph cannot branch")
 def test_frequencies_that_change_with_the_length(tmp_path):
     scaling = rope("longrope", short_factor=[1.0] * 16, long_factor=[4.0] * 16, original_max_position_embeddings=12)
     assert_matches_eager(tg.compile(load(family_file(tmp_path, "llama", **scaling))), random_ids(1, 5), tokens=14)
@@ -272,22 +227,12 @@ def test_changes_to_the_config_and_to_memory_are_seen(tmp_path):
     assert_matches_eager(model, ids, logits_processor=[move_weights])
 
 
-def with_forward(path, change):
-    class Changed(transformers.LlamaForCausalLM):
-        def forward(self, input_ids=None, attention_mask=None, position_ids=None, **options):
-            out = super().forward(input_ids, attention_mask, position_ids, **options)
-            out.logits = change(out.logits, position_ids)
-            return out
-
-    return tg.compile(load(path, model_class=Changed))
-
-
 def test_a_subclass_keeps_its_forward(path):
     model = with_forward(path, lambda logits, positions: torch.tensor(1.0).add_(positions.sum().cpu()) - logits)
     assert_matches_eager(model, random_ids(1, 5))
 
 
-@pytest.mark.skipif(DEVICE == "cuda", reason="a capture refuses each of these in its own words")
+@pytest.mark.skipif(DEVICE == "cuda", reason="test_cuda_graph.py has a capture's refusals")
 @pytest.mark.parametrize(
     ("change", "reason"),
     [
@@ -309,7 +254,6 @@ def test_a_cache_holds_no_other_conversation_and_is_not_kept_alive(model):
         weakref.ref(earlier.layers[0].keys.untyped_storage()),
     )
     del earlier
-    gc.collect()
     assert memory() is None
     (cache,) = cache_of(generate(model, random_ids(1, 5))).values()
     torch.save([cache, cache.layers[0].keys], file := io.BytesIO())

@@ -73,6 +73,7 @@ class Architecture:
     spare: tuple[str, ...] = ()  # tensors that some files hold although the model never reads them
     unadapted: tuple[str, ...] = ()  # stems of the matrices for which llama.cpp ignores an adapter
     arguments: Mapping[str, Any] = field(default_factory=dict)  # of the class, besides the config
+    overflows_float16: bool = False  # whether the released models' activations can pass 65,504
     since: str = "5.17"  # the oldest supported transformers that has the class as this table describes it
 
     def locate(self, parameter: str, present: Collection[str] = ()) -> Layout:

@@ -7,7 +7,7 @@ so no table of families is needed, and a change in transformers costs speed rath
 
 import functools
 import inspect
-from typing import Any, cast
+from typing import Any
 
 import torch
 from torch import nn
@@ -22,7 +22,10 @@ def fuse(model: nn.Module) -> None:
     _keep_activations_in_the_heap()
     loss.fuse_loss(model)
     for module in model.modules():
-        module.__class__ = _fused_class(cast(Any, type(module)))
+        stock: Any = type(module)
+        module.__class__ = _fused_class(stock)
+        if getattr(vars(module).get("_old_forward"), "__func__", None) is stock.forward:  # what accelerate's hook calls
+            vars(module)["_old_forward"] = type(module).forward.__get__(module)
 
 
 @functools.cache

@@ -60,10 +60,14 @@ class CompiledGenerate(PickledByKey):
         recordings = self._borrow()
         # A twin shares every module and hook. Only its `forward` differs, so other threads and plain calls see nothing.
         twin = object.__new__(type(model))
-        vars(twin).update(vars(model), forward=Generation(model, recordings))
+        vars(twin).update(vars(model), forward=(generation := Generation(model, recordings)))
+        # For a compiled step on CUDA, `generate` queues the next token before it reads whether this one was the last.
+        vars(twin)["_valid_auto_compile_criteria"] = lambda *_: not generation.is_eager
+        vars(twin)["get_compiled_call"] = lambda *_: twin
         try:
             return generate(twin, inputs, generation_config, *args, **kwargs)
         finally:
+            del vars(twin)["get_compiled_call"]  # The cycle would hold the cache until the next garbage collection.
             recordings.release_cache()
             self._idle.append(recordings)
 

@@ -10,6 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.utils._pytree import tree_flatten
 
+from torch_gguf.hf.generation.cache_memory import CacheMemory
 from torch_gguf.hf.generation.recording import Unrecordable
 from torch_gguf.hf.generation.static_cache import StaticView
 from torch_gguf.hf.generation.step import RECORDINGS, Step
@@ -29,6 +30,7 @@ class Recordings:
     def __init__(self, fingerprint: Any) -> None:
         self.fingerprint = fingerprint
         self.steps: dict[Hashable, Step | None] = {}  # None for a shape that has been seen once; the oldest first
+        self.memory = CacheMemory()
 
     def keep(self, key: Hashable, step: Step | None) -> None:
         self.steps[key] = step
@@ -36,6 +38,7 @@ class Recordings:
             del self.steps[next(iter(self.steps))]
 
     def release_cache(self) -> None:
+        self.memory.send_away()
         for step in filter(None, self.steps.values()):
             step.recording.release()
 
@@ -49,13 +52,13 @@ class Generation:
         self._prefix = "decoder_" if model.config.is_encoder_decoder else ""
         self._takes_mask = f"{self._prefix}attention_mask" in inspect.signature(self._forward).parameters
         self._view: StaticView | None = None
-        self._is_eager = False
+        self.is_eager = False
         if obstacle := device_obstacle(model) or _hook_obstacle(model):
             self._give_up(obstacle)
 
     def __call__(self, *args: Any, **arguments: Any) -> Any:
         ids = arguments.get(f"{self._prefix}input_ids")
-        if not (self._is_eager or args or ids is None or ids.shape[1] > _MOST_TOKENS or torch.is_grad_enabled()):
+        if not (self.is_eager or args or ids is None or ids.shape[1] > _MOST_TOKENS or torch.is_grad_enabled()):
             try:
                 if (output := self._replay(arguments, ids)) is not None:
                     return output
@@ -64,7 +67,7 @@ class Generation:
         return self._forward(*args, **arguments)
 
     def _give_up(self, obstacle: str) -> None:
-        self._is_eager = True
+        self.is_eager = True
         warnings.warn(f"this generation is not compiled: {obstacle}", stacklevel=1)
 
     def _replay(self, arguments: dict[str, Any], ids: Tensor) -> Any:
@@ -87,6 +90,7 @@ class Generation:
         key = cache_key, tuple(fixed), *map(_as_key, leaves)
 
         was_seen, step = key in self._recordings.steps, self._recordings.steps.pop(key, None)
+        self._recordings.memory.take_in(tensors)
         if step and step.recording.attach(tensors) and self._run(step, leaves, view):
             view.advance(count)
             output = step.output(view)
@@ -95,7 +99,7 @@ class Generation:
         else:
             step = Step(self._forward, leaves, structure, self._device)
             output = self._record(step, view, tensors, arguments)
-        self._recordings.keep(key, None if self._is_eager else step)
+        self._recordings.keep(key, None if self.is_eager else step)
         return output
 
     def _record(self, step: Step, view: StaticView, tensors: list[Tensor], arguments: dict[str, Any]) -> Any:

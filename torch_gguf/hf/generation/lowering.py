@@ -14,12 +14,6 @@ aten = torch.ops.aten
 _ARITHMETIC = {aten.add.Tensor: "add", aten.mul.Tensor: "multiply"}
 
 
-def has_data_dependent_shape(func: Any, args: Any) -> bool:
-    if func is aten.index.Tensor:
-        return any(index is not None and index.dtype in (torch.bool, torch.uint8) for index in args[1])
-    return torch.Tag.dynamic_output_shape in func.tags
-
-
 def as_kernels(func: Any, args: Any, kwargs: dict[str, Any], out: Any) -> list[extension.Call] | None:
     """Calls of our kernels that give the same bits, if there are any. They spare a return to Python."""
     calls: list[extension.Call]

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from typing import Any, Protocol
 
+import torch
 from torch import Tensor
 
 
@@ -28,3 +29,15 @@ class Recording(Protocol):
 
     def replay(self) -> bool:
         """Repeats the calls. False, with the cache unchanged, if the step would have taken another branch."""
+
+
+def refuse_reading_values(func: Any, args: Any) -> None:
+    """Raises `Unrecordable` for an operator that hands a tensor's values to Python, or shapes its result by them."""
+    if torch.Tag.data_dependent_output in func.tags:
+        raise Unrecordable(f"its forward reads a tensor's value into Python, with {func}")
+    if func is torch.ops.aten.index.Tensor:
+        is_shaped = any(index is not None and index.dtype in (torch.bool, torch.uint8) for index in args[1])
+    else:
+        is_shaped = torch.Tag.dynamic_output_shape in func.tags
+    if is_shaped:
+        raise Unrecordable(f"a shape in its forward depends on a tensor's values, in {func}")

@@ -52,7 +52,7 @@ class Step:
         with torch.inference_mode():
             for buffer, leaf in zip(self._leaves, leaves, strict=True):
                 if isinstance(buffer, Tensor):
-                    buffer.copy_(leaf)
+                    buffer.copy_(leaf, non_blocking=not buffer.is_cpu)  # The positions come from the host.
 
     def run_eagerly(self, view: StaticView) -> Any:
         """The model's forward on the buffers, without advancing the cache."""

@@ -18,7 +18,7 @@ from torch.utils._pytree import tree_leaves
 from torch_gguf.backends import extension
 from torch_gguf.backends.selection import is_native
 from torch_gguf.hf.generation import lowering
-from torch_gguf.hf.generation.recording import Unrecordable
+from torch_gguf.hf.generation.recording import Unrecordable, refuse_reading_values
 
 aten = torch.ops.aten
 _ALLOCATIONS = {aten.empty, aten.empty_like, aten.empty_strided, aten.new_empty, aten.new_empty_strided}
@@ -126,14 +126,13 @@ class _Recorder(TorchDispatchMode):
 
     def _add(self, func: Any, args: Any, kwargs: dict[str, Any], result: Any) -> None:
         outputs = [result] if isinstance(result, Tensor) else [leaf for leaf in tree_leaves(result) if leaf is not None]
-        if not all(isinstance(output, Tensor) for output in outputs):
-            # A flag may choose a branch, as long as a replay can still stop there without having changed anything.
-            if func is not aten._local_scalar_dense.default or not isinstance(result, bool) or self.cache_views:
-                raise Unrecordable(f"its forward reads a tensor's value into Python, with {func}")
+        # A flag may choose a branch, as long as a replay can still stop there without having changed anything.
+        if func is aten._local_scalar_dense.default and isinstance(result, bool) and not self.cache_views:
             self.entries.append(functools.partial(_expect, self._frozen(args[0]), result))
             return
-        if lowering.has_data_dependent_shape(func, args):
-            raise Unrecordable(f"a shape in its forward depends on a tensor's values, in {func}")
+        refuse_reading_values(func, args)
+        if not all(isinstance(output, Tensor) for output in outputs):
+            raise Unrecordable(f"its forward calls {func}, which returns more than tensors")
         if not func._schema.is_mutable:
             self._allocated.update(output.untyped_storage() for output in outputs)
         if func.overloadpacket in _ALLOCATIONS:

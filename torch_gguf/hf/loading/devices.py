@@ -1,4 +1,4 @@
-"""What a packed model needs in order to be offloaded, replicated by DDP, or split by tensor parallelism."""
+"""What a packed model needs to be spread over devices, offloaded, replicated by DDP, or split across ranks."""
 
 import fnmatch
 from collections.abc import Callable, Collection, Iterator
@@ -6,10 +6,13 @@ from typing import Any
 
 import accelerate
 import torch
+from accelerate.hooks import AlignDevicesHook
 from torch import Tensor, nn
 
 from torch_gguf.pickling import PickledByKey
 from torch_gguf.tensor import GGUFTensor
+
+_OFFLOADED = {"cpu", "disk"}
 
 
 class PackedNames(PickledByKey):
@@ -27,12 +30,32 @@ class PackedNames(PickledByKey):
                 yield from (name, f"base_model.model.{name}", f"_orig_mod.base_model.model.{name}")
 
 
+def run_in_place(device_map: dict[str, Any]) -> None:
+    """Edits a map that has a GPU, so that the modules which did not fit there run on the CPU, from the file's map.
+
+    accelerate would send their weights to the GPU for each token. It, PEFT and `Trainer` all take the string "cpu" to
+    mean that, and a `torch.device` for a device like any other.
+    """
+    if set(device_map.values()) - _OFFLOADED:
+        device_map.update({path: torch.device("cpu") for path, device in device_map.items() if device in _OFFLOADED})
+
+
+def separate_ties(model: nn.Module) -> Iterator[str]:
+    """Gives a copy to each module whose tied weight lies on another device than the module runs on. Yields its name."""
+    for path, module in model.named_modules():
+        hook = getattr(module, "_hf_hook", None)
+        if isinstance(hook, AlignDevicesHook) and hook.execution_device is not None and not hook.offload:
+            device = torch.empty(0, device=hook.execution_device).device
+            for name, weight in list(module.named_parameters(recurse=False)):
+                if weight.device != device:
+                    setattr(module, name, nn.Parameter(weight.to(device), weight.requires_grad))
+                    yield f"{path}.{name}"
+
+
 def offload_to_map(model: Any, device_map: dict[str, Any]) -> None:
     """Dispatches a model that lies in its file's map. That map then serves the weights of the offloaded modules."""
-    on_gpu = [f"{path}." for path, device in device_map.items() if device not in ("cpu", "disk")]
-    weights = {name: weight for name, weight in model.state_dict().items() if not name.startswith(tuple(on_gpu))}
     accelerate.dispatch_model(
-        model, device_map, state_dict=weights, offload_index={}, skip_keys=model._skip_keys_device_placement
+        model, device_map, state_dict=model.state_dict(), offload_index={}, skip_keys=model._skip_keys_device_placement
     )
 
 

@@ -1,6 +1,5 @@
 """`from_pretrained`: a stock transformers model whose weights stay packed, in the file's memory map."""
 
-import collections
 import copy
 import os
 from typing import Any
@@ -15,6 +14,7 @@ from torch_gguf.hf.architectures import architecture_of_file, model_class_of
 from torch_gguf.hf.architectures.settings import Contents, Settings
 from torch_gguf.hf.fused import fuse
 from torch_gguf.hf.loading.config import read_config, skip_config
+from torch_gguf.hf.loading.dtype import choose_dtype
 from torch_gguf.hf.loading.origin import Origin, remember
 from torch_gguf.hf.loading.parameters import Weights
 from torch_gguf.hf.loading.registration import PackedConfig, untie
@@ -43,12 +43,13 @@ def from_pretrained(
         source: a file, any shard, a folder or a Hub repository. A tag picks one of several: `"org/repo:Q4_K_M"`.
         gguf_file: the name of the file in the folder or repository, instead of a tag.
         dtype: of the activations. By default float32 on the CPU and bfloat16 on a GPU, but an F16 or BF16 file keeps
-            its own.
-        device_map, attn_implementation: as in transformers.
+            its own. A GPU without bfloat16, such as a T4, gets float16, or float32 for a family that overflows that.
+        device_map: as in transformers, except that layers which are left on the CPU run there.
+        attn_implementation: as in transformers.
         config: replaces the config that the file describes.
         model_class: replaces the class that the file calls for, say with the base model that has no head.
         precision: "fast" lets kernels round activations to int8 and the KV cache to float16, as llama.cpp does, and
-            runs fused layers on the CPU. "exact" computes what the stock model does with the dequantized weights.
+            runs fused layers. "exact" computes what the stock model does with the dequantized weights.
         dequantize: unpacks every weight, which gives an ordinary dense model.
         options: the Hub's `revision`, `token`, `cache_dir`, `subfolder`, `local_files_only` and `force_download`;
             attributes of the config to override; and other arguments of transformers' `from_pretrained`.
@@ -76,7 +77,7 @@ def from_pretrained(
         origin = Origin(file.metadata, frozenset(tensors), recorded, map_tensors(file))
         config = copy.deepcopy(config or recorded)
         assert config is not None
-        dtype = _choose_dtype(options.pop("torch_dtype", dtype), device_map, tensors)
+        dtype = choose_dtype(options.pop("torch_dtype", dtype), device_map, tensors, architecture)
         config.update({name: options.pop(name) for name in list(options) if hasattr(config, name)})
         suppressed = Settings(file.metadata, PREFIX).list_of("suppress_tokens", int, [])
         weights = Weights(architecture, config, contents.tensors, dtype, dequantize)
@@ -123,26 +124,3 @@ def _check_arguments(config: Any, model_class: Any, precision: str, options: dic
         raise TypeError(f"model_class must be a concrete transformers class such as LlamaModel, not {model_class!r}")
     if options.get("quantization_config") is not None:
         raise ValueError("a GGUF model is quantized already, and takes no quantization_config")
-
-
-def _choose_dtype(dtype: torch.dtype | str | None, device_map: Any, tensors: dict[str, torch.Tensor]) -> torch.dtype:
-    if dtype not in (None, "auto"):
-        chosen = getattr(torch, dtype, None) if isinstance(dtype, str) else dtype
-        if not isinstance(chosen, torch.dtype) or not chosen.is_floating_point:
-            raise ValueError(f"dtype must be a floating-point dtype, its name or 'auto', not {dtype!r}")
-        return chosen
-    weights: collections.Counter[torch.dtype] = collections.Counter()
-    for tensor in tensors.values():
-        weights[tensor.dtype] += tensor.numel()
-    commonest = max(weights, key=weights.__getitem__)
-    if commonest in (torch.float16, torch.bfloat16):  # any other dtype would copy the whole model out of the map
-        return commonest
-    return torch.bfloat16 if _uses_cuda(device_map) else torch.float32
-
-
-def _uses_cuda(device_map: Any) -> bool:
-    if isinstance(device_map, dict):
-        return any(map(_uses_cuda, device_map.values()))
-    if device_map in ("auto", "balanced", "balanced_low_0", "sequential") or isinstance(device_map, int):
-        return torch.cuda.is_available()
-    return str(device_map).startswith("cuda")

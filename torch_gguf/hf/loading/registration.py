@@ -11,7 +11,13 @@ from transformers.quantizers import HfQuantizer, register_quantization_config, r
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
 from torch_gguf.checkpoint.load_into import install
-from torch_gguf.hf.loading.devices import PackedNames, check_tensor_parallel, offload_to_map
+from torch_gguf.hf.loading.devices import (
+    PackedNames,
+    check_tensor_parallel,
+    offload_to_map,
+    run_in_place,
+    separate_ties,
+)
 from torch_gguf.nn.first_use import announce_packed_module
 from torch_gguf.pickling import Bound, PickledByKey
 from torch_gguf.tensor import GGUFTensor
@@ -81,11 +87,14 @@ class PackedQuantizer(PickledByKey, HfQuantizer):
         return []
 
     def validate_environment(self, *args: Any, device_map: Any = None, **kwargs: Any) -> None:
-        """Puts off offloading to disk until the model is loaded.
+        """Keeps weights from moving for each token, and puts off offloading to disk until the model is loaded.
 
         transformers would write offloaded weights out with safetensors. Ours are on disk already, in the map.
         """
-        if isinstance(device_map, dict) and "disk" in device_map.values():
+        if not isinstance(device_map, dict):
+            return
+        run_in_place(device_map)
+        if "disk" in device_map.values():
             self._offloading = dict(device_map)
             device_map.update(dict.fromkeys(device_map, "cpu"))
 
@@ -114,6 +123,7 @@ class PackedQuantizer(PickledByKey, HfQuantizer):
         vars(model)["_ddp_params_and_buffers_to_ignore"] = PackedNames(model)
         if self._offloading:
             offload_to_map(model, self._offloading)
+        untie(model, list(separate_ties(model)))
         model.get_memory_footprint = Bound(_memory_footprint, model)  # type: ignore[method-assign]
         return model
 

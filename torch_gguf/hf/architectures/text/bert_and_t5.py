@@ -97,6 +97,7 @@ T5_ENCODER = Architecture(
     ),
     {"shared": "token_embd", **_stack("encoder", "enc", {})},
     spare=("output.weight",),
+    overflows_float16=True,
 )
 
 T5 = Architecture(
@@ -116,6 +117,7 @@ T5 = Architecture(
         "lm_head": "output",
     },
     spare=("dec.blk.{}.cross_attn_rel_b.weight",),
+    overflows_float16=True,
 )
 
 

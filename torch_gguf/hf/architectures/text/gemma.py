@@ -60,6 +60,7 @@ GEMMA2 = Architecture(
         Fixed(query_pre_attn_scalar=_query_scalar(46)),
     ),
     _with_shifted_norms(_SANDWICH_NORMS),
+    overflows_float16=True,
 )
 
 _NO_WINDOW = 2**31 - 1  # the class needs a size even if no layer has a window
@@ -207,6 +208,7 @@ GEMMA4 = Architecture(
         "model.per_layer_projection_norm": "per_layer_proj_norm",
     },
     spare=("blk.{}.attn_k.weight", "blk.{}.attn_v.weight", "blk.{}.attn_k_norm.weight"),  # of the layers that borrow
+    overflows_float16=True,
 )
 
 ARCHITECTURES = (GEMMA, GEMMA2, GEMMA3, GEMMA4)

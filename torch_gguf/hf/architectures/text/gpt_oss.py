@@ -38,6 +38,7 @@ GPT_OSS = Architecture(
             "mlp.experts.down_proj_bias": "ffn_down_exps.bias",
         },
     ),
+    overflows_float16=True,
 )
 
 ARCHITECTURES = (GPT_OSS,)

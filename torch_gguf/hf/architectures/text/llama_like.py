@@ -45,6 +45,7 @@ GLM4 = Architecture(
             "post_mlp_layernorm": "post_ffw_norm",
         }
     ),
+    overflows_float16=True,
 )
 
 NEMOTRON = Architecture(

@@ -129,6 +129,7 @@ QWEN3_NEXT = Architecture(
             "out_proj": "ssm_out",
         }
     ),
+    overflows_float16=True,
 )
 
 
@@ -173,6 +174,7 @@ QWEN35 = Architecture(
             "out_proj": stored_as("ssm_out", Reordered(_tiled, dim=1)),
         }
     ),
+    overflows_float16=True,
 )
 
 QWEN35_MOE = replace(
