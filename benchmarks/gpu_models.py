@@ -1,93 +1,178 @@
-"""Llama-shaped models with random weights, made on the GPU: packed, dense, or on torch's int4 kernel."""
+"""Llama-shaped files with random weights, loaded as a user would load them, and what they are timed at."""
 
+import functools
+import gc
+import statistics
+import tempfile
 import time
 from collections.abc import Callable
-from typing import Any
+from pathlib import Path
+from typing import Any, NamedTuple
 
 import torch
-from gpu_timing import random_blocks
+from gpu_timing import DEVICE, TINY, random_blocks
 from torch import Tensor, nn
-from transformers import LlamaConfig, LlamaForCausalLM
 
 import torch_gguf as tg
 
-NEW_TOKENS, PROMPT = 128, 512  # llama-bench's
+NEW_TOKENS, PROMPT = (1, 5) if TINY else (128, 512)  # llama-bench's
+LORA_TOKENS = 5 if TINY else 2048
+UNTIMED_TOKENS = 1 if TINY else 4  # during which a step is captured and checked
+RUNS = 1 if TINY else 4  # The first compiles the kernels.
 
-LLAMA_2_7B = {"vocab_size": 32000, "intermediate_size": 11008, "num_key_value_heads": 32}
-LLAMA_3_8B = {"vocab_size": 128256, "intermediate_size": 14336, "num_key_value_heads": 8}
 
-MakeLinear = Callable[[str, int, int], nn.Module]  # from a name, rows and columns
+class Shape(NamedTuple):
+    vocabulary: int
+    inner: int
+    key_heads: int
+    heads: int = 32
+    layers: int = 32
+
+
+LLAMA_2_7B = Shape(64, 256, 2, heads=2, layers=1) if TINY else Shape(32000, 11008, 32)
+LLAMA_3_8B = Shape(64, 256, 1, heads=2, layers=1) if TINY else Shape(128256, 14336, 8)
+HEAD_SIZE = 128
+
+Mix = Callable[[str, int], str]  # a matrix's format, by its stem and its layer
+
+
+def q4_0(stem: str, layer: int) -> str:
+    return "Q6_K" if stem == "output" else "Q4_0"
+
+
+def q4_k_m(stem: str, layer: int) -> str:
+    """llama.cpp's mix: Q6_K for the head, and for V and the down projection in half of the layers."""
+    is_wider = stem in ("attn_v", "ffn_down") and (layer < 4 or layer >= 28 or layer % 3 == 0)
+    return "Q6_K" if is_wider or stem == "output" else "Q4_K"
+
+
+def write(path: Path, shape: Shape, mix: Mix) -> None:
+    @functools.cache
+    def matrix(format: str, rows: int, columns: int) -> Tensor:
+        return tg.GGUFTensor.from_blocks(random_blocks(format, rows, columns).cpu(), format)
+
+    width, keys = shape.heads * HEAD_SIZE, shape.key_heads * HEAD_SIZE
+    sizes = {"attn_q": (width, width), "attn_k": (keys, width), "attn_v": (keys, width), "attn_output": (width, width)}
+    sizes |= {"ffn_gate": (shape.inner, width), "ffn_up": (shape.inner, width), "ffn_down": (width, shape.inner)}
+    tensors = {stem: matrix(mix(stem, 0), shape.vocabulary, width) for stem in ("token_embd", "output")}
+    tensors["output_norm"] = torch.ones(width)
+    for layer in range(shape.layers):
+        tensors |= {f"blk.{layer}.{stem}": matrix(mix(stem, layer), *size) for stem, size in sizes.items()}
+        tensors |= {f"blk.{layer}.{stem}_norm": torch.ones(width) for stem in ("attn", "ffn")}
+    settings = {
+        "block_count": shape.layers,
+        "context_length": 16384,
+        "embedding_length": width,
+        "feed_forward_length": shape.inner,
+        "attention.head_count": shape.heads,
+        "attention.head_count_kv": shape.key_heads,
+        "attention.layer_norm_rms_epsilon": 1e-5,
+    }
+    metadata = {"general.architecture": "llama", **{f"llama.{key}": value for key, value in settings.items()}}
+    tg.save_file({f"{stem}.weight": tensor for stem, tensor in tensors.items()}, path, metadata)
+
+
+def _now() -> float:
+    torch.cuda.synchronize()
+    return time.perf_counter()
+
+
+def load(shape: Shape, mix: Mix) -> tuple[Any, float]:
+    """The compiled model, and the seconds that it took to reach the GPU."""
+    with tempfile.TemporaryDirectory() as folder:
+        write(path := Path(folder, "model.gguf"), shape, mix)
+        start = _now()
+        model = tg.from_pretrained(path, device_map=DEVICE, dtype=torch.bfloat16 if TINY else None)
+        loading = _now() - start
+    model.generation_config.eos_token_id = None
+    return tg.compile(model), loading
 
 
 class Int4Linear(nn.Module):
     """`torch._weight_int4pack_mm` with groups of 32, which is Q4_1's layout."""
 
-    def __init__(self, name: str, rows: int, columns: int) -> None:
+    def __init__(self, rows: int, columns: int) -> None:
         super().__init__()
-        codes = torch.randint(256, (rows, columns // 2), dtype=torch.uint8, device="cuda")
+        self.out_features, self.in_features = rows, columns
+        codes = torch.randint(256, (rows, columns // 2), dtype=torch.uint8, device=DEVICE)
         self.codes = nn.Buffer(torch._convert_weight_to_int4pack(codes, 8))
-        self.scales = nn.Buffer(torch.randn(columns // 32, rows, 2, dtype=torch.bfloat16, device="cuda") * 0.004)
+        self.scales = nn.Buffer(torch.randn(columns // 32, rows, 2, dtype=torch.bfloat16, device=DEVICE) * 0.004)
 
     def forward(self, x: Tensor) -> Tensor:
-        return torch._weight_int4pack_mm(x.flatten(0, -2), self.codes, 32, self.scales).unflatten(0, x.shape[:-1])
+        out = torch._weight_int4pack_mm(x.flatten(0, -2).bfloat16(), self.codes, 32, self.scales)
+        return out.unflatten(0, x.shape[:-1]).to(x.dtype)
 
 
-def dense_linear(name: str, rows: int, columns: int) -> nn.Module:
-    return nn.Linear(columns, rows, bias=False, device="cuda", dtype=torch.bfloat16)
+def dense_linear(rows: int, columns: int) -> nn.Module:
+    return nn.Linear(columns, rows, bias=False, device=DEVICE, dtype=torch.bfloat16).requires_grad_(False)
 
 
-def _packed_linear(format: str, rows: int, columns: int) -> nn.Module:
-    blocks = random_blocks(format, rows, columns)
-    return tg.QuantLinear.from_weight(tg.GGUFTensor.from_blocks(blocks, format, dtype=torch.bfloat16, precision="fast"))
+def replace_linears(model: Any, make: Callable[[int, int], nn.Module]) -> None:
+    """The fused layers and the graph stay, so that only the matmuls differ."""
+    for name in [name for name, module in model.named_modules() if isinstance(module, nn.Linear)]:
+        old = model.get_submodule(name)
+        model.set_submodule(name, make(old.out_features, old.in_features))
 
 
-def q4_0_linear(name: str, rows: int, columns: int) -> nn.Module:
-    return _packed_linear("Q6_K" if name == "lm_head" else "Q4_0", rows, columns)
+def _median(measure: Callable[[], tuple[float, ...]]) -> tuple[float, ...]:
+    runs = [measure() for _ in range(RUNS)]
+    return tuple(map(statistics.median, zip(*runs[RUNS > 1 :], strict=True)))
 
 
-def q4_k_m_linear(name: str, rows: int, columns: int) -> nn.Module:
-    """llama.cpp's mix: Q6_K for the head, and for V and the down projection in half of the layers."""
-    wider = name == "lm_head"
-    if name.endswith(("v_proj", "down_proj")):
-        layer = int(name.split(".")[2])
-        wider = layer < 4 or layer >= 28 or layer % 3 == 0
-    return _packed_linear("Q6_K" if wider else "Q4_K", rows, columns)
-
-
-def build(shape: dict[str, int], make_linear: MakeLinear) -> Any:
-    config = LlamaConfig(hidden_size=4096, num_hidden_layers=32, num_attention_heads=32, eos_token_id=None, **shape)
-    with torch.device("meta"):
-        model = LlamaForCausalLM(config).bfloat16()
-    with torch.device("cuda"):
-        for name, module in list(model.named_modules()):
-            if isinstance(module, nn.Linear):
-                model.set_submodule(name, make_linear(name, *module.weight.shape))
-            elif isinstance(module, nn.Embedding):
-                module.weight = nn.Parameter(torch.randn(module.weight.shape, dtype=torch.bfloat16))
-            elif name.endswith("norm"):
-                module.weight = nn.Parameter(torch.ones(module.weight.shape, dtype=torch.bfloat16))
-        model.model.rotary_emb = type(model.model.rotary_emb)(config)
-    return tg.compile(model.eval().requires_grad_(False))
-
-
-def _rate(tokens: int, work: Callable[[], object]) -> float:
-    """By the host's clock, in the median of five runs after a warm-up."""
-    times = []
-    for _ in range(6):
-        start = time.perf_counter()
+def _seconds(work: Callable[[], object]) -> float:
+    def measure() -> tuple[float]:
+        start = _now()
         work()
-        torch.cuda.synchronize()
-        times.append(time.perf_counter() - start)
-    return tokens / sorted(times[1:])[2]
+        return (_now() - start,)
+
+    return _median(measure)[0]
 
 
-def decode_rate(model: Any) -> float:
-    """Of the whole call of `generate`, which includes an eager pass over a prompt of one token."""
-    ids = torch.ones(1, 1, dtype=torch.long, device="cuda")
-    return _rate(NEW_TOKENS, lambda: model.generate(ids, attention_mask=ids, max_new_tokens=NEW_TOKENS))
+def _ids(model: Any, tokens: int) -> Tensor:
+    return torch.randint(model.config.vocab_size, (1, tokens), device=DEVICE)
+
+
+def decode_rate(model: Any, context: int) -> tuple[float, ...]:
+    """Of `generate` after `context` tokens, by the host's clock, and the seconds before the timing began."""
+    ids = _ids(model, context)
+
+    def measure() -> tuple[float, float]:
+        marks = [_now()]
+
+        def mark(so_far: Tensor, scores: Tensor) -> Tensor:
+            if so_far.shape[1] - context + 1 in (UNTIMED_TOKENS, UNTIMED_TOKENS + NEW_TOKENS):
+                marks.append(_now())
+                if not scores.isfinite().all():
+                    raise ArithmeticError("the logits are not finite")
+            return scores
+
+        mask, tokens = torch.ones_like(ids), UNTIMED_TOKENS + NEW_TOKENS
+        model.generate(ids, attention_mask=mask, max_new_tokens=tokens, logits_processor=[mark])
+        start, first, last = marks
+        return NEW_TOKENS / (last - first), first - start
+
+    return _median(measure)
 
 
 @torch.no_grad()
 def prompt_rate(model: Any) -> float:
-    ids = torch.randint(model.config.vocab_size, (1, PROMPT), device="cuda")
-    return _rate(PROMPT, lambda: model(ids, logits_to_keep=1))
+    ids = _ids(model, PROMPT)
+    return PROMPT / _seconds(lambda: model(ids, logits_to_keep=1))
+
+
+def lora_step(model: Any) -> tuple[float, int]:
+    """The seconds and the peak bytes of a step with rank 8 on all linear layers, and AdamW."""
+    import peft
+
+    model = peft.get_peft_model(model, peft.LoraConfig(r=8, target_modules="all-linear")).train()
+    optimizer = torch.optim.AdamW([weight for weight in model.parameters() if weight.requires_grad])
+    ids = _ids(model, LORA_TOKENS)
+
+    def step() -> None:
+        model(input_ids=ids, labels=ids, use_cache=False).loss.backward()
+        optimizer.step()
+        optimizer.zero_grad()
+
+    gc.collect()  # the last model
+    torch.cuda.reset_peak_memory_stats()
+    return _seconds(step), torch.cuda.max_memory_allocated()

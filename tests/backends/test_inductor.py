@@ -44,6 +44,24 @@ def test_few_rows_never_store_the_decoded_matrix(name):
     assert 0 < allocated < 256 * 2048 * 2
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("name", [n if n == "Q4_K" else pytest.param(n, marks=pytest.mark.exhaustive) for n in FORMATS])
+def test_experts_of_any_shape_share_their_graphs(name):
+    graphs = []
+    for count, rows, columns, tokens, slots in [
+        (4, 6, 768, 1, 2),
+        (3, 5, 512, 40, 2),
+        (7, 9, 1024, 3, 3),
+        (2, 4, 512, 9, 2),
+    ]:
+        blocks, x = random_blocks(name, count, rows, columns), torch.randn(tokens, 1, columns)
+        ids = torch.randint(count, (tokens, slots))
+        expected = reference.experts(x, blocks, ids, FORMATS[name], False)
+        assert relative_error(ops.experts(x, blocks, ids, name, False), expected) < 1e-5
+        graphs.append(counters["stats"]["unique_graphs"])
+    assert graphs[1] == graphs[-1]
+
+
 @pytest.mark.parametrize("name", FORMATS)
 def test_decoders_use_no_64_bit_types(name):
     """MPS has no float64."""

@@ -16,6 +16,7 @@ from helpers import offline
 
 from torch_gguf.backends import triton as backend
 from torch_gguf.backends.triton import layers
+from torch_gguf.backends.triton.layers.attention import _suits_tensor_cores
 
 if backend.INTERPRETED:
     pytest.skip("the interpreter compiles nothing", allow_module_level=True)
@@ -151,7 +152,8 @@ LAYERS = [
 
 def layer_cases():
     for card, dtype, (work, *sizes) in itertools.product(offline.CARDS, DTYPES, LAYERS):
-        if work is not attend or sizes[2] == 1 or offline.CARDS[card][0].has_tensor_cores(dtype):  # or torch's runs
+        is_prompt = work is attend and sizes[2] > 1
+        if not is_prompt or _suits_tensor_cores(offline.CARDS[card][0], dtype, sizes[3]):  # or torch's runs
             yield card, dtype, work.__name__, tuple(sizes)
 
 

@@ -24,6 +24,13 @@ def quicken_interpreter(replace=setattr):
     replace(interpreter.GridExecutor, "__call__", lambda *a, **k: patch.cache_clear() or launch(*a, **k))
 
 
+def with_large_tiles():
+    """The interpreter's time goes by the number of programs, and a card with wide warps takes few."""
+    from helpers import offline
+
+    return offline.standing_in_for(offline.Card(90, multiprocessors=1, lanes=1024))
+
+
 @pytest.fixture
 def on_triton(monkeypatch):
     monkeypatch.setenv("TORCH_GGUF_BACKEND", "triton")

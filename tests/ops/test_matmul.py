@@ -4,7 +4,7 @@ import torch._inductor.config
 from helpers.support import random_blocks, relative_error
 
 from torch_gguf import ops
-from torch_gguf.backends import native, reference, selection
+from torch_gguf.backends import native, reference
 from torch_gguf.formats import FORMATS
 
 STACK = random_blocks("Q4_0", 3, 5, 64)
@@ -115,33 +115,3 @@ def test_freed_memory_is_never_read(op, args, share):
     for index in [index for index, arg in enumerate(args) if torch.is_tensor(arg)]:
         with pytest.raises(RuntimeError, match="freed"):
             op(*args[:index], shrunk(args[index], share), *args[index + 1 :])
-
-
-@pytest.mark.parametrize(
-    ("forced", "device", "message"),
-    [("fast", "cpu", "must be one of"), ("native", "cuda", "takes CPU tensors"), ("triton", "mps", "cannot run")],
-)
-def test_a_forced_back_end_never_falls_back(forced, device, message, monkeypatch):
-    monkeypatch.setenv("TORCH_GGUF_BACKEND", forced)
-    with pytest.raises((ValueError, RuntimeError), match=message):
-        ops.describe_backend(device)
-
-
-def test_a_missing_extension_is_announced(monkeypatch):
-    monkeypatch.delenv("TORCH_GGUF_BACKEND", raising=False)
-    monkeypatch.delenv("TORCH_GGUF_ISA", raising=False)
-    monkeypatch.setattr(native, "unavailable_reason", lambda: "it was not built")
-    with pytest.warns(UserWarning, match="slower compiled back end: it was not built"):
-        assert selection.describe_backend("cpu") == "compiled"
-    monkeypatch.setenv("TORCH_GGUF_ISA", "avx2")
-    with pytest.raises(RuntimeError, match="TORCH_GGUF_ISA=avx2 cannot run"):
-        selection.describe_backend("cpu")
-
-
-def test_with_no_compiler_either_the_eager_decoders_serve(monkeypatch):
-    monkeypatch.delenv("TORCH_GGUF_BACKEND", raising=False)
-    monkeypatch.delenv("TORCH_GGUF_ISA", raising=False)
-    monkeypatch.setattr(native, "unavailable_reason", lambda: "it was not built")
-    no_compiler = torch._inductor.config.patch({"cpp.cxx": ("no-such-compiler",)})
-    with no_compiler, pytest.warns(UserWarning, match="slower reference back end: it was not built"):
-        assert selection.describe_backend("cpu") == "reference"

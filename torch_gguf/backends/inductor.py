@@ -86,7 +86,7 @@ def experts(x: Tensor, blocks: Tensor, ids: Tensor, format: Format, fast: bool) 
     if ids.numel() > FUSED_TOKENS * len(blocks):
         return panels.experts_in_batches(dequantize, x, blocks, ids, format, backward=False)
     each = _any_size(blocks.unflatten(2, (-1, format.block_bytes)), 0, 1, 2)
-    slots = _any_size(x.float().expand(*ids.shape, -1).reshape(ids.numel(), -1, format.block_size), 0, 1)
+    slots = _any_size(x.float().expand(*ids.shape, -1).contiguous().view(ids.numel(), -1, format.block_size), 0, 1)
     out = _decode_and_dot_experts(slots, each, _any_size(ids.view(-1), 0), format, table_on(blocks.device, format))
     return out.sum(2).to(x.dtype).view(*ids.shape, -1)
 

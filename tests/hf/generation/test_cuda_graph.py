@@ -2,6 +2,7 @@
 
 import contextlib
 import threading
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 from unittest import mock
 
@@ -128,3 +129,18 @@ def test_a_step_that_waits_for_the_gpu_runs_eagerly(tmp_path, change, reason):
 def test_frequencies_that_change_with_the_length(tmp_path):
     scaling = rope("longrope", short_factor=[1.0] * 16, long_factor=[4.0] * 16, original_max_position_embeddings=12)
     assert_matches_eager(compiled(tmp_path, **scaling), random_ids(1, 5), tokens=14)
+
+
+def held_bytes(cache):
+    return sum(each.untyped_storage().nbytes() for layer in cache.layers for each in (layer.keys, layer.values))
+
+
+@pytest.mark.parametrize("family", ["llama", "gemma3"])
+def test_a_long_prompt_holds_little_more_than_its_cache_and_keeps_none(tmp_path, family):
+    model = compiled(tmp_path, family)
+    (cache,) = cache_of(generate(model, random_ids(1, 16384), tokens=4)).values()
+    needed = sum(layer.keys.nbytes + layer.values.nbytes for layer in cache.layers)
+    assert needed > simulated_cuda.BUDGET and held_bytes(cache) < 1.3 * needed
+    memory = weakref.ref(cache.layers[-1].buffers[0].memory)
+    del cache
+    assert memory() is None and not any(recordings.memory._kept for recordings in model.generate._idle)

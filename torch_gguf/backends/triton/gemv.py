@@ -4,6 +4,7 @@ A thread keeps one unit of each token in registers, and multiplies the same unit
 """
 
 from collections.abc import Sequence
+from typing import Any
 
 import triton
 import triton.language as tl
@@ -96,6 +97,12 @@ def start_of(tile: tl.tensor, SIZE: tl.constexpr, length: tl.tensor) -> tl.tenso
     return tl.minimum(tile * SIZE, length - SIZE).to(tl.int64)
 
 
+@triton.constexpr_function
+def item_of(constants: tuple[Any, ...], index: int) -> Any:
+    """In Triton 3.6, an item that a kernel takes out of a tuple is no longer a constant."""
+    return constants[index]
+
+
 @triton.jit(do_not_specialize=["experts", "tokens"])
 def gemv_kernel(
     x: tl.tensor,
@@ -138,7 +145,7 @@ def gemv_kernel(
                     biases[j],
                     expert * rows[i],
                     first_row,
-                    tl.constexpr(UNPACKERS[j]),
+                    item_of(UNPACKERS, j),
                     ROW_UNITS,
                     TOKENS,
                     ROWS,

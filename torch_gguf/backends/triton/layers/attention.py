@@ -151,15 +151,25 @@ class Tile(NamedTuple):
     stages: int
 
 
+def _suits_tensor_cores(card: Card, dtype: torch.dtype, size: int) -> bool:
+    """Their smallest tile has 16 heads, which must fit in registers. NVIDIA's take float32 in three parts."""
+    largest = 256 if card.is_rdna else 128 if dtype == torch.float32 and not card.is_amd else 512
+    return card.has_tensor_cores(dtype) and size <= largest
+
+
 def choose_tile(card: Card, dtype: torch.dtype, rows: int, size: int) -> Tile:
-    """For heads whose padded `size` is the larger of the keys' and the values'."""
-    if not card.has_tensor_cores(dtype):
+    """For heads whose padded `size` is the larger of the keys' and the values'. Larger tiles spill."""
+    if not _suits_tensor_cores(card, dtype, size):
         rows = min(next_power_of_2(rows), 4)
         return Tile(rows, min(64, 8192 // (rows * size)), 4, 1)
     row_bytes = size * dtype.itemsize * (2 if card.is_rdna else 1)
-    if rows <= 32 or row_bytes > 512 or dtype == torch.float32:
-        return Tile(16, max(16, min(64, 16384 // row_bytes)), 4, 2 if row_bytes <= 512 else 1)
-    return Tile(64 if row_bytes <= 256 else 32, 64 if row_bytes <= 128 else 32, 4 if row_bytes <= 256 else 8, 2)
+    if row_bytes > 512:
+        return Tile(16, 16, 8 if card.is_rdna else 4, 1)
+    if rows <= 32 or dtype == torch.float32:
+        return Tile(16, min(64, 16384 // row_bytes), 4, 2)
+    if row_bytes == 512:
+        return Tile(32, 16 if card.is_rdna else 32, 8, 2)
+    return Tile(64, 64 if row_bytes <= 128 else 32 if card.architecture == 90 else 16, 4, 2)
 
 
 def _padded(size: int) -> int:
@@ -220,8 +230,8 @@ def _join_splits(out: Tensor, parts: Tensor, log_totals: Tensor) -> Launch:
 
 
 def _suits_torch(query: Tensor, key: Tensor, value: Tensor, is_plain: bool, causal: bool) -> bool:
-    """Whether to leave a prompt to torch: to its FlashAttention, or to cuBLAS where Triton has no tensor cores."""
-    if not card_of(query.device).has_tensor_cores(query.dtype):
+    """Whether to leave a prompt to torch: to its FlashAttention, or to cuBLAS where ours would use no tensor cores."""
+    if not _suits_tensor_cores(card_of(query.device), query.dtype, max(query.shape[-1], value.shape[-1])):
         return True
     backend = torch.backends.cuda
     return (
