@@ -87,6 +87,6 @@ def causal_conv(x: Tensor, weight: Tensor, bias: Tensor | None, silu: bool, hist
     batch, channels, tokens = x.shape
     out, dense = x.new_empty((batch, tokens, channels)), history if history is None else history.contiguous()
     _launch(out, x, weight.contiguous(), bias if bias is None else bias.contiguous(), dense, silu=silu)
-    if history is not None and dense is not history:
+    if history is not None and dense is not None and dense is not history:
         history.copy_(dense)
     return out.mT
