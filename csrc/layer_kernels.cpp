@@ -6,6 +6,7 @@
 #include "layers/cross_entropy.h"
 #include "layers/delta_rule.h"
 #include "layers/elementwise.h"
+#include "layers/half_linear.h"
 #include "layers/norm.h"
 #include "layers/rotation.h"
 
@@ -28,6 +29,7 @@ constinit const LayerKernels layer_kernels = {
     .cross_entropy_backward = cross_entropy_backward,
     .convolve = convolve,
     .delta_rule = delta_rule,
+    .dot_rows = dot_rows,
 };
 
 }  // namespace tg::TG_ISA

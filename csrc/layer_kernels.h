@@ -98,6 +98,7 @@ struct DeltaTile {
 };
 
 constexpr int kDeltaColumns = 64;
+constexpr int kDotRows = 8;
 
 struct LayerKernels {
   void (*copy)(Row out, Row x, int64_t count);
@@ -119,6 +120,8 @@ struct LayerKernels {
   void (*cross_entropy_backward)(Row out, Row logits, int64_t count, int64_t label, float grad);
   void (*convolve)(const ConvolutionTile& tile);
   void (*delta_rule)(const DeltaTile& tile);
+  // The dot product of `x` with each of kDotRows rows of float16 or bfloat16.
+  void (*dot_rows)(float* sums, Row x, char* const* rows, Dtype weights, int64_t count);
 };
 
 }  // namespace tg

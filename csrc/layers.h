@@ -15,6 +15,11 @@ void multiply(const Machine& machine, const Tensor& out, const Tensor& a, const 
 // `out[:, :, slots] = x`. Throws std::out_of_range for a slot that `out` lacks.
 void scatter(const Machine& machine, const Tensor& out, std::span<const int64_t> slots, const Tensor& x);
 
+// `x @ weights.T + bias` for 16-bit weights. With `ids` they are a stack, and row `i` of `out` takes the matrix
+// `ids[i]`. Throws std::out_of_range for a matrix that the stack lacks.
+void half_linear(const Machine& machine, const Tensor& out, const Tensor& x, const Tensor& weights, const Tensor& bias,
+                 const Tensor& ids);
+
 void gated(const Machine& machine, const Tensor& out, const Tensor& gate, const Tensor& up, Activation activation);
 void gated_backward(const Machine& machine, const Tensor& to_gate, const Tensor& to_up, const Tensor& grad,
                     const Tensor& gate, const Tensor& up, Activation activation);

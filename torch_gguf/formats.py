@@ -84,6 +84,15 @@ def get_format(format: str | Format) -> Format:
     return FORMATS[format.upper()]
 
 
+# A model whose activations have another dtype holds its F16 and BF16 matrices as packed ones, with blocks of one.
+HALVES = {"F16": Format("F16", 1, 1, 2, {}), "BF16": Format("BF16", 30, 1, 2, {})}
+
+
+def held_format(name: str) -> Format:
+    """The format of a packed tensor."""
+    return HALVES.get(name) or get_format(name)
+
+
 @dataclass(frozen=True)
 class PlainType:
     """A tensor type that torch holds as it is stored."""

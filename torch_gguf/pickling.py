@@ -24,6 +24,8 @@ _HOMES = {
     "_take_saved_layer": "peft.wrappers:_take_saved_layer",
     "Importance": "hf.calibration.importance:Importance",
     "Origin": "hf.loading.origin:Origin",
+    "OverflowGuard": "hf.loading.dtype:OverflowGuard",
+    "Suggested": "hf.loading.sampling:Suggested",
     "PackedNames": "hf.loading.devices:PackedNames",
     "PackedConfig": "hf.loading.registration:PackedConfig",
     "PackedQuantizer": "hf.loading.registration:PackedQuantizer",

@@ -109,6 +109,8 @@ Call prepare(std::string_view name, Arguments in) {
   if (name == "add") return with(add, std::tuple{out, in.tensor(), in.tensor()});
   if (name == "multiply") return with(multiply, std::tuple{out, in.tensor(), in.tensor()});
   if (name == "scatter") return with(scatter, std::tuple{out, in.ids(), in.tensor()});
+  if (name == "half_linear")
+    return with(half_linear, std::tuple{out, in.tensor(), in.tensor(), in.optional(), in.optional()});
   if (name == "gated") return with(gated, std::tuple{out, in.tensor(), in.tensor(), activation(in)});
   if (name == "gated_backward")
     return with(gated_backward, std::tuple{out, in.tensor(), in.tensor(), in.tensor(), in.tensor(), activation(in)});

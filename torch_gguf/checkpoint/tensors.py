@@ -12,6 +12,7 @@ from torch_gguf.file import GGUFFile, PendingTensor, write_file
 from torch_gguf.file.reader import map_stored
 from torch_gguf.formats import PLAIN_TYPES, Format, PlainType
 from torch_gguf.tensor import GGUFTensor
+from torch_gguf.tensor.halves import as_plain
 
 _PLAIN_TYPE_OF = {plain.dtype: plain for plain in PLAIN_TYPES.values()}
 
@@ -83,7 +84,7 @@ def format_of(tensor: torch.Tensor) -> Format | PlainType:
 def _pending(name: str, tensor: torch.Tensor) -> PendingTensor:
     if not isinstance(tensor, torch.Tensor):
         raise TypeError(f"{name!r} is a {type(tensor).__name__}, not a tensor")
-    if tensor.dtype not in _PLAIN_TYPE_OF:
+    if (tensor := as_plain(tensor)).dtype not in _PLAIN_TYPE_OF:
         raise TypeError(f"GGUF has no type for {name!r}, which is {tensor.dtype}")
     if isinstance(tensor, GGUFTensor) and tensor._encoding.transposed:
         raise ValueError(f"{name!r} is a transposed view, but a file's blocks run along rows; save the original")

@@ -4,6 +4,7 @@ import argparse
 import os
 import sys
 import traceback
+import warnings
 from collections.abc import Sequence
 
 from torch_gguf.cli import convert, generate, info, inspect, perplexity
@@ -20,7 +21,9 @@ def main(arguments: Sequence[str] | None = None) -> int:
         command.add_arguments(subparsers.add_parser(name, help=command.__doc__, description=command.__doc__))
     options = parser.parse_args(arguments)
     try:
-        _COMMANDS[options.command].run(options)
+        with warnings.catch_warnings():
+            warnings.showwarning = lambda message, *_, **__: _say("warning", message)
+            _COMMANDS[options.command].run(options)
         sys.stdout.flush()
     except BrokenPipeError:  # the reader, such as `head`, has had enough
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # or the flush at exit would fail again
@@ -31,7 +34,14 @@ def main(arguments: Sequence[str] | None = None) -> int:
     except Exception as error:
         if options.traceback:
             print(printable(traceback.format_exc(), keep="\n"), file=sys.stderr)
-        message = " ".join(line.strip() for line in str(error).split("\n") if line.strip()) or type(error).__name__
-        print(f"torch-gguf: error: {printable(message)}", file=sys.stderr)
+        _say("error", error)
         return 1
     return 0
+
+
+def _say(kind: str, problem: object) -> None:
+    if isinstance(problem, OSError) and problem.filename and problem.strerror:
+        problem = f"{problem.filename}: {problem.strerror}"
+    lines = str(problem).split("\n")
+    message = " ".join(line.strip() for line in lines if line.strip()) or type(problem).__name__
+    print(f"torch-gguf: {kind}: {printable(message)}", file=sys.stderr)

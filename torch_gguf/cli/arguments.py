@@ -2,10 +2,12 @@
 
 import argparse
 import functools
+import io
 import math
+import sys
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import torch
 
@@ -38,7 +40,32 @@ def number(kind: type, low: float, high: float = math.inf) -> Callable[[str], fl
 
 
 def read_text(path: Path) -> str:
+    return _text_of(path.open("rb"), path)
+
+
+def read_standard_input() -> str:
+    return _text_of(io.BytesIO(sys.stdin.buffer.read()), "standard input")
+
+
+def _text_of(stream: BinaryIO, name: object) -> str:
     try:
-        return path.read_text(encoding="utf-8-sig")
+        with io.TextIOWrapper(stream, "utf-8-sig") as decoded:
+            return decoded.read()
     except UnicodeDecodeError as error:
-        raise ValueError(f"{path} is not UTF-8 text ({error.reason} at byte {error.start}); save it as UTF-8") from None
+        raise ValueError(f"{name} is not UTF-8 text ({error.reason} at byte {error.start}); save it as UTF-8") from None
+
+
+def text(argument: str) -> str:
+    try:
+        argument.encode()
+    except UnicodeEncodeError:  # Python keeps the bytes that it could not decode as surrogates.
+        raise argparse.ArgumentTypeError("is not UTF-8 text") from None
+    return argument
+
+
+def hide_progress_unless_watched() -> None:
+    """Of transformers and the Hub. Our own bars look for a terminal themselves."""
+    from transformers.utils import logging  # which would slow every other command by seconds
+
+    if not sys.stderr.isatty():
+        logging.disable_progress_bar()

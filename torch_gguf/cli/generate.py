@@ -7,16 +7,23 @@ import sys
 import torch
 
 import torch_gguf
-from torch_gguf.cli.arguments import add_model_arguments, load_model, number
+from torch_gguf.cli.arguments import (
+    add_model_arguments,
+    hide_progress_unless_watched,
+    load_model,
+    number,
+    read_standard_input,
+    text,
+)
 from torch_gguf.errors import naming, printable
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_model_arguments(parser)
     add = parser.add_argument
-    add("prompt", metavar="PROMPT", help="a message for the model, or - to read it from standard input")
+    add("prompt", metavar="PROMPT", type=text, help="a message for the model, or - to read it from standard input")
     add("-n", "--max-new-tokens", type=number(int, 1), default=256, metavar="N", help="default: %(default)s")
-    add("--system", metavar="TEXT", help="a system message")
+    add("--system", metavar="TEXT", type=text, help="a system message")
     add("--raw", action="store_true", help="continue the prompt as it is, without the chat template")
     add("--temperature", type=number(float, 0), default=0.0, metavar="T", help="default: 0, the likeliest token")
     add("--top-p", type=number(float, 0, 1), default=0.95, metavar="P", help="when sampling; default: %(default)s")
@@ -39,11 +46,13 @@ def run(options: argparse.Namespace) -> None:
 def _answer(options: argparse.Namespace) -> None:
     # Importing transformers would slow every other command by seconds.
     from torch_gguf.hf.generation.generation import device_obstacle
-    from torch_gguf.hf.generation.streaming import encode_prompt, stream
+    from torch_gguf.hf.generation.prompting import encode_prompt
+    from torch_gguf.hf.generation.streaming import stream
     from torch_gguf.hf.loading.origin import origin_of
     from torch_gguf.hf.tokenizer import read_tokenizer
 
-    prompt = sys.stdin.read() if options.prompt == "-" else options.prompt
+    prompt = read_standard_input() if options.prompt == "-" else options.prompt
+    hide_progress_unless_watched()
     model = load_model(options)
     with naming(options.model):  # parsing a large vocabulary again would take half a second
         tokenizer = read_tokenizer(origin_of(model).metadata)
@@ -63,5 +72,5 @@ def _answer(options: argparse.Namespace) -> None:
     print(report, file=sys.stderr)
 
 
-def _write(text: str) -> None:
-    print(printable(text, keep="\n\t"), end="", flush=True)
+def _write(piece: str) -> None:
+    print(printable(piece, keep="\n\t"), end="", flush=True)

@@ -4,7 +4,7 @@ import argparse
 from pathlib import Path
 
 import torch_gguf
-from torch_gguf.cli.arguments import add_model_arguments, load_model, number, read_text
+from torch_gguf.cli.arguments import add_model_arguments, hide_progress_unless_watched, load_model, number, read_text
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -20,6 +20,7 @@ def run(options: argparse.Namespace) -> None:
     from torch_gguf.hf.calibration.perplexity import measure_perplexity
 
     text = read_text(options.text)
-    model, tokenizer = load_model(options), torch_gguf.load_tokenizer(options.model)
+    hide_progress_unless_watched()
+    tokenizer, model = torch_gguf.load_tokenizer(options.model), load_model(options)
     result = measure_perplexity(model, tokenizer, text, options.context, options.chunks)
     print(f"perplexity: {result.value:.4f} +/- {result.standard_error:.4f} over {result.tokens:,} tokens")

@@ -221,7 +221,7 @@ class _Cursor:
         shape = tuple(self.numbers(ValueType.UINT64, dimensions)[::-1])
         type_id, offset = self.integer(4), self.integer(8)
         if type_id not in _TENSOR_TYPES:
-            raise GGUFError(f"tensor {name!r:.200} has the unknown type id {type_id}")
+            raise GGUFError(f"tensor {name!r:.200} has the unknown type id {type_id}{_origin_of_type(type_id)}")
         format = _TENSOR_TYPES[type_id]
         if isinstance(format, Format) and (not shape or shape[-1] % format.block_size):
             raise GGUFError(
@@ -230,3 +230,11 @@ class _Cursor:
         if math.prod(size or 1 for size in shape) >= 2**60:  # also when a zero makes the tensor empty
             raise GGUFError(f"tensor {name!r:.200} has the impossible shape {shape}")
         return TensorInfo(name, format, shape, offset)
+
+
+def _origin_of_type(type_id: int) -> str:
+    if type_id in (97, 98, 99) or 133 <= type_id <= 399:
+        return ", which is one of ik_llama.cpp's own; get a file that was made for llama.cpp"
+    if type_id in (31, 32, 33, 36, 37, 38):
+        return ", a repacked form that llama.cpp has dropped; get the Q4_0 or IQ4_NL file instead"
+    return ", under which Ollama's first gpt-oss blobs held MXFP4; pull the model again" if type_id == 4 else ""

@@ -11,11 +11,15 @@ from typing import Any, cast
 import torch
 from torch import Tensor
 
-from torch_gguf.backends import Layer, native
+from torch_gguf.backends import Backend, Layer, halves, native
 from torch_gguf.backends.selection import backend_for, is_native, kernels_for
-from torch_gguf.formats import Format, get_format
+from torch_gguf.formats import HALVES, Format, held_format
 from torch_gguf.ops import dispatch
 from torch_gguf.ops.library import FLOAT_DTYPES, Shape, define, library, readable
+
+
+def _backend(format: Format, device: torch.device, dtype: torch.dtype) -> Backend:
+    return halves if format.block_size == 1 else backend_for(device, dtype)
 
 
 def _check_weight(blocks: Tensor, format: Format, dtype: torch.dtype, dims: int, *others: Tensor | None) -> int:
@@ -60,18 +64,18 @@ def _check_dequantize(blocks: Tensor, format: Format, dtype: torch.dtype) -> Sha
 
 
 def _dequantize(blocks: Tensor, name: str, dtype: torch.dtype) -> Tensor:
-    format = get_format(name)
+    format = held_format(name)
     shape = _check_dequantize(blocks, format, dtype)
     if not blocks.numel():
         return blocks.new_empty(shape, dtype=dtype)
     rows = readable(blocks).view(-1, blocks.shape[-1])
-    return backend_for(blocks.device, dtype).dequantize(rows, format, dtype).view(shape)
+    return _backend(format, blocks.device, dtype).dequantize(rows, format, dtype).view(shape)
 
 
 dequantize = define(
     "dequantize(Tensor blocks, str format, ScalarType dtype) -> Tensor",
     _dequantize,
-    lambda blocks, name, dtype: blocks.new_empty(_check_dequantize(blocks, get_format(name), dtype), dtype=dtype),
+    lambda blocks, name, dtype: blocks.new_empty(_check_dequantize(blocks, held_format(name), dtype), dtype=dtype),
 )
 
 
@@ -81,18 +85,20 @@ def _check_embedding(ids: Tensor, blocks: Tensor, format: Format, dtype: torch.d
 
 
 def _embedding(ids: Tensor, blocks: Tensor, name: str, dtype: torch.dtype) -> Tensor:
-    format = get_format(name)
+    format = held_format(name)
     shape = _check_embedding(ids, blocks, format, dtype)
     ids = _ids_below(len(blocks), ids).view(-1)
     if 0 in shape:
         return blocks.new_empty(shape, dtype=dtype)
-    return backend_for(blocks.device, dtype).gather(readable(blocks), ids, format, dtype).view(shape)
+    return _backend(format, blocks.device, dtype).gather(readable(blocks), ids, format, dtype).view(shape)
 
 
 embedding = define(
     "embedding(Tensor ids, Tensor blocks, str format, ScalarType dtype) -> Tensor",
     _embedding,
-    lambda ids, blocks, name, dtype: ids.new_empty(_check_embedding(ids, blocks, get_format(name), dtype), dtype=dtype),
+    lambda ids, blocks, name, dtype: ids.new_empty(
+        _check_embedding(ids, blocks, held_format(name), dtype), dtype=dtype
+    ),
 )
 
 
@@ -105,7 +111,8 @@ def _check_linear(x: Tensor, blocks: Tensor, bias: Tensor | None, format: Format
 
 
 def _linear(x: Tensor, blocks: Tensor, bias: Tensor | None, name: str, fast: bool) -> Tensor:
-    format, backend = get_format(name), backend_for(x.device, x.dtype)
+    format = held_format(name)
+    backend = _backend(format, x.device, x.dtype)
     # On a GPU, the checks would take longer than the matmul.
     if (repeat := getattr(backend, "repeat_linear", None)) and (out := repeat(x, blocks, bias, format)) is not None:
         return out
@@ -119,7 +126,7 @@ def _linear(x: Tensor, blocks: Tensor, bias: Tensor | None, name: str, fast: boo
 linear = define(
     "linear(Tensor x, Tensor blocks, Tensor? bias, str format, bool fast) -> Tensor",
     _linear,
-    lambda x, blocks, bias, name, fast: x.new_empty(_check_linear(x, blocks, bias, get_format(name))),
+    lambda x, blocks, bias, name, fast: x.new_empty(_check_linear(x, blocks, bias, held_format(name))),
 )
 
 
@@ -133,21 +140,19 @@ Operands = tuple[Tensor, Tensor | None, str]  # a layer's blocks, bias and forma
 
 def _for_kernels(x: Tensor, layers: Sequence[Operands]) -> list[Layer] | None:
     """The layers as the native and Triton kernels take them, if those may be called directly."""
-    if not (kernels_for(x) and x.dim() and x.numel()):
+    if not (kernels_for(x) and x.dim() and x.numel()) or any(name in HALVES for _, _, name in layers):
         return None
     if dispatch.is_needed(x, *(tensor for layer in layers for tensor in layer[:2])):
         return None
     return [
-        (readable(blocks), bias if bias is None else readable(bias), get_format(name)) for blocks, bias, name in layers
+        (readable(blocks), bias if bias is None else readable(bias), held_format(name)) for blocks, bias, name in layers
     ]
 
 
 def call_fast_linears(x: Tensor, layers: Sequence[Operands]) -> Sequence[Tensor] | None:
     """The fast `linear` for each layer, in one call. None if they must run apart."""
     if checked := _for_kernels(x, layers):
-        with contextlib.suppress(
-            ValueError
-        ):  # the kernel refused its tensors, and `linear` says why or knows what to do
+        with contextlib.suppress(ValueError):  # The kernel refused its tensors, and `linear` says why.
             return cast(Any, backend_for(x.device, x.dtype)).linears(readable(x), checked, True)
     return None
 
@@ -167,18 +172,18 @@ def _check_linear_backward(grad: Tensor, blocks: Tensor, format: Format) -> Shap
 
 
 def _linear_backward(grad: Tensor, blocks: Tensor, name: str, fast: bool = False) -> Tensor:
-    format = get_format(name)
+    format = held_format(name)
     shape = _check_linear_backward(grad, blocks, format)
     if not (grad.numel() and blocks.numel()):
         return grad.new_zeros(shape)
     rows = readable(grad).view(-1, len(blocks))
-    return backend_for(grad.device, grad.dtype).linear_backward(rows, readable(blocks), format, fast).view(shape)
+    return _backend(format, grad.device, grad.dtype).linear_backward(rows, readable(blocks), format, fast).view(shape)
 
 
 linear_backward = define(
     "linear_backward(Tensor grad, Tensor blocks, str format, bool fast=False) -> Tensor",
     _linear_backward,
-    lambda grad, blocks, name, fast=False: grad.new_empty(_check_linear_backward(grad, blocks, get_format(name))),
+    lambda grad, blocks, name, fast=False: grad.new_empty(_check_linear_backward(grad, blocks, held_format(name))),
 )
 
 
@@ -197,20 +202,20 @@ def _check_experts(x: Tensor, blocks: Tensor, ids: Tensor, format: Format, backw
 
 
 def _experts(x: Tensor, blocks: Tensor, ids: Tensor, name: str, fast: bool) -> Tensor:
-    format = get_format(name)
+    format = held_format(name)
     shape = _check_experts(x, blocks, ids, format, backward=False)
     # The native kernel for a few tokens checks the ids itself, which spares a recorded step from reading them.
     is_checked_later = is_native(x) and blocks.numel() and ids.numel() <= native.EXACT_TOKENS * len(blocks)
     ids = readable(ids).long() if is_checked_later and ids.numel() else _ids_below(len(blocks), ids)
     if not (ids.numel() and blocks.numel()):
         return x.new_zeros(shape)
-    return backend_for(x.device, x.dtype).experts(readable(x), readable(blocks), ids, format, fast)
+    return _backend(format, x.device, x.dtype).experts(readable(x), readable(blocks), ids, format, fast)
 
 
 experts = define(
     "experts(Tensor x, Tensor blocks, Tensor ids, str format, bool fast) -> Tensor",
     _experts,
-    lambda x, blocks, ids, name, fast: x.new_empty(_check_experts(x, blocks, ids, get_format(name), backward=False)),
+    lambda x, blocks, ids, name, fast: x.new_empty(_check_experts(x, blocks, ids, held_format(name), backward=False)),
 )
 
 
@@ -220,20 +225,20 @@ def call_experts(x: Tensor, blocks: Tensor, ids: Tensor, name: str, fast: bool) 
 
 
 def _experts_backward(grad: Tensor, blocks: Tensor, ids: Tensor, name: str, fast: bool = False) -> Tensor:
-    format = get_format(name)
+    format = held_format(name)
     shape = _check_experts(grad, blocks, ids, format, backward=True)
     ids = _ids_below(len(blocks), ids)
     if not (ids.numel() and blocks.numel()):
         return grad.new_zeros(shape)
     grad = readable(grad).expand(*ids.shape, -1).contiguous()
-    return backend_for(grad.device, grad.dtype).experts_backward(grad, readable(blocks), ids, format, fast)
+    return _backend(format, grad.device, grad.dtype).experts_backward(grad, readable(blocks), ids, format, fast)
 
 
 experts_backward = define(
     "experts_backward(Tensor grad, Tensor blocks, Tensor ids, str format, bool fast=False) -> Tensor",
     _experts_backward,
     lambda grad, blocks, ids, name, fast=False: grad.new_empty(
-        _check_experts(grad, blocks, ids, get_format(name), backward=True)
+        _check_experts(grad, blocks, ids, held_format(name), backward=True)
     ),
 )
 

@@ -4,7 +4,7 @@ from typing import TypeVar
 
 from torch import nn
 
-from torch_gguf.formats import get_format
+from torch_gguf.formats import held_format
 from torch_gguf.quantization.encoding import encode
 from torch_gguf.tensor.packed import Encoding, wrap
 
@@ -32,7 +32,7 @@ def requantize(model: Module) -> Module:
     for module in model.modules():
         for name, fields in list(vars(module).get("_packed_as", {}).items()):
             weight, encoding = module.get_parameter(name).detach(), Encoding(*fields)
-            blocks = encode(weight.mT if encoding.transposed else weight, get_format(encoding.format))
+            blocks = encode(weight.mT if encoding.transposed else weight, held_format(encoding.format))
             setattr(
                 module, name, nn.Parameter(wrap(blocks, encoding._replace(dtype=weight.dtype)), requires_grad=False)
             )

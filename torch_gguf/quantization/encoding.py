@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from torch_gguf.backends import native
-from torch_gguf.formats import Format
+from torch_gguf.formats import HALVES, PLAIN_TYPES, Format
 from torch_gguf.quantization import symmetric
 from torch_gguf.quantization.checks import check_range, checked_importance
 from torch_gguf.tensor import GGUFTensor
@@ -23,6 +23,8 @@ def encode(dense: Tensor, format: Format, importance: Tensor | None = None) -> T
     """`[..., columns]` as uint8 `[..., row_bytes]` on the same device. Chunks are encoded on the CPU, as float32."""
     if dense.dim() == 0:
         raise ValueError("the values must have the shape [..., columns], not that of a scalar")
+    if format.name in HALVES:
+        return dense.to(PLAIN_TYPES[format.name].dtype).contiguous().view(torch.uint8)
     blocks = torch.empty(*dense.shape[:-1], format.row_bytes(dense.shape[-1]), dtype=torch.uint8, device=dense.device)
     if dense.is_meta or not dense.numel():
         return blocks

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from torch_gguf import ops
-from torch_gguf.formats import Format, get_format
+from torch_gguf.formats import Format, get_format, held_format
 from torch_gguf.tensor import fallback, sharding
 
 Precision = Literal["exact", "fast"]
@@ -121,7 +121,7 @@ class GGUFTensor(Tensor):
 
     @property
     def format(self) -> Format:
-        return get_format(self._encoding.format)
+        return held_format(self._encoding.format)
 
     @property
     def precision(self) -> Precision:
@@ -205,7 +205,7 @@ def wrap(
     blocks: Tensor, encoding: Encoding, shape: Sequence[int] | None = None, strides: Sequence[int] | None = None
 ) -> GGUFTensor:
     if shape is None or strides is None:
-        format = get_format(encoding.format)
+        format = held_format(encoding.format)
         shape = _stored_shape(blocks, encoding)
         if encoding.folded:
             strides = [math.prod(shape[dim + 1 :]) for dim in range(len(shape))]
@@ -220,7 +220,7 @@ def wrap(
 
 def _stored_shape(blocks: Tensor, encoding: Encoding) -> list[int]:
     """The shape of the values, before any transposition."""
-    columns = get_format(encoding.format).columns(blocks.shape[-1])
+    columns = held_format(encoding.format).columns(blocks.shape[-1])
     if encoding.folded:
         return [blocks.shape[0] * (columns // math.prod(encoding.folded)), *encoding.folded]
     return [*blocks.shape[:-1], columns]

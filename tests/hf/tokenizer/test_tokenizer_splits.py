@@ -1,7 +1,9 @@
 """Where each pre-tokenizer cuts. The vocabulary holds every piece of the text, so each word becomes one token."""
 
+import re
+
 import pytest
-from helpers.models import llama_tokenize
+from helpers.models import llama_tokenize, peer
 from tokenizers import pre_tokenizers
 
 import torch_gguf as tg
@@ -11,7 +13,7 @@ from torch_gguf.hf.tokenizer.splits import SPLITS
 
 TEXT = "It's I'LL  1234567x (aB/c)+=$5!\n/\r\n\r\n   e\u0301Яя 中文の。한 नमस्ते 🦙½ _id\t\n  "
 
-# llama-tokenize's words, for one name of each split. Those of `tiny_aya` come from the original's patterns.
+# llama-tokenize's words, for common splits. Those of `tiny_aya` and `kimi-k2` come from the originals' patterns.
 WORDS = {
     "gpt-2": (
         "It|'s| I|'|LL| | 1234567|x| (|aB|/|c|)+=$|5|!|\n|/|\r\n\r\n  | e|"
@@ -28,6 +30,10 @@ WORDS = {
     "qwen2": (
         "It|'s| I|'LL| | |1|2|3|4|5|6|7|x| (|aB|/c|)+=$|5|!\n|/\r\n\r\n|  | e|"
         "\u0301Яя| 中文の|。한| नमस|्त|े| 🦙|½| _|id|\t\n|  "
+    ),
+    "kimi-k2": (
+        "It's| I'LL| | |123|456|7|x| (|a|B|/c|)+=$|5|!\n|/\r\n\r\n|  | e"
+        "\u0301|Яя| |中文|の|。한| नमस्ते| 🦙|½| _|id|\t\n|  "
     ),
     "qwen35": (
         "It|'s| I|'LL| | |1|2|3|4|5|6|7|x| (|aB|/c|)+=$|5|!\n|/\r\n\r\n|  | e"
@@ -105,16 +111,17 @@ def test_the_words_of_each_split(file_for, name):
     assert "|".join(tokenizer.decode(id) for id in tokenizer.encode(TEXT)) == WORDS[name]
 
 
-def test_every_split_has_its_words_recorded():
-    assert {SPLITS[name].patterns for name in WORDS} == {split.patterns for split in SPLITS.values()}
+# These follow the original tokenizer where llama.cpp does not, and their words are recorded.
+UNLIKE_LLAMA_CPP = [SPLITS[name] for name in ("tiny_aya", "kimi-k2")]
+ONE_OF_EACH = {split: name for name, split in reversed(SPLITS.items())}.values()
 
 
 @pytest.mark.parametrize(
     "name",
     [
-        name if name in WORDS else pytest.param(name, marks=pytest.mark.exhaustive)
+        name if name in ONE_OF_EACH else pytest.param(name, marks=pytest.mark.exhaustive)
         for name in SPLITS
-        if SPLITS[name] != SPLITS["tiny_aya"]
+        if SPLITS[name] not in UNLIKE_LLAMA_CPP
     ],
 )
 def test_each_name_cuts_as_llama_tokenize_does(file_for, tmp_path, name):
@@ -125,3 +132,28 @@ def test_each_name_cuts_as_llama_tokenize_does(file_for, tmp_path, name):
 def test_the_writers_probe_tells_all_splits_apart():
     splits = {split.patterns: split for split in SPLITS.values()}
     assert len({tuple(pre_tokenizer_for(split).pre_tokenize_str(PROBE)) for split in splits.values()}) == len(splits)
+
+
+def test_every_name_in_llama_cpp_is_known(file_for):
+    source = peer("llama_cpp_python-*/vendor/llama.cpp/src/llama-vocab.cpp").read_text()
+    names = set(re.findall(r'tokenizer_pre == "([^"]+)"', source)) - {"default"}
+    assert len(names) > 100
+    for name in names:
+        assert tg.load_tokenizer(file_for(name)).encode("It")
+
+
+@pytest.mark.parametrize(("model", "name"), [("gpt2", "mmbert"), ("gpt2", "soprano"), ("whitespace", "whitespace")])
+def test_splits_over_characters_cut_as_llama_tokenize_does(tmp_path, model, name):
+    text = "It's  A_b 12x,\tÉé!\n\nnext 中文\n end"
+    spelled = (
+        text,
+        text.lower(),
+        " ".join(text.lower().split()),
+        *(f" {line}".replace(" ", "▁") for line in text.split("\n")),
+    )
+    pieces = dict.fromkeys(each[i : i + size] for size in range(1, 9) for each in spelled for i in range(len(each)))
+    merges = [f"{p[:cut]} {p[cut:]}" for p in pieces for cut in range(1, len(p)) if " " not in p]
+    keys = {"model": model, "pre": name, "tokens": ["<unk>", *pieces], "merges": merges, "unknown_token_id": 0}
+    metadata = {f"tokenizer.ggml.{key}": value for key, value in keys.items()}
+    tg.save_file({}, path := tmp_path / "vocabulary.gguf", metadata | {"general.architecture": "llama"})
+    assert tg.load_tokenizer(path).encode(text) == llama_tokenize(path, text, tmp_path)

@@ -31,6 +31,12 @@ _OLD_KINDS = {"clip": "mmproj", "imatrix": "imatrix"}  # by architecture, from b
 
 
 def architecture_of_file(metadata: Mapping[str, Any], tensors: Mapping[str, Tensor]) -> Architecture:
+    named = architectures_named_by(metadata)
+    return next(each for each in named if each.applies(Contents(metadata, each.name, tensors)))
+
+
+def architectures_named_by(metadata: Mapping[str, Any]) -> list[Architecture]:
+    """The architectures that a file with these keys may be. The last applies to any."""
     general = Settings(metadata, "general.")
     kind = _OLD_KINDS.get(general.get("architecture", str, "")) or general.optional("type", str)
     if kind in _NOT_MODELS or (kind := "adapter" if "adapter.type" in metadata else None):
@@ -38,9 +44,8 @@ def architecture_of_file(metadata: Mapping[str, Any], tensors: Mapping[str, Tens
     if rotated := [key for key in metadata if key.startswith("prism.hadamard.")]:
         raise GGUFError(f"the key {rotated[0]!r:.200} asks for rotated activations, which transformers cannot express")
     name = general.get("architecture", str)
-    for architecture in ARCHITECTURES:
-        if architecture.name == name and architecture.applies(Contents(metadata, name, tensors)):
-            return architecture
+    if named := [architecture for architecture in ARCHITECTURES if architecture.name == name]:
+        return named
     supported = ", ".join(sorted({architecture.name for architecture in ARCHITECTURES}))
     raise GGUFError(
         f"the architecture {name!r:.50} is not supported, only {supported}. torch_gguf.load_file reads the tensors of "

@@ -71,6 +71,8 @@ def write_rope(parameters: Mapping[str, Any], head_dim: int, context: int) -> tu
         keys |= {"rope.scaling.type": kind, "rope.scaling.factor": factor, _ORIGINAL_LENGTH: original}
         options = {name: value for name, value in parameters.items() if name in _YARN_OPTIONS and value is not None}
         keys |= {_YARN_OPTIONS[name][0]: _YARN_OPTIONS[name][1](value) for name, value in options.items()}
+        if "attention_factor" in options:  # llama.cpp reads only this form
+            keys["rope.scaling.attn_factor"] = options["attention_factor"] / yarn_gain(factor)
     elif kind == "llama3":
         divisors = {_DIVISORS: _llama3_divisors(parameters, _wavelengths(theta, head_dim))}
     elif kind == "longrope":
@@ -97,8 +99,13 @@ def _read_yarn(settings: Settings, factor: float, original: int, gain: float) ->
     yarn: dict[str, Any] = {"rope_type": "yarn", "factor": factor, "original_max_position_embeddings": original}
     yarn |= {name: settings.get(key, kind) for name, (key, kind) in _YARN_OPTIONS.items() if key in settings}
     if gain != 1:
-        yarn["attention_factor"] = gain * yarn.get("attention_factor", 1 + 0.1 * math.log(max(factor, 1)))
+        yarn.setdefault("attention_factor", gain * yarn_gain(factor))
     return yarn
+
+
+def yarn_gain(factor: float, strength: float = 1.0) -> float:
+    """How much YaRN lengthens a rotation by default."""
+    return 1 + 0.1 * strength * math.log(max(factor, 1))
 
 
 def _longrope(short: np.ndarray, long: np.ndarray, original: int, context: int, gain: float) -> dict[str, Any]:

@@ -84,7 +84,7 @@ class Importance(PickledByKey, Mapping[str, Tensor]):
             hooks.callback(model.train, was_training)
             for module, record in importance._recorders(model.eval()):
                 hooks.enter_context(module.register_forward_pre_hook(record))
-            for chunk in tqdm(chunks, desc="Calibrating", unit=" chunks"):
+            for chunk in tqdm(chunks, desc="Calibrating", unit=" chunks", disable=None):
                 ids = torch.tensor([chunk], device="cpu" if model.device.type == "meta" else model.device)
                 has_decoder = model.can_generate() and model.config.is_encoder_decoder
                 model(input_ids=ids, **({"decoder_input_ids": ids} if has_decoder else {}), use_cache=False)

@@ -92,7 +92,9 @@ def save_model(
     total = sum(shape.numel() for shape in shapes.values())
     with (
         torch.no_grad(),
-        tqdm(desc=f"Writing {preset or 'GGUF'}", total=total, unit=" weights", unit_scale=True) as progress,
+        tqdm(
+            desc=f"Writing {preset or 'GGUF'}", total=total, unit=" weights", unit_scale=True, disable=None
+        ) as progress,
     ):
         return write_shards(Path(path), metadata, pending, max_shard_size)
 

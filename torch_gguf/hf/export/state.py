@@ -1,6 +1,5 @@
 """A model's parameters by name, wherever accelerate has offloaded them."""
 
-import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -9,6 +8,7 @@ from accelerate.utils import has_offloaded_params
 from torch import Tensor, nn
 
 from torch_gguf.checkpoint.tensors import stored
+from torch_gguf.tensor.halves import as_plain
 
 
 class State:
@@ -34,7 +34,7 @@ class State:
             return torch.stack(likes), lambda: torch.stack([read() for read in reads])
         if (tensor := self.left.pop(name, None)) is None or hasattr(tensor, "device_mesh"):
             raise ValueError(f"the model's {name} is missing, or is sharded over several processes")
-        return tensor.to("meta"), functools.partial(self._values, name)
+        return as_plain(tensor.to("meta")), lambda: as_plain(self._values(name))
 
     def scale(self, name: str) -> dict[str, Tensor]:
         bits = self.left.pop(f"{name}_scale", None)

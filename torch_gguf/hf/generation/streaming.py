@@ -1,15 +1,11 @@
 """One prompt in and its answer out, piece by piece."""
 
-import copy
-import re
 import sys
 import time
-import uuid
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
-from tokenizers import normalizers
 from tokenizers.decoders import DecodeStream
 from transformers import PreTrainedTokenizerFast
 from transformers.generation import BaseStreamer
@@ -19,38 +15,6 @@ class Timing(NamedTuple):
     tokens: int
     first_token_seconds: float
     decoding_seconds: float  # from the first token to the last
-
-
-def encode_prompt(tokenizer: PreTrainedTokenizerFast, prompt: str, system: str | None, raw: bool) -> list[int]:
-    """Through the chat template, unless there is none or the prompt is to stay `raw`."""
-    if tokenizer.chat_template and not raw:
-        messages = [{"role": "system", "content": system}] if system is not None else []
-        messages.append({"role": "user", "content": prompt})
-        ids = _encode_chat(tokenizer, messages)
-    elif system is not None:
-        raise ValueError("a system message needs a chat template, and none is in use")
-    else:
-        ids = tokenizer.encode(prompt)
-    if not ids:
-        raise ValueError("the prompt is empty")
-    return ids
-
-
-def _encode_chat(tokenizer: PreTrainedTokenizerFast, messages: list[dict[str, str]]) -> list[int]:
-    """A control token that a message spells out stays text, so that it cannot end the turn.
-
-    A marker breaks it up while the tokenizer looks for control tokens, and the normalizer then takes the marker out.
-    """
-    backend, marker = tokenizer.backend_tokenizer, uuid.uuid4().hex
-    controls = [re.escape(token.content) for token in backend.get_added_tokens_decoder().values() if token.special]
-    starts = re.compile(f"(?={'|'.join(controls)}).", re.DOTALL)
-    if controls and any(starts.search(message["content"]) for message in messages):
-        messages = [message | {"content": starts.sub(rf"\g<0>{marker}", message["content"])} for message in messages]
-        backend = copy.deepcopy(backend)
-        steps = [normalizers.Replace(marker, ""), backend.normalizer]
-        backend.normalizer = normalizers.Sequence([step for step in steps if step is not None])
-    text = tokenizer.apply_chat_template(messages, add_generation_prompt=True, tokenize=False)
-    return backend.encode(text, add_special_tokens=False).ids
 
 
 def stream(

@@ -1,6 +1,7 @@
 """A file's metadata as a transformers config, and back. No setting is ignored or left to a class's default."""
 
 import contextlib
+import re
 import warnings
 from collections.abc import Iterator, Mapping
 from types import SimpleNamespace
@@ -18,8 +19,13 @@ from torch_gguf.hf.architectures.settings import Contents, Settings
 from torch_gguf.hf.architectures.table import Architecture
 from torch_gguf.hf.tokenizer.vocabulary import special_token_ids
 
-# These say how a model was made or how to use its output, and change nothing in it.
-_DESCRIPTIVE_KEYS = {"rope.scaling.finetuned", "tensor_data_layout", "pooling_type", "classifier.output_labels"}
+# No family that leaves one of these unread computes otherwise for it, here or in llama.cpp. Some say how to use a
+# model's output. Some are sizes, which the tensors settle. Converters have written the rest for every model.
+_IDLE_KEYS = re.compile(
+    r"rope\.scaling\.finetuned|tensor_data_layout|pooling_type|classifier\..*|dense_\d_feat_(in|out)"
+    r"|context_length|\w*feed_forward_length|n_deepstack_layers|rope\.dimension_sections"
+    r"|use_parallel_residual|attention\.layer_norm(_rms)?_epsilon|decoder_start_token_id"
+)
 # Where these keys mean "no such feature". For all the others, zero does.
 _NEUTRAL_VALUES = {
     "attention.causal": (True,),
@@ -49,7 +55,7 @@ def read_config(architecture: Architecture, metadata: Mapping[str, Any], file: C
     values = SimpleNamespace(vocab_size=_read_vocab_size(file), tie_word_embeddings=not file.has("output.weight"))
     for setting in architecture.settings:
         setting.read(file, values)
-    _refuse_unread(file)
+    _refuse_unread(file, values)
     _check_routing(file)
 
     layer_types = list(getattr(values, "layer_types", ()))
@@ -114,10 +120,23 @@ def _check_routing(file: Settings) -> None:
         raise GGUFError(f"a token cannot use {chosen} of {experts} experts, from {chosen_groups} of {groups} groups")
 
 
-def _refuse_unread(settings: Settings) -> None:
+def _is_moot(key: str, value: Any, file: Settings, config: SimpleNamespace) -> bool:
+    """Whether a key adjusts something that this model does not have."""
+    if key.startswith(("rope.scaling.yarn_", "rope.scaling.original_")):
+        return file.optional("rope.scaling.type", str) != "yarn"
+    if key.startswith("rope."):
+        return not hasattr(config, "rope_parameters")
+    if key.startswith(("expert_", "leading_dense_")):
+        return not file.optional("expert_count", int)
+    if key == "attention.sliding_window":
+        return isinstance(value, int) and value >= getattr(config, "max_position_embeddings", value + 1)
+    return key.startswith("attention.") and not hasattr(config, "num_attention_heads")
+
+
+def _refuse_unread(settings: Settings, config: SimpleNamespace) -> None:
     for key, value in settings.unread().items():
         is_neutral = value in _NEUTRAL_VALUES[key] if key in _NEUTRAL_VALUES else not value
-        if is_neutral or key in _DESCRIPTIVE_KEYS:
+        if is_neutral or _IDLE_KEYS.fullmatch(key) or _is_moot(key, value, settings, config):
             continue
         if key.startswith(_MODEL_KEYS) or _is_standard(key):
             raise settings.error(key, f"is {value!r:.50}, a setting that transformers cannot express for this model")

@@ -5,27 +5,57 @@ from collections.abc import Mapping
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from torch_gguf.hf.architectures.table import Architecture
+from torch_gguf.pickling import PickledByKey
+from torch_gguf.quantization.presets import is_quantizable
+from torch_gguf.tensor import GGUFTensor, halves
+from torch_gguf.tensor.packed import Precision
 
 _FIRST_WITH_BFLOAT16 = (8, 0)  # compute capability
+UNSAID = (None, "auto")
 
 
 def choose_dtype(
     asked: torch.dtype | str | None, device_map: Any, tensors: Mapping[str, Tensor], architecture: Architecture
 ) -> torch.dtype:
-    if asked not in (None, "auto"):
+    if asked not in UNSAID:
         chosen = getattr(torch, asked, None) if isinstance(asked, str) else asked
         if not isinstance(chosen, torch.dtype) or not chosen.is_floating_point:
             raise ValueError(f"dtype must be a floating-point dtype, its name or 'auto', not {asked!r}")
         return chosen
-    gpus, own = _gpus(device_map), _commonest_dtype(tensors)
+    gpus, own = _gpus(device_map), None if is_quantized(tensors) else _commonest_dtype(tensors)
     if any(torch.cuda.get_device_capability(gpu) < _FIRST_WITH_BFLOAT16 for gpu in gpus):
         return torch.float32 if architecture.overflows_float16 else torch.float16
-    if own in (torch.float16, torch.bfloat16):  # any other dtype would copy the whole model out of the map
-        return own
+    if own == torch.bfloat16 or (own == torch.float16 and not architecture.overflows_float16):
+        return own  # an ordinary dense model, which lies in the map
     return torch.bfloat16 if gpus else torch.float32
+
+
+def is_quantized(tensors: Mapping[str, Tensor]) -> bool:
+    return any(isinstance(tensor, GGUFTensor) for tensor in tensors.values())
+
+
+def keep_halves_mapped(tensors: Mapping[str, Tensor], dtype: torch.dtype, precision: Precision) -> dict[str, Tensor]:
+    """The tensors, with the 16-bit matrices packed that a cast to `dtype` would copy."""
+    return {
+        name: halves.as_packed(tensor, precision)
+        if tensor.dtype in halves.NAMES and tensor.dtype != dtype and is_quantizable(name, tensor.shape)
+        else tensor
+        for name, tensor in tensors.items()
+    }
+
+
+class OverflowGuard(PickledByKey):
+    """A forward hook for a model that runs in float16 although nobody asked for that. It does not wait for a GPU."""
+
+    def __call__(self, model: nn.Module, inputs: Any, output: Any) -> None:
+        first = None if torch.compiler.is_compiling() else output[0]
+        if isinstance(first, Tensor) and first.is_cpu and first.dim() > 1 and first[:, -1].isnan().any():
+            raise FloatingPointError(
+                "the model's output is NaN. If float16 overflowed, load it with dtype=torch.float32 or torch.bfloat16"
+            )
 
 
 def _commonest_dtype(tensors: Mapping[str, Tensor]) -> torch.dtype:

@@ -2,6 +2,7 @@
 
 import copy
 import os
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -10,14 +11,16 @@ from transformers import PreTrainedConfig, PreTrainedModel
 from torch_gguf.checkpoint.tensors import map_tensors
 from torch_gguf.errors import GGUFError, naming
 from torch_gguf.file import GGUFFile
-from torch_gguf.hf.architectures import architecture_of_file, model_class_of
+from torch_gguf.hf.architectures import architecture_of_file, architectures_named_by, model_class_of
 from torch_gguf.hf.architectures.settings import Contents, Settings
+from torch_gguf.hf.dialects import translate
 from torch_gguf.hf.fused import fuse
 from torch_gguf.hf.loading.config import read_config, skip_config
-from torch_gguf.hf.loading.dtype import choose_dtype
+from torch_gguf.hf.loading.dtype import UNSAID, OverflowGuard, choose_dtype, is_quantized, keep_halves_mapped
 from torch_gguf.hf.loading.origin import Origin, remember
 from torch_gguf.hf.loading.parameters import Weights
 from torch_gguf.hf.loading.registration import PackedConfig, untie
+from torch_gguf.hf.loading.sampling import read_sampling
 from torch_gguf.hf.loading.source import HUB_OPTIONS, find_file
 from torch_gguf.hf.tokenizer.vocabulary import PREFIX
 from torch_gguf.tensor import GGUFTensor
@@ -42,8 +45,8 @@ def from_pretrained(
     Args:
         source: a file, any shard, a folder or a Hub repository. A tag picks one of several: `"org/repo:Q4_K_M"`.
         gguf_file: the name of the file in the folder or repository, instead of a tag.
-        dtype: of the activations. By default float32 on the CPU and bfloat16 on a GPU, but an F16 or BF16 file keeps
-            its own. A GPU without bfloat16, such as a T4, gets float16, or float32 for a family that overflows that.
+        dtype: of the activations. By default float32 on the CPU and bfloat16 on a GPU, and float16 on one without
+            bfloat16. An F16 or BF16 file keeps its own. A family that overflows float16 never gets that by default.
         device_map: as in transformers, except that layers which are left on the CPU run there.
         attn_implementation: as in transformers.
         config: replaces the config that the file describes.
@@ -66,20 +69,24 @@ def from_pretrained(
         >>> ids = model.generate(torch.tensor([[5, 6, 7]]), max_new_tokens=4)
     """
     _check_arguments(config, model_class, precision, options)
-    file = GGUFFile(find_file(source, gguf_file, **{name: options.pop(name) for name in HUB_OPTIONS & options.keys()}))
-    tensors = map_tensors(file, precision=precision)
+    hub = {name: options.pop(name) for name in HUB_OPTIONS & options.keys()}
+    file = GGUFFile(find_file(source, gguf_file, check=_check_support, **hub))
+    asked = options.pop("torch_dtype", dtype)
     with naming(file.path):
-        architecture = architecture_of_file(file.metadata, tensors)
-        contents = Contents(file.metadata, architecture.name, tensors)
+        metadata, tensors = translate(file.metadata, map_tensors(file, precision=precision))
+        architecture = architecture_of_file(metadata, tensors)
+        dtype = choose_dtype(asked, device_map, tensors, architecture)
+        contents = Contents(metadata, architecture.name, tensors)
         if config:
             skip_config(architecture, contents)
-        recorded = None if config else read_config(architecture, file.metadata, contents)
-        origin = Origin(file.metadata, frozenset(tensors), recorded, map_tensors(file))
+        recorded = None if config else read_config(architecture, metadata, contents)
+        origin = Origin(metadata, frozenset(tensors), recorded, translate(file.metadata, map_tensors(file))[1])
         config = copy.deepcopy(config or recorded)
         assert config is not None
-        dtype = choose_dtype(options.pop("torch_dtype", dtype), device_map, tensors, architecture)
+        if not dequantize and (asked in UNSAID or is_quantized(tensors)):
+            contents.tensors = keep_halves_mapped(contents.tensors, dtype, precision)
         config.update({name: options.pop(name) for name in list(options) if hasattr(config, name)})
-        suppressed = Settings(file.metadata, PREFIX).list_of("suppress_tokens", int, [])
+        suppressed = Settings(metadata, PREFIX).list_of("suppress_tokens", int, [])
         weights = Weights(architecture, config, contents.tensors, dtype, dequantize)
 
     config.__dict__.pop("quantization_config", None)  # a config that was taken from another model brings its own
@@ -108,10 +115,19 @@ def from_pretrained(
     remember(model, origin)
     if precision == "fast" and is_packed and "distributed_config" not in options:  # the kernels take no DTensor
         fuse(model)
-    if suppressed and model.can_generate():
-        model.generation_config.suppress_tokens = suppressed
+    if dtype == torch.float16 and asked in UNSAID:
+        model.register_forward_hook(OverflowGuard())
+    if model.can_generate():
+        with naming(file.path):
+            read_sampling(metadata, model.generation_config)
+        model.generation_config.suppress_tokens = suppressed or None
     model.name_or_path = model.config.name_or_path = os.fspath(source)
     return (model, report) if wants_report else model
+
+
+def _check_support(metadata: Mapping[str, Any]) -> None:
+    """Refuses an architecture by the first shard's header, before the others are downloaded."""
+    model_class_of(architectures_named_by(translate(metadata, {})[0])[-1])
 
 
 def _check_arguments(config: Any, model_class: Any, precision: str, options: dict[str, Any]) -> None:

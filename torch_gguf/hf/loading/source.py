@@ -1,68 +1,141 @@
-"""Finds the file that a user means by a path, a folder, a Hub repository, or either with a `:Q4_K_M` tag."""
+"""Finds the file that a user means by a path, a folder, a Hub repository or a link, with or without a tag."""
 
 import contextlib
 import os
 import re
-from collections.abc import Iterable
+from collections.abc import Callable, Mapping
+from functools import partial
 from pathlib import Path, PurePosixPath
-from typing import Any
+from typing import Any, NamedTuple
+from urllib.parse import parse_qs, unquote
 
 import huggingface_hub
 from huggingface_hub.errors import EntryNotFoundError
 
+from torch_gguf.errors import naming
 from torch_gguf.file.header import MAGIC
-from torch_gguf.file.reader import shard_names
+from torch_gguf.file.reader import GGUFFile, shard_names
+from torch_gguf.file.shard import Shard
+from torch_gguf.hf.loading.choosing import choose, match
 
 HUB_OPTIONS = ("cache_dir", "force_download", "local_files_only", "revision", "subfolder", "token")
 
 _REPOSITORY = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*")
-# Files that lie beside a model: a projector, an importance matrix, or a draft model for speculative decoding.
-_COMPANION = re.compile(r"mmproj|^imatrix|\.imatrix\.gguf$|^(mtp|dflash|dspark|eagle3)-", re.IGNORECASE)
-# Elsewhere in a path these words may also describe a model, so such a file only comes second.
-_DOUBTFUL = re.compile(r"(?<![a-z])(imatrix|mtp|dflash|dspark|eagle3|draft)(?![a-z])", re.IGNORECASE)
+_SITE = re.compile(r"hf://|(https?://)?(www\.)?(hf|huggingface)\.co/")
+_LINK = re.compile(
+    r"(?P<repository>[^/@]+/[^/@]+)(@(?P<at>[^/]+))?"
+    r"(/(blob|resolve|tree)/(?P<revision>refs/pr/\d+|[^/]+))?(/(?P<path>.*))?"
+)
 
 
 def find_file(
-    source: str | os.PathLike[str], gguf_file: str | None = None, *, subfolder: str | None = None, **hub: Any
+    source: str | os.PathLike[str],
+    gguf_file: str | None = None,
+    *,
+    check: Callable[[Mapping[str, Any]], None] = lambda metadata: None,
+    **hub: Any,
 ) -> Path:
-    """The local path of the model's file, with all its shards beside it. Downloads them if `source` is on the Hub."""
+    """The local path of the model's file, with all its shards beside it. Downloads them if `source` is on the Hub.
+
+    `check` sees the first shard's metadata before any other is downloaded.
+    """
+    first, *others = _locate(source, gguf_file, **hub)
+    path = first()
+    if others:
+        metadata = Shard(path).header.metadata
+        with naming(path):
+            check(metadata)
+    for download in others:
+        download()
+    return path
+
+
+def find_first_shard(source: str | os.PathLike[str], gguf_file: str | None = None, **hub: Any) -> Path:
+    """The local path of the file that holds the model's metadata."""
+    path = _locate(source, gguf_file, **hub)[0]()
+    first = path.with_name(shard_names(path.name)[0])
+    return first if first.exists() else GGUFFile(path).path  # which says what is missing
+
+
+def _locate(
+    source: str | os.PathLike[str], gguf_file: str | None, *, subfolder: str | None = None, **hub: Any
+) -> list[Callable[[], Path]]:
+    """For a local file, or for each shard on the Hub, a function that gives its local path."""
     location, tag = os.path.expanduser(source), None
-    if not os.path.exists(location) and (tagged := re.fullmatch(r"(.{2,}):([^:/\\]+)", location)):
-        location, tag = tagged.groups()
-    if tag and gguf_file:
-        raise ValueError(f"give either the tag {tag!r} or gguf_file={gguf_file!r}, not both")
-    named = PurePosixPath(subfolder or "", gguf_file).as_posix() if gguf_file else None
-
-    def pick(names: list[str]) -> str:
-        return _match(names, named, location) if named else _choose(names, tag, subfolder, location)
-
-    path = Path(location)
+    if not os.path.exists(location):
+        if tagged := re.fullmatch(r"(.{2,}):([^:/\\]+)", location):
+            location, tag = tagged[1], None if tagged[2] == "latest" else tagged[2]
+        if isinstance(source, str) and (link := _as_link(location)):
+            location, revision, inside = link
+            hub["revision"] = hub.get("revision") or revision
+            if _is_gguf(inside) and gguf_file:
+                raise ValueError(f"{source} names a file, so there is nothing for {gguf_file!r} to choose from")
+            gguf_file, subfolder = (inside, None) if _is_gguf(inside) else (gguf_file, inside or subfolder)
+            return _on_hub(location, _picker(location, tag, gguf_file, subfolder), **hub)
+    picker, path = _picker(location, tag, gguf_file, subfolder), Path(location)
     if path.is_dir():
-        if named and (path / named).is_file():
-            return path / named
+        if picker.name and (path / picker.name).is_file():
+            return [lambda: path / str(picker.name)]
         # Large models keep their shards one folder down.
-        return path / pick(_files_in(path, depth=len(PurePosixPath(named or subfolder or "").parts) + 2))
+        names = _files_in(path, depth=len(PurePosixPath(picker.name or subfolder or "").parts) + 2)
+        return [lambda: path / picker.pick(names, guesses=False)]
     if path.exists():
         if tag or gguf_file:
             raise ValueError(f"{path} is a file, so there is nothing for {tag or gguf_file!r} to choose from")
-        return path
+        return [lambda: path]
     is_file_name = _is_gguf(location) and not (tag or gguf_file)  # some repositories are named like one too
     if not isinstance(source, str) or not _REPOSITORY.fullmatch(location) or is_file_name:
         raise FileNotFoundError(f"no such file or folder: {location}")
-    if named:
-        with contextlib.suppress(FileNotFoundError):  # an exact name needs no listing
-            return _download(location, named, **hub)
-    return _download(location, pick(_files_on_hub(location, **hub)), **hub)
+    return _on_hub(location, picker, **hub)
 
 
-def _download(repository: str, name: str, **hub: Any) -> Path:
-    paths = []
-    for shard in shard_names(name):
+def _as_link(location: str) -> tuple[str, str | None, str] | None:
+    """The repository, revision and path in a link to the Hub, or in `org/repository/file.gguf`."""
+    if site := _SITE.match(location):
+        address, _, query = location[site.end() :].partition("#")[0].partition("?")
+    elif _is_gguf(location) and location.count("/") > 1 and not os.path.exists(location.partition("/")[0] or "/"):
+        address, query = location, ""
+    else:
+        return None
+    found = _LINK.fullmatch(address.rstrip("/"))
+    if not found or not _REPOSITORY.fullmatch(found["repository"]):
+        return None
+    revision, shown = found["revision"] or found["at"], parse_qs(query).get("show_file_info", [""])[0]
+    return found["repository"], revision and unquote(revision), unquote(found["path"] or "") or shown
+
+
+class _Picker(NamedTuple):
+    place: str
+    tag: str | None
+    name: str | None
+    subfolder: str | None
+
+    def pick(self, names: list[str], guesses: bool) -> str:
+        if self.name:
+            return match(names, self.name, self.place)
+        return choose(names, self.tag, self.subfolder, self.place, guesses)
+
+
+def _picker(place: str, tag: str | None, gguf_file: str | None, subfolder: str | None) -> _Picker:
+    if tag and gguf_file:
+        raise ValueError(f"give either the tag {tag!r} or gguf_file={gguf_file!r}, not both")
+    return _Picker(place, tag, gguf_file and PurePosixPath(subfolder or "", gguf_file).as_posix(), subfolder)
+
+
+def _on_hub(repository: str, picker: _Picker, **hub: Any) -> list[Callable[[], Path]]:
+    def download(name: str) -> Path:
         try:
-            paths.append(huggingface_hub.hf_hub_download(repository, shard, **hub))
+            return Path(huggingface_hub.hf_hub_download(repository, name, **hub))
         except EntryNotFoundError as error:
-            raise FileNotFoundError(f"cannot get {shard} from {repository}: {error}") from None
-    return Path(paths[0])
+            raise FileNotFoundError(f"cannot get {name} from {repository}: {error}") from None
+
+    if picker.name:
+        with contextlib.suppress(FileNotFoundError):  # an exact name needs no listing
+            first, *others = shard_names(picker.name)
+            path = download(first)
+            return [lambda: path, *(partial(download, name) for name in others)]
+    chosen = picker.pick(_files_on_hub(repository, **hub), guesses=True)
+    return [partial(download, name) for name in shard_names(chosen)]
 
 
 def _is_gguf(name: str) -> bool:
@@ -109,55 +182,3 @@ def _files_on_hub(repository: str, local_files_only: bool = False, **hub: Any) -
         except FileNotFoundError:
             raise OSError(f"{repository} is not a local path, and the Hub cannot list it: {unreachable}") from None
     return list(filter(_is_gguf, names))
-
-
-def _match(names: list[str], wanted: str, place: str) -> str:
-    """The file that is called `wanted` in any letter case, or else is so in some folder."""
-    for pattern in (re.escape(wanted), f"(?i){re.escape(wanted)}", f"(?i).*/{re.escape(wanted)}"):
-        if matches := sorted(name for name in names if re.fullmatch(pattern, name)):
-            if len(matches) > 1:
-                raise ValueError(f"{wanted!r} could be any of these files in {place}: {', '.join(matches)}")
-            return matches[0]
-    raise FileNotFoundError(f"found no {wanted!r} in {place}, among: {', '.join(sorted(names)) or 'no GGUF files'}")
-
-
-def _choose(names: Iterable[str], tag: str | None, subfolder: str | None, place: str) -> str:
-    """The one model among `names` that `tag` names."""
-    folder = PurePosixPath((subfolder or "").lower())
-    models = sorted(
-        {
-            shard_names(name)[0]
-            for name in names
-            if (path := PurePosixPath(name.lower())).is_relative_to(folder)
-            and not _COMPANION.search(path.name)
-            and not any(part.startswith(".") for part in path.relative_to(folder).parts)
-        }
-    )
-    if not models:
-        raise FileNotFoundError(f"{place} holds no GGUF model{f' under {subfolder}' if subfolder else ''}")
-    matches = _likeliest(models, tag)
-    if len(matches) == 1:
-        return matches[0]
-    choices = f"Name one with a tag, as in {place}:Q4_K_M, or with gguf_file: {', '.join(matches or models)}"
-    if not matches:
-        raise FileNotFoundError(f"no model in {place} matches {tag!r}. {choices}")
-    raise ValueError(f"{place} holds {len(matches)} models{f' that match {tag!r}' if tag else ''}. {choices}")
-
-
-def _likeliest(models: list[str], tag: str | None) -> list[str]:
-    """The models that match, less those that look more like a companion than another does."""
-    doubts = {model: len(_DOUBTFUL.findall(model)) for model in models}
-    for limit in sorted(set(doubts.values())):
-        likely = [model for model in models if doubts[model] <= limit]
-        if matches := _tagged(likely, shard_names(tag)[0]) if tag else likely:
-            return matches
-    return []
-
-
-def _tagged(models: list[str], tag: str) -> list[str]:
-    """Those whose name ends with the tag, or else holds it as a word. `Q6_K` is not `Q6_K_L`, nor `F16` `BF16`."""
-    word = rf"(^|[-._/]){re.escape(tag)}"
-    for pattern in (rf"{word}((-\d+-of-\d+)?\.gguf)?$", rf"{word}[-./]"):
-        if matches := [model for model in models if re.search(pattern, model, re.IGNORECASE)]:
-            return matches
-    return []

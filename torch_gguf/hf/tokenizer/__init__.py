@@ -7,9 +7,10 @@ from typing import Any
 from transformers import PreTrainedTokenizerFast
 
 from torch_gguf.errors import naming
-from torch_gguf.file import GGUFFile
+from torch_gguf.file.shard import Shard
 from torch_gguf.hf.architectures.settings import Settings
-from torch_gguf.hf.loading.source import HUB_OPTIONS, find_file
+from torch_gguf.hf.dialects import translate
+from torch_gguf.hf.loading.source import HUB_OPTIONS, find_first_shard
 from torch_gguf.hf.tokenizer.models import build_tokenizer
 from torch_gguf.hf.tokenizer.special import frame_pairs, special_options
 from torch_gguf.hf.tokenizer.vocabulary import Vocabulary
@@ -35,9 +36,10 @@ def load_tokenizer(
         >>> tokenizer.decode(tokenizer.encode("Hello, world!"), skip_special_tokens=True)
         'Hello, world!'
     """
-    file = GGUFFile(find_file(source, gguf_file, **{name: options.pop(name) for name in HUB_OPTIONS & options.keys()}))
-    with naming(file.path):
-        tokenizer = read_tokenizer(file.metadata, **options)
+    path = find_first_shard(source, gguf_file, **{name: options.pop(name) for name in HUB_OPTIONS & options.keys()})
+    metadata = Shard(path).header.metadata
+    with naming(path):
+        tokenizer = read_tokenizer(translate(metadata, {})[0], **options)
     tokenizer.name_or_path = os.fspath(source)
     return tokenizer
 
@@ -46,9 +48,10 @@ def read_tokenizer(metadata: Mapping[str, Any], **options: Any) -> PreTrainedTok
     vocabulary = Vocabulary(metadata)
     backend = build_tokenizer(vocabulary)
     architecture = vocabulary.general.get("architecture", str, "")
+    special = special_options(vocabulary)
     recorded = {
-        **special_options(vocabulary),
-        "chat_template": _chat_templates(metadata),
+        **special,
+        "chat_template": _chat_templates(metadata, special.get("bos_token") if special["add_bos_token"] else None),
         "model_max_length": Settings(metadata, f"{architecture}.").optional("context_length", int),
         "clean_up_tokenization_spaces": False,
     }
@@ -60,8 +63,17 @@ def read_tokenizer(metadata: Mapping[str, Any], **options: Any) -> PreTrainedTok
     return tokenizer
 
 
-def _chat_templates(metadata: Mapping[str, Any]) -> str | dict[str, str] | None:
+def _chat_templates(metadata: Mapping[str, Any], bos: str | None) -> str | dict[str, str] | None:
     default = Settings(metadata, "tokenizer.").optional("chat_template", str)
+    default = default and _opened_with(bos, default)
     others = Settings(metadata, "tokenizer.chat_template.")
-    named = {name: others.get(name, str) for name in others.unread()}
+    named = {name: _opened_with(bos, others.get(name, str)) for name in others.unread()}
     return ({"default": default} if default else {}) | named if named else default
+
+
+def _opened_with(bos: str | None, template: str) -> str:
+    """llama.cpp adds BOS to a chat prompt, so some files' templates leave it out. transformers adds none."""
+    code = "".join(part.partition("#}")[2] for part in f"#}}{template}".split("{#"))  # without its comments
+    if bos is None or "bos_token" in code or bos in code:
+        return template
+    return "{{ bos_token }}{# The file leaves this to the runtime. #}\n" + template

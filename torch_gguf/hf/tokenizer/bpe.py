@@ -3,7 +3,7 @@
 import warnings
 from collections.abc import Iterator
 
-from tokenizers import Regex, Tokenizer, decoders, pre_tokenizers
+from tokenizers import Regex, Tokenizer, decoders, normalizers, pre_tokenizers
 from tokenizers.models import BPE
 
 from torch_gguf.errors import GGUFError
@@ -16,19 +16,52 @@ from torch_gguf.hf.tokenizer.vocabulary import ADVICE, SPACE, Vocabulary
 def by_pre_tokenizer(vocabulary: Vocabulary) -> Tokenizer:
     if vocabulary.pre in UNSPLIT:
         return by_character(vocabulary)
-    if not vocabulary.pre:
+    if builder := _OVER_CHARACTERS.get(vocabulary.pre):
+        return builder(vocabulary)
+    if vocabulary.pre in ("", "default"):  # which no model was trained with
         warnings.warn(f"the file names no pre-tokenizer, so its tokens may be wrong. {ADVICE}", stacklevel=5)
     elif vocabulary.pre not in SPLITS:
         raise GGUFError(f"the pre-tokenizer {vocabulary.pre!r:.50} is not supported. {ADVICE}")
     split = SPLITS[vocabulary.pre or "default"]
     tokenizer = Tokenizer(BPE(vocabulary.ids, _listed_merges(vocabulary), ignore_merges=split.whole_words))
     tokenizer.pre_tokenizer = pre_tokenizer_for(split)
+    if split.dropped:
+        tokenizer.normalizer = normalizers.Replace(Regex(split.dropped), "")
     tokenizer.decoder = decoders.Sequence([*_respellings(vocabulary), decoders.ByteLevel()])
     return tokenizer
 
 
 def by_character(vocabulary: Vocabulary) -> Tokenizer:
     return _with_byte_fallback(vocabulary, _listed_merges(vocabulary), prefix=False)
+
+
+def by_words(vocabulary: Vocabulary) -> Tokenizer:
+    """Merges the characters of each word, and drops the white space."""
+    tokenizer = Tokenizer(BPE(vocabulary.ids, _listed_merges(vocabulary), byte_fallback=True))
+    tokenizer.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
+    if vocabulary.settings.get("normalizer.lowercase", bool, False):
+        tokenizer.normalizer = normalizers.Lowercase()
+    return tokenizer
+
+
+def _mmbert(vocabulary: Vocabulary) -> Tokenizer:
+    """Each space starts a word, and so does each line."""
+    tokenizer = _with_byte_fallback(vocabulary, _listed_merges(vocabulary), prefix=False)
+    tokenizer.pre_tokenizer = pre_tokenizers.Metaspace(SPACE, prepend_scheme="always")
+    tokenizer.add_tokens([token for token in vocabulary.ids if not token.strip("\n")])
+    return tokenizer
+
+
+def _soprano(vocabulary: Vocabulary) -> Tokenizer:
+    unknown = vocabulary.special_token("unknown_token_id")
+    tokenizer = Tokenizer(BPE(vocabulary.ids, _listed_merges(vocabulary), unk_token=unknown))
+    tokenizer.normalizer = normalizers.Sequence([normalizers.Lowercase(), normalizers.Replace(Regex(r"\s+"), " ")])
+    tokenizer.pre_tokenizer = pre_tokenizers.Split(Regex(r"\p{N}|\s+|[\p{L}_]+"), "isolated")
+    tokenizer.decoder = decoders.Fuse()
+    return tokenizer
+
+
+_OVER_CHARACTERS = {"mmbert": _mmbert, "soprano": _soprano, "whitespace": by_words}
 
 
 def by_score(vocabulary: Vocabulary) -> Tokenizer:

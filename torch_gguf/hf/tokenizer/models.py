@@ -11,11 +11,16 @@ _BUILDERS = {
     "llama": bpe.by_score,
     "gpt2": bpe.by_pre_tokenizer,
     "gemma4": bpe.by_character,
+    "whitespace": bpe.by_words,
     "bert": wordpiece.build,
     "t5": unigram.build,
 }
-# The steps that only one kind of vocabulary has.
-_OWNERS = {"remove_extra_whitespaces": "t5", "normalizer.lowercase": "bert", "normalizer.strip_accents": "bert"}
+# The steps that only some kinds of vocabulary have.
+_OWNERS = {
+    "remove_extra_whitespaces": ["t5"],
+    "normalizer.lowercase": ["bert", "whitespace"],
+    "normalizer.strip_accents": ["bert"],
+}
 
 
 def build_tokenizer(vocabulary: Vocabulary) -> Tokenizer:
@@ -23,8 +28,8 @@ def build_tokenizer(vocabulary: Vocabulary) -> Tokenizer:
         raise GGUFError("the file holds no tokenizer")
     if vocabulary.model not in _BUILDERS:
         raise GGUFError(f"the tokenizer model {vocabulary.model!r:.50} is not supported. {ADVICE}")
-    for key, owner in _OWNERS.items():
-        if vocabulary.model != owner:
+    for key, owners in _OWNERS.items():
+        if vocabulary.model not in owners:
             vocabulary.settings.require(key, False)
     tokenizer = _BUILDERS[vocabulary.model](vocabulary)
     if vocabulary.settings.get("normalizer.nfc", bool, False):

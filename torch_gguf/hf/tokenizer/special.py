@@ -9,6 +9,8 @@ from transformers import PreTrainedTokenizerFast
 from torch_gguf.hf.tokenizer.splits import SPLITS
 from torch_gguf.hf.tokenizer.vocabulary import SPECIAL_KEYS, TokenType, Vocabulary
 
+# Converters that typed the end of a turn as normal text did the same to these.
+_TURN_OPENINGS = ("<start_of_turn>", "<|im_start|>", "<|start_header_id|>", "<|end_header_id|>", "<|turn>")
 _MASK_TAKES_SPACE = ("roberta-bpe", "modern-bert", "jina-v2-code", "jina-v2-de", "jina-v2-es")
 
 
@@ -22,7 +24,7 @@ def added_tokens(vocabulary: Vocabulary) -> list[AddedToken]:
     is_phi3, special_types = _is_phi3(vocabulary), (TokenType.CONTROL, TokenType.UNKNOWN)
     added = []
     for id, (token, type) in enumerate(zip(vocabulary.tokens, vocabulary.types, strict=False)):
-        special = type in special_types or id in ends
+        special = type in special_types or id in ends or (type == TokenType.NORMAL and token in _TURN_OPENINGS)
         if (special or type == TokenType.USER_DEFINED) and token in vocabulary.ids:
             rstrip = is_phi3 and token not in ("<unk>", "<s>", "<|endoftext|>")
             normalized = vocabulary.model == "bert" and not special  # a word added to an uncased BERT has no case

@@ -7,6 +7,7 @@ class Split(NamedTuple):
     patterns: tuple[str, ...]  # each cuts further the pieces that those before it made
     whole_words: bool = False  # a word that is a token skips the merges
     adds_bos: bool = False  # unless the file says
+    dropped: str = ""  # a pattern for what is taken out of the text first
 
 
 _CONTRACTION = r"(?:'[sStTmMdD]|'[rRvV][eE]|'[lL][lL])"
@@ -23,27 +24,42 @@ _DEEPSEEK_LETTER = (
     r"\x{ab30}-\x{ab6f}\x{10570}-\x{105bc}\x{10d40}-\x{10d8f}\x{16e40}-\x{1dfff}]]"
 )
 _DEEPSEEK_PUNCTUATION = r"[!-/:-~\x{ff01}-\x{ff0f}\x{ff1a}-\x{ff5e}\x{2018}-\x{201f}\x{3001}\x{3002}]"
-_DEEPSEEK3 = (
-    _THREE_DIGITS,
-    r"[\x{4e00}-\x{9fa5}\x{3040}-\x{30ff}]+",
-    rf"[!-/:-@\[-`{{-~][A-Za-z]+|[^\r\n\p{{L}}\p{{P}}\p{{S}}]?[\p{{L}}\p{{M}}]+| ?[\p{{P}}\p{{S}}]+[\r\n]*|{_SPACES}",
+_HAN_AND_KANA = r"[\x{4e00}-\x{9fa5}\x{3040}-\x{30ff}]+"
+_DEEPSEEK3_WORDS = r"[!-/:-@\[-`{-~][A-Za-z]+|[^\r\n\p{L}\p{P}\p{S}]?[\p{L}\p{M}]+"
+_SIGNS = r" ?[\p{P}\p{S}]+"
+_DEEPSEEK3 = (_THREE_DIGITS, _HAN_AND_KANA, rf"{_DEEPSEEK3_WORDS}|{_SIGNS}[\r\n]*|{_SPACES}")
+_NO_WORD = r" ?[^\s\p{L}\p{N}]+"
+_YOUTU_SCRIPTS = (
+    r"[\x{ac00}-\x{d7a3}\x{3131}-\x{318e}]+|[\x{3105}-\x{312f}]+|"
+    r"[\x{ff01}\x{2026}\x{201c}\x{201d}\x{2018}\x{2019}\x{2014}\x{ff1a}\x{ff1b}\x{ff0c}\x{3001}-\x{303f}\x{fe30}-\x{fe4f}]+"
 )
+_AFMOE_SCRIPTS = (
+    r"[\x{4e00}-\x{9fff}\x{3400}-\x{4dbf}\x{f900}-\x{faff}\x{3040}-\x{30ff}\x{ff65}-\x{ff9f}\x{2f00}-\x{2fdf}\x{e40}-\x{eff}"
+    r"\x{1780}-\x{17ff}\x{1000}-\x{109f}\x{aa60}-\x{aa7f}\x{a9e0}-\x{a9ff}\x{ac00}-\x{d7af}\x{1100}-\x{11ff}]+"
+)
+_SPACES_BY_HALVES = r"\s*[\r\n]+|" + "".join(rf"\s{{{2**power}}}(?!\S)|" for power in range(9, -1, -1)) + r"\s"
 
 
-def _gpt4(number: str, letters: str = r"\p{L}") -> str:
-    return rf"{_CONTRACTION}|{_LEAD}[{letters}]+|{number}| ?[^\s{letters}\p{{N}}]+[\r\n]*|{_SPACES}"
+def _gpt4(number: str, letters: str = r"\p{L}", spaces: str = _SPACES) -> str:
+    return rf"{_CONTRACTION}|{_LEAD}[{letters}]+|{number}| ?[^\s{letters}\p{{N}}]+[\r\n]*|{spaces}"
 
 
-def _by_case(number: str, ending: str = "", capital: str = "A-Z", small: str = "a-z") -> str:
+def _cased_words(ending: str = "", capital: str = "A-Z", small: str = "a-z") -> str:
     """Starts a new word at a capital. By default, as in llama.cpp, a letter outside ASCII counts as either case."""
     upper, lower = (rf"[\p{{L}}\p{{M}}&&[^{other}]]" for other in (small, capital))
-    words = f"{_LEAD}{upper}*{lower}+{ending}|{_LEAD}{upper}+{lower}*{ending}"
-    return rf"{words}|{number}| ?[^\s\p{{L}}\p{{N}}]+[\r\n/]*|{_SPACES}"
+    return f"{_LEAD}{upper}*{lower}+{ending}|{_LEAD}{upper}+{lower}*{ending}"
 
 
-_GPT4O = _by_case(_THREE_DIGITS, f"{_CONTRACTION}?")
-# The original's cuts. llama.cpp misses those at capitals and some of those before digits.
-_TINY_AYA = (r"\d{1,3}(?=(?:\d{3})*\b)", _by_case(_THREE_DIGITS, f"{_CONTRACTION}?", r"\p{Lu}\p{Lt}", r"\p{Ll}"))
+def _by_case(number: str, words: str = _cased_words()) -> str:
+    return rf"{words}|{number}|{_NO_WORD}[\r\n/]*|{_SPACES}"
+
+
+_GPT4O = _by_case(_THREE_DIGITS, _cased_words(f"{_CONTRACTION}?"))
+_TEKKEN = _by_case(_DIGIT)
+# These are the originals' cuts. llama.cpp misses those at capitals, and some before Tiny Aya's digits.
+_IN_ANY_SCRIPT = _cased_words(f"{_CONTRACTION}?", r"\p{Lu}\p{Lt}", r"\p{Ll}")
+_TINY_AYA = (r"\d{1,3}(?=(?:\d{3})*\b)", _by_case(_THREE_DIGITS, _IN_ANY_SCRIPT))
+_BUT_HAN = _cased_words(f"{_CONTRACTION}?", r"\p{Lu}\p{Lt}\p{Han}", r"\p{Ll}\p{Han}")
 
 # A tokenizer that is written to a file gets the first name that fits, unless its tokens point to another.
 _NAMED = {
@@ -56,20 +72,45 @@ _NAMED = {
     "dbrx smaug-bpe chatglm-bpe": Split((_gpt4(_THREE_DIGITS),)),
     "glm4 glm5": Split((_gpt4(_THREE_DIGITS),), whole_words=True),
     "qwen2 deepseek-r1-qwen stablelm2 megrez kormo hunyuan solar-open grok-2 f2llmv2": Split((_gpt4(_DIGIT),)),
+    "domyn-edge bailingmoe bailingmoe2 llada-moe": Split((_gpt4(_DIGIT),)),
     "qwen35": Split((_gpt4(_DIGIT, r"\p{L}\p{M}"),)),
-    "tekken pixtral": Split((_by_case(_DIGIT),), True, True),
+    "tekken pixtral": Split((_TEKKEN,), True, True),
+    "nemotron-3.5-embed": Split((_TEKKEN,), True, True, dropped=r"(?<=[\[<])\x{200c}"),
     "tekken-num3": Split((_by_case(_THOUSANDS),), True, True),
     "gpt-4o llama4 kanana2 minimax-m2 talkie": Split((_GPT4O,)),
+    "inkling2 granite-embed-multi-97m": Split((_GPT4O,), whole_words=True),
     "tiny_aya cohere2moe": Split(_TINY_AYA),
     "bloom poro-chat gpt3-finnish": Split((_BLOOM,)),
     "viking": Split((_BLOOM, _DIGIT)),
     "minicpm5": Split((_THREE_DIGITS, _gpt4(r"\p{N}+")), whole_words=True),
-    "deepseek-v3 hunyuan-dense joyai-llm": Split(_DEEPSEEK3),
+    "deepseek-v3 hunyuan-dense joyai-llm hy_v4": Split(_DEEPSEEK3),
     "deepseek-coder": Split((r"[\r\n]", r"\s?\p{L}+", r"\s?\p{P}+", _CJK, _DIGIT)),
     "deepseek-llm": Split(
         (r"[\r\n]", rf"\s?{_DEEPSEEK_LETTER}+", rf"\s?{_DEEPSEEK_PUNCTUATION}+", r"\s+$", _CJK, r"\p{N}+")
     ),
     "falcon": Split((r"[\p{P}$+<=>^~|`]+", _GPT2, "[0-9]{3}")),
+    "kimi-k2": Split((rf"\p{{Han}}+|{_BUT_HAN}|{_THREE_DIGITS}|{_NO_WORD}[\r\n]*|{_SPACES}",)),
+    "flint": Split((_THREE_DIGITS, _HAN_AND_KANA, rf"{_IN_ANY_SCRIPT}|{_SIGNS}[\r\n]*|{_SPACES}")),
+    "youtu": Split((f"{_YOUTU_SCRIPTS}|{_HAN_AND_KANA}", _by_case(_DIGIT, _IN_ANY_SCRIPT)), whole_words=True),
+    "spark2_5": Split((*_DEEPSEEK3[:2], rf"{_DEEPSEEK3_WORDS}|{_SIGNS}|[\r\n]|\s+(?!\S)|\s+", _DIGIT)),
+    "afmoe": Split((_THOUSANDS, _AFMOE_SCRIPTS, _DEEPSEEK3[2])),
+    "jais-2": Split((_gpt4(_THREE_DIGITS, spaces=_SPACES_BY_HALVES),)),
+    "laguna": Split((r"[^\n]+|\n+", _gpt4(_DIGIT))),
+    "seed-coder": Split((rf"{_CONTRACTION}|{_LEAD}\p{{L}}+|{_DIGIT}|{_NO_WORD}|{_SPACES}",)),
+    "ufakzeka": Split((rf"{_LEAD}\p{{L}}+|{_DIGIT}|{_NO_WORD}[\r\n]*|{_SPACES}",)),
+    "k2-horizon": Split(
+        (rf"{_CONTRACTION}|{_LEAD}[\p{{L}}\p{{M}}\x{{200c}}\x{{200d}}]+|{_THREE_DIGITS}|{_NO_WORD}[\r\n]*|{_SPACES}",)
+    ),
+    # In these a token may span several words.
+    "exaone-moe": Split(
+        (rf"{_CONTRACTION}|{_LEAD}\p{{L}}(?:\p{{M}}| ?\p{{L}})*|{_DIGIT}|{_NO_WORD}[\r\n/]?|{_SPACES}",)
+    ),
+    "superbpe": Split((r"\p{N}+", r"\d{3}(?=(?:\d{3})*(?!\d))")),
+    "zonos3": Split((rf"{_THREE_DIGITS}| ?[^\s\p{{L}}\p{{N}}]{{2,}}[\r\n/]*| +(?!\S)",)),
+    "chameleon": Split(
+        ("<sentinel:[0-9]+>", "IMGIMG[A-I]{1,4}Z", r"[\t\n]| {4}| {2}", _DIGIT, r"[\p{P}!-/:-@\[-`{-~]", _GPT2),
+        adds_bos=True,
+    ),
     "default": Split((r"[\p{P}$+<=>^~|]+", _GPT2, r"\p{N}+", "[0-9]{3}")),
 }
 

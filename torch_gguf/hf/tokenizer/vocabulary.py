@@ -54,6 +54,7 @@ _END_TEXTS = {
     "<|eot_id|>",
     "<|eot|>",
     "<|flush|>",
+    "<|ifm|im_end|>",
     "<|im_end|>",
     "<|return|>",
     "<|tool_response>",
@@ -61,6 +62,7 @@ _END_TEXTS = {
     "[EOS]",
     "[EOT]",
     "[e~[",
+    "_<EOT>",
 }
 _GLM_ENDS = {"<|user|>", "<|observation|>"}  # GLM ends its turn by opening the next
 
@@ -131,16 +133,17 @@ class Vocabulary:
     def end_ids(self, vocab_size: int) -> list[int]:
         """Every token that ends a generation, the file's EOS first."""
         watched = _END_TEXTS | _GLM_ENDS | {"[gMASK]"}
-        # Old converters typed `<|im_end|>` as normal text. `</s>` really is text in a vocabulary such as Qwen's.
+        # Converters have typed any of these as normal text. `</s>` really is text in a vocabulary such as Qwen's.
         found = {
             token: id
             for id, token in enumerate(self.tokens[:vocab_size])
-            if token in watched and (token.startswith("<|") or self.types[id] != TokenType.NORMAL)
+            if token in watched and (token != "</s>" or self.types[id] != TokenType.NORMAL)
         }
         texts = _END_TEXTS | _GLM_ENDS if "[gMASK]" in found else _END_TEXTS
         if "<eos>" in found:  # Gemma's `</s>` is an HTML tag
             texts = texts - {"</s>"}
         ids = [self.special_id(key, vocab_size) for key in END_KEYS]
+        ids += [id for id in self.settings.list_of("eos_token_ids", int, []) if 0 <= id < vocab_size]  # Ollama's
         ids += [id for token, id in found.items() if token in texts]
         # In gpt-oss's format, `<|end|>` only closes the reasoning that comes before the answer.
         pause = found.get("<|end|>") if found.keys() & {"<|call|>", "<|calls|>"} else None

@@ -1,0 +1,38 @@
+#include "layers.h"
+
+namespace tg {
+
+void half_linear(const Machine& machine, const Tensor& out, const Tensor& x, const Tensor& weights, const Tensor& bias,
+                 const Tensor& ids) {
+  constexpr int64_t kTaskRows = 2 * kDotRows;  // They stay in the cache while each token passes over them.
+  const int64_t slots = out.shape[2], rows = out.width(), inputs = x.shape[2], columns = x.width();
+  const int64_t matrices = weights.shape[1];
+  require(out.as_rows().rows() == slots && x.as_rows().rows() == inputs && slots % inputs == 0 &&
+              weights.as_rows().shape == Shape{1, matrices, rows, columns} && size_of(weights.dtype) == 2,
+          "the tensors of a matmul do not fit together");
+  require(!ids || (ids.dtype == Dtype::kInt64 && ids.is_contiguous() && ids.rows() * ids.width() == slots),
+          "each output needs an expert");
+  const Tensor added = bias.as_rows({1, 1, 1, rows});
+  const auto* chosen = reinterpret_cast<const int64_t*>(ids.data);
+  for (int64_t slot = 0; chosen && slot < slots; ++slot) {
+    if (chosen[slot] < 0 || chosen[slot] >= matrices) throw std::out_of_range("an expert is out of range");
+  }
+
+  const LayerKernels& kernels = *machine.set.layers;
+  machine.threads.limited(slots * rows * columns, kValuesPerThread)
+      .run(divide_up(rows, kTaskRows), [&](int64_t task, int) {
+        const int64_t first = task * kTaskRows, count = std::min(kTaskRows, rows - first);
+        for (int64_t slot = 0; slot < slots; ++slot) {
+          char* starts[kTaskRows];
+          for (int64_t i = 0; i < kTaskRows; ++i)
+            starts[i] = weights.row(0, chosen ? chosen[slot] : 0, first + std::min(i, count - 1)).data;
+          float sums[kTaskRows];
+          for (int64_t i = 0; i < count; i += kDotRows)
+            kernels.dot_rows(sums + i, x.row(0, 0, slot / (slots / inputs)), starts + i, weights.dtype, columns);
+          const Row target = out.row(0, 0, slot, first), result{reinterpret_cast<char*>(sums), Dtype::kFloat32};
+          added ? kernels.add(target, result, added.row(0, 0, 0, first), count) : kernels.copy(target, result, count);
+        }
+      });
+}
+
+}  // namespace tg
