@@ -15,6 +15,8 @@ _HOMES = {
     "AssembledLinear": "nn.assembled:AssembledLinear",
     "Product": "nn.assembled:ScaledMatrix",
     "PackedExperts": "nn.experts:PackedExperts",
+    "ScaledInputExperts": "nn.experts:ScaledInputExperts",
+    "FirstToken": "nn.pooling:FirstToken",
     "_Glu": "nn.experts:_Glu",
     "_ClampedSwiGlu": "nn.experts:_ClampedSwiGlu",
     "remember_type": "file.values:remember_type",

@@ -17,7 +17,7 @@ import torch_gguf as tg
 from torch_gguf.cli import main
 from torch_gguf.errors import printable
 from torch_gguf.formats import FORMATS
-from torch_gguf.hf.generation.streaming import encode_prompt
+from torch_gguf.hf.generation.prompting import encode_prompt
 from torch_gguf.ops import describe_backend
 
 

@@ -34,6 +34,16 @@ GEMMA4 = {**WIDE, **WINDOW, "global_head_dim": 64, "vocab_size_per_layer_input":
 GEMMA4 |= {"num_hidden_layers": 4, "layer_types": WINDOW["layer_types"] * 2, "num_kv_shared_layers": 2}
 GEMMA4_MOE = {"enable_moe_block": True, "num_experts": 4, "top_k_experts": 2, "moe_intermediate_size": 32}
 T5 = {"d_model": 64, "d_kv": 8, "d_ff": 96, "num_layers": 2, "num_heads": 4, "decoder_start_token_id": 0}
+LABELS = {"id2label": {0: "yes", 1: "no", 2: "maybe"}}
+MODERN_BERT = {**BASE, "intermediate_size": 96, "local_attention": 6, "cls_token_id": None, "sep_token_id": None}
+MINISTRAL3 = {"mscale": 1.0, "mscale_all_dim": 1.0, "llama_4_scaling_beta": 0.3}
+GEMMA3N = {**WIDE, **WINDOW, "num_hidden_layers": 4, "layer_types": WINDOW["layer_types"] * 2, "laurel_rank": 32}
+GEMMA3N |= {"num_kv_shared_layers": 2, "hidden_size_per_layer_input": 32, "vocab_size_per_layer_input": VOCAB_SIZE}
+GEMMA3N |= {"activation_sparsity_pattern": [0.95, 0.0, 0.0, 0.0]}
+GRANITE_HYBRID = {**DENSE, "layer_types": ["mamba", "attention"], "shared_intermediate_size": 96, "logits_scaling": 2.0}
+GRANITE_HYBRID |= {"mamba_n_heads": 2, "mamba_d_state": 16, "mamba_chunk_size": 16, "attention_multiplier": 0.2}
+NEMOTRON_H = {name: value for name, value in WIDE.items() if name != "num_hidden_layers"} | {"chunk_size": 16}
+NEMOTRON_H |= {"mamba_num_heads": 4, "mamba_head_dim": 32, "n_groups": 2, "ssm_state_size": 16}
 
 FAMILIES = {
     "llama": ("LlamaForCausalLM", {**WIDE, **rope("yarn", **YARN)}),
@@ -95,6 +105,41 @@ FAMILIES = {
         {"hidden_size": 64, "num_hidden_layers": 2, "num_heads": 2, "n_groups": 1, "state_size": 16, "chunk_size": 16},
     ),
     "bert": ("BertModel", {**BASE, "intermediate_size": 96, "type_vocab_size": 1}),
+    "bert_classifier": ("BertForSequenceClassification", {**BASE, "intermediate_size": 96, **LABELS}),
+    "nomic_bert": ("NomicBertModel", {**BASE, "pad_token_id": 0, "intermediate_size": 96}),
+    "modern_bert": ("ModernBertModel", {**MODERN_BERT, "hidden_activation": "silu"}),
+    "modern_bert_classifier": ("ModernBertForSequenceClassification", {**MODERN_BERT, **LABELS}),
+    "gemma_embedding": (
+        "Gemma3TextModel",
+        {**WIDE, **WINDOW, "query_pre_attn_scalar": 32, "use_bidirectional_attention": True},
+    ),
+    "qwen3_reranker": ("Qwen3ForSequenceClassification", {**WIDE, **LABELS, "pad_token_id": 0}),
+    "ministral": ("MinistralForCausalLM", {**WIDE, **WINDOW}),
+    "ministral3": (
+        "Ministral3ForCausalLM",
+        {**WIDE, **rope("yarn", factor=8.0, original_max_position_embeddings=8, **MINISTRAL3)},
+    ),
+    "seed_oss": ("SeedOssForCausalLM", WIDE),
+    "llama4": (
+        "Llama4ForCausalLM",
+        {**WIDE, **LOCAL_EXPERTS, "num_hidden_layers": 4, "interleave_moe_layer_step": 2, "intermediate_size_mlp": 64},
+    ),
+    "gemma3n": ("Gemma3nForCausalLM", GEMMA3N),
+    "lfm2_moe": (
+        "Lfm2MoeForCausalLM",
+        {**DENSE, **EXPERTS, "layer_types": ["conv", "full_attention"], "num_dense_layers": 1},
+    ),
+    "granite_hybrid": (
+        "GraniteMoeHybridForCausalLM",
+        {**GRANITE_HYBRID, "num_local_experts": 0, "num_experts_per_tok": 0},
+    ),
+    "granite_hybrid_moe": ("GraniteMoeHybridForCausalLM", {**GRANITE_HYBRID, **LOCAL_EXPERTS}),
+    "nemotron_h": ("NemotronHForCausalLM", {**NEMOTRON_H, "hybrid_override_pattern": "M-*"}),
+    "nemotron_h_moe": (
+        "NemotronHForCausalLM",
+        {**NEMOTRON_H, "hybrid_override_pattern": "ME*", "n_routed_experts": 4, "moe_intermediate_size": 32}
+        | {"moe_shared_expert_intermediate_size": 64, "moe_latent_size": 32, "routed_scaling_factor": 2.5},
+    ),
     "t5": ("T5ForConditionalGeneration", {**T5, "feed_forward_proj": "gated-gelu", "num_decoder_layers": 1}),
     "t5_encoder": ("T5EncoderModel", T5),
     "umt5": ("UMT5ForConditionalGeneration", T5),

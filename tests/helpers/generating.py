@@ -37,7 +37,11 @@ def cache_of(result):
     return {name: value for name, value in result.items() if isinstance(value, transformers.Cache)}
 
 
-GENERATING = [name for name, (kind, _) in FAMILIES.items() if not kind.endswith(("EncoderModel", "BertModel"))]
+GENERATING = [
+    name
+    for name, (kind, _) in FAMILIES.items()
+    if not kind.endswith(("EncoderModel", "BertModel", "TextModel", "Classification"))
+]
 KINDS = ["llama", "gemma3", "qwen3_5", "qwen3_moe", "mamba", "t5"]  # full, windowed, hybrid, routed, recurrent, paired
 
 

@@ -4,9 +4,10 @@ import argparse
 import re
 import tempfile
 from pathlib import Path
+from typing import Any
 
 import torch_gguf
-from torch_gguf.cli.arguments import read_text
+from torch_gguf.cli.arguments import hide_progress_unless_watched, read_text
 from torch_gguf.errors import printable
 from torch_gguf.file.reader import shard_names
 from torch_gguf.quantization.presets import PRESETS
@@ -27,27 +28,42 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(options: argparse.Namespace) -> None:
     # Importing transformers would slow every other command by seconds.
     from torch_gguf.hf.export import check_options
-    from torch_gguf.hf.export.checkpoint import open_checkpoint
 
+    hide_progress_unless_watched()
     formats = dict(options.format)
     check_options(options.out, options.preset, formats, options.max_shard_size)
     importance = options.importance and torch_gguf.Importance.load(options.importance)
     text = options.calibration and read_text(options.calibration)
     with tempfile.TemporaryDirectory(prefix=".", suffix=".part", dir=options.out.parent) as scratch:
-        if Path(options.model).is_file():
-            model, tokenizer = torch_gguf.from_pretrained(options.model), None
-        else:
-            model, tokenizer = open_checkpoint(options.model, Path(scratch))
+        model, tokenizer, left_out = _open(options.model, Path(scratch))
         if text is not None:
             importance = torch_gguf.Importance.collect(
                 model, tokenizer or torch_gguf.load_tokenizer(options.model), text
             )
+        stacks = [weight for weight in model.parameters() if isinstance(weight, torch_gguf.GGUFTensor)]
+        if tokenizer and stacks:  # A checkpoint's MXFP4 is its original, which no other format improves on.
+            formats.setdefault(r"_exps\.weight", "MXFP4")
         settings = {"formats": formats, "importance": importance, "max_shard_size": options.max_shard_size}
         first = torch_gguf.save_model(model, options.out, tokenizer, options.preset, **settings)
     names = [first.name] if first == options.out else shard_names(first.name)
     size = sum(first.with_name(name).stat().st_size for name in names)
     others = f" and {len(names) - 1} more" if len(names) > 1 else ""
     print(printable(f"Wrote {first}{others} ({size / 1e6:,.1f} MB)"))
+    if left_out:
+        print(f"It holds the text model, without {' or '.join(left_out)}.")
+
+
+def _open(source: str, scratch: Path) -> tuple[Any, Any, list[str]]:
+    """The model, its tokenizer unless it is in a GGUF file, and the parts of the source that are left out."""
+    from torch_gguf.hf.dialects.ollama import OTHER_PARTS
+    from torch_gguf.hf.export.checkpoint import open_checkpoint
+    from torch_gguf.hf.loading.source import find_file, names_gguf
+
+    if not names_gguf(source):
+        return open_checkpoint(source, scratch)
+    model, names = torch_gguf.from_pretrained(source), torch_gguf.GGUFFile(find_file(source)).tensors
+    others = sorted({f"the tensors `{found[1]}.*`" for name in names if (found := re.fullmatch(OTHER_PARTS, name))})
+    return model, None, others
 
 
 def _override(text: str) -> tuple[str, str]:

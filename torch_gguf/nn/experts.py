@@ -45,15 +45,22 @@ class PackedExperts(PickledByKey, nn.Module):
     Where the file has `gate_proj` and `up_proj`, `gate_up_proj` is empty. PEFT finds the experts by that name.
     """
 
+    first = "gate_up_proj"  # the stock class's parameter before `down_proj`
+
     def __init__(self, stock: Any, stacks: Mapping[str, Stack]) -> None:
         super().__init__()
-        self.num_experts, self.is_fused = stock.num_experts, "gate_up_proj" in stacks
-        self.is_transposed, self.is_concatenated = stock.is_transposed, stock.is_concatenated  # in the stock class
-        self.glu = _Glu(stock.act_fn) if hasattr(stock, "act_fn") else _ClampedSwiGlu(stock.alpha, stock.limit)
+        self.num_experts, self.is_fused = stock.num_experts, "gate_proj" not in stacks
+        # How the stock class holds them. Llama 4's does not say.
+        self.is_transposed = getattr(stock, "is_transposed", True)
+        self.is_concatenated = getattr(stock, "is_concatenated", True)
+        if not hasattr(stock, "gate_up_proj"):
+            self.first, self.act_fn = "up_proj", stock.act_fn
+        else:
+            self.glu = _Glu(stock.act_fn) if hasattr(stock, "act_fn") else _ClampedSwiGlu(stock.alpha, stock.limit)
         # In the stock order, on which the names of an adapter's weights depend.
         if not self.is_fused:
             self.gate_up_proj = nn.Parameter(stacks["gate_proj"].weight[:0].clone(), requires_grad=False)
-        for name in (*self._stacks("gate_up_proj"), "down_proj"):
+        for name in (*self._stacks(self.first), "down_proj"):
             weight, scale, bias = stacks[name]
             hold(self, name, weight, scale)
             self.register_parameter(f"{name}_bias", None if bias is None else nn.Parameter(bias))
@@ -68,7 +75,9 @@ class PackedExperts(PickledByKey, nn.Module):
     def inner(self, hidden_states: Tensor, ids: Tensor, updates: Sequence[Update] = ()) -> Tensor:
         """The input of `down_proj`, for each token and each of its experts."""
         x = hidden_states.unsqueeze(1)
-        runs = [self._project(stack, x, ids) for stack in self._stacks("gate_up_proj")]
+        runs = [self._project(stack, x, ids) for stack in self._stacks(self.first)]
+        if self.first == "up_proj":  # Nemotron's have no gate.
+            return self.act_fn(sum(_terms(updates, "up_proj", x, ids), runs[0]))
         gate, up = runs[0].chunk(2, -1) if self.is_fused else runs
         for term in _terms(updates, "gate_up_proj", x, ids):
             to_gate, to_up = self._halves(term, -1)
@@ -93,7 +102,7 @@ class PackedExperts(PickledByKey, nn.Module):
             set_held_values(self, stack, run)
 
     def extra_repr(self) -> str:
-        return ", ".join(summarize_weight(self, stack) for stack in (*self._stacks("gate_up_proj"), "down_proj"))
+        return ", ".join(summarize_weight(self, stack) for stack in (*self._stacks(self.first), "down_proj"))
 
     def _stacks(self, parameter: str) -> tuple[str, ...]:
         return ("gate_proj", "up_proj") if parameter == "gate_up_proj" and not self.is_fused else (parameter,)
@@ -106,6 +115,22 @@ class PackedExperts(PickledByKey, nn.Module):
     def _project(self, stack: str, x: Tensor, ids: Tensor) -> Tensor:
         out = scaled_matmul(x, getattr(self, stack), getattr(self, f"{stack}_scale"), ids)
         return out if (bias := getattr(self, f"{stack}_bias")) is None else out + bias[ids].to(out.dtype)
+
+
+class ScaledInputExperts(PackedExperts):
+    """Llama 4's. They are given each token once for every expert, scaled by the router, and so mostly as zeros."""
+
+    def __init__(self, stock: Any, stacks: Mapping[str, Stack], chosen: int) -> None:
+        super().__init__(stock, stacks)
+        self.chosen = chosen
+
+    def forward(self, hidden_states: Tensor, updates: Sequence[Update] = ()) -> Tensor:  # type: ignore[override]
+        x = hidden_states.unflatten(0, (self.num_experts, -1))
+        ids = x.abs().amax(2).topk(self.chosen, 0).indices
+        places = ids.unsqueeze(2).expand(-1, -1, x.shape[2])
+        inputs, ids = x.gather(0, places).flatten(0, 1), ids.reshape(-1, 1)
+        out = super().forward(inputs, ids, inputs.new_ones(ids.shape), updates)
+        return torch.zeros_like(x).scatter(0, places, out.view(places.shape)).flatten(0, 1)
 
 
 def _terms(updates: Sequence[Update], parameter: str, x: Tensor, ids: Tensor) -> list[Tensor]:
@@ -135,4 +160,4 @@ class _ClampedSwiGlu(PickledByKey, nn.Module):
 
 
 def is_experts(module: nn.Module) -> bool:
-    return isinstance(getattr(module, "gate_up_proj", None), nn.Parameter)
+    return isinstance(getattr(module, "down_proj", None), nn.Parameter)

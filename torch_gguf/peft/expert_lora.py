@@ -12,7 +12,10 @@ from torch_gguf.pickling import PickledByKey
 
 
 def take_over(wrapper: nn.Module) -> None:
-    if type(wrapper) is not lora.ParamWrapper or wrapper.parameter_name not in ("gate_up_proj", "down_proj"):
+    if type(wrapper) is not lora.ParamWrapper or wrapper.parameter_name not in (
+        wrapper.get_base_layer().first,
+        "down_proj",
+    ):
         raise ValueError("packed experts take only LoRA, with 'gate_up_proj' or 'down_proj' in target_parameters")
     wrapper.__class__ = ParamWrapper
 

@@ -27,6 +27,22 @@ PRESETS = {
     "BF16": Preset(32, "BF16"),
     "F16": Preset(1, "F16"),
 }
+# The `general.file_type` of a file that is mostly in one format.
+FILE_TYPES = {
+    "F32": 0,
+    "F16": 1,
+    "BF16": 32,
+    "Q4_0": 2,
+    "Q4_1": 3,
+    "Q8_0": 7,
+    "Q5_0": 8,
+    "Q5_1": 9,
+    "Q1_0": 40,
+    "Q2_0": 41,
+}
+FILE_TYPES |= {"Q2_K": 10, "Q3_K": 11, "Q4_K": 14, "Q5_K": 16, "Q6_K": 18, "TQ1_0": 36, "TQ2_0": 37, "MXFP4": 38}
+FILE_TYPES |= {"IQ2_XXS": 19, "IQ2_XS": 20, "IQ3_XXS": 23, "IQ1_S": 24, "IQ4_NL": 25, "IQ3_S": 26, "IQ2_S": 28}
+FILE_TYPES |= {"IQ4_XS": 30, "IQ1_M": 31, "NVFP4": 39}
 TYPES: dict[str, Format | PlainType] = {**FORMATS, **{name: PLAIN_TYPES[name] for name in ("F32", "F16", "BF16")}}
 
 # For rows that are no multiple of 256: blocks of 32, and at least as many bits.
@@ -34,7 +50,7 @@ _FALLBACKS = {"Q6_K": "Q8_0", "Q5_K": "Q5_1", "Q4_K": "Q5_0", "Q3_K": "Q4_0", "Q
 _FALLBACKS |= dict.fromkeys(("IQ4_XS", "IQ3_S", "IQ2_S"), "IQ4_NL")
 
 # Small matrices that llama.cpp reads only as floats, or whose rounding would send tokens to other experts.
-_FLOATS = re.compile(r"_norm\.|ffn_gate_inp|position_embd|token_types|attn_rel_b|conv1d|conv\.conv")
+_FLOATS = re.compile(r"_norm\.|ffn_gate_inp|position_embd|token_types|attn_rel_b|conv1d|conv\.conv|altup|laurel|^cls\.")
 _VALUES = re.compile(r"attn_(v|qkv|qkv_gate|kv_b)\.weight")
 
 

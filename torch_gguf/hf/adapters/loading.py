@@ -48,7 +48,7 @@ def load_adapter(model: PreTrainedModel, path: str | os.PathLike[str], *, is_tra
     """
     if not isinstance(model, PreTrainedModel) or hasattr(model, "peft_config"):
         raise TypeError("load_adapter takes a transformers model that has no adapter yet")
-    architecture, file = architecture_of_model(model.config, type(model).__name__), GGUFFile(path)
+    architecture, file = architecture_of_model(model), GGUFFile(path)
     if type(model).__name__ != architecture.model_class:
         raise TypeError(f"a {architecture.name} adapter is for {architecture.model_class}, not {type(model).__name__}")
     with naming(file.path):

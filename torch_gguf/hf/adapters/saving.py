@@ -50,7 +50,7 @@ def save_adapter(model: peft.PeftModel, path: str | os.PathLike[str]) -> None:
     configs: list[Any] = [model.peft_config[adapter] for adapter in model.active_adapters]
     for config in configs:
         _check_expressible(config)
-    architecture, present = architecture_of_model(base.config, type(base).__name__), origin_of(base).names
+    architecture, present = architecture_of_model(base), origin_of(base).names
     _, layouts, wanted = plan(architecture, base.config, present)
 
     updates: dict[str, Factors] = {}

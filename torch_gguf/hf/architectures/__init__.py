@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
+import torch
 import transformers
 from packaging.version import Version
 from torch import Tensor
@@ -11,19 +12,24 @@ from torch_gguf.errors import GGUFError
 from torch_gguf.hf.architectures.settings import Contents, Settings
 from torch_gguf.hf.architectures.table import Architecture
 from torch_gguf.hf.architectures.text import (
-    bert_and_t5,
+    bert,
     deepseek,
     gemma,
+    gemma3n,
     gpt,
     gpt_oss,
+    hybrid,
     llama,
+    llama4,
     llama_like,
     phi,
     qwen,
     recurrent,
+    t5,
 )
+from torch_gguf.hf.loading.origin import origin_of
 
-_FAMILIES = (llama, llama_like, qwen, gemma, phi, gpt, gpt_oss, deepseek, recurrent, bert_and_t5)
+_FAMILIES = (llama, llama4, llama_like, qwen, gemma, gemma3n, phi, gpt, gpt_oss, deepseek, recurrent, hybrid, bert, t5)
 ARCHITECTURES: tuple[Architecture, ...] = tuple(each for family in _FAMILIES for each in family.ARCHITECTURES)
 
 _NOT_MODELS = {"adapter": "a LoRA adapter", "imatrix": "an importance matrix", "mmproj": "a multimodal projector"}
@@ -53,17 +59,29 @@ def architectures_named_by(metadata: Mapping[str, Any]) -> list[Architecture]:
     )
 
 
-def architecture_of_model(config: transformers.PreTrainedConfig, class_name: str | None = None) -> Architecture:
-    """The architecture that a model is saved as.
+def architecture_of_model(model: Any) -> Architecture:
+    """The architecture that a model is saved as: that of its file, if it came from one and has kept its class."""
+    by_config, origin = architecture_of_config(model.config, type(model).__name__), origin_of(model)
+    if origin.names:
+        own = architecture_of_file(origin.metadata, dict.fromkeys(origin.names, torch.empty(0)))
+        if own.model_class == by_config.model_class:
+            return own
+    return by_config
 
-    Where classes share a config, as T5 does with its encoder, the one that is named, or else the last.
-    """
-    by_name = {architecture.model_class: architecture for architecture in ARCHITECTURES}
-    installed = {name: getattr(transformers, name) for name in by_name if hasattr(transformers, name)}
-    fitting = [name for name, model_class in installed.items() if type(config) is model_class.config_class]
+
+def architecture_of_config(config: transformers.PreTrainedConfig, class_name: str | None = None) -> Architecture:
+    """Where classes share a config, as T5 does with its encoder, the one that is named, or else the last."""
+    fitting = {
+        each.model_class: each
+        for each in ARCHITECTURES
+        if type(config) is getattr(getattr(transformers, each.model_class, None), "config_class", None)
+        and each.suits(config)
+    }
     if not fitting:
-        raise ValueError(f"models of type {config.model_type!r} are not supported, only {', '.join(sorted(by_name))}")
-    return by_name[next((name for name in (class_name, *(config.architectures or ())) if name in fitting), fitting[-1])]
+        classes = ", ".join(sorted({each.model_class for each in ARCHITECTURES}))
+        raise ValueError(f"models of type {config.model_type!r} are not supported, only {classes}")
+    named = (name for name in (class_name, *(config.architectures or ())) if name in fitting)
+    return fitting[next(named, [*fitting][-1])]
 
 
 def model_class_of(architecture: Architecture) -> Any:

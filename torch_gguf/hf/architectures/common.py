@@ -1,5 +1,7 @@
 """The settings and tensor names that many families share."""
 
+from dataclasses import dataclass
+
 from torch_gguf.errors import GGUFError
 from torch_gguf.hf.architectures.keys import Draft, Fixed, Implied, Key, LayerCount, LayerPattern, Revealed
 from torch_gguf.hf.architectures.rotary import head_size
@@ -46,6 +48,20 @@ DECODER = (*TRUNK, KV_HEADS, *FREE_HEAD_SIZE)
 
 def layer_norm_epsilon(attribute: str) -> Key:
     return Key("attention.layer_norm_epsilon", attribute, float)
+
+
+@dataclass(frozen=True)
+class EitherEpsilon:
+    """The converter picks this key by the name of the checkpoint's attribute, which may mislead about the norm."""
+
+    attribute: str
+    _NAMES = ("attention.layer_norm_epsilon", "attention.layer_norm_rms_epsilon")
+
+    def read(self, file: Contents, config: Config) -> None:
+        setattr(config, self.attribute, file.positive(self._NAMES[self._NAMES[0] not in file], float))
+
+    def write(self, config: Config, file: Draft) -> None:
+        file.keys.update(dict.fromkeys(self._NAMES, float(getattr(config, self.attribute))))
 
 
 def sliding_layers(period: object) -> LayerPattern:

@@ -1,7 +1,7 @@
 """The ways in which a file records a config. Each is a `Setting`, which reads its part and writes it back."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
 
@@ -58,6 +58,27 @@ class Key:
             file.keys[self.name] = self.kind(value)
         elif self.default:
             raise ValueError(f"GGUF cannot express {self.attribute}=None for this architecture")
+
+
+@dataclass(frozen=True)
+class Choice:
+    """An attribute with a few values, each of which the key has its own spelling for."""
+
+    name: str
+    attribute: str
+    spellings: Mapping[Any, Any]  # by the attribute's values. The first is that of a file without the key.
+
+    def read(self, file: Contents, config: Config) -> None:
+        default = next(iter(self.spellings.values()))
+        spelled = file.get(self.name, type(default), default)
+        if not (values := [value for value, spelling in self.spellings.items() if spelling == spelled]):
+            raise file.error(self.name, f"is {spelled!r:.50}, which transformers cannot express for this model")
+        setattr(config, self.attribute, values[0])
+
+    def write(self, config: Config, file: Draft) -> None:
+        if (value := getattr(config, self.attribute)) not in self.spellings:
+            raise ValueError(f"GGUF cannot express {self.attribute}={value!r} for this architecture")
+        file.keys[self.name] = self.spellings[value]
 
 
 @dataclass(frozen=True)
@@ -179,6 +200,7 @@ class LayerPattern:
     unusual: Any = "full_attention"
     attribute: str = "layer_types"
     period_name: str | None = None  # where the period has a key of its own
+    shift: int = 1  # 0 where a period's first layer is the unusual one
 
     def read(self, file: Contents, config: Config) -> None:
         layers = range(config.num_hidden_layers)
@@ -189,7 +211,7 @@ class LayerPattern:
             flags = file.per_layer(self.name, len(layers))
         else:
             period = file.get(self.name, int, period) or math.inf
-            flags = [(layer + 1) % period != 0 for layer in layers]
+            flags = [(layer + self.shift) % period != 0 for layer in layers]
         setattr(config, self.attribute, [self.usual if flag else self.unusual for flag in flags])
 
     def write(self, config: Config, file: Draft) -> None:

@@ -70,6 +70,10 @@ class Architecture:
     modules: Table
     # Among the architectures of one name, a file gets the first that applies to it.
     applies: Callable[[Contents], bool] = lambda file: True
+    # A model that came from no file is saved as the last architecture of its class that suits its config.
+    suits: Callable[[Config], bool] = lambda config: True
+    # What the model needs besides its config. It may take parameters away, for a file that lacks them.
+    adjust: Callable[[Any], None] = lambda model: None
     spare: tuple[str, ...] = ()  # tensors that some files hold although the model never reads them
     unadapted: tuple[str, ...] = ()  # stems of the matrices for which llama.cpp ignores an adapter
     arguments: Mapping[str, Any] = field(default_factory=dict)  # of the class, besides the config
@@ -105,3 +109,8 @@ def generalize(name: str) -> tuple[str, int | None]:
 
 def _as_layout(entry: str | Layout) -> Layout:
     return stored_as(entry) if isinstance(entry, str) else entry
+
+
+def only_from_files(config: Config) -> bool:
+    """The `suits` of an architecture whose class has another that models are saved as."""
+    return False

@@ -11,6 +11,8 @@ _ARCHITECTURES = {"gptoss": "gpt-oss", "olmo3": "olmo2", "qwen25vl": "qwen2vl", 
 _KEYS = {
     ".rope.global.freq_base": ".rope.freq_base",
     ".rope.local.freq_base": ".rope.freq_base_swa",
+    ".rope.freq_base_local": ".rope.freq_base_swa",
+    ".head_dim": ".attention.key_length",
     ".rope.scaling.beta_fast": ".rope.scaling.yarn_beta_fast",
     ".rope.scaling.beta_slow": ".rope.scaling.yarn_beta_slow",
     ".rope.scaling.extrapolation_factor": ".rope.scaling.yarn_ext_factor",

@@ -3,6 +3,7 @@
 import functools
 import os
 import re
+import warnings
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -16,10 +17,10 @@ from torch_gguf.checkpoint.tensors import stored
 from torch_gguf.file import PendingTensor
 from torch_gguf.file.writer import check_target, write_shards
 from torch_gguf.formats import Format, PlainType
-from torch_gguf.hf.architectures import architecture_of_model
 from torch_gguf.hf.architectures.settings import Settings
 from torch_gguf.hf.calibration.importance import Importance
-from torch_gguf.hf.export.metadata import file_contents
+from torch_gguf.hf.export.metadata import file_contents, with_file_type
+from torch_gguf.hf.export.sisters import as_saved
 from torch_gguf.hf.export.tensors import Source, sources_of
 from torch_gguf.nn.assembled import dense
 from torch_gguf.quantization.encoding import encode
@@ -64,13 +65,17 @@ def save_model(
     check_options(Path(path), preset, formats or {}, max_shard_size)
     if not isinstance(model, PreTrainedModel) or any(hasattr(module, "base_layer") for module in model.modules()):
         raise TypeError("save_model takes a transformers model with no adapter; call merge_and_unload() on a PeftModel")
-    architecture = architecture_of_model(model.config, type(model).__name__)
+    architecture, model = as_saved(model)
     preset = preset and preset.upper()
-    metadata, sources = file_contents(architecture, model, sources_of(architecture, model), tokenizer, preset)
+    metadata, sources = file_contents(architecture, model, sources_of(architecture, model), tokenizer)
 
     shapes = {name: source.shape for name, source in sources.items()}
     chosen = choose_formats(preset, shapes, _traits(metadata, importance is not None)) if preset else {}
+    own = {name: source.format for name, source in sources.items()}
+    before_overrides = own | chosen if preset else None
     chosen |= _overrides(formats or {}, shapes)
+    metadata = with_file_type(metadata, model, shapes, own | chosen, preset, before_overrides)
+    _warn_of_requantizing(own, chosen)
     weights = importance.of_tensors(shapes) if importance is not None else {}
 
     def convert(name: str, source: Source, format: Format | PlainType) -> Tensor:
@@ -113,6 +118,20 @@ def check_options(path: Path, preset: str | None, formats: Mapping[str, str], ma
             raise ValueError(f"{pattern!r} is not a regular expression: {error}") from None
     if max_shard_size is not None and not (isinstance(max_shard_size, int) and max_shard_size > 0):
         raise ValueError(f"max_shard_size must be a positive number of bytes, not {max_shard_size!r}")
+
+
+def _warn_of_requantizing(own: Mapping[str, Format | PlainType], chosen: Mapping[str, Format | PlainType]) -> None:
+    again = [
+        own[name].name
+        for name, format in chosen.items()
+        if isinstance(format, Format) and isinstance(own[name], Format) and format != own[name]
+    ]
+    if again:
+        warnings.warn(
+            f"{len(again)} tensors are quantized already, as {', '.join(sorted(set(again)))}. Quantizing them again "
+            "adds to their error, so start from the dense model if there is one.",
+            stacklevel=3,
+        )
 
 
 def _traits(metadata: Mapping[str, Any], has_importance: bool) -> Traits:

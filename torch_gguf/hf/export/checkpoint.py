@@ -1,41 +1,92 @@
 """Opens what `torch-gguf convert` was given, without holding its weights in memory."""
 
+import contextlib
+import logging
 import re
+from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
+import transformers
 from transformers import AutoConfig, PreTrainedModel, PreTrainedTokenizerFast
 
-from torch_gguf.hf.architectures import architecture_of_model, model_class_of
+from torch_gguf.hf.architectures import architecture_of_config, model_class_of
+from torch_gguf.hf.export.side_files import add_pooling, pooling_of, processor_template
+from torch_gguf.hf.export.sisters import is_sister
+from torch_gguf.hf.export.small_floats import open_small_floats
 from torch_gguf.hf.tokenizer.export import checkpoint_tokenizer
 
 # Where multimodal checkpoints keep the text model.
 _TEXT_MODEL = {r"^model\.language_model\.": "model.", r"^language_model\.": ""}
-# What llama.cpp's text models go without too: towers for images and sound, prediction layers, and BERT's heads.
-_OTHER_PARTS = re.compile(r"vision|visual|audio|multi_modal|(^|\.)(mtp|pooler|cls)\.|position_ids")
+# What llama.cpp's text models go without too.
+_OTHER_PARTS = {
+    "the tower for images": r"vision|visual|multi_modal",
+    "the tower for sound": r"audio",
+    "the layers that predict further tokens": r"(^|\.)mtp\.",
+    "the head that predicts masked tokens": r"^(cls|head|decoder|lm_head)\.",
+    "": r"(^|\.)pooler\.|position_ids",  # which nothing reads
+}
 
 
-def open_checkpoint(source: str, scratch: Path) -> tuple[PreTrainedModel, PreTrainedTokenizerFast]:
-    """A model whose weights are read from the checkpoint on each use. Those that transformers joins go to `scratch`."""
+class Checkpoint(NamedTuple):
+    model: PreTrainedModel  # whose weights are read on each use
+    tokenizer: PreTrainedTokenizerFast
+    left_out: list[str]
+
+
+@contextlib.contextmanager
+def _unreported() -> Iterator[None]:
+    """The libraries would log the offloading and the unused weights, which are judged here."""
+    logging.disable(logging.WARNING)
+    try:
+        yield
+    finally:
+        logging.disable(logging.NOTSET)
+
+
+@_unreported()
+def open_checkpoint(source: str, scratch: Path) -> Checkpoint:
+    """The weights that transformers joins go to `scratch`."""
     whole = AutoConfig.from_pretrained(source, trust_remote_code=False)
-    if getattr(whole, "quantization_config", None):
-        raise ValueError(f"{source} is quantized already; convert the dense checkpoint")
-    config: Any = getattr(whole, "text_config", None) or whole
-    architecture = architecture_of_model(config)
-    model_class = model_class_of(architecture)
-    tokenizer = checkpoint_tokenizer(source)
-    model, report = model_class.from_pretrained(
-        source,
-        config=config,
-        dtype="auto",
-        device_map={"": "disk"},
-        offload_folder=scratch,
-        key_mapping=None if config is whole else _TEXT_MODEL,
-        use_kernels=False,
-        output_loading_info=True,
-        **architecture.arguments,
-    )
-    unused = [name for name in report["unexpected_keys"] if not _OTHER_PARTS.search(name)]
-    if unmatched := sorted({*report["missing_keys"], *unused}):
-        raise ValueError(f"the weights in {source} are not those of a {model_class.__name__}: {unmatched[:4]}")
-    return model, tokenizer
+    config: Any = whole if is_sister(whole) else getattr(whole, "text_config", None) or whole
+    if is_sister(whole):
+        model_class, arguments = getattr(transformers, (whole.architectures or ["AutoModel"])[0]), {}
+    else:
+        architecture = architecture_of_config(config)
+        model_class, arguments = model_class_of(architecture), dict(architecture.arguments)
+    tokenizer, pooling = checkpoint_tokenizer(source), pooling_of(source)
+    tokenizer.chat_template = tokenizer.chat_template or processor_template(source)
+
+    renames = {} if config is whole else _TEXT_MODEL
+    if quantization := vars(whole).pop("quantization_config", None):
+        model, missing, unused = open_small_floats(source, model_class, config, quantization, renames)
+    else:
+        model, report = model_class.from_pretrained(
+            source,
+            config=config,
+            dtype="auto",
+            device_map={"": "disk"},
+            offload_folder=scratch,
+            key_mapping=renames or None,
+            use_kernels=False,
+            output_loading_info=True,
+            **arguments,
+        )
+        missing, unused = set(report["missing_keys"]), set(report["unexpected_keys"])
+    if pooling and missing == {"lm_head.weight"}:  # An embedding model has no use for it.
+        model.lm_head, missing = model.get_input_embeddings(), set()
+    missing = {name for name in missing if not name.startswith("pooler.")}
+    parts = {name: _part_of(name, model) for name in unused}
+    if unmatched := sorted({*missing, *(name for name, part in parts.items() if part is None)}):
+        raise ValueError(f"the weights in {source} are not those of a {type(model).__name__}: {unmatched[:4]}")
+    if pooling:
+        add_pooling(model, source, pooling)
+    towers = [_part_of("vision", model)] * hasattr(whole, "vision_config")
+    return Checkpoint(model, tokenizer, sorted(set(filter(None, [*parts.values(), *towers]))))
+
+
+def _part_of(name: str, model: Any) -> str | None:
+    layer = re.match(r"model\.layers\.(\d+)\.", name)
+    if layer and int(layer[1]) >= model.config.get_text_config().num_hidden_layers:
+        name = "mtp."  # DeepSeek and GLM number them with the rest.
+    return next((part for part, pattern in _OTHER_PARTS.items() if re.search(pattern, name)), None)

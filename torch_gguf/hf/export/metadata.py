@@ -1,20 +1,29 @@
 """The keys of a file that is being written: the source's, with whatever has changed since."""
 
+from collections import Counter
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+import torch
 from transformers import PreTrainedModel, PreTrainedTokenizerFast
 
+from torch_gguf.checkpoint.tensors import format_of
 from torch_gguf.errors import GGUFError
+from torch_gguf.formats import Format, PlainType
 from torch_gguf.hf.architectures.table import Architecture
 from torch_gguf.hf.export.tensors import Source, fuse_as, leftovers, unchanged
 from torch_gguf.hf.loading.config import write_config
 from torch_gguf.hf.loading.origin import origin_of
+from torch_gguf.hf.loading.sampling import write_sampling
 from torch_gguf.hf.tokenizer import read_tokenizer
 from torch_gguf.hf.tokenizer.export import write_tokenizer
-from torch_gguf.quantization.presets import PRESETS
+from torch_gguf.quantization.presets import FILE_TYPES, PRESETS
 
 _QUANTIZATION_VERSION = 2  # of ggml's block layouts
+_BESIDE_THE_CONFIG = ("pooling_type", "rope.dimension_sections", "n_deepstack_layers")
+
+Formats = Mapping[str, Format | PlainType]
 
 
 def file_contents(
@@ -22,31 +31,56 @@ def file_contents(
     model: PreTrainedModel,
     weights: dict[str, Source],
     tokenizer: PreTrainedTokenizerFast | None,
-    preset: str | None,
 ) -> tuple[dict[str, Any], dict[str, Source]]:
     """The metadata, and `weights` together with the tensors that go with that metadata."""
     origin, likes = origin_of(model), {name: source.like for name, source in weights.items()}
     keys, extra = write_config(architecture, model.config, likes)
-    metadata = dict(origin.metadata) or {
-        "general.architecture": architecture.name,
-        "general.type": "model",
-        "general.name": Path(model.name_or_path or "").name or architecture.name,
-        "general.quantization_version": _QUANTIZATION_VERSION,
-    }
+    metadata = dict(origin.metadata) if origin.names else _first_keys(architecture, model) | origin.metadata
     sources = fuse_as(weights, origin)
     if origin.config is not None and _is_same(origin.config, model.config):
         sources |= leftovers(sources, origin)
         order = {name: index for index, name in enumerate(origin.tensors)}
         sources = dict(sorted(sources.items(), key=lambda item: order.get(item[0], len(order))))
     else:
-        metadata = {key: value for key, value in metadata.items() if not key.startswith(f"{architecture.name}.")} | keys
+        prefix = f"{architecture.name}."
+        own = {key for key in metadata if key.startswith(prefix) and key.removeprefix(prefix) not in _BESIDE_THE_CONFIG}
+        metadata = {key: value for key, value in metadata.items() if key not in own} | keys
         sources = {name: unchanged(tensor) for name, tensor in extra.items()} | sources
-    if preset:
-        metadata |= {
-            "general.file_type": PRESETS[preset].file_type,
-            "general.quantization_version": _QUANTIZATION_VERSION,
-        }
     return _with_tokenizer(metadata, model, tokenizer), sources
+
+
+def with_file_type(
+    metadata: dict[str, Any],
+    model: PreTrainedModel,
+    shapes: Mapping[str, torch.Size],
+    formats: Formats,
+    preset: str | None,
+    of_preset: Formats | None,
+) -> dict[str, Any]:
+    """The metadata, with the type of the preset or of the model's file while that still describes most weights."""
+
+    def commonest(formats: Formats) -> str:
+        weights: Counter[str] = Counter()
+        for name in formats.keys() & shapes.keys():
+            weights[formats[name].name] += shapes[name].numel()
+        return max(sorted(weights), key=weights.__getitem__, default="")
+
+    usual, of_file = commonest(formats), {name: format_of(each) for name, each in origin_of(model).tensors.items()}
+    if not preset and usual == commonest(of_file):
+        return metadata
+    file_type = PRESETS[preset].file_type if preset and usual == commonest(of_preset or {}) else FILE_TYPES.get(usual)
+    metadata = metadata | {"general.file_type": file_type, "general.quantization_version": _QUANTIZATION_VERSION}
+    return {key: value for key, value in metadata.items() if value is not None}
+
+
+def _first_keys(architecture: Architecture, model: Any) -> dict[str, Any]:
+    keys = {
+        "general.architecture": architecture.name,
+        "general.type": "model",
+        "general.name": Path(model.name_or_path or "").name or architecture.name,
+        "general.quantization_version": _QUANTIZATION_VERSION,
+    }
+    return keys | (write_sampling(model.generation_config) if model.can_generate() else {})
 
 
 def _is_same(loaded: Any, current: Any) -> bool:
@@ -69,6 +103,10 @@ def _with_tokenizer(metadata: dict[str, Any], model: Any, tokenizer: PreTrainedT
             f"the model now has {model.config.vocab_size} embeddings; pass the tokenizer that goes with it"
         )
     metadata.setdefault("tokenizer.ggml.model", "none")
+    if type(model).__name__.endswith("Classification") and model.config.pad_token_id is not None:
+        metadata.setdefault(
+            "tokenizer.ggml.padding_token_id", model.config.pad_token_id
+        )  # It finds a text's end by it.
     if segments := getattr(model.config, "type_vocab_size", None):
         metadata.setdefault("tokenizer.ggml.token_type_count", segments)
     return metadata

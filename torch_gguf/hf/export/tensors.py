@@ -12,6 +12,7 @@ from torch_gguf.formats import Format, PlainType
 from torch_gguf.hf.architectures.regrouping import fused_parts, is_one_expert
 from torch_gguf.hf.architectures.table import Architecture, Layout, stored_as
 from torch_gguf.hf.export.state import State
+from torch_gguf.hf.loading import projections
 from torch_gguf.hf.loading.origin import Origin, origin_of
 from torch_gguf.hf.loading.parameters import plan
 from torch_gguf.nn.assembled import AssembledLinear, dense
@@ -45,9 +46,11 @@ def sources_of(architecture: Architecture, model: Any) -> dict[str, Source]:
     """Every weight of the model, under the names of the architecture's table."""
     origin, state = origin_of(model), State(model)
     config, present = model.config, origin.names - {"output.weight"}
-    skeleton, layouts, wanted = plan(
+    skeleton, layouts, wanted, _ = plan(
         architecture, config, present | {"output.weight"} if state.has_own_head() else present
     )
+
+    layouts |= {name: stored_as(name) for name in projections.TENSORS if name in state.left}
 
     sources: dict[str, Source] = {}
     for parameter, layout in layouts.items():

@@ -17,7 +17,10 @@ from torch_gguf.hf.architectures.keys import Draft, LayerCount
 from torch_gguf.hf.architectures.rope import ROPE_TENSORS
 from torch_gguf.hf.architectures.settings import Contents, Settings
 from torch_gguf.hf.architectures.table import Architecture
+from torch_gguf.hf.loading import projections
 from torch_gguf.hf.tokenizer.vocabulary import special_token_ids
+
+_CAUSAL = "attention.causal"
 
 # No family that leaves one of these unread computes otherwise for it, here or in llama.cpp. Some say how to use a
 # model's output. Some are sizes, which the tensors settle. Converters have written the rest for every model.
@@ -28,7 +31,7 @@ _IDLE_KEYS = re.compile(
 )
 # Where these keys mean "no such feature". For all the others, zero does.
 _NEUTRAL_VALUES = {
-    "attention.causal": (True,),
+    _CAUSAL: (True,),
     "rope.scaling.type": ("none",),
     "expert_group_count": (0, 1),
     "expert_group_used_count": (0, 1),
@@ -55,13 +58,18 @@ def read_config(architecture: Architecture, metadata: Mapping[str, Any], file: C
     values = SimpleNamespace(vocab_size=_read_vocab_size(file), tie_word_embeddings=not file.has("output.weight"))
     for setting in architecture.settings:
         setting.read(file, values)
+    if file.unread().get(_CAUSAL) is False and _can_be_bidirectional(values):
+        values.is_causal = file.get(_CAUSAL, bool)
     _refuse_unread(file, values)
     _check_routing(file)
 
     layer_types = list(getattr(values, "layer_types", ()))
     with expressing(architecture):
         ids = special_token_ids(metadata, values.vocab_size)
-        config = config_class(**vars(values), **ids, architectures=[architecture.model_class])
+        config = config_class(
+            **(ids | vars(values) | {key: id for key, id in ids.items() if id is not None}),
+            architectures=[architecture.model_class],
+        )
         if layer_types and config.layer_types != layer_types:
             raise ValueError(f"it has no layers of the types {layer_types}")
     return config
@@ -80,9 +88,14 @@ def write_config(
     architecture: Architecture, config: PreTrainedConfig, weights: Mapping[str, Tensor]
 ) -> tuple[dict[str, Any], dict[str, Tensor]]:
     """The metadata that describes a model, and the tensors besides its `weights` that hold the rest of its settings."""
-    file = Draft({"vocab_size": config.vocab_size}, dict(weights))
+    file = Draft({"vocab_size": config.vocab_size} | projections.keys_of(weights), dict(weights))
     for setting in architecture.settings:
         setting.write(config, file)
+    is_causal = getattr(config, "is_causal", True) is not False
+    if _CAUSAL not in file.keys and (not is_causal or getattr(config, "use_bidirectional_attention", 0) in (1, "all")):
+        if not _can_be_bidirectional(config):
+            raise ValueError(f"a {architecture.name} file cannot express this model's bidirectional attention")
+        file.keys[_CAUSAL] = False
     keys = {f"{architecture.name}.{name}": value for name, value in file.keys.items()}
     return keys, {name: tensor for name, tensor in file.tensors.items() if name not in weights}
 
@@ -96,6 +109,14 @@ def expressing(architecture: Architecture) -> Iterator[None]:
         raise
     except (ArithmeticError, AssertionError, RuntimeError, StrictDataclassError, TypeError, ValueError) as error:
         raise GGUFError(f"{architecture.model_class} cannot express the file's settings: {error}") from error
+
+
+def _can_be_bidirectional(config: Any) -> bool:
+    """Whether a decoder has only plain attention. transformers and llama.cpp differ on what a window then sees."""
+    kinds = set(getattr(config, "layer_types", None) or ())
+    return (
+        hasattr(config, "rope_parameters") and kinds <= {"full_attention"} and not getattr(config, "sliding_window", 0)
+    )
 
 
 def _read_vocab_size(file: Contents) -> int:

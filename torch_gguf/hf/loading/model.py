@@ -15,6 +15,7 @@ from torch_gguf.hf.architectures import architecture_of_file, architectures_name
 from torch_gguf.hf.architectures.settings import Contents, Settings
 from torch_gguf.hf.dialects import translate
 from torch_gguf.hf.fused import fuse
+from torch_gguf.hf.loading import projections
 from torch_gguf.hf.loading.config import read_config, skip_config
 from torch_gguf.hf.loading.dtype import UNSAID, OverflowGuard, choose_dtype, is_quantized, keep_halves_mapped
 from torch_gguf.hf.loading.origin import Origin, remember
@@ -87,6 +88,7 @@ def from_pretrained(
             contents.tensors = keep_halves_mapped(contents.tensors, dtype, precision)
         config.update({name: options.pop(name) for name in list(options) if hasattr(config, name)})
         suppressed = Settings(metadata, PREFIX).list_of("suppress_tokens", int, [])
+        after_pooling = contents.take(projections.TENSORS)
         weights = Weights(architecture, config, contents.tensors, dtype, dequantize)
 
     config.__dict__.pop("quantization_config", None)  # a config that was taken from another model brings its own
@@ -111,6 +113,10 @@ def from_pretrained(
     )
     if missing := sorted(report["missing_keys"]):
         raise GGUFError(f"{file.path}: {chosen.__name__} needs weights that the file lacks: {missing[:4]}")
+    if chosen.__name__ == architecture.model_class:
+        architecture.adjust(model)
+    with naming(file.path):
+        projections.attach(model, after_pooling, dequantize)
     untie(model, weights.state)
     remember(model, origin)
     if precision == "fast" and is_packed and "distributed_config" not in options:  # the kernels take no DTensor

@@ -1,6 +1,7 @@
 """Matches a file's tensors with a model's parameters, one for one."""
 
 import copy
+import inspect
 from collections.abc import Collection, Mapping
 from typing import Any, NamedTuple
 
@@ -17,7 +18,7 @@ from torch_gguf.hf.architectures.table import Architecture, Layout, generalize, 
 from torch_gguf.hf.architectures.transforms import TRANSPOSED, Reordered
 from torch_gguf.hf.loading.config import expressing
 from torch_gguf.nn.assembled import AssembledLinear, ScaledMatrix, dense
-from torch_gguf.nn.experts import STACKS, PackedExperts, Stack, is_experts
+from torch_gguf.nn.experts import STACKS, PackedExperts, ScaledInputExperts, Stack, is_experts
 from torch_gguf.tensor import GGUFTensor
 
 
@@ -37,16 +38,20 @@ class Plan(NamedTuple):
     skeleton: PreTrainedModel  # the stock model, on the meta device
     layouts: dict[str, Layout]  # of each parameter
     wanted: dict[str, Tensor]  # the file's tensors, on the meta device
+    removed: dict[str, Tensor]  # the parameters that the architecture takes away from the stock model
 
 
 def plan(architecture: Architecture, config: PreTrainedConfig, present: Collection[str]) -> Plan:
     """How a file with the tensors `present` holds a model of this config."""
     with expressing(architecture), torch.device("meta"):
         skeleton = model_class_of(architecture)(copy.deepcopy(config), **architecture.arguments)
+        stock = skeleton.state_dict()
+        architecture.adjust(skeleton)
+        removed = {name: stock[name] for name in stock.keys() - skeleton.state_dict().keys()}
         weights = stored_state(architecture, skeleton, own_head="output.weight" in present)
         layouts = {name: architecture.locate(name, present) for name, weight in weights.items() if weight.numel()}
         parts = [layout.to_file(weights[name], config) for name, layout in layouts.items()]
-    return Plan(skeleton, layouts, {name: like for part in parts for name, like in part.items()})
+    return Plan(skeleton, layouts, {name: like for part in parts for name, like in part.items()}, removed)
 
 
 class Weights:
@@ -68,7 +73,8 @@ class Weights:
         self._config, self._dtype = config, dtype
 
         tensors = stack_experts(tensors)
-        skeleton, layouts, wanted = plan(architecture, config, tensors)
+        skeleton, layouts, wanted, removed = plan(architecture, config, tensors)
+        self.state |= {name: torch.zeros(like.shape) for name, like in removed.items()}  # until it is loaded
         # A model with no shared experts still has their parameters.
         self.state |= {name: torch.empty(like.shape) for name, like in skeleton.named_parameters() if not like.numel()}
         used = {
@@ -97,7 +103,10 @@ class Weights:
     def _replace(self, module: nn.Module, layouts: dict[str, Layout], sources: Collection[str]) -> nn.Module | None:
         if is_experts(module):
             stems = dict.fromkeys(name.rpartition(".")[0] for name in sources)
-            return PackedExperts(module, {STACKS[stem.rpartition(".")[2]]: self._stack(stem) for stem in stems})
+            stacks = {STACKS[stem.rpartition(".")[2]]: self._stack(stem) for stem in stems}
+            if len(inspect.signature(module.forward).parameters) == 1:
+                return ScaledInputExperts(module, stacks, self._config.num_experts_per_tok)
+            return PackedExperts(module, stacks)
         if not is_plain_linear(module, "weight") or self._fits_one_tensor(layout := layouts["weight"]):
             return None
         tensors, scales = zip(*map(self._factors, layout.names), strict=True)

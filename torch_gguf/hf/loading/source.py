@@ -50,6 +50,13 @@ def find_file(
     return path
 
 
+def names_gguf(source: str) -> bool:
+    """Whether this is no checkpoint's folder or repository. A path that does not exist is none either."""
+    if (path := Path(source).expanduser()).is_dir():
+        return not (path / "config.json").exists() and bool(_files_in(path, depth=2))
+    return path.exists() or _is_gguf(source) or not _REPOSITORY.fullmatch(source)
+
+
 def find_first_shard(source: str | os.PathLike[str], gguf_file: str | None = None, **hub: Any) -> Path:
     """The local path of the file that holds the model's metadata."""
     path = _locate(source, gguf_file, **hub)[0]()

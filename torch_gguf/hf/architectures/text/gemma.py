@@ -1,21 +1,22 @@
-"""Gemma 1 to 4."""
+"""Gemma 1 to 4, and EmbeddingGemma."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import replace
+from typing import Any
 
 import torch
 
 from torch_gguf.errors import GGUFError
 from torch_gguf.hf.architectures import common
 from torch_gguf.hf.architectures.common import ATTENTION_BIAS, decoder, sliding_layers
-from torch_gguf.hf.architectures.keys import Draft, Fixed, Key, Revealed
+from torch_gguf.hf.architectures.keys import Draft, Fixed, Implied, Key, Revealed
 from torch_gguf.hf.architectures.rotary import Rope, RopeByLayerType, head_size, share
 from torch_gguf.hf.architectures.settings import Contents
-from torch_gguf.hf.architectures.table import Architecture, Layout, stored_as
+from torch_gguf.hf.architectures.table import Architecture, Layout, in_layers, stored_as
 from torch_gguf.hf.architectures.transforms import PLUS_ONE, Config
 
 _NORMS = {"input_layernorm": "attn_norm", "self_attn.q_norm": "attn_q_norm", "self_attn.k_norm": "attn_k_norm"}
-_SANDWICH_NORMS = {
+SANDWICH_NORMS = {
     **common.POST_ATTENTION_NORM,
     "pre_feedforward_layernorm": "ffn_norm",
     "post_feedforward_layernorm": "post_ffw_norm",
@@ -59,7 +60,7 @@ GEMMA2 = Architecture(
         replace(_FINAL_CAP, default=30.0),
         Fixed(query_pre_attn_scalar=_query_scalar(46)),
     ),
-    _with_shifted_norms(_SANDWICH_NORMS),
+    _with_shifted_norms(SANDWICH_NORMS),
     overflows_float16=True,
 )
 
@@ -78,6 +79,43 @@ GEMMA3 = replace(
         _FINAL_CAP,
         Fixed(query_pre_attn_scalar=_query_scalar(62), attn_logit_softcapping=None),
     ),
+    suits=lambda config: not config.use_bidirectional_attention,
+)
+
+
+class _WindowOnBothSides:
+    """A file gives the window's whole width. The config class takes that too, and keeps how far it reaches."""
+
+    def read(self, file: Contents, config: Config) -> None:
+        common.WINDOW.read(file, config)
+
+    def write(self, config: Config, file: Draft) -> None:
+        reach = config.sliding_window
+        as_kept = type(config)(sliding_window=2 * reach, use_bidirectional_attention=True).sliding_window
+        file.keys[common.WINDOW.name] = 2 * (2 * reach - as_kept)  # Some versions of the class add one.
+
+
+def _name_itself_model(model: Any) -> None:
+    """As in every other Gemma, `model.model` then gives the hidden states."""
+    vars(model)["model"] = model
+
+
+GEMMA_EMBEDDING = replace(
+    GEMMA3,
+    name="gemma-embedding",
+    model_class="Gemma3TextModel",
+    settings=(
+        *_SETTINGS,
+        _GELU,
+        RopeByLayerType(local_theta=10000.0),
+        _WindowOnBothSides(),
+        sliding_layers(6),
+        Implied("attention.causal", False),
+        Fixed(query_pre_attn_scalar=head_size, attn_logit_softcapping=None, use_bidirectional_attention=True),
+    ),
+    modules={name.removeprefix("model."): entry for name, entry in GEMMA3.modules.items()},
+    suits=lambda config: config.use_bidirectional_attention,
+    adjust=_name_itself_model,
 )
 
 _SLIDING, _FULL = "sliding_attention", "full_attention"
@@ -163,6 +201,19 @@ def _values_are_keys(file: Contents, config: Config) -> bool:
     return _FULL in own and not file.has(f"blk.{own.index(_FULL)}.attn_v.weight")
 
 
+PER_LAYER_INPUTS = {
+    "model.embed_tokens_per_layer": "per_layer_token_embd",
+    "model.per_layer_model_projection": "per_layer_model_proj",
+    "model.per_layer_projection_norm": "per_layer_proj_norm",
+    **in_layers(
+        {"per_layer_input_gate": "inp_gate", "per_layer_projection": "proj", "post_per_layer_input_norm": "post_norm"}
+    ),
+}
+PER_LAYER_VOCABULARY = Revealed(
+    vocab_size_per_layer_input=lambda file, c: file.rows("per_layer_token_embd.weight", c.vocab_size)
+)
+OF_LAYERS_THAT_BORROW = ("blk.{}.attn_k.weight", "blk.{}.attn_v.weight", "blk.{}.attn_k_norm.weight")
+
 GEMMA4 = Architecture(
     "gemma4",
     "Gemma4ForCausalLM",
@@ -181,14 +232,11 @@ GEMMA4 = Architecture(
         Key("expert_feed_forward_length", "moe_intermediate_size", default=None),
         _HeadsByLayerType(),
         _FeedForwardByLayer(),
-        Revealed(
-            attention_k_eq_v=_values_are_keys,
-            enable_moe_block="blk.{}.ffn_gate_inp.weight",
-            vocab_size_per_layer_input=lambda file, c: file.rows("per_layer_token_embd.weight", c.vocab_size),
-        ),
+        PER_LAYER_VOCABULARY,
+        Revealed(attention_k_eq_v=_values_are_keys, enable_moe_block="blk.{}.ffn_gate_inp.weight"),
     ),
     decoder(
-        _SANDWICH_NORMS,
+        SANDWICH_NORMS,
         common.experts("experts", "router.proj"),
         {
             "router.scale": "ffn_gate_inp.scale",
@@ -196,19 +244,12 @@ GEMMA4 = Architecture(
             "pre_feedforward_layernorm_2": "pre_ffw_norm_2",
             "post_feedforward_layernorm_1": "post_ffw_norm_1",
             "post_feedforward_layernorm_2": "post_ffw_norm_2",
-            "per_layer_input_gate": "inp_gate",
-            "per_layer_projection": "proj",
-            "post_per_layer_input_norm": "post_norm",
             "layer_scalar": "layer_output_scale.weight",
         },
     )
-    | {
-        "model.embed_tokens_per_layer": "per_layer_token_embd",
-        "model.per_layer_model_projection": "per_layer_model_proj",
-        "model.per_layer_projection_norm": "per_layer_proj_norm",
-    },
-    spare=("blk.{}.attn_k.weight", "blk.{}.attn_v.weight", "blk.{}.attn_k_norm.weight"),  # of the layers that borrow
+    | PER_LAYER_INPUTS,
+    spare=OF_LAYERS_THAT_BORROW,
     overflows_float16=True,
 )
 
-ARCHITECTURES = (GEMMA, GEMMA2, GEMMA3, GEMMA4)
+ARCHITECTURES = (GEMMA, GEMMA2, GEMMA3, GEMMA_EMBEDDING, GEMMA4)

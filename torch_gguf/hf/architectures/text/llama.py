@@ -1,16 +1,18 @@
 """Llama, and the families whose files reorder the rows of Q and K as its files do."""
 
 from dataclasses import replace
+from typing import Any
 
 from torch_gguf.hf.architectures import common
 from torch_gguf.hf.architectures.common import ATTENTION_BIAS, MLP_BIAS, OPTIONAL_WINDOW, decoder, expert_counts
-from torch_gguf.hf.architectures.keys import Fixed, Idle, Implied, Key, LayerPattern, Setting
+from torch_gguf.hf.architectures.keys import Draft, Fixed, Idle, Implied, Key, LayerPattern, Setting
 from torch_gguf.hf.architectures.rotary import Rope, head_size
 from torch_gguf.hf.architectures.settings import Contents
-from torch_gguf.hf.architectures.table import Architecture, Layout, stored_as
+from torch_gguf.hf.architectures.table import Architecture, Layout, only_from_files, stored_as
 from torch_gguf.hf.architectures.transforms import Reordered
 
-SETTINGS = (*common.DECODER, common.FEED_FORWARD, common.RMS_EPSILON, common.SILU, Rope())
+_UNROTATED = (*common.DECODER, common.FEED_FORWARD, common.RMS_EPSILON, common.SILU)
+SETTINGS = (*_UNROTATED, Rope())
 
 # The file keeps each pair of rows that RoPE rotates side by side; transformers keeps them half a head apart.
 _PAIRED = Reordered(lambda rows, c: rows.view(-1, 2, head_size(c) // 2).mT)
@@ -28,6 +30,46 @@ def _beyond_llama_class(file: Contents) -> bool:
 MISTRAL = replace(
     LLAMA, model_class="MistralForCausalLM", settings=(*SETTINGS, OPTIONAL_WINDOW), applies=_beyond_llama_class
 )
+
+MINISTRAL = replace(
+    LLAMA,
+    model_class="MinistralForCausalLM",
+    settings=(*SETTINGS, common.WINDOW, common.sliding_layers(0)),
+    applies=lambda file: common.WINDOW.name in file and "attention.sliding_window_pattern" in file,
+)
+
+
+class _Mistral3Rope(Rope):
+    """Its YaRN may leave a rotation's length alone, and its queries grow with each original context that has passed."""
+
+    _DAMPING, _GROWTH = "rope.scaling.yarn_log_multiplier", "attention.temperature_scale"
+
+    def read_own(self, file: Contents, parameters: dict[str, Any]) -> dict[str, Any]:
+        if (damping := file.get(self._DAMPING, float, 0.0)) and parameters["rope_type"] == "yarn":
+            parameters |= {"mscale": 1.0, "mscale_all_dim": damping}
+        if self._GROWTH in file:
+            parameters["llama_4_scaling_beta"] = file.get(self._GROWTH, float)
+            parameters["original_max_position_embeddings"] = file.positive("rope.scaling.original_context_length", int)
+        return super().read_own(file, parameters)
+
+    def write_own(self, parameters: dict[str, Any], file: Draft) -> dict[str, Any]:
+        if "llama_4_scaling_beta" in parameters:
+            file.keys[self._GROWTH] = float(parameters["llama_4_scaling_beta"])
+            file.keys["rope.scaling.original_context_length"] = parameters["original_max_position_embeddings"]
+        if parameters.get("mscale") != 1 or not parameters.get("mscale_all_dim"):
+            return parameters
+        file.keys[self._DAMPING] = float(parameters["mscale_all_dim"])
+        return parameters | {"mscale_all_dim": None}
+
+
+MINISTRAL3 = replace(
+    LLAMA,
+    name="mistral3",
+    model_class="Ministral3ForCausalLM",
+    settings=(*_UNROTATED, _Mistral3Rope(), OPTIONAL_WINDOW),
+    applies=lambda file: "attention.temperature_scale" in file,
+)
+MISTRAL3 = replace(MINISTRAL3, model_class=MISTRAL.model_class, applies=LLAMA.applies, suits=only_from_files)
 
 _EXPERTS = (
     *expert_counts("num_local_experts"),
@@ -53,13 +95,16 @@ SMOLLM3 = replace(
     ),
 )
 
-_GRANITE: tuple[Setting, ...] = (
-    *SETTINGS,
-    ATTENTION_BIAS,
+GRANITE_SCALES = (
     Key("attention.scale", "attention_multiplier", float, lambda c: head_size(c) ** -0.5),
     Key("embedding_scale", "embedding_multiplier", float, 1.0),
     Key("residual_scale", "residual_multiplier", float, 1.0),
     Key("logit_scale", "logits_scaling", float, 1.0),
+)
+_GRANITE: tuple[Setting, ...] = (
+    *SETTINGS,
+    ATTENTION_BIAS,
+    *GRANITE_SCALES,
     Implied("rope.scaling.finetuned", True),  # Granite's switch for RoPE
     # Granite 4's converter writes these even for the models that have no Mamba layer.
     *(Idle(f"ssm.{name}") for name in ("conv_kernel", "state_size", "group_count", "inner_size", "time_step_rank")),
@@ -91,4 +136,15 @@ GRANITE_MOE_SHARED = replace(
     applies=lambda file: file.has("blk.{}.ffn_up_shexp.weight"),
 )
 
-ARCHITECTURES = (MIXTRAL, MISTRAL, LLAMA, SMOLLM3, GRANITE, GRANITE_MOE_SHARED, GRANITE_MOE)
+ARCHITECTURES = (
+    MIXTRAL,
+    MINISTRAL,
+    MISTRAL,
+    LLAMA,
+    MINISTRAL3,
+    MISTRAL3,
+    SMOLLM3,
+    GRANITE,
+    GRANITE_MOE_SHARED,
+    GRANITE_MOE,
+)

@@ -2,6 +2,9 @@
 
 from dataclasses import replace
 
+import torch
+from torch import Tensor
+
 from torch_gguf.hf.architectures import common
 from torch_gguf.hf.architectures.common import (
     ATTENTION_BIAS,
@@ -15,10 +18,10 @@ from torch_gguf.hf.architectures.common import (
     sliding_layers,
 )
 from torch_gguf.hf.architectures.keys import Fixed, Idle, Key, Revealed
-from torch_gguf.hf.architectures.rotary import Rope, RopeByLayerType
-from torch_gguf.hf.architectures.table import Architecture, stored_as
+from torch_gguf.hf.architectures.rotary import Rope, RopeByLayerType, head_size
+from torch_gguf.hf.architectures.table import Architecture, in_layers, only_from_files, stored_as
 from torch_gguf.hf.architectures.text import llama
-from torch_gguf.hf.architectures.transforms import PLUS_ONE
+from torch_gguf.hf.architectures.transforms import PLUS_ONE, Config, Reordered
 
 _DENSE = (*DECODER, FEED_FORWARD)
 _QK_NORM, _QKV_BIAS = "blk.{}.attn_q_norm.weight", "blk.{}.attn_q.bias"
@@ -48,6 +51,32 @@ GLM4 = Architecture(
     overflows_float16=True,
 )
 
+
+def _pairs_apart(rows: Tensor, config: Config) -> Tensor:
+    """Of each head's rotated rows, the first of every pair and then the second."""
+    heads = rows.view(-1, head_size(config))
+    rotated = int(heads.shape[1] * config.rope_parameters["partial_rotary_factor"])
+    return torch.cat([heads[:, :rotated:2], heads[:, 1:rotated:2], heads[:, rotated:]], 1)
+
+
+# ggml's RoPE for images takes the halves of a head, so the converter reorders GLM-4.1V's rows.
+GLM4_FOR_IMAGES = replace(
+    GLM4,
+    modules={
+        **GLM4.modules,
+        **in_layers({f"self_attn.{part}_proj": stored_as(f"attn_{part}", Reordered(_pairs_apart)) for part in "qk"}),
+    },
+    applies=lambda file: all(file.list_of("rope.dimension_sections", int, [0])[:2]),
+    suits=only_from_files,
+)
+
+SEED_OSS = Architecture(
+    "seed_oss",
+    "SeedOssForCausalLM",
+    (*llama.SETTINGS, ATTENTION_BIAS, common.MLP_BIAS, Revealed(attention_out_bias="blk.{}.attn_output.bias")),
+    decoder(common.POST_ATTENTION_NORM),
+)
+
 NEMOTRON = Architecture(
     "nemotron",
     "NemotronForCausalLM",
@@ -57,7 +86,6 @@ NEMOTRON = Architecture(
         common.MLP_BIAS,
         Rope(partial=True),
         layer_norm_epsilon("norm_eps"),
-        Idle("attention.layer_norm_rms_epsilon"),
         Fixed(hidden_act="relu2"),
     ),
     decoder(
@@ -131,4 +159,4 @@ STARCODER2 = Architecture(
     decoder({"mlp.c_fc": "ffn_up", "mlp.c_proj": "ffn_down"}),
 )
 
-ARCHITECTURES = (COHERE, COHERE2, GLM4, NEMOTRON, OLMO3, OLMO2, OLMOE, STABLELM, STARCODER2)
+ARCHITECTURES = (COHERE, COHERE2, GLM4_FOR_IMAGES, GLM4, SEED_OSS, NEMOTRON, OLMO3, OLMO2, OLMOE, STABLELM, STARCODER2)

@@ -7,11 +7,12 @@ import torch
 from torch import Tensor
 
 from torch_gguf.hf.architectures import common
+from torch_gguf.hf.architectures.classifier import Labels, has_classifier
 from torch_gguf.hf.architectures.common import ATTENTION_BIAS, decoder
 from torch_gguf.hf.architectures.keys import Draft, Fixed, Idle, Key, LayerPattern, Quotient, Revealed
 from torch_gguf.hf.architectures.rotary import Rope
 from torch_gguf.hf.architectures.settings import Contents
-from torch_gguf.hf.architectures.table import Architecture, Layout, Table, stored_as
+from torch_gguf.hf.architectures.table import Architecture, Layout, Table, only_from_files, stored_as
 from torch_gguf.hf.architectures.text import llama
 from torch_gguf.hf.architectures.transforms import (
     DEPTHWISE_KERNEL,
@@ -59,6 +60,28 @@ QWEN2_MOE = Architecture(
 
 QWEN3_MOE = Architecture(
     "qwen3moe", "Qwen3MoeForCausalLM", (*QWEN3.settings, *_EXPERTS, *common.normalized_routing(True)), decoder()
+)
+
+QWEN3_RERANKER = replace(
+    QWEN3,
+    model_class="Qwen3ForSequenceClassification",
+    settings=(*QWEN3.settings, Labels()),
+    modules={**QWEN3.modules, "score": "cls.output"},
+    applies=has_classifier,
+    spare=("output.weight",),
+)
+
+
+def _text_side(name: str, architecture: Architecture) -> Architecture:
+    """A model for images. On text all the axes of its RoPE turn alike, which makes it the plain model."""
+    return replace(architecture, name=name, suits=only_from_files)
+
+
+_TEXT_SIDES = (
+    _text_side("qwen2vl", QWEN2),
+    _text_side("qwen3vl", QWEN3_RERANKER),
+    _text_side("qwen3vl", QWEN3),
+    _text_side("qwen3vlmoe", QWEN3_MOE),
 )
 
 _HYBRID = (
@@ -190,4 +213,4 @@ QWEN35_MOE = replace(
     ),
 )
 
-ARCHITECTURES = (QWEN2, QWEN2_MOE, QWEN3, QWEN3_MOE, QWEN3_NEXT, QWEN35, QWEN35_MOE)
+ARCHITECTURES = (QWEN2, QWEN2_MOE, QWEN3_RERANKER, QWEN3, QWEN3_MOE, *_TEXT_SIDES, QWEN3_NEXT, QWEN35, QWEN35_MOE)

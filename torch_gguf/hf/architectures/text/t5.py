@@ -1,50 +1,15 @@
-"""BERT, and T5 with and without its decoder."""
+"""T5, with and without its decoder."""
 
 from dataclasses import replace
 
 import torch
 
 from torch_gguf.hf.architectures import common
-from torch_gguf.hf.architectures.keys import Draft, Fixed, Idle, Implied, Key, LayerCount, Revealed
+from torch_gguf.hf.architectures.keys import Draft, Fixed, Idle, Key, LayerCount, Revealed
 from torch_gguf.hf.architectures.settings import Contents
 from torch_gguf.hf.architectures.table import Architecture, Layout, Table, in_layers
 from torch_gguf.hf.architectures.transforms import Config
 from torch_gguf.nn.assembled import dense
-
-BERT = Architecture(
-    "bert",
-    "BertModel",
-    (
-        *common.TRUNK,
-        common.NO_KV_HEADS,
-        *common.EVEN_HEAD_SIZE,
-        common.FEED_FORWARD,
-        common.layer_norm_epsilon("layer_norm_eps"),
-        Implied("attention.causal", False),
-        Revealed(type_vocab_size=lambda file, c: file.rows("token_types.weight", 1)),
-        Fixed(hidden_act="gelu", is_decoder=False),
-    ),
-    {
-        "embeddings.word_embeddings": "token_embd",
-        "embeddings.position_embeddings": "position_embd",
-        "embeddings.token_type_embeddings": "token_types",
-        "embeddings.LayerNorm": "token_embd_norm",
-    }
-    | in_layers(
-        {
-            "attention.self.query": "attn_q",
-            "attention.self.key": "attn_k",
-            "attention.self.value": "attn_v",
-            "attention.output.dense": "attn_output",
-            "attention.output.LayerNorm": "attn_output_norm",
-            "intermediate.dense": "ffn_up",
-            "output.dense": "ffn_down",
-            "output.LayerNorm": "layer_output_norm",
-        },
-        "encoder.layer",
-    ),
-    arguments={"add_pooling_layer": False},  # the converter drops it
-)
 
 
 def _attention(sublayer: int, module: str, stem: str) -> Table:
@@ -129,4 +94,4 @@ UMT5_ENCODER = replace(T5_ENCODER, model_class="UMT5EncoderModel", applies=_ever
 # Older versions of the class scale the output even for a head of its own.
 UMT5 = replace(T5, model_class="UMT5ForConditionalGeneration", applies=_every_layer_has_positions, since="5.24")
 
-ARCHITECTURES = (BERT, UMT5_ENCODER, T5_ENCODER, UMT5, T5)
+ARCHITECTURES = (UMT5_ENCODER, T5_ENCODER, UMT5, T5)

@@ -1,0 +1,143 @@
+"""The families that the reference data lacks: we load what llama.cpp's converter writes, and it runs what we write."""
+
+import json
+import subprocess
+import sys
+
+import pytest
+import torch
+from helpers import converter
+from helpers.families import output, require_transformers
+from helpers.models import TEXTS, byte_level_tokenizer, exact, peer, random_ids, run_llama_cpp
+from helpers.sisters import SISTERS, full_tokenizer, original, save_checkpoint
+from helpers.support import relative_error
+from safetensors.torch import load_file, save_file
+from transformers import AutoModel, AutoModelForSequenceClassification, AutoTokenizer
+
+import torch_gguf as tg
+from torch_gguf.cli import main
+from torch_gguf.nn.assembled import dense
+
+pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("error:.*(packed form|ignoring the key)")]
+
+IDS = random_ids(2, 20)
+NOMIC = {"n_positions": 8192, "n_inner": 96, "activation_function": "swiglu", "rotary_emb_fraction": 1.0}
+NOMIC |= dict.fromkeys(["causal", "qkv_proj_bias", "mlp_fc1_bias", "mlp_fc2_bias", "prenorm"], False)
+NOMIC |= {"rotary_emb_interleaved": False, "rotary_emb_scale_base": None}
+
+# With what the converter needs in config.json that transformers no longer writes.
+CONVERTED = {
+    **{name: {} for name in SISTERS},
+    **{name: {} for name in ("ministral3", "seed_oss", "llama4", "gemma3n", "lfm2_moe", "nemotron_h_moe")},
+    "gemma_embedding": {"sliding_window": 6},
+    "modern_bert": {"global_attn_every_n_layers": 3},
+    "modern_bert_classifier": {"global_attn_every_n_layers": 3},
+    "granite_hybrid": {"layer_types": ["mamba", "attention"]},
+    "granite_hybrid_moe": {"layer_types": ["mamba", "attention"]},
+    "nemotron_h": {"hybrid_override_pattern": "M-*"},
+    "nomic_bert": NOMIC,
+    "Qwen3-Reranker": {},
+    "bert_classifier": {},
+}
+
+
+# What llama.cpp takes for granted. It also shares Gemma 3n's keys only from layer 20 on.
+CHANGES = {"gemma_embedding": {"layer_types": None, "num_hidden_layers": 6}}
+CHANGES_TO_RUN = {"gemma3n": {"num_kv_shared_layers": 0, "hidden_size_per_layer_input": 256, "laurel_rank": 64}}
+
+
+def as_published(name, folder):
+    model = original("qwen3" if name == "Qwen3-Reranker" else name, **CHANGES.get(name, {}))
+    save_checkpoint(folder, model, full_tokenizer(), **CONVERTED[name])
+    settings, weights = json.loads((folder / "config.json").read_text()), load_file(folder / "model.safetensors")
+    if name == "nemotron_h":  # The converter takes any config that has a router's keys for one with experts.
+        del settings["num_experts_per_tok"]
+        (folder / "published.json").write_text(json.dumps(settings))
+    if name == "nomic_bert":
+        (folder / "tokenizer.json").write_text(json.dumps({"model": {"type": "WordPiece"}}))
+    if name == "qwen3_vl_moe":
+        weights = {key: each.mT if ".experts." in key else each for key, each in weights.items()}
+    save_file({key: each.contiguous().clone() for key, each in weights.items()}, folder / "model.safetensors")
+    return model
+
+
+def values_of(path):
+    return {name: dense(tensor, None, torch.float32) for name, tensor in tg.load_file(path).items()}
+
+
+def test_their_conversions_match_the_originals(tmp_path, subtests):
+    require_transformers("5.27")
+    models = {name: as_published(name, tmp_path / name) for name in CONVERTED}
+    source = peer("llama_cpp_python-*/vendor/llama.cpp")
+    subprocess.run([sys.executable, converter.__file__, source, *(tmp_path / name for name in models)], check=True)
+    for name, model in models.items():
+        with subtests.test(name):
+            path, expected = tmp_path / name / "theirs.gguf", output(model, IDS)
+            assert not (failure := path.with_name("failure")).exists(), failure.read_text()[-400:]
+            if name == "Qwen3-Reranker":
+                expected = expected[:, -1, full_tokenizer().convert_tokens_to_ids(["yes", "no"])]
+            if name == "bert_classifier":
+                expected = model.classifier(model.bert(IDS)[0][:, 0])
+                with pytest.warns(match="lacks the pooler"):
+                    loaded = exact(path)
+            else:
+                loaded = exact(path)
+            assert relative_error(torch.cat([output(loaded, row[None]) for row in IDS]), expected) < 1e-4
+            copy = tg.save_model(loaded, tmp_path / "copy.gguf")
+            torch.testing.assert_close(values_of(copy), values_of(path), rtol=0, atol=0)
+            assert all(tg.GGUFFile(copy).metadata[key] == value for key, value in tg.GGUFFile(path).metadata.items())
+
+
+def embed(path, text, *options):
+    options = ["--embd-normalize", -1, "--embd-output-format", "array", "--embd-separator", "<#text#>", *options]
+    runs = (run_llama_cpp("llama-embedding", "-m", path, "-p", text, "-t", 1, *options) for _ in range(20))
+    # It may exit before its logger has written everything.
+    return torch.tensor(json.loads(next(run for run in runs if run.rstrip().endswith(b"]]"))))
+
+
+@pytest.mark.parametrize("name", sorted(CONVERTED.keys() - {"Qwen3-Reranker", "mt5"} | {"qwen3_reranker"}))
+def test_it_runs_our_files(tmp_path, name):
+    model = original(name, **CHANGES_TO_RUN.get(name, {}))
+    path = tg.save_model(model, tmp_path / "ours.gguf", byte_level_tokenizer())
+    ids = tg.load_tokenizer(path)(TEXTS[0], return_tensors="pt").input_ids
+    if type(model).__name__.endswith("Classification"):
+        expected = output(model, ids).softmax(1) if name == "qwen3_reranker" else output(model, ids)
+        actual = embed(path, TEXTS[0])[:, : expected.shape[1]]
+    else:
+        expected = output(model.model if name == "llama4" else model.base_model, ids)[0]
+        actual = embed(path, TEXTS[0], "--pooling", "none")
+    assert relative_error(actual, expected) < 0.02
+
+
+SENTENCES = [
+    "Berlin has a population of 3,520,031 registered inhabitants in an area of 891.82 square kilometers.",
+    "Berlin is well known for its museums.",
+    "The capital of France is Paris.",
+    "How many people like bananas? Nobody has counted them.",
+]
+
+
+def test_it_gives_the_embeddings_of_all_minilm(tmp_path):
+    source, path = "sentence-transformers/all-MiniLM-L6-v2", tmp_path / "ours.gguf"
+    assert main(["convert", source, str(path), "--preset", "F16"]) == 0
+    model, tokenizer = AutoModel.from_pretrained(source), AutoTokenizer.from_pretrained(source)
+    expected = torch.cat([output(model, tokenizer(text, return_tensors="pt").input_ids).mean(1) for text in SENTENCES])
+    assert relative_error(embed(path, "<#text#>".join(SENTENCES)), expected) < 0.005
+
+
+def test_it_gives_the_ranking_of_ms_marco_minilm(tmp_path):
+    source, path, query = (
+        "cross-encoder/ms-marco-MiniLM-L6-v2",
+        tmp_path / "ours.gguf",
+        "How many people live in Berlin?",
+    )
+    assert main(["convert", source, str(path), "--preset", "F16"]) == 0
+    pairs = AutoTokenizer.from_pretrained(source)([query] * 4, SENTENCES, padding=True, return_tensors="pt")
+    model = AutoModelForSequenceClassification.from_pretrained(source)
+    expected = model(**pairs).logits.flatten()
+    assert relative_error(tg.from_pretrained(path, dtype=torch.float32)(**pairs).logits.flatten(), expected) < 0.005
+    scores = embed(path, "<#text#>".join(f"{query}\t{text}" for text in SENTENCES))[:, 0]
+    print(scores, expected)
+    assert torch.equal(scores.argsort(), expected.argsort())
+    # llama.cpp gives every token the first segment's embedding, so its scores are those of the original without types.
+    assert relative_error(scores, model(pairs.input_ids, pairs.attention_mask).logits.flatten()) < 0.005

@@ -1,0 +1,233 @@
+"""Attention in some layers only: LFM2 has short convolutions in the rest, and Granite 4 and Nemotron-H have Mamba-2."""
+
+from dataclasses import dataclass, replace
+
+from torch_gguf.hf.architectures import common
+from torch_gguf.hf.architectures.keys import Choice, Draft, Fixed, Idle, Implied, Key, Quotient, Revealed
+from torch_gguf.hf.architectures.rotary import Rope
+from torch_gguf.hf.architectures.settings import Contents
+from torch_gguf.hf.architectures.table import Architecture, Layout, Table, in_layers, stored_as
+from torch_gguf.hf.architectures.text import llama
+from torch_gguf.hf.architectures.text.recurrent import mamba2_mixer
+from torch_gguf.hf.architectures.transforms import DEPTHWISE_KERNEL, Config
+
+_ATTENTION, _MAMBA = "full_attention", "linear_attention"
+_HEADS, _WIDTHS = "attention.head_count_kv", "feed_forward_length"
+_SIGMOID = 2
+
+
+def _one_size(file: Contents, key: str, sizes: list[int]) -> int:
+    if len(set(sizes) - {0}) > 1 or min(sizes) < 0:
+        raise file.error(key, "differs between layers of one kind, which transformers cannot express")
+    return max(sizes)
+
+
+@dataclass(frozen=True)
+class _LayersWithoutHeads:
+    """A layer with no key-value heads is of the other kind."""
+
+    kind: str
+
+    def read(self, file: Contents, config: Config) -> None:
+        heads = file.per_layer(_HEADS, config.num_hidden_layers, config.num_attention_heads)
+        config.layer_types = [_ATTENTION if count else self.kind for count in heads]
+        config.num_key_value_heads = _one_size(file, _HEADS, heads) or config.num_attention_heads
+
+    def write(self, config: Config, file: Draft) -> None:
+        file.keys[_HEADS] = [config.num_key_value_heads * (kind == _ATTENTION) for kind in config.layer_types]
+
+
+class _AdjustedFeedForward(Key):
+    """The width of the MLP. The class may round the config's width, and a file records the result."""
+
+    def read(self, file: Contents, config: Config) -> None:
+        super().read(file, config)
+        config.block_auto_adjust_ff_dim = False
+
+    def write(self, config: Config, file: Draft) -> None:
+        file.keys[self.name] = len(file.tensors["blk.0.ffn_up.weight"])
+
+
+_LFM2 = (
+    *common.TRUNK,
+    _LayersWithoutHeads("conv"),
+    *common.FREE_HEAD_SIZE,
+    replace(common.RMS_EPSILON, attribute="norm_eps"),
+    Rope(),
+    Key("shortconv.l_cache", "conv_L_cache"),
+    Revealed(conv_bias="blk.{}.shortconv.conv.bias"),
+)
+
+LFM2 = Architecture(
+    "lfm2",
+    "Lfm2ForCausalLM",
+    (*_LFM2, _AdjustedFeedForward("feed_forward_length", "intermediate_size")),
+    common.decoder(
+        {
+            "operator_norm": "attn_norm",
+            "self_attn.q_layernorm": "attn_q_norm",
+            "self_attn.k_layernorm": "attn_k_norm",
+            "self_attn.out_proj": "attn_output",
+            "conv.in_proj": "shortconv.in_proj",
+            "conv.conv": stored_as("shortconv.conv", DEPTHWISE_KERNEL),
+            "conv.out_proj": "shortconv.out_proj",
+            "ffn_norm": "ffn_norm",
+            "feed_forward.w1": "ffn_gate",
+            "feed_forward.w3": "ffn_up",
+            "feed_forward.w2": "ffn_down",
+            "feed_forward.expert_bias": "exp_probs_b.bias",
+        },
+        common.experts("feed_forward.experts", "feed_forward.gate"),
+    )
+    | {"model.embedding_norm": stored_as("token_embd_norm") | stored_as("output_norm")},
+)
+
+LFM2_MOE = replace(
+    LFM2,
+    name="lfm2moe",
+    model_class="Lfm2MoeForCausalLM",
+    settings=(
+        *_LFM2,
+        common.FEED_FORWARD,
+        *common.expert_counts("num_experts"),
+        *common.normalized_routing(True),
+        Key("expert_feed_forward_length", "moe_intermediate_size"),
+        Key("leading_dense_block_count", "num_dense_layers", default=0),
+        Key("expert_weights_scale", "routed_scaling_factor", float, 1.0),
+        Implied("expert_gating_func", _SIGMOID),
+        Revealed(use_expert_bias="blk.{}.exp_probs_b.bias"),
+    ),
+)
+
+
+def _granite(shared: str) -> dict[str, str | Layout]:
+    mlp: Table = {
+        "shared_mlp.input_linear": Layout((f"ffn_gate{shared}", f"ffn_up{shared}")),
+        "shared_mlp.output_linear": f"ffn_down{shared}",
+    }
+    mixer = {f"mamba.{name}": entry for name, entry in mamba2_mixer("mamba_n_groups").items()}
+    return {**llama.GRANITE_MOE.modules, **in_layers({**mlp, **mixer})}
+
+
+_GRANITE = (
+    *common.TRUNK,
+    _LayersWithoutHeads(_MAMBA),
+    *common.EVEN_HEAD_SIZE,
+    *llama.GRANITE_SCALES,
+    common.FEED_FORWARD,
+    common.RMS_EPSILON,
+    common.SILU,
+    common.ATTENTION_BIAS,
+    Rope(),
+    Choice("rope.scaling.finetuned", "position_embedding_type", {"rope": True, "nope": False, None: False}),
+    Key("ssm.conv_kernel", "mamba_d_conv"),
+    Key("ssm.state_size", "mamba_d_state"),
+    Key("ssm.group_count", "mamba_n_groups"),
+    Key("ssm.time_step_rank", "mamba_n_heads"),
+    Quotient("ssm.inner_size", "mamba_expand", "hidden_size"),
+    Quotient("ssm.inner_size", "mamba_d_head", "mamba_n_heads"),
+    Revealed(mamba_conv_bias="blk.{}.ssm_conv1d.bias", mamba_proj_bias="blk.{}.ssm_in.bias"),
+)
+
+GRANITE_HYBRID_MOE = Architecture(
+    "granitehybrid",
+    "GraniteMoeHybridForCausalLM",
+    (
+        *_GRANITE,
+        *common.expert_counts("num_local_experts"),
+        Key("expert_shared_feed_forward_length", "shared_intermediate_size"),
+    ),
+    _granite("_shexp"),
+    applies=lambda file: bool(file.optional("expert_count", int)),
+    suits=lambda config: config.num_local_experts > 0,
+)
+
+# Without experts, the class's shared expert is the file's MLP.
+GRANITE_HYBRID = Architecture(
+    "granitehybrid",
+    "GraniteMoeHybridForCausalLM",
+    (*_GRANITE, Key(_WIDTHS, "shared_intermediate_size"), Fixed(num_local_experts=0)),
+    _granite(""),
+    suits=lambda config: not config.num_local_experts,
+)
+
+
+@dataclass(frozen=True)
+class _OneMixerEach(_LayersWithoutHeads):
+    """Each of Nemotron-H's layers is attention, Mamba or an MLP of this `kind`, whose width is the `attribute`."""
+
+    attribute: str
+
+    def read(self, file: Contents, config: Config) -> None:
+        super().read(file, config)
+        widths = file.per_layer(_WIDTHS, vars(config).pop("num_hidden_layers"))  # The class counts them itself.
+        kinds = zip(vars(config).pop("layer_types"), widths, strict=True)
+        config.layers_block_type = [kind if width or kind == _ATTENTION else _MAMBA for kind, width in kinds]
+        setattr(config, self.attribute, _one_size(file, _WIDTHS, widths) or 1)
+
+    def write(self, config: Config, file: Draft) -> None:
+        if set(config.layer_types) - {_ATTENTION, _MAMBA, self.kind}:
+            raise ValueError("a file cannot express Nemotron-H's layers with and without experts in one model")
+        super().write(config, file)
+        file.keys[_WIDTHS] = [getattr(config, self.attribute) * (kind == self.kind) for kind in config.layer_types]
+
+
+_NEMOTRON = (
+    *common.FREE_HEAD_SIZE,
+    common.EitherEpsilon("layer_norm_epsilon"),
+    Key("ssm.conv_kernel", "conv_kernel"),
+    Key("ssm.state_size", "ssm_state_size"),
+    Key("ssm.group_count", "n_groups"),
+    Key("ssm.time_step_rank", "mamba_num_heads"),
+    Quotient("ssm.inner_size", "mamba_head_dim", "mamba_num_heads"),
+    Revealed(use_conv_bias="blk.{}.ssm_conv1d.bias", use_bias="blk.{}.ssm_in.bias", mlp_bias="blk.{}.ffn_up.bias"),
+    Fixed(mlp_hidden_act="relu2", mamba_hidden_act="silu", sliding_window=None),
+    Idle("rope.scaling.finetuned", False),
+)
+_MIXERS: Table = {
+    **mamba2_mixer(),
+    **{f"{part}_proj": f"attn_{part}" for part in "qkv"},
+    "o_proj": "attn_output",
+    "up_proj": "ffn_up",
+    "down_proj": "ffn_down",
+    "gate": "ffn_gate_inp",
+    "gate.e_score_correction_bias": "exp_probs_b.bias",
+    "experts.up_proj": "ffn_up_exps.weight",
+    "experts.down_proj": "ffn_down_exps.weight",
+    "shared_experts.up_proj": "ffn_up_shexp",
+    "shared_experts.down_proj": "ffn_down_shexp",
+    "fc1_latent_proj": "ffn_latent_down",
+    "fc2_latent_proj": "ffn_latent_up",
+}
+
+NEMOTRON_H = Architecture(
+    "nemotron_h",
+    "NemotronHForCausalLM",
+    (*common.TRUNK, _OneMixerEach("mlp", "intermediate_size"), *_NEMOTRON),
+    {"model.embeddings": "token_embd", "model.norm_f": "output_norm", "lm_head": "output"}
+    | in_layers({"norm": "attn_norm"} | {f"mixer.{name}": entry for name, entry in _MIXERS.items()}),
+    suits=lambda config: "moe" not in config.layer_types,
+)
+
+NEMOTRON_H_MOE = replace(
+    NEMOTRON_H,
+    name="nemotron_h_moe",
+    settings=(
+        *common.TRUNK,
+        _OneMixerEach("moe", "moe_intermediate_size"),
+        *_NEMOTRON,
+        *common.expert_counts("n_routed_experts"),
+        Key("expert_feed_forward_length", "moe_intermediate_size"),
+        Key("expert_shared_feed_forward_length", "moe_shared_expert_intermediate_size"),
+        Key("expert_shared_count", "n_shared_experts", default=1),
+        Key("expert_weights_norm", "norm_topk_prob", bool, False),
+        Key("expert_weights_scale", "routed_scaling_factor", float, 1.0),
+        Key("expert_group_count", "n_group", default=1),
+        Key("expert_group_used_count", "topk_group", default=1),
+        Key("moe_latent_size", "moe_latent_size", default=None),
+        Implied("expert_gating_func", _SIGMOID),
+    ),
+    suits=lambda config: "moe" in config.layer_types,
+)
+
+ARCHITECTURES = (LFM2, LFM2_MOE, GRANITE_HYBRID_MOE, GRANITE_HYBRID, NEMOTRON_H, NEMOTRON_H_MOE)

@@ -1,0 +1,121 @@
+"""Classes that compute what one of ours does under another name, and are saved as that one."""
+
+import copy
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+import transformers
+from torch import nn
+
+from torch_gguf.hf.architectures import ARCHITECTURES, architecture_of_model, model_class_of
+from torch_gguf.hf.architectures.table import Architecture
+from torch_gguf.hf.export.state import State
+from torch_gguf.hf.loading.origin import Origin, origin_of, remember
+
+
+class _Sister(NamedTuple):
+    name: str  # of the architecture
+    model_class: str
+    # These change the attributes of the config, and then give the modules by their names in our class.
+    settle: Callable[[dict[str, Any]], None] = lambda settings: None
+    modules: Callable[[Any], dict[str, nn.Module]] = lambda model: dict(model.named_children())
+
+
+def _text_modules(model: Any) -> dict[str, nn.Module]:
+    return {"model": model.model.language_model, "lm_head": model.lm_head}
+
+
+def _skip_padded_positions(settings: dict[str, Any]) -> None:
+    settings["max_position_embeddings"] -= settings["pad_token_id"] + 1
+
+
+def _roberta_modules(model: Any) -> dict[str, nn.Module]:
+    """RoBERTa counts positions from just after its padding token's id, and keeps its pooler in the classifier."""
+    embeddings = copy.copy(model.base_model.embeddings)
+    table = State(embeddings).take("position_embeddings.weight")[1]()[model.config.pad_token_id + 1 :]
+    embeddings._modules = embeddings._modules | {"position_embeddings": nn.Embedding.from_pretrained(table)}
+    modules = {"embeddings": embeddings, "encoder": model.base_model.encoder}
+    if not _classifies(model):
+        return modules
+    head = {"bert.pooler.dense": model.classifier.dense, "classifier": model.classifier.out_proj}
+    return {f"bert.{name}": module for name, module in modules.items()} | head
+
+
+def _classifies(model: Any) -> bool:
+    return type(model).__name__.endswith("ForSequenceClassification")
+
+
+def _count_dense_layers(settings: dict[str, Any]) -> None:
+    kinds = settings.pop("mlp_layer_types")
+    settings["first_k_dense_replace"] = count = kinds.count("dense")
+    if "dense" in kinds[count:]:
+        raise ValueError("a deepseek2 file cannot express a dense layer after one with experts")
+
+
+def _unscaled_head(settings: dict[str, Any]) -> None:
+    settings["tie_word_embeddings"] = False  # which is how T5's config says so
+
+
+_ROBERTA = _Sister("bert", "BertModel", _skip_padded_positions, _roberta_modules)
+_SISTERS = {
+    **dict.fromkeys(("roberta", "xlm-roberta", "camembert"), _ROBERTA),
+    "mt5": _Sister("t5", "T5ForConditionalGeneration", _unscaled_head),
+    "glm4_moe_lite": _Sister("deepseek2", "DeepseekV3ForCausalLM", _count_dense_layers),
+    **dict.fromkeys(("qwen2_vl", "qwen2_5_vl"), _Sister("qwen2vl", "Qwen2ForCausalLM", modules=_text_modules)),
+    "qwen3_vl": _Sister("qwen3vl", "Qwen3ForCausalLM", modules=_text_modules),
+    "qwen3_vl_moe": _Sister(
+        "qwen3vlmoe", "Qwen3MoeForCausalLM", lambda settings: settings.update(norm_topk_prob=True), _text_modules
+    ),
+    "glm4v": _Sister("glm4", "Glm4ForCausalLM", lambda settings: settings.update(attention_bias=True), _text_modules),
+    "glm4v_moe": _Sister("glm4moe", "Glm4MoeForCausalLM", modules=_text_modules),
+}
+
+
+def is_sister(config: transformers.PreTrainedConfig) -> bool:
+    return config.model_type in _SISTERS
+
+
+def as_saved(model: Any) -> tuple[Architecture, Any]:
+    """A model's architecture, and a model of that one's class. It shares the modules, and is not meant to run."""
+    if not is_sister(model.config):
+        architecture = architecture_of_model(model)
+        is_bare = architecture.name == "gemma-embedding"  # which the class with a head can be configured as too
+        return architecture, model.base_model if is_bare else model
+
+    sister = _SISTERS[model.config.model_type]
+    if sister is _ROBERTA and _classifies(model):
+        sister = sister._replace(model_class="BertForSequenceClassification")
+    elif type(model).__name__ == "MT5EncoderModel":
+        sister = sister._replace(name="t5encoder", model_class="T5EncoderModel")
+    elif sister is _ROBERTA and type(model).__name__.endswith(("Classification", "Answering", "Choice")):
+        raise ValueError(f"a bert file has no place for the head of a {type(model).__name__}")
+    named = [each for each in ARCHITECTURES if (each.name, each.model_class) == sister[:2]]
+    architecture = named[0 if sister.name == "glm4" else -1]  # GLM's for images comes first.
+    model_class = model_class_of(architecture)
+
+    text = model.config.text_config if hasattr(model.config, "text_config") else model.config
+    settings = {name: value for name, value in text.to_dict().items() if name not in ("model_type", "architectures")}
+    sister.settle(settings)
+    keys = _keys_for_images(model.config, settings.get("rope_parameters") or {})
+    with torch.device("meta"):
+        twin = model_class(model_class.config_class(**settings), **architecture.arguments)
+    for path, module in sister.modules(model).items():
+        twin.set_submodule(path, module)
+    twin.name_or_path = model.name_or_path
+    if twin.can_generate():
+        twin.generation_config = model.generation_config
+    own = {key.replace("{}", sister.name): value for key, value in (origin_of(model).metadata | keys).items()}
+    remember(twin, Origin(own))
+    return architecture, twin
+
+
+def _keys_for_images(config: Any, rope: dict[str, Any]) -> dict[str, Any]:
+    """What llama.cpp needs to join the text model with a projector. Takes it out of the parameters of `rope`."""
+    if not hasattr(config, "vision_config"):
+        return {}
+    rope.pop("mrope_interleaved", None)
+    keys: dict[str, Any] = {"{}.rope.dimension_sections": [*rope.pop("mrope_section", (24, 20, 20)), 0]}
+    if deep := getattr(config.vision_config, "deepstack_visual_indexes", None):
+        keys["{}.n_deepstack_layers"] = len(deep)
+    return keys
