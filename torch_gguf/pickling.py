@@ -17,6 +17,7 @@ _HOMES = {
     "PackedExperts": "nn.experts:PackedExperts",
     "ScaledInputExperts": "nn.experts:ScaledInputExperts",
     "FirstToken": "nn.pooling:FirstToken",
+    "_StockGlu": "nn.experts:_StockGlu",
     "_Glu": "nn.experts:_Glu",
     "_ClampedSwiGlu": "nn.experts:_ClampedSwiGlu",
     "remember_type": "file.values:remember_type",

@@ -133,6 +133,12 @@ def loss(dtype, classes):
     layers.cross_entropy(logits, labels, -100), layers.cross_entropy_backward(torch.empty(8), logits, labels, -100)
 
 
+def half_linear(dtype, weights):
+    x, stack = torch.empty(1, 4096, dtype=dtype), torch.empty(2, 64, 4096, dtype=getattr(torch, weights))
+    layers.half_linear(x[:, :64], x, stack[0], x[0, :64], None)
+    layers.half_linear(x[:, :64], x, stack, None, torch.empty(1, 1, dtype=torch.int64))
+
+
 # Heads, heads of keys, and the sizes of keys and values: gpt-oss, Phi-3, Llama 3, DeepSeek, Gemma 3 and Gemma 4.
 HEADS = [(64, 8, 64, 64), (32, 32, 96, 96), (32, 8, 128, 128), (16, 16, 192, 128), (8, 4, 256, 256), (16, 2, 512, 512)]
 LAYERS = [
@@ -147,6 +153,8 @@ LAYERS = [
     (recur, 1),
     (recur, 7),
     (loss, 151_936),
+    (half_linear, "float16"),
+    (half_linear, "bfloat16"),
 ]
 
 

@@ -4,6 +4,7 @@ import pytest
 import torch
 from helpers import gpu
 from helpers.gpu import DEVICE
+from helpers.halves import PAIRS, check_halves
 from helpers.layer_cases import attention_by_definition, delta_inputs, masks, samples
 from helpers.support import relative_error
 
@@ -199,3 +200,8 @@ def test_tensors_that_do_not_fit_together_are_refused(index):
     name, first, second, *rest = map(moved, samples()[index])
     with pytest.raises(ValueError, match="do not fit"):
         getattr(layers, name)(first, second[:-1] if name == "causal_conv" else second[..., :-1], *rest)
+
+
+@pytest.mark.parametrize(("name", "dtype"), PAIRS, ids=str)
+def test_half_linear(name, dtype):
+    check_halves(name, dtype, 3, 600, gpu.DEVICE)

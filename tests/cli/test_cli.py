@@ -11,30 +11,16 @@ import torch
 import transformers
 from helpers.families import FAMILIES, family_model, output
 from helpers.models import TEXTS, byte_level_tokenizer, edited, exact, peer, random_ids, run_llama_cpp, tiny_model
+from helpers.sisters import save_checkpoint
 from helpers.support import random_blocks, relative_error
 
 import torch_gguf as tg
 from torch_gguf.cli import main
 from torch_gguf.errors import printable
 from torch_gguf.formats import FORMATS
+from torch_gguf.hf.generation import prompting
 from torch_gguf.hf.generation.prompting import encode_prompt
 from torch_gguf.ops import describe_backend
-
-
-@pytest.fixture
-def command(capsys):
-    def run(*arguments, status=0):
-        capsys.readouterr()
-        assert main([str(argument) for argument in arguments]) == status
-        return capsys.readouterr()
-
-    return run
-
-
-def save_checkpoint(folder, model, tokenizer=None):
-    model.save_pretrained(folder)
-    (tokenizer or byte_level_tokenizer()).save_pretrained(folder)
-    return folder
 
 
 @pytest.fixture(scope="module")
@@ -57,7 +43,7 @@ def expected_answer(text, tokens):
 
 @pytest.mark.parametrize(("preset", "tolerance"), [("Q8_0", 1e-5), ("q4_0", 0.5)])
 def test_convert(command, checkpoint, tmp_path, preset, tolerance):
-    assert "100%" in command("convert", checkpoint, tmp_path / "a.gguf", "--preset", preset).err
+    assert not command("convert", checkpoint, tmp_path / "a.gguf", "--preset", preset).err
     formats = {tensor.name: tensor.tensor_type.name for tensor in gguf.GGUFReader(tmp_path / "a.gguf").tensors}
     assert [formats[f"{name}.weight"] for name in ("blk.1.ffn_up", "output")] == [preset.upper(), "Q8_0"]
     model, ids = tg.from_pretrained(tmp_path / "a.gguf", precision="exact"), random_ids(1, 16)
@@ -342,3 +328,37 @@ def test_the_quickstart_runs_a_given_file(path):
     script = Path(__file__).parents[2] / "examples/quickstart.py"
     output = subprocess.check_output([sys.executable, script, path, "Hello"]).decode(errors="replace")
     assert output.startswith("LlamaForCausalLM") and output.partition("> Hello\n")[2].strip()
+
+
+def piped(monkeypatch, data):
+    monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(data), "latin-1"))
+
+
+@pytest.mark.parametrize("data", ["\ufeffcafé\nx", "café\r\nx"])
+def test_standard_input_is_utf_8_however_it_was_saved(command, path, monkeypatch, data):
+    piped(monkeypatch, data.encode())
+    actual, expected = (command("generate", path, prompt, "--raw", "-n", 4) for prompt in ("-", "café\nx"))
+    assert actual.out == expected.out and actual.err.split(",")[0] == expected.err.split(",")[0]
+
+
+def test_bad_text_and_missing_files_are_named(command, path, monkeypatch, tmp_path):
+    piped(monkeypatch, "café".encode("utf-16"))
+    assert "standard input is not UTF-8" in command("generate", path, "-", status=1).err
+    missing, out = tmp_path / "missing", tmp_path / "out.gguf"
+    for arguments in [("perplexity", path, missing), ("inspect", missing), ("convert", missing, out)]:
+        assert re.search(f"(?i){missing}: no such file|no such file.*{missing}", command(*arguments, status=1).err)
+
+
+@pytest.mark.parametrize(
+    ("template", "message"),
+    [
+        ("{{ 'ab ' * 1000000 }}", "3,000,000 characters, far more than the model's context of 1,024"),
+        ("{% for a in range(99999) %}{% for b in range(99999) %}{% endfor %}{% endfor %}", "stopped after 1 s"),
+        ("{% set n = namespace(a='a') %}{% for _ in range(40) %}{% set n.a = n.a ~ n.a %}{% endfor %}", "stopped at"),
+        ("{{ raise_exception('no system') }}", "failed: no system"),
+    ],
+)
+def test_a_template_runs_within_limits(command, path, monkeypatch, template, message):
+    monkeypatch.setattr(prompting, "TEMPLATE_SECONDS", 1 if "after" in message else 60)
+    monkeypatch.setattr(prompting, "TEMPLATE_BYTES", 1 << 27)
+    assert message in command("generate", edited(path, {"tokenizer.chat_template": template}), "Hi", status=1).err

@@ -44,6 +44,24 @@ GRANITE_HYBRID = {**DENSE, "layer_types": ["mamba", "attention"], "shared_interm
 GRANITE_HYBRID |= {"mamba_n_heads": 2, "mamba_d_state": 16, "mamba_chunk_size": 16, "attention_multiplier": 0.2}
 NEMOTRON_H = {name: value for name, value in WIDE.items() if name != "num_hidden_layers"} | {"chunk_size": 16}
 NEMOTRON_H |= {"mamba_num_heads": 4, "mamba_head_dim": 32, "n_groups": 2, "ssm_state_size": 16}
+TOWER = {"depth": 1, "hidden_size": 32, "intermediate_size": 32, "num_heads": 2, "out_hidden_size": 64}
+INDEXER = {"index_topk": 8, "index_head_dim": 64, "index_n_heads": 16}
+GLM5_NEXT = {**LATENT, **GROUPED, **INDEXER, "qk_rope_head_dim": 0, "index_kpool": 4, "vocab_size": VOCAB_SIZE}
+GLM5_NEXT |= {"layer_types": ["linear_attention", "indexed_attention"], "mlp_layer_types": ["dense", "sparse"]}
+GLM5_NEXT |= {"linear_head_dim": 32, "linear_num_heads": 4, "pad_token_id": None, "swiglu_limit": 0.7}
+DEEPSEEK_V4 = {**BASE, **INDEXER, "num_hidden_layers": 3, "compress_ratios": [0, 4, 128], "num_hash_layers": 1}
+DEEPSEEK_V4 |= {"head_dim": 128, "qk_rope_head_dim": 64, "q_lora_rank": 32, "o_groups": 2, "o_lora_rank": 32}
+DEEPSEEK_V4 |= {"n_routed_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32, "swiglu_limit": 0.7}
+DEEPSEEK_V4 |= {"sliding_window": 6, "max_position_embeddings": 2**17, "rope_scaling": {"rope_type": "yarn", **YARN}}
+QWEN4_EXP = {**DELTA_MOE, **rope(mrope_section=[2, 1, 1], partial_rotary_factor=0.25), "hc_lowrank": 32, "seed": 7}
+QWEN4_EXP |= {"indexer_n_heads": 16, "indexer_kv_heads": 1, "indexer_head_dim": 32, "indexer_budget": 8}
+QWEN4_EXP |= {"indexer_compress_ratio": 4, "output_gate_type": "sigmoid", "ple_layer_ids": [1], "ple_embed_dim": 128}
+QWEN4_EXP |= {"heads_per_ngram": 2, "ngram_vocab_size_base": 50, "split_ngram_parts": 2, "eos_token_id": 1}
+INKLING2_LOOP = {**BASE, "num_hidden_layers": 3, "layer_types": ["hybrid_sliding", "hybrid", "hybrid_sliding"]}
+INKLING2_LOOP |= {"num_key_value_heads": 2, "head_dim": 32, "swa_num_attention_heads": 2, "swa_num_key_value_heads": 1}
+INKLING2_LOOP |= {"swa_head_dim": 32, "sliding_window_size": 6, "rel_extent": 6, "unpadded_vocab_size": VOCAB_SIZE}
+INKLING2_LOOP |= {"n_routed_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32, "route_scale": 2.0}
+INKLING2_LOOP |= {"n_layers_per_attn_res_block": 1, "loop_layer_index_start": 1, "loop_layer_index_end": 3}
 
 FAMILIES = {
     "llama": ("LlamaForCausalLM", {**WIDE, **rope("yarn", **YARN)}),
@@ -140,6 +158,14 @@ FAMILIES = {
         {**NEMOTRON_H, "hybrid_override_pattern": "ME*", "n_routed_experts": 4, "moe_intermediate_size": 32}
         | {"moe_shared_expert_intermediate_size": 64, "moe_latent_size": 32, "routed_scaling_factor": 2.5},
     ),
+    "glm_dsa": (
+        "GlmMoeDsaForCausalLM",
+        {**LATENT, **GROUPED, **INDEXER, "num_hidden_layers": 3, "indexer_types": ["full", "full", "shared"]},
+    ),
+    "glm5_next": ("Glm5NextForConditionalGeneration", {"text_config": GLM5_NEXT, "vision_config": TOWER}),
+    "deepseek_v4": ("DeepseekV4ForCausalLM", DEEPSEEK_V4),
+    "qwen4_exp": ("Qwen4ExpForCausalLM", QWEN4_EXP),
+    "inkling2_loop": ("Inkling2LoopForCausalLM", INKLING2_LOOP),
     "t5": ("T5ForConditionalGeneration", {**T5, "feed_forward_proj": "gated-gelu", "num_decoder_layers": 1}),
     "t5_encoder": ("T5EncoderModel", T5),
     "umt5": ("UMT5ForConditionalGeneration", T5),

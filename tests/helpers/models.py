@@ -68,7 +68,11 @@ def tiny_model(family="Llama", **settings):
 
 def randomized(model):
     for name, tensor in model.state_dict().items():
-        if name.endswith(("A_log", "dt_bias")):  # a slow decay, so that a recurrent state matters
+        if name.endswith("tid2eid"):  # each token's experts
+            tensor.copy_(torch.rand(len(tensor), model.config.n_routed_experts).argsort()[:, : tensor.shape[1]])
+        elif not tensor.is_floating_point():
+            continue
+        elif name.endswith(("A_log", "dt_bias")):  # a slow decay, so that a recurrent state matters
             tensor.uniform_(-3, 0)
         elif tensor.dim() > 1 and not name.endswith("norm.weight"):
             tensor.copy_(torch.randint(-1, 2, tensor.shape) * 127 / 1024)

@@ -6,10 +6,9 @@ import json
 import torch
 import transformers
 
-from helpers.families import BASE, DENSE, EXPERTS, FAMILIES, GROUPED, LATENT, T5, WIDE, family_model, rope
+from helpers.families import BASE, DENSE, EXPERTS, FAMILIES, GROUPED, LATENT, T5, TOWER, WIDE, family_model, rope
 from helpers.models import VOCAB_SIZE, byte_level_tokenizer, randomized
 
-TOWER = {"depth": 1, "hidden_size": 32, "intermediate_size": 32, "num_heads": 2, "out_hidden_size": 64}
 ROBERTA = {**BASE, "vocab_size": VOCAB_SIZE, "intermediate_size": 96, "type_vocab_size": 1}
 
 

@@ -1,13 +1,14 @@
 """The families that the reference data lacks: we load what llama.cpp's converter writes, and it runs what we write."""
 
 import json
+import re
 import subprocess
 import sys
 
 import pytest
 import torch
 from helpers import converter
-from helpers.families import output, require_transformers
+from helpers.families import YARN, output, require_transformers
 from helpers.models import TEXTS, byte_level_tokenizer, exact, peer, random_ids, run_llama_cpp
 from helpers.sisters import SISTERS, full_tokenizer, original, save_checkpoint
 from helpers.support import relative_error
@@ -16,6 +17,7 @@ from transformers import AutoModel, AutoModelForSequenceClassification, AutoToke
 
 import torch_gguf as tg
 from torch_gguf.cli import main
+from torch_gguf.hf.calibration.perplexity import measure_perplexity
 from torch_gguf.nn.assembled import dense
 
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("error:.*(packed form|ignoring the key)")]
@@ -36,6 +38,13 @@ CONVERTED = {
     "granite_hybrid_moe": {"layer_types": ["mamba", "attention"]},
     "nemotron_h": {"hybrid_override_pattern": "M-*"},
     "nomic_bert": NOMIC,
+    "glm_dsa": {},
+    "glm5_next": {},
+    "deepseek_v4": {"compress_ratios": [0, 4, 128], "num_hash_layers": 1, "qk_rope_head_dim": 64},
+    "qwen4_exp": {"layer_types": ["linear_attention", "full_attention"], "full_attention_interval": 2},
+    "inkling2_loop": {
+        "loop_config": {"core_start": 1, "core_end": 3, "num_passes": 3, "gate_rank": 64, "is_varloop": False}
+    },
     "Qwen3-Reranker": {},
     "bert_classifier": {},
 }
@@ -44,14 +53,34 @@ CONVERTED = {
 # What llama.cpp takes for granted. It also shares Gemma 3n's keys only from layer 20 on.
 CHANGES = {"gemma_embedding": {"layer_types": None, "num_hidden_layers": 6}}
 CHANGES_TO_RUN = {"gemma3n": {"num_kv_shared_layers": 0, "hidden_size_per_layer_input": 256, "laurel_rank": 64}}
+CHANGES_TO_RUN["gemma3n"]["activation_sparsity_pattern"] = [0.95] * 4
+CHANGES_TO_RUN["gemma3n"]["intermediate_size"] = 2048  # Its cutoff has Bessel's correction, which a narrow MLP shows.
+CHANGES_TO_RUN["qwen4_exp"] = {"linear_key_head_dim": 32, "linear_value_head_dim": 32}
 
 
 def as_published(name, folder):
     model = original("qwen3" if name == "Qwen3-Reranker" else name, **CHANGES.get(name, {}))
+    for key, weight in model.named_parameters() if name == "deepseek_v4" else ():
+        if ".experts." in key:
+            weight.sign_().div_(8)  # which MXFP4 holds
     save_checkpoint(folder, model, full_tokenizer(), **CONVERTED[name])
     settings, weights = json.loads((folder / "config.json").read_text()), load_file(folder / "model.safetensors")
     if name == "nemotron_h":  # The converter takes any config that has a router's keys for one with experts.
-        del settings["num_experts_per_tok"]
+        del settings["num_experts_per_tok"], settings["n_routed_experts"]
+    if name == "glm5_next":
+        sizes = {"num_heads": 4, "head_dim": 32, "short_conv_kernel_size": 4, "gate_lower_bound": -5.0}
+        settings["text_config"] |= {"linear_attn_config": sizes, "mla_use_nope": True}
+    if name == "deepseek_v4":
+        settings |= {"rope_scaling": {"rope_type": "yarn", **YARN}}
+        del settings["rope_parameters"]
+        names = {"embed_tokens": "embed", "hc_head.hc_": "hc_head_", "attn.norm": "attn.kv_norm", "model.": ""}
+        for old, new in names.items():
+            weights = {key.replace(old, new): each for key, each in weights.items()}
+        for key in [key for key in weights if ".ffn.experts." in key]:
+            codes = torch.where(weights[key] < 0, 10, 2 * weights[key].sign()).to(torch.uint8)  # 1 and -1
+            weights[key] = codes[:, ::2] | codes[:, 1::2] << 4
+            weights[key.replace(".weight", ".scale")] = torch.full_like(codes[:, ::32], 127 - 3)
+    if name in ("nemotron_h", "glm5_next", "deepseek_v4", "qwen4_exp"):
         (folder / "published.json").write_text(json.dumps(settings))
     if name == "nomic_bert":
         (folder / "tokenizer.json").write_text(json.dumps({"model": {"type": "WordPiece"}}))
@@ -92,10 +121,15 @@ def embed(path, text, *options):
     options = ["--embd-normalize", -1, "--embd-output-format", "array", "--embd-separator", "<#text#>", *options]
     runs = (run_llama_cpp("llama-embedding", "-m", path, "-p", text, "-t", 1, *options) for _ in range(20))
     # It may exit before its logger has written everything.
-    return torch.tensor(json.loads(next(run for run in runs if run.rstrip().endswith(b"]]"))))
+    whole = next(run for run in runs if run.rstrip().endswith(b"]]"))
+    return torch.tensor(
+        json.loads(re.sub(rb"-?(nan|inf)", b"NaN", whole))
+    )  # After a classifier's scores comes garbage.
 
 
-@pytest.mark.parametrize("name", sorted(CONVERTED.keys() - {"Qwen3-Reranker", "mt5"} | {"qwen3_reranker"}))
+@pytest.mark.parametrize(
+    "name", sorted(CONVERTED.keys() - {"Qwen3-Reranker", "mt5", "deepseek_v4"} | {"qwen3_reranker"})
+)
 def test_it_runs_our_files(tmp_path, name):
     model = original(name, **CHANGES_TO_RUN.get(name, {}))
     path = tg.save_model(model, tmp_path / "ours.gguf", byte_level_tokenizer())
@@ -107,6 +141,17 @@ def test_it_runs_our_files(tmp_path, name):
         expected = output(model.model if name == "llama4" else model.base_model, ids)[0]
         actual = embed(path, TEXTS[0], "--pooling", "none")
     assert relative_error(actual, expected) < 0.02
+
+
+@pytest.mark.parametrize("name", ["deepseek_v4", "ministral"])
+def test_it_gives_our_perplexity(tmp_path, name):
+    """llama-embedding cannot run DeepSeek V4. llama.cpp ignores Ministral's window, so here that hides nothing."""
+    model, tokenizer, text = original(name, sliding_window=32), byte_level_tokenizer(), "".join(TEXTS) * 2
+    path = tg.save_model(model, tmp_path / "ours.gguf", tokenizer)
+    (tmp_path / "text").write_bytes(text.encode())
+    printed = run_llama_cpp("llama-perplexity", "-m", path, "-f", tmp_path / "text", "-c", 32, "-b", 32, "--chunks", 4)
+    ours = measure_perplexity(model, tokenizer, text, 32, 4).value
+    assert float(re.search(rb"\[4\]([\d.]+)", printed)[1]) == pytest.approx(ours, rel=0.02)
 
 
 SENTENCES = [
@@ -137,7 +182,6 @@ def test_it_gives_the_ranking_of_ms_marco_minilm(tmp_path):
     expected = model(**pairs).logits.flatten()
     assert relative_error(tg.from_pretrained(path, dtype=torch.float32)(**pairs).logits.flatten(), expected) < 0.005
     scores = embed(path, "<#text#>".join(f"{query}\t{text}" for text in SENTENCES))[:, 0]
-    print(scores, expected)
     assert torch.equal(scores.argsort(), expected.argsort())
     # llama.cpp gives every token the first segment's embedding, so its scores are those of the original without types.
     assert relative_error(scores, model(pairs.input_ids, pairs.attention_mask).logits.flatten()) < 0.005

@@ -7,7 +7,7 @@ import math
 import sys
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any, TextIO
 
 import torch
 
@@ -40,17 +40,19 @@ def number(kind: type, low: float, high: float = math.inf) -> Callable[[str], fl
 
 
 def read_text(path: Path) -> str:
-    return _text_of(path.open("rb"), path)
+    with path.open(encoding="utf-8-sig") as file:
+        return _read(file, path)
 
 
 def read_standard_input() -> str:
-    return _text_of(io.BytesIO(sys.stdin.buffer.read()), "standard input")
+    if isinstance(sys.stdin, io.TextIOWrapper):
+        sys.stdin.reconfigure(encoding="utf-8-sig", errors="strict", newline=None)
+    return _read(sys.stdin, "standard input")
 
 
-def _text_of(stream: BinaryIO, name: object) -> str:
+def _read(stream: TextIO, name: object) -> str:
     try:
-        with io.TextIOWrapper(stream, "utf-8-sig") as decoded:
-            return decoded.read()
+        return stream.read()
     except UnicodeDecodeError as error:
         raise ValueError(f"{name} is not UTF-8 text ({error.reason} at byte {error.start}); save it as UTF-8") from None
 

@@ -4,9 +4,10 @@ transformers joins gate and up into one parameter. In a file they may differ in 
 most of the model out of the map.
 """
 
+import copy
 import functools
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import torch
 from torch import Tensor, nn
@@ -56,7 +57,7 @@ class PackedExperts(PickledByKey, nn.Module):
         if not hasattr(stock, "gate_up_proj"):
             self.first, self.act_fn = "up_proj", stock.act_fn
         else:
-            self.glu = _Glu(stock.act_fn) if hasattr(stock, "act_fn") else _ClampedSwiGlu(stock.alpha, stock.limit)
+            self.glu = _glu_of(stock)
         # In the stock order, on which the names of an adapter's weights depend.
         if not self.is_fused:
             self.gate_up_proj = nn.Parameter(stacks["gate_proj"].weight[:0].clone(), requires_grad=False)
@@ -157,6 +158,25 @@ class _ClampedSwiGlu(PickledByKey, nn.Module):
     def forward(self, gate: Tensor, up: Tensor) -> Tensor:
         gate = gate.clamp(max=self.limit)
         return gate * torch.sigmoid(self.alpha * gate) * (up.clamp(-self.limit, self.limit) + 1)
+
+
+class _StockGlu(PickledByKey, nn.Module):
+    """The gated activation of a class that has its own. This holds the stock module without its weights."""
+
+    def __init__(self, stock: Any) -> None:
+        super().__init__()
+        self.stock = copy.copy(stock)
+        self.stock._parameters = {}
+
+    def forward(self, gate: Tensor, up: Tensor) -> Tensor:
+        return cast(Any, self.stock)._apply_gate(torch.cat([gate, up], -1))
+
+
+def _glu_of(stock: Any) -> nn.Module:
+    if hasattr(stock, "alpha"):
+        return _ClampedSwiGlu(stock.alpha, stock.limit)
+    is_own = hasattr(stock, "_apply_gate") and stock._apply_gate.__module__ == type(stock).__module__
+    return _StockGlu(stock) if is_own else _Glu(stock.act_fn)
 
 
 def is_experts(module: nn.Module) -> bool:

@@ -50,7 +50,10 @@ _FALLBACKS = {"Q6_K": "Q8_0", "Q5_K": "Q5_1", "Q4_K": "Q5_0", "Q3_K": "Q4_0", "Q
 _FALLBACKS |= dict.fromkeys(("IQ4_XS", "IQ3_S", "IQ2_S"), "IQ4_NL")
 
 # Small matrices that llama.cpp reads only as floats, or whose rounding would send tokens to other experts.
-_FLOATS = re.compile(r"_norm\.|ffn_gate_inp|position_embd|token_types|attn_rel_b|conv1d|conv\.conv|altup|laurel|^cls\.")
+_FLOATS = re.compile(
+    r"_norm\.|ffn_gate_inp|ffn_gate_tid2eid|position_embd|token_types|attn_rel_b|conv1d|conv\.(conv|weight)|altup|laurel"
+    r"|^cls\.|_(ape|fn|query|clip)\.|_ctrl_"
+)
 _VALUES = re.compile(r"attn_(v|qkv|qkv_gate|kv_b)\.weight")
 
 

@@ -97,6 +97,14 @@ def _matmul(func: Any, input: Any, other: Any, out: Tensor | None = None) -> Any
     return NotImplemented
 
 
+@implements(torch.bmm, aten.bmm.default)
+def _bmm(func: Any, input: Any, mat2: Any, out: Tensor | None = None) -> Any:
+    is_stack = isinstance(mat2, GGUFTensor) and mat2.dim() == 3 and mat2._encoding.transposed
+    if out is None and is_stack and _is_plain(input) and input.dim() == 3 and len(input) == len(mat2) > 0:
+        return torch.stack([linear(x, matrix) for x, matrix in zip(input, mat2.mT.unbind(), strict=True)])
+    return NotImplemented
+
+
 @implements(aten.addmm.default)
 def _addmm(func: Any, bias: Tensor, left: Any, right: Any, *, beta: float = 1, alpha: float = 1) -> Any:
     if beta == alpha == 1 and _is_packed_matrix(right) and _is_plain(left):

@@ -249,7 +249,7 @@ def rebuild(version: int, *state: Any) -> Tensor:
     if version != PICKLE_VERSION:
         raise ValueError(f"this GGUFTensor was saved in version {version} of the pickled form; upgrade torch_gguf")
     blocks, format, dtype, precision, transposed, is_parameter, *folded = state
-    tensor: Tensor = GGUFTensor.from_blocks(blocks, format, dtype, precision)
+    tensor: Tensor = GGUFTensor.from_blocks(blocks, held_format(format), dtype, precision)
     tensor = reshaped(tensor, [tensor.numel() // math.prod(folded), *folded]) if folded else tensor
     tensor = tensor.mT.detach() if transposed else tensor
     return torch.nn.Parameter(tensor, requires_grad=False) if is_parameter else tensor

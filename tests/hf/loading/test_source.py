@@ -109,9 +109,9 @@ def test_companions_do_not_hide_the_only_model(tmp_path, model):
     assert find_file(tmp_path) == tmp_path / model
 
 
-def test_an_ambiguous_or_unknown_name_lists_the_choices(find):
+def test_an_ambiguous_or_unknown_name_lists_the_choices(find, snapshot):
     with pytest.raises(ValueError, match=r"holds 8 models.*m-BF16\.gguf.*m\.Q6_K_L\.gguf"):
-        find()
+        find_file(snapshot)
     with pytest.raises(FileNotFoundError, match=r"matches 'Q4'.*m-Q4_K_M\.gguf"):
         find(":Q4")
     with pytest.raises(FileNotFoundError, match=r"no 'other\.gguf'.*m-Q4_K_M\.gguf"):
@@ -281,3 +281,45 @@ def test_a_missing_shard_is_named(hub, shards):
     for offline in (False, True):
         with pytest.raises(FileNotFoundError, match=f"cannot get Q8_0/{shards[2].name}"):
             find_file("org/repo:Q8_0", revision="v1", local_files_only=offline)
+
+
+@pytest.mark.parametrize(
+    ("tag", "names"),
+    [
+        ("", ["x-Q4_K_M.gguf", "x-Q8_0.gguf", "x-F16.gguf"]),
+        (":latest", ["x-Q8_0.gguf", "x-IQ4_XS.gguf", "mmproj-Q4_K_M.gguf"]),
+        ("", ["a-Q2_K.gguf", "a-Q6_K.gguf"]),
+        (":Q4_K_M", ["x-q4_k_m.gguf", "x-q4_k_m-00001-of-00002.gguf", "x-q4_k_m-00002-of-00002.gguf"]),
+        (":Q4_K_M", ["x-Q4_K_M.gguf", "x-UD-Q4_K_M.gguf"]),
+        (":UD-Q4_K_M", ["x-UD-Q4_K_M.gguf", "x-Q4_K_M.gguf"]),
+    ],
+)
+def test_the_hub_gives_the_first_of_these(hub, tag, names):
+    hub.revisions["main"] = {name: name.encode() for name in names}
+    assert find_file(f"org/repo{tag}").name == names[0] and hub.downloads == names[:1]
+
+
+@pytest.mark.parametrize(
+    ("source", "revision"),
+    [
+        ("hf.co/org/repo:F16", "main"),
+        ("https://huggingface.co/org/repo", "main"),
+        ("huggingface.co/org/repo/blob/v1/m-F16.gguf", "v1"),
+        ("https://huggingface.co/org/repo/resolve/v1/m-F16.gguf?download=true", "v1"),
+        ("https://huggingface.co/org/repo?show_file_info=m-F16.gguf", "main"),
+        ("https://huggingface.co/org/repo/tree/main/", "main"),
+        ("hf://org/repo@v1/m-F16.gguf", "v1"),
+        ("org/repo/m-F16.gguf", "main"),
+    ],
+)
+def test_what_people_paste(hub, source, revision):
+    assert find_file(source).parts[-2:] == (commit_of(revision), "m-F16.gguf")
+
+
+def test_one_shard_is_enough_for_the_tokenizer_or_a_refusal(hub, shards):
+    first = f"Q8_0/{shards[0].name}"
+    hub.revisions["v1"][first] = hub.revisions["v1"][first].replace(b"llama", b"vicun")
+    assert tg.load_tokenizer("https://hf.co/org/repo/tree/v1/Q8_0").encode("a")
+    with pytest.raises(tg.GGUFError, match="'vicun' is not supported"):
+        tg.from_pretrained("org/repo:Q8_0", revision="v1")
+    assert hub.downloads == [first]

@@ -107,7 +107,7 @@ def test_flags_options_and_named_templates(path):
     assert tokenizer.padding_side == "left"
     chat = [{"role": "user", "content": "hi"}]
     assert tokenizer.apply_chat_template(chat, tokenize=False) == "<|im_start|>user\nhi<|im_end|>\n"
-    assert tokenizer.apply_chat_template(chat, tokenize=False, chat_template="shout") == "hi!"
+    assert tokenizer.apply_chat_template(chat, tokenize=False, chat_template="shout") == "<|im_start|>hi!"
 
 
 def test_unusable_tokens_keep_the_ids_in_place(path):

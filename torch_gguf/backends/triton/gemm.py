@@ -126,9 +126,10 @@ def choose_tile(card: Card, tokens: int, dtype: torch.dtype, routed: bool, backw
     if dtype == torch.float32:
         return Tile(min(width, 32), 64, 64, 4, 1)
     if card.is_rdna:
-        return Tile(min(width, 64), 64, 64, 4, 2)
+        return Tile(min(width, 32 if routed and backward else 64), 64, 64, 4, 2)
     if width <= 64:
-        return Tile(width, 64, 128, 4, 2, registers=168 if width == 16 else 255)
+        is_tight = card.architecture == 120 and routed and width == 64 and not backward  # where 128 would spill
+        return Tile(width, 64, 64 if is_tight else 128, 4, 2, registers=168 if width == 16 else 255)
     return Tile(128, 128, 64, 8, 2, 1)
 
 

@@ -19,17 +19,38 @@ from torch_gguf.hf.architectures.text import (
     gpt,
     gpt_oss,
     hybrid,
+    indexed,
+    inkling,
     llama,
     llama4,
     llama_like,
     phi,
     qwen,
+    qwen4,
     recurrent,
     t5,
 )
 from torch_gguf.hf.loading.origin import origin_of
 
-_FAMILIES = (llama, llama4, llama_like, qwen, gemma, gemma3n, phi, gpt, gpt_oss, deepseek, recurrent, hybrid, bert, t5)
+_FAMILIES = (
+    llama,
+    llama4,
+    llama_like,
+    qwen,
+    qwen4,
+    gemma,
+    gemma3n,
+    phi,
+    gpt,
+    gpt_oss,
+    deepseek,
+    indexed,
+    inkling,
+    recurrent,
+    hybrid,
+    bert,
+    t5,
+)
 ARCHITECTURES: tuple[Architecture, ...] = tuple(each for family in _FAMILIES for each in family.ARCHITECTURES)
 
 _NOT_MODELS = {"adapter": "a LoRA adapter", "imatrix": "an importance matrix", "mmproj": "a multimodal projector"}

@@ -61,6 +61,17 @@ class Key:
 
 
 @dataclass(frozen=True)
+class Number(Key):
+    """A number that may be zero or negative. It is None if the key is absent."""
+
+    kind: type = float
+    default: Any = None
+
+    def read(self, file: Contents, config: Config) -> None:
+        setattr(config, self.attribute, file.optional(self.name, self.kind))
+
+
+@dataclass(frozen=True)
 class Choice:
     """An attribute with a few values, each of which the key has its own spelling for."""
 

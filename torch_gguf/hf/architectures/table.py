@@ -74,6 +74,9 @@ class Architecture:
     suits: Callable[[Config], bool] = lambda config: True
     # What the model needs besides its config. It may take parameters away, for a file that lacks them.
     adjust: Callable[[Any], None] = lambda model: None
+    modules_by_config: Callable[[Config], Table] = lambda config: {}  # more entries, whose names depend on it
+    # For a class whose config holds the text model's beside others: the smallest of those, which `adjust` removes.
+    other_configs: Mapping[str, Any] = field(default_factory=dict)
     spare: tuple[str, ...] = ()  # tensors that some files hold although the model never reads them
     unadapted: tuple[str, ...] = ()  # stems of the matrices for which llama.cpp ignores an adapter
     arguments: Mapping[str, Any] = field(default_factory=dict)  # of the class, besides the config

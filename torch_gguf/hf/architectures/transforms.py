@@ -64,7 +64,33 @@ class Recoded:
         return self.encode(tensor.float(), config)
 
 
+@dataclass(frozen=True)
+class Padded:
+    """A matrix of which the file holds more rows, that nothing reads. A packed one stays packed."""
+
+    used: str  # the config's attributes for the two numbers of rows
+    held: str
+
+    def from_file(self, tensor: Tensor, config: Config) -> Tensor:
+        return tensor[: getattr(config, self.used)]
+
+    def to_file(self, tensor: Tensor, config: Config) -> Tensor:
+        rows = torch.arange(getattr(config, self.held), device=tensor.device)
+        return tensor.index_select(0, rows.clamp(max=len(tensor) - 1))
+
+
+class Indices:
+    """A table of integers, which ggml holds in 32 bits."""
+
+    def from_file(self, tensor: Tensor, config: Config) -> Tensor:
+        return tensor.long()
+
+    def to_file(self, tensor: Tensor, config: Config) -> Tensor:
+        return tensor.int()
+
+
 TRANSPOSED = Transposed()
+UNPACKED = Recoded(lambda stored: stored, lambda weight, c: weight)  # for a matrix that no matmul takes
 PLUS_ONE = Recoded(lambda stored: stored - 1, lambda weight, c: weight + 1)
 NEGATIVE_EXPONENTIAL = Recoded(lambda stored: (-stored).log(), lambda weight, c: -weight.exp())
 DEPTHWISE_KERNEL = Recoded(lambda stored: stored.unsqueeze(1), lambda weight, c: weight.squeeze(1))

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import transformers
 from transformers import AutoConfig, PreTrainedModel, PreTrainedTokenizerFast
 
-from torch_gguf.hf.architectures import architecture_of_config, model_class_of
+from torch_gguf.hf.architectures import ARCHITECTURES, architecture_of_config, model_class_of
 from torch_gguf.hf.export.side_files import add_pooling, pooling_of, processor_template
 from torch_gguf.hf.export.sisters import is_sister
 from torch_gguf.hf.export.small_floats import open_small_floats
@@ -48,7 +48,7 @@ def _unreported() -> Iterator[None]:
 def open_checkpoint(source: str, scratch: Path) -> Checkpoint:
     """The weights that transformers joins go to `scratch`."""
     whole = AutoConfig.from_pretrained(source, trust_remote_code=False)
-    config: Any = whole if is_sister(whole) else getattr(whole, "text_config", None) or whole
+    config: Any = whole if is_sister(whole) or _is_loaded_whole(whole) else getattr(whole, "text_config", None) or whole
     if is_sister(whole):
         model_class, arguments = getattr(transformers, (whole.architectures or ["AutoModel"])[0]), {}
     else:
@@ -83,6 +83,10 @@ def open_checkpoint(source: str, scratch: Path) -> Checkpoint:
         add_pooling(model, source, pooling)
     towers = [_part_of("vision", model)] * hasattr(whole, "vision_config")
     return Checkpoint(model, tokenizer, sorted(set(filter(None, [*parts.values(), *towers]))))
+
+
+def _is_loaded_whole(config: Any) -> bool:
+    return any(each.other_configs and each.model_class in (config.architectures or ()) for each in ARCHITECTURES)
 
 
 def _part_of(name: str, model: Any) -> str | None:

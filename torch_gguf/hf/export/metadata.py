@@ -34,7 +34,7 @@ def file_contents(
 ) -> tuple[dict[str, Any], dict[str, Source]]:
     """The metadata, and `weights` together with the tensors that go with that metadata."""
     origin, likes = origin_of(model), {name: source.like for name, source in weights.items()}
-    keys, extra = write_config(architecture, model.config, likes)
+    keys, extra = write_config(architecture, model.config.get_text_config(), likes)
     metadata = dict(origin.metadata) if origin.names else _first_keys(architecture, model) | origin.metadata
     sources = fuse_as(weights, origin)
     if origin.config is not None and _is_same(origin.config, model.config):
@@ -85,7 +85,7 @@ def _first_keys(architecture: Architecture, model: Any) -> dict[str, Any]:
 
 def _is_same(loaded: Any, current: Any) -> bool:
     """Whether two configs are equal in what a file records. Loading and training set other attributes."""
-    ours, theirs = loaded.to_dict(), current.to_dict()
+    ours, theirs = loaded.get_text_config().to_dict(), current.get_text_config().to_dict()
     unrecorded = {"dtype", "use_cache", "_name_or_path", "tie_word_embeddings", "architectures", "is_encoder_decoder"}
     return all(
         theirs.get(key) == value for key, value in ours.items() if key not in unrecorded and "token_id" not in key
@@ -93,15 +93,14 @@ def _is_same(loaded: Any, current: Any) -> bool:
 
 
 def _with_tokenizer(metadata: dict[str, Any], model: Any, tokenizer: PreTrainedTokenizerFast | None) -> dict[str, Any]:
+    size = model.config.get_text_config().vocab_size
     if tokenizer is not None and not _holds(metadata, tokenizer):
         ends = model.generation_config.eos_token_id if model.can_generate() else None
-        own = write_tokenizer(tokenizer, model.config.vocab_size, [ends] if isinstance(ends, int) else ends or [])
+        own = write_tokenizer(tokenizer, size, [ends] if isinstance(ends, int) else ends or [])
         metadata = {key: value for key, value in metadata.items() if not key.startswith("tokenizer.")} | own
     tokens, was = metadata.get("tokenizer.ggml.tokens"), origin_of(model).config
-    if tokens and was is not None and model.config.vocab_size not in (was.vocab_size, len(tokens)):
-        raise ValueError(
-            f"the model now has {model.config.vocab_size} embeddings; pass the tokenizer that goes with it"
-        )
+    if tokens and was is not None and size not in (was.get_text_config().vocab_size, len(tokens)):
+        raise ValueError(f"the model now has {size} embeddings; pass the tokenizer that goes with it")
     metadata.setdefault("tokenizer.ggml.model", "none")
     if type(model).__name__.endswith("Classification") and model.config.pad_token_id is not None:
         metadata.setdefault(

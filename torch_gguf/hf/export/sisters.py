@@ -53,6 +53,10 @@ def _count_dense_layers(settings: dict[str, Any]) -> None:
         raise ValueError("a deepseek2 file cannot express a dense layer after one with experts")
 
 
+def _glm_heads(settings: dict[str, Any]) -> None:
+    settings.update(attention_bias=True, head_dim=settings["hidden_size"] // settings["num_attention_heads"])
+
+
 def _unscaled_head(settings: dict[str, Any]) -> None:
     settings["tie_word_embeddings"] = False  # which is how T5's config says so
 
@@ -67,7 +71,7 @@ _SISTERS = {
     "qwen3_vl_moe": _Sister(
         "qwen3vlmoe", "Qwen3MoeForCausalLM", lambda settings: settings.update(norm_topk_prob=True), _text_modules
     ),
-    "glm4v": _Sister("glm4", "Glm4ForCausalLM", lambda settings: settings.update(attention_bias=True), _text_modules),
+    "glm4v": _Sister("glm4", "Glm4ForCausalLM", _glm_heads, _text_modules),
     "glm4v_moe": _Sister("glm4moe", "Glm4MoeForCausalLM", modules=_text_modules),
 }
 

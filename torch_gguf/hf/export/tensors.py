@@ -46,7 +46,7 @@ def sources_of(architecture: Architecture, model: Any) -> dict[str, Source]:
     """Every weight of the model, under the names of the architecture's table."""
     origin, state = origin_of(model), State(model)
     config, present = model.config, origin.names - {"output.weight"}
-    skeleton, layouts, wanted, _ = plan(
+    skeleton, layouts, wanted, removed = plan(
         architecture, config, present | {"output.weight"} if state.has_own_head() else present
     )
 
@@ -61,7 +61,8 @@ def sources_of(architecture: Architecture, model: Any) -> dict[str, Source]:
         elif isinstance(module, AssembledLinear) and attribute == "weight":
             sources |= {name: _of_part(state, path, layout, name, wanted[name].shape, origin) for name in layout.names}
         else:
-            sources |= _of_parameter(*state.take(parameter), layout, origin, config)
+            sources |= _of_parameter(*state.take(parameter), layout, origin, config.get_text_config())
+    state.left = {name: tensor for name, tensor in state.left.items() if name not in removed}
     state.check_all_taken(skeleton)
     return {name: _with_input_scale(name, source, origin) for name, source in sources.items()}
 
@@ -144,7 +145,7 @@ def _as_held(name: str, like: Tensor, read: Callable[[], Tensor], scales: dict[s
 
 
 def _plain_or_packed(name: str, like: Tensor, read: Callable[[], Tensor]) -> Source:
-    if isinstance(like, GGUFTensor):
+    if isinstance(like, GGUFTensor) or not like.is_floating_point():
         return Source(like, read)
     dtype = like.dtype if is_quantizable(name, like.shape) and like.dtype != torch.float64 else torch.float32
     return Source(like.to(dtype), lambda: read().to(dtype))

@@ -25,8 +25,8 @@ _CAUSAL = "attention.causal"
 # No family that leaves one of these unread computes otherwise for it, here or in llama.cpp. Some say how to use a
 # model's output. Some are sizes, which the tensors settle. Converters have written the rest for every model.
 _IDLE_KEYS = re.compile(
-    r"rope\.scaling\.finetuned|tensor_data_layout|pooling_type|classifier\..*|dense_\d_feat_(in|out)"
-    r"|context_length|\w*feed_forward_length|n_deepstack_layers|rope\.dimension_sections"
+    r"rope\.scaling\.finetuned|tensor_data_layout|pooling_type|embedding_length_out|classifier\..*|dense_\d_feat_(in|out)"
+    r"|ple\.image_token_id|context_length|\w*feed_forward_length|n_deepstack_layers|rope\.dimension_sections"
     r"|use_parallel_residual|attention\.layer_norm(_rms)?_epsilon|decoder_start_token_id"
 )
 # Where these keys mean "no such feature". For all the others, zero does.
@@ -66,11 +66,11 @@ def read_config(architecture: Architecture, metadata: Mapping[str, Any], file: C
     layer_types = list(getattr(values, "layer_types", ()))
     with expressing(architecture):
         ids = special_token_ids(metadata, values.vocab_size)
-        config = config_class(
-            **(ids | vars(values) | {key: id for key, id in ids.items() if id is not None}),
-            architectures=[architecture.model_class],
-        )
-        if layer_types and config.layer_types != layer_types:
+        attributes = ids | vars(values) | {key: id for key, id in ids.items() if id is not None}
+        if others := architecture.other_configs:
+            attributes = {"text_config": attributes, "tie_word_embeddings": values.tie_word_embeddings, **others}
+        config = config_class(**attributes, architectures=[architecture.model_class])
+        if layer_types and config.get_text_config().layer_types != layer_types:
             raise ValueError(f"it has no layers of the types {layer_types}")
     return config
 

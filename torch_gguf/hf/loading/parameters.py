@@ -3,6 +3,7 @@
 import copy
 import inspect
 from collections.abc import Collection, Mapping
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import torch
@@ -15,7 +16,7 @@ from torch_gguf.checkpoint.tensors import stored
 from torch_gguf.hf.architectures import model_class_of
 from torch_gguf.hf.architectures.regrouping import split_fused, stack_experts
 from torch_gguf.hf.architectures.table import Architecture, Layout, generalize, reorders_rows
-from torch_gguf.hf.architectures.transforms import TRANSPOSED, Reordered
+from torch_gguf.hf.architectures.transforms import TRANSPOSED, Padded, Reordered, Transposed
 from torch_gguf.hf.loading.config import expressing
 from torch_gguf.nn.assembled import AssembledLinear, ScaledMatrix, dense
 from torch_gguf.nn.experts import STACKS, PackedExperts, ScaledInputExperts, Stack, is_experts
@@ -48,6 +49,8 @@ def plan(architecture: Architecture, config: PreTrainedConfig, present: Collecti
         stock = skeleton.state_dict()
         architecture.adjust(skeleton)
         removed = {name: stock[name] for name in stock.keys() - skeleton.state_dict().keys()}
+        config = config.get_text_config()
+        architecture = replace(architecture, modules={**architecture.modules, **architecture.modules_by_config(config)})
         weights = stored_state(architecture, skeleton, own_head="output.weight" in present)
         layouts = {name: architecture.locate(name, present) for name, weight in weights.items() if weight.numel()}
         parts = [layout.to_file(weights[name], config) for name, layout in layouts.items()]
@@ -70,11 +73,13 @@ class Weights:
     ) -> None:
         self.state: dict[str, Tensor] = {}
         self.replacements: dict[str, nn.Module] = {}  # on the meta device
-        self._config, self._dtype = config, dtype
+        self._config, self._dtype = config.get_text_config(), dtype
 
         tensors = stack_experts(tensors)
         skeleton, layouts, wanted, removed = plan(architecture, config, tensors)
-        self.state |= {name: torch.zeros(like.shape) for name, like in removed.items()}  # until it is loaded
+        self.state |= {
+            name: torch.zeros_like(like, device="cpu") for name, like in removed.items()
+        }  # until it is loaded
         # A model with no shared experts still has their parameters.
         self.state |= {name: torch.empty(like.shape) for name, like in skeleton.named_parameters() if not like.numel()}
         used = {
@@ -129,7 +134,7 @@ class Weights:
         return (tensor.to(self._dtype), scale) if name in self._packed else (dense(tensor, scale, self._dtype), None)
 
     def _fits_one_tensor(self, layout: Layout) -> bool:
-        keeps_blocks = all(reorders_rows(transform) or transform is TRANSPOSED for transform in layout.transforms)
+        keeps_blocks = all(reorders_rows(each) or isinstance(each, Transposed | Padded) for each in layout.transforms)
         return keeps_blocks and len(layout.names) == 1 and layout.names[0] not in self._scales
 
     def _parameter(self, layout: Layout) -> Tensor:
@@ -141,6 +146,8 @@ class Weights:
         for transform in layout.transforms:
             if transform is TRANSPOSED:
                 tensor = tensor.mT if isinstance(tensor, GGUFTensor) else tensor.mT.contiguous()
+            elif isinstance(transform, Padded):
+                tensor = transform.from_file(tensor, self._config)
             else:  # Copy-on-write swaps the file's pages for private ones. A copy elsewhere would leave both resident.
                 stored(tensor).copy_(stored(transform.from_file(tensor, self._config)))
         return tensor
@@ -150,6 +157,6 @@ class Weights:
         for name in layout.names:
             tensor = self._tensors[name]
             # transformers keeps some weights wider than the rest, so float32 ones are left for it to cast.
-            dtype = torch.float32 if stored(tensor).dtype == torch.float32 else self._dtype
+            dtype = own if (own := stored(tensor).dtype) in (torch.float32, torch.int32) else self._dtype
             values.append(dense(tensor, self._scales.get(name), dtype))
         return layout.from_file(values, self._config).contiguous()

@@ -16,7 +16,7 @@ TENSORS = tuple(f"{name}.{part}" for name in NAMES for part in ("weight", "bias"
 
 def attach(model: Any, tensors: Mapping[str, Tensor], dequantize: bool = False) -> None:
     """Makes them attributes of the model, whose forward does not call them."""
-    width = model.config.hidden_size
+    width = model.config.get_text_config().hidden_size
     for name in NAMES:
         if (weight := tensors.get(f"{name}.weight")) is None:
             continue

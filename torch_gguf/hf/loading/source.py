@@ -32,7 +32,7 @@ def find_file(
     source: str | os.PathLike[str],
     gguf_file: str | None = None,
     *,
-    check: Callable[[Mapping[str, Any]], None] = lambda metadata: None,
+    check: Callable[[Mapping[str, Any]], None] | None = None,
     **hub: Any,
 ) -> Path:
     """The local path of the model's file, with all its shards beside it. Downloads them if `source` is on the Hub.
@@ -41,7 +41,7 @@ def find_file(
     """
     first, *others = _locate(source, gguf_file, **hub)
     path = first()
-    if others:
+    if others and check:
         metadata = Shard(path).header.metadata
         with naming(path):
             check(metadata)

@@ -12,7 +12,7 @@ from torch_gguf.hf.tokenizer.vocabulary import TokenType
 
 # A text on which the known pre-tokenizers all differ.
 PROBE = (
-    "It's 1234567 or 3.14, isn't it? I'LL see camelCase/paths_(x)!!\n/\n  two  spaces  7\t\r\n\r\n"
+    "It's 1234567 or 3.14, isn't it? Ali'nin O'Toole I'LL see camelCase/paths_(x)!!\n/\n  two  spaces  7\t\r\n\r\n"
     "`a+b`=$5^2 <=> naïve 中文字 日本語です 한국어 Привет नमस्ते ½ 🦙 a\u200db 2\n      x\n   "
 )
 _BYTE = re.compile("<0x[0-9A-F]{2}>")

@@ -34,18 +34,18 @@ _ROUTING = (
     Key("expert_group_count", "n_group", default=lambda c: _groups(c)[0]),
     Key("expert_group_used_count", "topk_group", default=lambda c: _groups(c)[1]),
 )
-_SIGMOID_ROUTING = (*_ROUTING, Implied(_GATING, _SIGMOID), Key("expert_weights_norm", "norm_topk_prob", bool, False))
-_MIXTURE = {**common.gated_mlp("mlp.shared_experts", "_shexp"), "mlp.gate.e_score_correction_bias": "exp_probs_b.bias"}
+SIGMOID_ROUTING = (*_ROUTING, Implied(_GATING, _SIGMOID), Key("expert_weights_norm", "norm_topk_prob", bool, False))
+MIXTURE = {**common.gated_mlp("mlp.shared_experts", "_shexp"), "mlp.gate.e_score_correction_bias": "exp_probs_b.bias"}
 
 
-class _LatentHeads:
+class LatentHeads:
     """The sizes of multi-head latent attention.
 
     Newer files describe attention as llama.cpp runs it, over one latent head, and add keys for the real heads.
     """
 
     def read(self, file: Contents, config: Config) -> None:
-        config.qk_rope_head_dim = file.positive("rope.dimension_count", int)
+        config.qk_rope_head_dim = file.get("rope.dimension_count", int)
         config.num_key_value_heads = config.num_attention_heads
         suffix = "_mla" if file.optional("attention.key_length_mla", int) else ""
         config.qk_nope_head_dim = file.positive(f"attention.key_length{suffix}", int) - config.qk_rope_head_dim
@@ -109,7 +109,7 @@ _LATENT_ATTENTION = (
     SILU,
     Key("attention.q_lora_rank", "q_lora_rank", default=None),
     Key("attention.kv_lora_rank", "kv_lora_rank"),
-    _LatentHeads(),
+    LatentHeads(),
     _RopeThatScalesScores(size=lambda c: c.qk_rope_head_dim),
     Revealed(attention_bias="blk.{}.attn_output.bias"),
 )
@@ -126,7 +126,7 @@ DEEPSEEK_V2 = Architecture(
         Revealed(topk_method=lambda file, c: "group_limited_greedy" if c.n_group > 1 else "greedy"),
     ),
     decoder(
-        _MIXTURE,
+        MIXTURE,
         {
             "self_attn.q_a_proj": "attn_q_a",
             "self_attn.q_a_layernorm": "attn_q_a_norm",
@@ -144,7 +144,7 @@ DEEPSEEK_V2 = Architecture(
 DEEPSEEK_V3 = replace(
     DEEPSEEK_V2,
     model_class="DeepseekV3ForCausalLM",
-    settings=(*_LATENT_ATTENTION, *_SIGMOID_ROUTING, Fixed(rope_interleave=True)),
+    settings=(*_LATENT_ATTENTION, *SIGMOID_ROUTING, Fixed(rope_interleave=True)),
     applies=lambda file: file.optional(_GATING, int) == _SIGMOID or file.has("blk.{}.exp_probs_b.bias"),
 )
 
@@ -153,8 +153,8 @@ _PARTLY_ROTATED = (*common.DECODER, FEED_FORWARD, RMS_EPSILON, SILU, Rope(partia
 GLM4_MOE = Architecture(
     "glm4moe",
     "Glm4MoeForCausalLM",
-    (*_PARTLY_ROTATED, *_SIGMOID_ROUTING, common.ATTENTION_BIAS, Revealed(use_qk_norm="blk.{}.attn_q_norm.weight")),
-    decoder(_MIXTURE, common.POST_ATTENTION_NORM),
+    (*_PARTLY_ROTATED, *SIGMOID_ROUTING, common.ATTENTION_BIAS, Revealed(use_qk_norm="blk.{}.attn_q_norm.weight")),
+    decoder(MIXTURE, common.POST_ATTENTION_NORM),
 )
 
 MINIMAX_M2 = Architecture(

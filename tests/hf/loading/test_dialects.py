@@ -1,0 +1,241 @@
+"""Files as other converters write them give what the same model does in today's form."""
+
+import base64
+import math
+
+import pytest
+import torch
+from helpers.families import YARN, family_file, family_model, output, rope
+from helpers.models import byte_level_tokenizer, edited, exact, random_ids, sentencepiece_tokenizer, tiny_file
+from helpers.sisters import original
+from helpers.support import relative_error
+
+import torch_gguf as tg
+from torch_gguf.hf.dialects import translate
+
+pytestmark = pytest.mark.filterwarnings("error:ignoring the key")
+
+IDS = random_ids(2, 20)
+TOWER = {"v.blk.0.attn_q.weight": torch.ones(8, 8), "mm.0.weight": torch.ones(8, 8), "a.conv.weight": torch.ones(8)}
+
+
+def rewritten(path, keys=(), names=(), architecture=None, extra=()):
+    """`keys` go without their prefix, and None removes one. `names` are replacements within the tensors' names."""
+    metadata, tensors = tg.GGUFFile(path).metadata, tg.load_file(path) | dict(extra)
+    old = metadata["general.architecture"]
+    new = architecture or old
+    metadata = {key.replace(f"{old}.", f"{new}.", 1): value for key, value in metadata.items()}
+    metadata |= {f"{new}.{key}": value for key, value in dict(keys).items()} | {"general.architecture": new}
+    for before, after in dict(names).items():
+        tensors = {name.replace(before, after): tensor for name, tensor in tensors.items()}
+    tg.save_file(tensors, out := path.with_name("other.gguf"), {k: v for k, v in metadata.items() if v is not None})
+    return out
+
+
+def absent(*keys):
+    return dict.fromkeys(keys)
+
+
+def gemma_rope(local, scaling):
+    return {"rope_parameters": {"sliding_attention": {"rope_type": "default", "rope_theta": local}, **scaling}}
+
+
+LINEAR_8 = {"full_attention": {"rope_type": "linear", "factor": 8.0, "rope_theta": 1e6}}
+UNSCALED = {"full_attention": {"rope_type": "default", "rope_theta": 3000.0}}
+BASES = absent("rope.freq_base", "rope.freq_base_swa")
+QWEN35 = {"attention.recurrent_layers": None, "attention.head_count_kv": [0, 2], "image_token_id": 7}
+QWEN35 |= {"ssm.v_head_reordered": True, "mrope_sections": [2, 1, 1], "rope.mrope_interleaved": True}
+
+# The family, the changes to its model, and the arguments of `rewritten`.
+OLLAMA = {
+    "gemma3:4b": (
+        "gemma3",
+        {"rms_norm_eps": 1e-6, **gemma_rope(1e4, LINEAR_8)},
+        BASES | absent("attention.layer_norm_rms_epsilon", "rope.scaling.type", "rope.scaling.factor"),
+    ),
+    "gemma3:1b": (
+        "gemma3",
+        {"max_position_embeddings": 2**15, **gemma_rope(500.0, UNSCALED)},
+        BASES | {"rope.global.freq_base": 3000.0, "rope.local.freq_base": 500.0, "final_logit_softcapping": 30.0},
+    ),
+    "gemma4": ("gemma4", {}, {"audio.block_count": 3}, {"ffn_down_exps.scale": "ffn_gate_inp.per_expert_scale"}),
+    "gemma3n": ("gemma3n", {}, {"attention.key_length": None, "head_dim": 32, "altup.lr_multiplier": 1.0}),
+    "gpt-oss": (
+        "gpt_oss",
+        {},
+        absent("expert_feed_forward_length", "rope.scaling.type"),
+        {"attn_output": "attn_out", "attn_sinks.weight": "attn_sinks", "post_attention_norm": "ffn_norm"},
+        "gptoss",
+    ),
+    "qwen3.5": ("qwen3_5", {}, QWEN35, {"ssm_dt.bias": "ssm_dt"}),
+    "qwen3.5 with experts": ("qwen3_5_moe", {}, QWEN35 | {"norm_top_k_prob": True}, {"ssm_dt.bias": "ssm_dt"}),
+    "qwen2.5vl": ("qwen2", {}, {"rope.mrope_section": [2, 3, 3]}, {}, "qwen25vl"),
+    "olmo-3": ("olmo3", {}, {}, {}, "olmo3"),
+    "lfm2": ("lfm2", {}, {"feed_forward_length": 12288}, {"token_embd_norm": "output_norm"}),
+    "ministral-3": (
+        "ministral3",
+        {},
+        absent("rope.scaling.yarn_log_multiplier", "attention.temperature_scale")
+        | {"rope.scaling.mscale": 1.0, "rope.scaling.mscale_all_dim": 1.0, "rope.scaling_beta": 0.3},
+    ),
+    "glm-4.7-flash": (
+        "glm4_moe_lite",
+        {},
+        {f"attention.{key}": value for key, value in [("key_length", 80), ("value_length", 24), ("head_count_kv", 4)]}
+        | {"attention.key_length_mla": 48, "attention.value_length_mla": 32},
+        {},
+        "glm4moelite",
+    ),
+    "nemotron3": (
+        "nemotron_h_moe",
+        {},
+        {"moe_latent_size": None},
+        {"latent_down": "latent_in", "latent_up": "latent_out"},
+        "nemotron_h_omni",
+    ),
+}
+
+
+@pytest.mark.parametrize("blob", OLLAMA)
+def test_ollamas_blobs(tmp_path, blob):
+    family, changes, keys, *others = OLLAMA[blob]
+    model = original(family, **changes)
+    path = tg.save_model(model, tmp_path / "a.gguf", None, "Q8_0")
+    loaded = exact(rewritten(path, keys | {"vision.block_count": 2}, *others, extra=TOWER))
+    assert relative_error(output(loaded, IDS), output(model, IDS)) < 1e-4
+    saved = tg.GGUFFile(tg.save_model(loaded, tmp_path / "b.gguf"))
+    assert saved.tensors.keys() - {"output_norm.weight"} <= tg.GGUFFile(path).tensors.keys()
+
+
+def test_ollamas_embedding_gemma(tmp_path):
+    model = family_model("gemma_embedding", num_hidden_layers=6, layer_types=None)
+    layers = {"dense.0.weight": torch.randn(96, 64), "dense.1.weight": torch.randn(64, 96)}
+    path = tg.save_model(model, tmp_path / "a.gguf")
+    loaded = exact(rewritten(path, {}, {"output_norm": "norm"}, "gemma3", layers))
+    assert relative_error(output(loaded, IDS), output(model, IDS)) < 1e-4
+    assert torch.equal(loaded.dense_3.weight, layers["dense.1.weight"])
+
+
+@pytest.mark.parametrize(
+    ("family", "keys"),
+    [
+        ("qwen2", {"use_parallel_residual": True, "attention.layer_norm_epsilon": 1e-5}),
+        ("qwen3", {"expert_used_count": 2, "expert_feed_forward_length": 32, "rope.scaling.yarn_beta_fast": 16.0}),
+        ("qwen3", {"attention.sliding_window": 2**17, "rope.scaling.original_context_length": 4096}),
+        ("bert", {"rope.freq_base": 1e4, "attention.layer_norm_rms_epsilon": 1e-5}),
+        ("mamba", {"attention.head_count_kv": 8}),
+    ],
+)
+def test_keys_that_change_nothing_are_passed_over(tmp_path, family, keys):
+    path = family_file(tmp_path, family)
+    assert torch.equal(output(exact(rewritten(path, keys)), IDS), output(exact(path), IDS))
+
+
+STANDARD = 1 + 0.1 * math.log(YARN["factor"])
+
+
+@pytest.mark.parametrize(
+    ("family", "keys", "expected"),
+    [
+        ("qwen3", {"attn_factor": 0.9}, 0.9 * STANDARD),
+        ("qwen3", {"attn_factor": STANDARD}, STANDARD),
+        ("olmo2", {"attn_factor": 1.25}, 1.25),
+        ("qwen3", {"yarn_attn_factor": 1.25}, 1.25),
+        ("qwen3", {"yarn_attn_factor": 1 / STANDARD}, STANDARD),
+        ("qwen3", {"yarn_attn_factor": 1.0, "yarn_ext_factor": 1.0}, STANDARD),
+    ],
+)
+def test_what_yarns_two_factors_have_meant(tmp_path, family, keys, expected):
+    path = rewritten(
+        family_file(tmp_path, family, **rope("yarn", **YARN)), {f"rope.scaling.{k}": keys[k] for k in keys}
+    )
+    assert exact(path).model.rotary_emb.attention_scaling == pytest.approx(expected)
+
+
+@pytest.mark.parametrize("factor", [1.0, 1 / STANDARD, 1.25])
+def test_our_own_factor_is_written_in_both_forms(tmp_path, factor):
+    path = family_file(tmp_path, "olmo2", **rope("yarn", **YARN, attention_factor=factor))
+    assert exact(path).model.rotary_emb.attention_scaling == pytest.approx(factor)
+    assert tg.GGUFFile(path).metadata["olmo2.rope.scaling.attn_factor"] * STANDARD == pytest.approx(factor)
+
+
+@pytest.mark.parametrize(
+    ("architecture", "token", "expected"),
+    [
+        ("gptoss", "a", "gpt-4o"),
+        ("lfm2", "a", "lfm2"),
+        ("llama", "<|start_header_id|>", "llama-bpe"),
+        ("llama", "[TOOL_CALLS]", "tekken"),
+        ("llama", "a", "default"),
+    ],
+)
+def test_a_default_split_is_replaced_where_the_right_one_is_known(architecture, token, expected):
+    keys = {
+        f"tokenizer.ggml.{key}": value for key, value in [("model", "gpt2"), ("pre", "default"), ("tokens", [token])]
+    }
+    assert translate(keys | {"general.architecture": architecture}, {})[0]["tokenizer.ggml.pre"] == expected
+
+
+def test_ollamas_tokenizer_keys():
+    metadata = {"general.architecture": "gemma4", "tokenizer.ggml.model": "llama", "tokenizer.ggml.merges": ["a b"]}
+    assert translate(metadata, {})[0]["tokenizer.ggml.model"] == "gemma4"
+    metadata = {
+        "general.architecture": "bert",
+        "tokenizer.ggml.precompiled_charsmap": [*base64.b64encode(b"ab").decode()],
+    }
+    assert translate(metadata, {})[0]["tokenizer.ggml.precompiled_charsmap"] == list(b"ab")
+
+
+def test_ollamas_gemma_gets_a_template(tmp_path):
+    tokenizer = sentencepiece_tokenizer()
+    tokenizer.add_tokens(["<start_of_turn>", "<end_of_turn>"], special_tokens=True)
+    path = rewritten(
+        tg.save_model(family_model("gemma3"), tmp_path / "a.gguf", tokenizer), {"mm.tokens_per_image": 256}
+    )
+    chat = [{"role": role, "content": role[0]} for role in ("system", "user", "assistant", "user")]
+    turns = "user\ns\n\nu", "model\na", "user\nu"
+    expected = "<s>" + "".join(f"<start_of_turn>{turn}<end_of_turn>\n" for turn in turns) + "<start_of_turn>model\n"
+    assert tg.load_tokenizer(path).apply_chat_template(chat, tokenize=False, add_generation_prompt=True) == expected
+
+
+@pytest.mark.parametrize("start", ["", "{{ bos_token }}", "<s>", "{# was bos_token #}", "  {% if true %}{% endif %}"])
+def test_a_chat_prompt_has_one_bos(tmp_path, start):
+    path = tiny_file(tmp_path, tokenizer=sentencepiece_tokenizer())
+    keys = {"tokenizer.chat_template": start + "{{ messages[0].content }}"}
+    for adds in (True, False):
+        tokenizer = tg.load_tokenizer(edited(path, keys | {"tokenizer.ggml.add_bos_token": adds}))
+        text = tokenizer.apply_chat_template([{"role": "user", "content": "hi"}], tokenize=False)
+        assert text == "<s>" * (adds or start in ("{{ bos_token }}", "<s>")) + "hi"
+
+
+def test_turn_markers_end_a_generation_whatever_their_type(tmp_path):
+    path = tiny_file(tmp_path, tokenizer=byte_level_tokenizer())
+    tokens, types = (list(tg.GGUFFile(path).metadata[f"tokenizer.ggml.{key}"]) for key in ("tokens", "token_type"))
+    tokens[-3:], types[-3:] = ["<start_of_turn>", "<end_of_turn>", "</s>"], [1, 1, 1]
+    keys = {"tokens": tokens, "token_type": types, "eos_token_ids": [0, 77]}
+    path = edited(path, {f"tokenizer.ggml.{key}": value for key, value in keys.items()})
+    assert sorted(exact(path).generation_config.eos_token_id) == [0, 2, 77, len(tokens) - 2]
+    assert tg.load_tokenizer(path).encode("<start_of_turn><end_of_turn>") == [len(tokens) - 3, len(tokens) - 2]
+
+
+def test_sampling_settings_wait_until_sampling_is_asked_for(tmp_path):
+    keys = {"temp": 0.6, "top_k": 1, "top_p": 0.9, "min_p": 0.0, "mirostat": 2}
+    path = edited(plain := tiny_file(tmp_path), {f"general.sampling.{key}": value for key, value in keys.items()})
+    model, greedy = exact(path, dequantize=True), exact(plain).generate(IDS, max_new_tokens=6)
+    config = model.generation_config
+    assert (config.temperature, config.top_k, config.top_p, config.min_p) == (
+        0.6,
+        1,
+        0.9,
+        None,
+    ) and not config.do_sample
+    assert torch.equal(model.generate(IDS, max_new_tokens=6, do_sample=True), greedy)
+    model.save_pretrained(tmp_path / "dense")
+
+
+def test_a_type_of_ik_llama_cpp_is_named(tmp_path):
+    data = bytearray((path := tiny_file(tmp_path)).read_bytes())
+    data[data.index(b"token_embd.weight") + len("token_embd.weight") + 4 + 16] = 139
+    path.write_bytes(data)
+    with pytest.raises(tg.GGUFError, match=r"139, which is one of ik_llama\.cpp's"):
+        exact(path)
