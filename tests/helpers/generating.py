@@ -37,11 +37,9 @@ def cache_of(result):
     return {name: value for name, value in result.items() if isinstance(value, transformers.Cache)}
 
 
-GENERATING = [
-    name
-    for name, (kind, _) in FAMILIES.items()
-    if not kind.endswith(("EncoderModel", "BertModel", "TextModel", "Classification"))
-]
+WITH_OWN_CACHES = ["glm_dsa", "glm5_next", "deepseek_v4", "qwen4_exp", "inkling2_loop"]
+GENERATING = [name for name, (kind, _) in FAMILIES.items() if kind.endswith(("LM", "LMHeadModel", "Generation"))]
+GENERATING = [name for name in GENERATING if name not in WITH_OWN_CACHES]
 KINDS = ["llama", "gemma3", "qwen3_5", "qwen3_moe", "mamba", "t5"]  # full, windowed, hybrid, routed, recurrent, paired
 
 

@@ -257,7 +257,7 @@ INEXPRESSIBLE = [
     ("granite", "rope.scaling.finetuned", False, "finetuned"),
     ("phi3", "rope.scaling.factor", 2.0, "Phi3ForCausalLM cannot express"),
     ("bert", "attention.causal", True, "causal"),
-    ("glm4", "rope.dimension_sections", [2, 3, 3, 0], "dimension_sections"),
+    ("mistral", "attention.causal", False, "attention.causal"),
 ]
 
 

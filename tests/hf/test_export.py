@@ -209,7 +209,9 @@ def test_importance_is_the_mean_square_of_each_input():
     assert not any(module._forward_pre_hooks for module in model.model.layers[0].modules())
 
 
-@pytest.mark.parametrize("family", ["qwen3_5_moe", "gpt_oss", "deepseek_v3", "gpt2", "t5", "bert"])
+@pytest.mark.parametrize(
+    "family", ["qwen3_5_moe", "gpt_oss", "deepseek_v3", "gpt2", "t5", "bert", "llama4", "nemotron_h_moe", "deepseek_v4"]
+)
 def test_packed_and_dense_models_have_the_same_importance(tmp_path, family):
     path = family_file(tmp_path, family)
     ours, theirs = (

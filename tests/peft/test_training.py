@@ -37,6 +37,7 @@ CASES = {
     "named_experts": ("qwen2_moe", {}, {"target_modules": ["gate_proj", "up_proj", "down_proj"]}),
     "fused_experts": ("gemma4", {}, {"target_modules": [], "target_parameters": EXPERTS}),
     "transposed_experts": ("gpt_oss", {}, {"target_parameters": EXPERTS}),
+    "ungated_experts": ("nemotron_h_moe", {}, {"target_modules": ["q_proj"], "target_parameters": ["experts.up_proj"]}),
     "encoder_decoder": ("t5", {}, {}),
 }
 

@@ -10,7 +10,6 @@ import warnings
 from typing import Any
 
 import torch
-from packaging.version import Version
 
 from torch_gguf.backends import Backend, extension
 
@@ -18,7 +17,7 @@ from torch_gguf.backends import Backend, extension
 _MODULES = {"native": "native", "triton": "triton", "compiled": "inductor", "reference": "reference"}
 _KERNEL_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 _PREFERRED = {"cpu": "native", "cuda": "triton"}
-_OLDEST_TRITON = Version("3.6")
+_OLDEST_TRITON = "3.6"
 
 
 def backend_for(device: torch.device, dtype: torch.dtype) -> Backend:
@@ -115,8 +114,9 @@ def _triton_obstacle(device_type: str) -> str | None:
         return f"Triton is not installed; {_how_to_get_triton()}"
     try:
         import triton
+        from packaging.version import Version
 
-        if Version(triton.__version__).release < _OLDEST_TRITON.release:
+        if Version(triton.__version__).release < Version(_OLDEST_TRITON).release:
             return f"Triton {triton.__version__} is older than {_OLDEST_TRITON}; {_how_to_get_triton()}"
         if _load("triton").INTERPRETED and device_type in ("cpu", "cuda"):
             return None

@@ -63,11 +63,3 @@ def text(argument: str) -> str:
     except UnicodeEncodeError:  # Python keeps the bytes that it could not decode as surrogates.
         raise argparse.ArgumentTypeError("is not UTF-8 text") from None
     return argument
-
-
-def hide_progress_unless_watched() -> None:
-    """Of transformers and the Hub. Our own bars look for a terminal themselves."""
-    from transformers.utils import logging  # which would slow every other command by seconds
-
-    if not sys.stderr.isatty():
-        logging.disable_progress_bar()

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 import torch_gguf
-from torch_gguf.cli.arguments import hide_progress_unless_watched, read_text
+from torch_gguf.cli.arguments import read_text
 from torch_gguf.errors import printable
 from torch_gguf.file.reader import shard_names
 from torch_gguf.quantization.presets import PRESETS
@@ -28,6 +28,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(options: argparse.Namespace) -> None:
     # Importing transformers would slow every other command by seconds.
     from torch_gguf.hf.export import check_options
+    from torch_gguf.hf.progress import hide_progress_unless_watched
 
     hide_progress_unless_watched()
     formats = dict(options.format)

@@ -9,7 +9,6 @@ import torch
 import torch_gguf
 from torch_gguf.cli.arguments import (
     add_model_arguments,
-    hide_progress_unless_watched,
     load_model,
     number,
     read_standard_input,
@@ -49,6 +48,7 @@ def _answer(options: argparse.Namespace) -> None:
     from torch_gguf.hf.generation.prompting import encode_prompt
     from torch_gguf.hf.generation.streaming import stream
     from torch_gguf.hf.loading.origin import origin_of
+    from torch_gguf.hf.progress import hide_progress_unless_watched
     from torch_gguf.hf.tokenizer import read_tokenizer
 
     prompt = read_standard_input() if options.prompt == "-" else options.prompt

@@ -4,7 +4,7 @@ import argparse
 from pathlib import Path
 
 import torch_gguf
-from torch_gguf.cli.arguments import add_model_arguments, hide_progress_unless_watched, load_model, number, read_text
+from torch_gguf.cli.arguments import add_model_arguments, load_model, number, read_text
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -18,6 +18,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(options: argparse.Namespace) -> None:
     # Importing transformers would slow every other command by seconds.
     from torch_gguf.hf.calibration.perplexity import measure_perplexity
+    from torch_gguf.hf.progress import hide_progress_unless_watched
 
     text = read_text(options.text)
     hide_progress_unless_watched()

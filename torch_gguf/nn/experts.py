@@ -126,12 +126,16 @@ class ScaledInputExperts(PackedExperts):
         self.chosen = chosen
 
     def forward(self, hidden_states: Tensor, updates: Sequence[Update] = ()) -> Tensor:  # type: ignore[override]
-        x = hidden_states.unflatten(0, (self.num_experts, -1))
-        ids = x.abs().amax(2).topk(self.chosen, 0).indices
-        places = ids.unsqueeze(2).expand(-1, -1, x.shape[2])
-        inputs, ids = x.gather(0, places).flatten(0, 1), ids.reshape(-1, 1)
+        places, inputs, ids = routed_rows(hidden_states, self.num_experts, self.chosen)
         out = super().forward(inputs, ids, inputs.new_ones(ids.shape), updates)
-        return torch.zeros_like(x).scatter(0, places, out.view(places.shape)).flatten(0, 1)
+        return torch.zeros_like(hidden_states).index_copy(0, places, out)
+
+
+def routed_rows(x: Tensor, experts: int, chosen: int) -> tuple[Tensor, Tensor, Tensor]:
+    """Of each expert's copy of every token, the rows that are not zero: their places, values and experts."""
+    ids = x.abs().amax(1).view(experts, -1).topk(chosen, 0).indices
+    places = (ids * ids.shape[1] + torch.arange(ids.shape[1], device=x.device)).flatten()
+    return places, x.index_select(0, places), ids.reshape(-1, 1)
 
 
 def _terms(updates: Sequence[Update], parameter: str, x: Tensor, ids: Tensor) -> list[Tensor]:

@@ -12,11 +12,9 @@ from torch_gguf.pickling import PickledByKey
 
 
 def take_over(wrapper: nn.Module) -> None:
-    if type(wrapper) is not lora.ParamWrapper or wrapper.parameter_name not in (
-        wrapper.get_base_layer().first,
-        "down_proj",
-    ):
-        raise ValueError("packed experts take only LoRA, with 'gate_up_proj' or 'down_proj' in target_parameters")
+    experts: Any = next(module for module in wrapper.modules() if isinstance(module, PackedExperts))
+    if type(wrapper) is not lora.ParamWrapper or wrapper.parameter_name not in (experts.first, "down_proj"):
+        raise ValueError(f"packed experts take only LoRA, with {experts.first!r} or 'down_proj' in target_parameters")
     wrapper.__class__ = ParamWrapper
 
 

@@ -13,6 +13,7 @@ from helpers.generating import (
     DEVICE,
     GENERATING,
     KINDS,
+    WITH_OWN_CACHES,
     assert_matches_eager,
     assert_replays_like_eager,
     assert_same,
@@ -139,6 +140,12 @@ def test_an_adapter_applies_until_it_is_disabled(model):
 @pytest.mark.parametrize("family", GENERATING)
 def test_each_family(tmp_path, eager_calls, family, precision):
     assert_replays_like_eager(tg.compile(load(family_file(tmp_path, family), precision)), eager_calls, precision)
+
+
+@pytest.mark.parametrize("family", WITH_OWN_CACHES)
+def test_a_family_with_its_own_kind_of_cache_runs_eagerly(tmp_path, family):
+    with pytest.warns(match="its cache has a"):
+        assert_matches_eager(tg.compile(load(family_file(tmp_path, family), "fast")), random_ids(1, 9), tokens=3)
 
 
 @pytest.mark.slow

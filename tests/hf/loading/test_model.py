@@ -223,7 +223,6 @@ REFUSED = {
     "3 key-value heads": ({"llama.attention.head_count_kv": 3}, {}),
     "differs between layers": ({"llama.feed_forward_length": [96, 64]}, {}),
     "rope.dimension_count": ({"llama.rope.dimension_count": 16}, {}),
-    "attention.causal": ({"llama.attention.causal": False}, {}),
     "logit_scale": ({"llama.logit_scale": 0.5}, {}),
     "type 'spiral'": ({"llama.rope.scaling.type": "spiral"}, {}),
     "type 'longrope'": ({"llama.rope.scaling.type": "longrope"}, {}),

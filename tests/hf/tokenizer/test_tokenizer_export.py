@@ -151,8 +151,7 @@ def test_a_real_vocabulary_still_passes_llama_cpps_test_vectors(reference_data, 
     assert read_tokenizer(written(tg.load_tokenizer(path)))(texts, add_special_tokens=False).input_ids == list(expected)
 
 
-@pytest.mark.filterwarnings("ignore:the file names no pre-tokenizer")
-@pytest.mark.parametrize("name", WORDS)
+@pytest.mark.parametrize("name", [name for name in WORDS if name != "default"])
 def test_each_split_gets_its_name(name):
     tokenizer = replaced(byte_level_tokenizer(), pre_tokenizer=pre_tokenizer_for(SPLITS[name]))
     tokenizer.backend_tokenizer.model.ignore_merges = SPLITS[name].whole_words

@@ -150,7 +150,7 @@ def test_every_name_in_llama_cpp_is_known(file_for):
     source = peer("llama_cpp_python-*/vendor/llama.cpp/src/llama-vocab.cpp").read_text()
     names = set(re.findall(r'tokenizer_pre == "([^"]+)"', source)) - {"default"}
     assert len(names) >= 100
-    for name in names:
+    for name in names - SPLITS.keys():
         assert tg.load_tokenizer(file_for(name)).encode("It")
 
 

@@ -51,7 +51,7 @@ def save_adapter(model: peft.PeftModel, path: str | os.PathLike[str]) -> None:
     for config in configs:
         _check_expressible(config)
     architecture, present = architecture_of_model(base), origin_of(base).names
-    _, layouts, wanted = plan(architecture, base.config, present)
+    _, layouts, wanted, _ = plan(architecture, base.config, present)
 
     updates: dict[str, Factors] = {}
     for parameter, layer in lora_layers(base):

@@ -17,13 +17,13 @@ from torch_gguf.checkpoint.tensors import map_tensors
 from torch_gguf.errors import GGUFError, naming
 from torch_gguf.file import GGUFFile, PendingTensor, write_file
 from torch_gguf.formats import PLAIN_TYPES
-from torch_gguf.hf.architectures import architecture_of_model
 from torch_gguf.hf.architectures.regrouping import fused_parts
+from torch_gguf.hf.architectures.sisters import as_saved
 from torch_gguf.hf.architectures.table import Layout
 from torch_gguf.hf.architectures.transforms import Cut, Reordered
 from torch_gguf.hf.loading.origin import origin_of
 from torch_gguf.hf.loading.parameters import plan
-from torch_gguf.nn.experts import PackedExperts, is_experts
+from torch_gguf.nn.experts import PackedExperts, is_experts, routed_rows
 from torch_gguf.pickling import PickledByKey
 from torch_gguf.tensor.matmul import expert_linear
 
@@ -164,13 +164,14 @@ class Importance(PickledByKey, Mapping[str, Tensor]):
         return found
 
     def _recorders(self, model: Any) -> Iterator[tuple[nn.Module, Any]]:
-        architecture, present = architecture_of_model(model.config, type(model).__name__), origin_of(model).names
+        architecture, model = as_saved(model)  # whose modules are the given model's
+        present = origin_of(model).names
         for parameter, layout in plan(architecture, model.config, present).layouts.items():
             path, _, attribute = parameter.rpartition(".")
             module = model.get_submodule(path)
             names = [name for name in present if set(layout.names) & set(fused_parts(name)[:1])] + list(layout.names)
-            if is_experts(module) and attribute in ("gate_up_proj", "down_proj"):
-                yield module, functools.partial(self._record_experts, names, attribute == "down_proj")
+            if is_experts(module) and attribute in ("gate_up_proj", "up_proj", "down_proj"):
+                yield module, functools.partial(self._record_experts, names, attribute == "down_proj", model.config)
             elif isinstance(module, nn.Linear | Conv1D) and attribute == "weight" and type(layout.cut) is Cut:
                 yield module, functools.partial(self._record, names, layout, model.config)
 
@@ -182,8 +183,12 @@ class Importance(PickledByKey, Mapping[str, Tensor]):
                 sums = transform.to_file(sums, config)
         self._add(names, sums, torch.tensor([[len(x)]]))
 
-    def _record_experts(self, names: list[str], is_down: bool, experts: Any, inputs: tuple[Tensor, ...]) -> None:
-        x, ids = inputs[:2]
+    def _record_experts(
+        self, names: list[str], is_down: bool, config: Any, experts: Any, inputs: tuple[Tensor, ...]
+    ) -> None:
+        x, ids = (
+            inputs[:2] if inputs[1:] else routed_rows(inputs[0], experts.num_experts, config.num_experts_per_tok)[1:]
+        )
         squares = (_inner(experts, x, ids) if is_down else x.unsqueeze(1)).float().square().expand(*ids.shape, -1)
         sums = squares.new_zeros(experts.num_experts, squares.shape[-1]).index_add_(
             0, ids.flatten(), squares.flatten(0, 1)
@@ -210,6 +215,11 @@ def _inner(experts: Any, x: Tensor, ids: Tensor) -> Tensor:
     if isinstance(experts, PackedExperts):
         return experts.inner(x, ids)
     with align_module_device(experts):
+        if not hasattr(experts, "gate_up_proj"):  # Nemotron's
+            return experts.act_fn(expert_linear(x.unsqueeze(1), experts.up_proj, ids))
+        if not hasattr(experts, "_apply_gate"):  # Llama 4's
+            gate, up = expert_linear(x.unsqueeze(1), experts.gate_up_proj.mT, ids).chunk(2, -1)
+            return experts.act_fn(gate) * up
         gate_up = expert_linear(
             x.unsqueeze(1), experts.gate_up_proj.mT if experts.is_transposed else experts.gate_up_proj, ids
         )

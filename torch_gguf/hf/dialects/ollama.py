@@ -59,7 +59,8 @@ def translate(file: Translation) -> None:
 
 def _gemma3(file: Translation) -> None:
     own_keys = (".mm.tokens_per_image", ".vision.block_count", ".rope.global.freq_base", ".rope.local.freq_base")
-    if file.get(".attention.layer_norm_rms_epsilon") and not any(map(file.get, own_keys)):
+    is_whole = file.get(".attention.layer_norm_rms_epsilon") and not any(map(file.get, own_keys))
+    if is_whole and file.architecture == "gemma3":
         return
     # Gemma 3 has no cap, but the first converter wrote Gemma 2's.
     if file.get(".rope.global.freq_base") and file.get(".final_logit_softcapping") == 30:

@@ -46,7 +46,8 @@ class Translation:
                 self.metadata.setdefault(self._whole(key), value)
 
     def rename_keys(self, names: Mapping[str, str]) -> None:
-        self.assume({new: self.pop(old) for old, new in names.items()})
+        for old, new in names.items():
+            self.assume({new: self.pop(old)})
 
     def drop_keys(self, pattern: str) -> None:
         """Drops the architecture's keys whose rest matches."""

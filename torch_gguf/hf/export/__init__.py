@@ -18,9 +18,9 @@ from torch_gguf.file import PendingTensor
 from torch_gguf.file.writer import check_target, write_shards
 from torch_gguf.formats import Format, PlainType
 from torch_gguf.hf.architectures.settings import Settings
+from torch_gguf.hf.architectures.sisters import as_saved
 from torch_gguf.hf.calibration.importance import Importance
 from torch_gguf.hf.export.metadata import file_contents, with_file_type
-from torch_gguf.hf.export.sisters import as_saved
 from torch_gguf.hf.export.tensors import Source, sources_of
 from torch_gguf.nn.assembled import dense
 from torch_gguf.quantization.encoding import encode
@@ -42,7 +42,7 @@ def save_model(
     Tensors are made one at a time. An old file is replaced only once the new one is complete.
 
     Args:
-        model: a dense, packed or merged model of a supported architecture.
+        model: a dense, packed or merged model of a supported architecture, or of a sister class such as RoBERTa's.
         path: the file to write.
         tokenizer: by default that of the file which the model came from, if any.
         preset: one of llama.cpp's mixes, such as "Q4_K_M". None keeps each tensor's format. A tensor that has the

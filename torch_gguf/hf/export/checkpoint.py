@@ -11,8 +11,8 @@ import transformers
 from transformers import AutoConfig, PreTrainedModel, PreTrainedTokenizerFast
 
 from torch_gguf.hf.architectures import ARCHITECTURES, architecture_of_config, model_class_of
+from torch_gguf.hf.architectures.sisters import is_sister
 from torch_gguf.hf.export.side_files import add_pooling, pooling_of, processor_template
-from torch_gguf.hf.export.sisters import is_sister
 from torch_gguf.hf.export.small_floats import open_small_floats
 from torch_gguf.hf.tokenizer.export import checkpoint_tokenizer
 

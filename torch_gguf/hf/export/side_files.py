@@ -10,7 +10,7 @@ from transformers.utils import cached_file
 
 from torch_gguf.hf.architectures import architecture_of_config
 from torch_gguf.hf.architectures.classifier import POOLING
-from torch_gguf.hf.export.sisters import is_sister
+from torch_gguf.hf.architectures.sisters import is_sister
 from torch_gguf.hf.loading import projections
 from torch_gguf.hf.loading.origin import Origin, remember
 

@@ -86,7 +86,9 @@ class _Files:
                 raise FileNotFoundError(f"{source} lacks {name}")
             with safe_open(path, "pt") as file:
                 for key in file.keys():  # noqa: SIM118
-                    own = functools.reduce(lambda text, rename: re.sub(*rename, text), renames.items(), key)
+                    own = key
+                    for pattern, replacement in renames.items():
+                        own = re.sub(pattern, replacement, own)
                     self.paths[own] = path, key
         self.unread, self._block = set(self.paths), block
 

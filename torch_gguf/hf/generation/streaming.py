@@ -28,7 +28,9 @@ def stream(
     """Passes the answer to `write` as it comes. It ends with the model's context at the latest."""
     if not model.can_generate():
         raise ValueError(f"this model is an encoder, {type(model).__name__}, which generates no text")
-    context = getattr(model.config, "max_position_embeddings", sys.maxsize)  # T5, BLOOM and Mamba have no limit
+    context = getattr(
+        model.config.get_text_config(), "max_position_embeddings", sys.maxsize
+    )  # T5, BLOOM and Mamba have no limit
     if len(prompt) >= context:
         raise ValueError(f"the prompt has {len(prompt):,} tokens, but the model's context holds only {context:,}")
     ids = torch.tensor([prompt], device=model.device)

@@ -135,6 +135,8 @@ def _check_routing(file: Settings) -> None:
     """
     keys = ("expert_count", "expert_used_count", "expert_group_count", "expert_group_used_count")
     experts, chosen, groups, chosen_groups = (file.optional(key, int) or 1 for key in keys)
+    if not file.optional("expert_count", int):
+        return
     if experts > 1:
         file.positive("expert_used_count", int)
     if experts % groups or chosen_groups > groups or chosen > experts // groups * chosen_groups:

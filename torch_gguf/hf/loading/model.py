@@ -44,7 +44,8 @@ def from_pretrained(
     """Loads a GGUF model as a stock transformers class, without unpacking its weights.
 
     Args:
-        source: a file, any shard, a folder or a Hub repository. A tag picks one of several: `"org/repo:Q4_K_M"`.
+        source: a file, any shard, a folder, a Hub repository or a link to one. A tag picks among several models,
+            as in `"org/repo:Q4_K_M"`.
         gguf_file: the name of the file in the folder or repository, instead of a tag.
         dtype: of the activations. By default float32 on the CPU and bfloat16 on a GPU, and float16 on one without
             bfloat16. An F16 or BF16 file keeps its own. A family that overflows float16 never gets that by default.

@@ -1,7 +1,7 @@
 """The linear layers that an embedding model applies after pooling, which transformers' classes lack."""
 
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, cast
 
 from torch import Tensor, nn
 
@@ -26,7 +26,7 @@ def attach(model: Any, tensors: Mapping[str, Tensor], dequantize: bool = False) 
         bias, width = bias if bias is None else dense(bias, None, model.dtype), len(weight)
         layer: nn.Module
         if isinstance(weight, GGUFTensor) and not dequantize:
-            layer = QuantLinear.from_weight(weight.to(model.dtype), bias)
+            layer = QuantLinear.from_weight(cast(GGUFTensor, weight.to(model.dtype)), bias)
         else:
             layer = nn.Linear(weight.shape[1], width, bias is not None, device="meta")
             state = {"weight": dense(weight, None, model.dtype)} | ({} if bias is None else {"bias": bias})

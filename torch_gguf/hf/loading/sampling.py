@@ -20,7 +20,7 @@ class Suggested(PickledByKey, GenerationConfig):
     """A config whose settings wait for `do_sample=True`. transformers refuses to save those, so they are left out."""
 
     def save_pretrained(self, *args: Any, **kwargs: Any) -> None:
-        stock = copy.copy(self)
+        stock: Any = copy.copy(self)
         stock.__class__ = GenerationConfig
         if not self.do_sample:
             vars(stock).update(dict.fromkeys(_WHEN_SAMPLING.values()))
@@ -31,7 +31,7 @@ def read_sampling(metadata: Mapping[str, Any], config: GenerationConfig) -> None
     keys = Settings(metadata, PREFIX)
     for key, attribute in _ATTRIBUTES.items():
         value = keys.optional(key, float)
-        if value is not None and (value > 0 or key == "top_k"):  # In llama.cpp the others turn a sampler off.
+        if value is not None and (value > 0 or key == "top_k"):  # transformers refuses the others
             setattr(config, attribute, max(int(value), 0) if key == "top_k" else value)
             config.__class__ = Suggested
 

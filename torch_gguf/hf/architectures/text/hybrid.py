@@ -160,8 +160,9 @@ class _OneMixerEach(_LayersWithoutHeads):
 
     def read(self, file: Contents, config: Config) -> None:
         super().read(file, config)
-        widths = file.per_layer(_WIDTHS, vars(config).pop("num_hidden_layers"))  # The class counts them itself.
-        kinds = zip(vars(config).pop("layer_types"), widths, strict=True)
+        widths = file.per_layer(_WIDTHS, config.num_hidden_layers)
+        kinds = zip(config.layer_types, widths, strict=True)
+        del config.num_hidden_layers, config.layer_types  # The class takes only the list, under another name.
         config.layers_block_type = [kind if width or kind == _ATTENTION else _MAMBA for kind, width in kinds]
         setattr(config, self.attribute, _one_size(file, _WIDTHS, widths) or 1)
 

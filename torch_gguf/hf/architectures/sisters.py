@@ -6,11 +6,11 @@ from typing import Any, NamedTuple
 
 import torch
 import transformers
+from accelerate.utils import align_module_device
 from torch import nn
 
 from torch_gguf.hf.architectures import ARCHITECTURES, architecture_of_model, model_class_of
 from torch_gguf.hf.architectures.table import Architecture
-from torch_gguf.hf.export.state import State
 from torch_gguf.hf.loading.origin import Origin, origin_of, remember
 
 
@@ -33,7 +33,8 @@ def _skip_padded_positions(settings: dict[str, Any]) -> None:
 def _roberta_modules(model: Any) -> dict[str, nn.Module]:
     """RoBERTa counts positions from just after its padding token's id, and keeps its pooler in the classifier."""
     embeddings = copy.copy(model.base_model.embeddings)
-    table = State(embeddings).take("position_embeddings.weight")[1]()[model.config.pad_token_id + 1 :]
+    with align_module_device(embeddings.position_embeddings):  # It may be offloaded.
+        table = embeddings.position_embeddings.weight.detach()[model.config.pad_token_id + 1 :]
     embeddings._modules = embeddings._modules | {"position_embeddings": nn.Embedding.from_pretrained(table)}
     modules = {"embeddings": embeddings, "encoder": model.base_model.encoder}
     if not _classifies(model):
