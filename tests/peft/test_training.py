@@ -38,6 +38,7 @@ CASES = {
     "fused_experts": ("gemma4", {}, {"target_modules": [], "target_parameters": EXPERTS}),
     "transposed_experts": ("gpt_oss", {}, {"target_parameters": EXPERTS}),
     "ungated_experts": ("nemotron_h_moe", {}, {"target_modules": ["q_proj"], "target_parameters": ["experts.up_proj"]}),
+    "experts_of_scaled_inputs": ("llama4", {}, {"target_modules": ["q_proj"], "target_parameters": EXPERTS}),
     "encoder_decoder": ("t5", {}, {}),
 }
 

@@ -51,8 +51,8 @@ class PackedExperts(PickledByKey, nn.Module):
     def __init__(self, stock: Any, stacks: Mapping[str, Stack]) -> None:
         super().__init__()
         self.num_experts, self.is_fused = stock.num_experts, "gate_proj" not in stacks
-        # How the stock class holds them. Llama 4's does not say.
-        self.is_transposed = getattr(stock, "is_transposed", True)
+        if hasattr(stock, "is_transposed"):  # PEFT reads it, and must see what it sees on the stock class.
+            self.is_transposed = stock.is_transposed
         self.is_concatenated = getattr(stock, "is_concatenated", True)
         if not hasattr(stock, "gate_up_proj"):
             self.first, self.act_fn = "up_proj", stock.act_fn
@@ -89,16 +89,16 @@ class PackedExperts(PickledByKey, nn.Module):
         """A parameter of the stock class, whose values are dequantized only if they are read."""
         weights = [getattr(self, stack) for stack in self._stacks(parameter)]
         sides = sum(weight.shape[1] for weight in weights), weights[0].shape[2]
-        shape = self.num_experts, *(reversed(sides) if self.is_transposed else sides)
+        shape = self.num_experts, *(reversed(sides) if holds_inputs_first(self) else sides)
         return DeferredView(functools.partial(self.stock_values, parameter), shape, weights[0])
 
     def stock_values(self, parameter: str) -> Tensor:
         runs = [held_values(self, stack) for stack in self._stacks(parameter)]
         values = torch.cat(runs, 1) if self.is_concatenated else torch.stack(runs, 2).flatten(1, 2)
-        return values.mT if self.is_transposed else values
+        return values.mT if holds_inputs_first(self) else values
 
     def set_stock_values(self, parameter: str, values: Tensor) -> None:
-        stacks, values = self._stacks(parameter), values.mT if self.is_transposed else values
+        stacks, values = self._stacks(parameter), values.mT if holds_inputs_first(self) else values
         for stack, run in zip(stacks, self._halves(values, 1) if len(stacks) > 1 else [values], strict=True):
             set_held_values(self, stack, run)
 
@@ -129,6 +129,11 @@ class ScaledInputExperts(PackedExperts):
         places, inputs, ids = routed_rows(hidden_states, self.num_experts, self.chosen)
         out = super().forward(inputs, ids, inputs.new_ones(ids.shape), updates)
         return torch.zeros_like(hidden_states).index_copy(0, places, out)
+
+
+def holds_inputs_first(experts: nn.Module) -> bool:
+    """Whether the stock parameters are `[experts, inputs, outputs]`. Llama 4's are, and its class does not say so."""
+    return getattr(experts, "is_transposed", hasattr(experts, "gate_up_proj"))
 
 
 def routed_rows(x: Tensor, experts: int, chosen: int) -> tuple[Tensor, Tensor, Tensor]:

@@ -7,12 +7,11 @@ from peft.tuners import lora
 from peft.tuners.tuners_utils import check_adapters_to_merge
 from torch import Tensor, nn
 
-from torch_gguf.nn.experts import PackedExperts, Update
+from torch_gguf.nn.experts import PackedExperts, Update, holds_inputs_first
 from torch_gguf.pickling import PickledByKey
 
 
-def take_over(wrapper: nn.Module) -> None:
-    experts: Any = next(module for module in wrapper.modules() if isinstance(module, PackedExperts))
+def take_over(wrapper: nn.Module, experts: PackedExperts) -> None:
     if type(wrapper) is not lora.ParamWrapper or wrapper.parameter_name not in (experts.first, "down_proj"):
         raise ValueError(f"packed experts take only LoRA, with {experts.first!r} or 'down_proj' in target_parameters")
     wrapper.__class__ = ParamWrapper
@@ -21,7 +20,10 @@ def take_over(wrapper: nn.Module) -> None:
 def expert_factors(wrapper: Any, adapter: str) -> tuple[Tensor, Tensor]:
     """`[experts, rank, inputs]` and `[experts, outputs, rank]`, as views of PEFT's two flat matrices."""
     a, b = wrapper.lora_A[adapter].weight, wrapper.lora_B[adapter].weight
-    return a.unflatten(0, (wrapper.num_experts, -1)), b.unflatten(1, (-1, wrapper.num_experts)).permute(2, 0, 1)
+    a, b = a.unflatten(0, (wrapper.num_experts, -1)), b.unflatten(1, (-1, wrapper.num_experts)).permute(2, 0, 1)
+    experts = wrapper.get_base_layer()
+    is_misread = holds_inputs_first(experts) and not hasattr(experts, "is_transposed")  # PEFT took inputs for outputs.
+    return (b.mT, a.mT) if is_misread else (a, b)
 
 
 class ParamWrapper(PickledByKey, lora.ParamWrapper):  # PEFT knows its wrappers by this name

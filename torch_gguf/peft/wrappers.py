@@ -39,7 +39,7 @@ def _adjust_wrapper(wrapper: nn.Module, layer: Any) -> None:
     if isinstance(layer, PackedExperts):
         from torch_gguf.peft.expert_lora import take_over  # which imports PEFT
 
-        take_over(wrapper)
+        take_over(wrapper, layer)
     elif isinstance(layer, AssembledLinear) or any(
         isinstance(weight, GGUFTensor) for weight in layer.parameters(recurse=False)
     ):

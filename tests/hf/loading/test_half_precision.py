@@ -2,7 +2,6 @@
 
 import pickle
 
-import peft
 import pytest
 import torch
 from helpers.families import family_model, output
@@ -40,7 +39,7 @@ def test_adapters_train_merge_and_pack_again(tmp_path):
     model = tuned(exact(mixed(tmp_path, "llama")))
     model(input_ids=IDS, labels=IDS).loss.backward()
     assert all(weight.grad.any() for weight in model.parameters() if weight.requires_grad)
-    expected, merged = output(model, IDS), tg.requantize(peft.PeftModel.merge_and_unload(model))
+    expected, merged = output(model, IDS), tg.requantize(model.merge_and_unload())
     assert merged.model.layers[0].mlp.up_proj.weight.format.name == "F16"
     assert relative_error(output(merged, IDS), expected) < 0.02
 

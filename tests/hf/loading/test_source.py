@@ -323,3 +323,8 @@ def test_one_shard_is_enough_for_the_tokenizer_or_a_refusal(hub, shards):
     with pytest.raises(tg.GGUFError, match="'vicun' is not supported"):
         tg.from_pretrained("org/repo:Q8_0", revision="v1")
     assert hub.downloads == [first]
+
+
+def test_a_mistyped_path_that_could_be_on_the_hub_is_named_as_both(hub):
+    with pytest.raises(FileNotFoundError, match=r"no such file or folder: org/repo/x\.gguf\. Nor is it on the Hub"):
+        find_file("org/repo/x.gguf")

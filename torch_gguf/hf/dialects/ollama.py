@@ -67,6 +67,9 @@ def _gemma3(file: Translation) -> None:
         file.pop(".final_logit_softcapping")
     file.rename_keys(_KEYS)
     file.assume({".attention.layer_norm_rms_epsilon": 1e-6, ".rope.freq_base": 1e6, ".rope.freq_base_swa": 1e4})
+    for key in (_TOKENS, "tokenizer.ggml.scores", "tokenizer.ggml.token_type"):  # The image's token has no row.
+        if isinstance(values := file.get(key), list):
+            file.set(key, values[: file.rows("token_embd.weight")])
     if file.architecture == "gemma-embedding":
         file.rename_tensors({"dense.0.weight": "dense_2.weight", "dense.1.weight": "dense_3.weight"})
         file.rename_tensors({"norm.weight": "output_norm.weight"})

@@ -78,7 +78,12 @@ def _locate(
             if _is_gguf(inside) and gguf_file:
                 raise ValueError(f"{source} names a file, so there is nothing for {gguf_file!r} to choose from")
             gguf_file, subfolder = (inside, None) if _is_gguf(inside) else (gguf_file, inside or subfolder)
-            return _on_hub(location, _picker(location, tag, gguf_file, subfolder), **hub)
+            try:
+                return _on_hub(location, _picker(location, tag, gguf_file, subfolder), **hub)
+            except OSError as error:
+                if _SITE.match(source):
+                    raise
+                raise FileNotFoundError(f"no such file or folder: {source}. Nor is it on the Hub: {error}") from None
     picker, path = _picker(location, tag, gguf_file, subfolder), Path(location)
     if path.is_dir():
         if picker.name and (path / picker.name).is_file():
