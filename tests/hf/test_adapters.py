@@ -30,6 +30,8 @@ CASES = {
     "qwen3_next": {},
     "qwen3_5": {},
     "gpt_oss": {"target_parameters": EXPERTS},
+    "llama4": {"target_modules": ["q_proj"], "target_parameters": EXPERTS},
+    "nemotron_h_moe": {"target_modules": ["q_proj"], "target_parameters": ["experts.up_proj", "experts.down_proj"]},
     "deepseek_v3": {"target_modules": ["o_proj", "gate_proj", "up_proj", "down_proj"]},
     "gpt2": {},
     "gpt_neox": {},
