@@ -10,10 +10,12 @@ from torch_gguf.file import GGUFFile
 from torch_gguf.nn import QuantLinear
 from torch_gguf.peft.merge import requantize
 from torch_gguf.quantization import quantize
+from torch_gguf.quantization.in_place import quantize_
 from torch_gguf.tensor import GGUFTensor
 
 if TYPE_CHECKING:
     from torch_gguf.hf.adapters import load_adapter, save_adapter
+    from torch_gguf.hf.by_name import enable
     from torch_gguf.hf.calibration.importance import Importance
     from torch_gguf.hf.export import save_model
     from torch_gguf.hf.generation.compile import compile
@@ -29,12 +31,14 @@ __all__ = [
     "Importance",
     "QuantLinear",
     "compile",
+    "enable",
     "from_pretrained",
     "load_adapter",
     "load_file",
     "load_into",
     "load_tokenizer",
     "quantize",
+    "quantize_",
     "requantize",
     "save_adapter",
     "save_file",
@@ -48,6 +52,7 @@ _IMPORTED_ON_USE = {
     "load_adapter": "hf.adapters",
     "save_adapter": "hf.adapters",
     "compile": "hf.generation.compile",
+    "enable": "hf.by_name",
     "from_pretrained": "hf.loading.model",
     "load_tokenizer": "hf.tokenizer",
 }

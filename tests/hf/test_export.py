@@ -26,6 +26,7 @@ from helpers.support import relative_error
 from helpers.tuning import tuned
 
 import torch_gguf as tg
+from torch_gguf.hf import export
 from torch_gguf.quantization.presets import PRESETS
 
 pytestmark = pytest.mark.filterwarnings("error:.*packed form")
@@ -81,7 +82,7 @@ MIXES = {
 def test_the_mixes_are_llama_quantizes(tmp_path, family, monkeypatch):
     program, model = peer("build/bin/llama-quantize"), family_model(family, **MIXES[family])
     dense, chosen = tg.save_model(model, tmp_path / "dense.gguf", preset="F16"), {}
-    monkeypatch.setattr("torch_gguf.hf.export.write_shards", lambda path, keys, tensors, limit: chosen.update(tensors))
+    monkeypatch.setattr(export, "write_shards", lambda path, keys, tensors, limit: chosen.update(tensors) or [path])
     for preset in PRESETS.keys() - {"F16", "BF16"}:
         tg.save_model(model, tmp_path / "ours.gguf", preset=preset)
         report = subprocess.run(

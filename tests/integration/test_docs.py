@@ -12,6 +12,7 @@ from pathlib import Path
 import peft
 import pytest
 import torch
+import transformers
 from helpers.comfy_files import SMALL_FLUX, flux_weights, write
 from helpers.models import TEXTS, byte_level_tokenizer, tiny_model
 from helpers.tuning import tuned
@@ -94,7 +95,9 @@ def test_a_public_name_explains_its_arguments_and_its_example_runs(name, files, 
     if inspect.isroutine(PUBLIC[name]) and inspect.signature(PUBLIC[name]).return_annotation is not None:
         assert "Returns:" in text
     monkeypatch.chdir(shutil.copytree(files, tmp_path / "files"))
-    example = doctest.DocTestParser().get_doctest(text, {"tg": tg, "torch": torch, "peft": peft}, name, None, 0)
+    example = doctest.DocTestParser().get_doctest(
+        text, {"tg": tg, "torch": torch, "peft": peft, "transformers": transformers}, name, None, 0
+    )
     result = doctest.DocTestRunner().run(example)
     assert result.attempted and not result.failed
 

@@ -12,15 +12,16 @@ from torch_gguf.checkpoint.matching import match, some
 from torch_gguf.checkpoint.tensors import format_of, map_tensors, stored
 from torch_gguf.errors import GGUFError, naming
 from torch_gguf.file import GGUFFile
-from torch_gguf.nn import QuantLinear
 from torch_gguf.nn.assembled import AssembledLinear, ScaledMatrix, dense
 from torch_gguf.nn.first_use import announce_packed_module
+from torch_gguf.nn.installing import install, is_plain_linear, place_of, report_packed_size
 from torch_gguf.tensor import GGUFTensor
+from torch_gguf.tensor.packed import Precision, check_precision
 
 Module = TypeVar("Module", bound=nn.Module)
 
 
-def load_into(module: Module, path: str | os.PathLike[str]) -> Module:
+def load_into(module: Module, path: str | os.PathLike[str], precision: Precision = "exact") -> Module:
     """Loads the tensors of a GGUF file into any module, in place.
 
     Packed weights stay packed, and their linear layers become `QuantLinear`. Each tensor takes the dtype and the device
@@ -30,6 +31,7 @@ def load_into(module: Module, path: str | os.PathLike[str]) -> Module:
         module: the module, which may be on the meta device.
         path: a file with the names of the module's `state_dict`, or Flux's original names for diffusers' Flux
             transformer. It may have ComfyUI's prefix and reshaped tensors.
+        precision: "fast" lets matmuls round their activations to int8; "exact" does not.
 
     Returns:
         `module` itself.
@@ -41,10 +43,11 @@ def load_into(module: Module, path: str | os.PathLike[str]) -> Module:
         >>> network = torch.nn.Sequential(torch.nn.Linear(256, 64), torch.nn.GELU(), torch.nn.Linear(64, 10))
         >>> network = tg.load_into(network, "network.gguf")
     """
+    check_precision(precision)
     announce_packed_module()
     root: Any = getattr(module, "_orig_mod", module)  # within the wrapper of torch.compile
     file, targets = GGUFFile(path), _targets(root)
-    tensors = map_tensors(file)
+    tensors = map_tensors(file, precision=precision)
     with naming(file.path):
         tensors = comfy.without_prefix(comfy.in_original_shapes(tensors, file.metadata), targets)
         tensors = flux.with_norms_as(targets, tensors)
@@ -55,37 +58,20 @@ def load_into(module: Module, path: str | os.PathLike[str]) -> Module:
 
     # All are made before the first change, since a device can run out of memory.
     for name, value in dict(_replacements(root, targets, sources, tensors, scales)).items():
-        layer, attribute = _place(root, name)
+        layer, attribute = place_of(root, name)
         if attribute == "weight" and _is_scaled_linear(layer):
             layer.disassemble()
         if isinstance(value, ScaledMatrix):
             AssembledLinear.assemble(layer, value)
         else:
             install(root, name, value)
+    report_packed_size(root)
     return module
-
-
-def install(model: nn.Module, name: str, tensor: Tensor) -> None:
-    """Replaces a parameter or a buffer. A linear layer that gets a packed weight becomes a `QuantLinear`."""
-    layer, attribute = _place(model, name)
-    if isinstance(tensor, GGUFTensor) and is_plain_linear(layer, attribute):
-        layer.__class__ = QuantLinear  # in place, so that its hooks and every reference to it hold
-    setattr(layer, attribute, tensor)
-
-
-def is_plain_linear(layer: nn.Module, attribute: str) -> bool:
-    """Whether this is the weight of a layer that can be replaced. A subclass may compute something else."""
-    return attribute == "weight" and type(layer) in (nn.Linear, QuantLinear)
 
 
 def _is_scaled_linear(layer: nn.Module) -> bool:
     """Whether this was a plain layer until a file gave it a per-tensor scale."""
     return type(layer) is AssembledLinear and len(layer.parts) == 1 and layer.rows is layer.columns is None
-
-
-def _place(model: nn.Module, name: str) -> tuple[Any, str]:
-    path, _, attribute = name.rpartition(".")
-    return model.get_submodule(path), attribute
 
 
 def _targets(module: nn.Module) -> dict[str, Tensor]:
@@ -138,7 +124,7 @@ def _replacements(
     """What takes the place of each target. Tied ones stay tied, unless the file gives them different values."""
     first: dict[int, tuple[str, Tensor]] = {}
     for name, source in sources.items():
-        target, (layer, attribute) = targets[name], _place(module, name)
+        target, (layer, attribute) = targets[name], place_of(module, name)
         tensor, scale, device = tensors[source], scales.get(source), "cpu" if target.is_meta else target.device
         is_linear = is_plain_linear(layer, attribute) or (attribute == "weight" and _is_scaled_linear(layer))
         other, tied = first.get(id(target), (source, None))

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from torch_gguf.backends.staging import to_device
+from torch_gguf.checkpoint.diffusion.comfy import SHAPE_KEY
 from torch_gguf.file import GGUFFile, PendingTensor, write_file
 from torch_gguf.file.reader import map_stored
 from torch_gguf.formats import PLAIN_TYPES, Format, PlainType
@@ -15,6 +16,8 @@ from torch_gguf.tensor import GGUFTensor
 from torch_gguf.tensor.halves import as_plain
 
 _PLAIN_TYPE_OF = {plain.dtype: plain for plain in PLAIN_TYPES.values()}
+_PLAIN_CLASSES = torch.Tensor, torch.nn.Parameter
+_TIE_KEY = "tied_weights."  # followed by a name, and holds that of the tensor which is stored
 
 
 def load_file(path: str | os.PathLike[str], device: torch.device | str | int = "cpu") -> dict[str, torch.Tensor]:
@@ -42,6 +45,7 @@ def load_file(path: str | os.PathLike[str], device: torch.device | str | int = "
 def save_file(tensors: Mapping[str, torch.Tensor], path: str | os.PathLike[str], metadata: Mapping[str, Any]) -> None:
     """Writes tensors to a GGUF file as they are: packed ones byte for byte, and plain ones in their dtype.
 
+    A matrix that several names share is written once, unless the names are llama.cpp's.
     An existing file is replaced only once the new one is complete, so it is safe to save over the file that the
     tensors are mapped from.
 
@@ -60,7 +64,24 @@ def save_file(tensors: Mapping[str, torch.Tensor], path: str | os.PathLike[str],
     """
     if not isinstance(metadata.get("general.architecture"), str):
         raise ValueError('metadata must hold a string under "general.architecture"')
-    write_file(path, metadata, {name: _pending(name, tensor) for name, tensor in tensors.items()})
+    pending = {name: _pending(name, tensor) for name, tensor in tensors.items()}
+    ties = {} if "token_embd.weight" in tensors else _ties(tensors)  # llama.cpp needs every name
+    keys = {key: value for key, value in metadata.items() if not key.startswith(_TIE_KEY)}
+    keys |= {_TIE_KEY + name: first for name, first in ties.items()}
+    keys |= {SHAPE_KEY + name: list(t.shape) for name, t in tensors.items() if pending[name].shape != t.shape}
+    write_file(path, keys, {name: tensor for name, tensor in pending.items() if name not in ties})
+
+
+def _ties(tensors: Mapping[str, torch.Tensor]) -> dict[str, str]:
+    """For each matrix that is the very memory of an earlier one, that one's name."""
+    first: dict[tuple[Any, ...], str] = {}
+    ties = {}
+    for name, tensor in tensors.items():
+        if tensor.dim() > 1 and tensor.numel() and type(held := stored(tensor)) in _PLAIN_CLASSES and not held.is_meta:
+            identity = held.device, held.data_ptr(), held.stride(), tensor.shape, format_of(tensor).name
+            if (other := first.setdefault(identity, name)) != name:
+                ties[name] = other
+    return ties
 
 
 def map_tensors(file: GGUFFile, **options: Any) -> dict[str, torch.Tensor]:
@@ -69,6 +90,9 @@ def map_tensors(file: GGUFFile, **options: Any) -> dict[str, torch.Tensor]:
     for name, info in file.tensors.items():
         if isinstance(info.format, Format):
             tensors[name] = GGUFTensor.from_blocks(tensors[name], info.format, **options)
+    for key, first in file.metadata.items():
+        if key.startswith(_TIE_KEY) and isinstance(first, str) and first in tensors:
+            tensors.setdefault(key.removeprefix(_TIE_KEY), tensors[first])
     return tensors
 
 
@@ -88,4 +112,7 @@ def _pending(name: str, tensor: torch.Tensor) -> PendingTensor:
         raise TypeError(f"GGUF has no type for {name!r}, which is {tensor.dtype}")
     if isinstance(tensor, GGUFTensor) and tensor._encoding.transposed:
         raise ValueError(f"{name!r} is a transposed view, but a file's blocks run along rows; save the original")
-    return PendingTensor(format_of(tensor), tuple(tensor.shape), functools.partial(stored, tensor))
+    shape = tuple(tensor.shape)
+    if isinstance(tensor, GGUFTensor) and tensor._encoding.folded:  # A file's rows are whole blocks.
+        shape = len(tensor.blocks), tensor.format.columns(tensor.blocks.shape[1])
+    return PendingTensor(format_of(tensor), shape, functools.partial(stored, tensor))

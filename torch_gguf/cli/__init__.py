@@ -7,10 +7,19 @@ import traceback
 import warnings
 from collections.abc import Sequence
 
-from torch_gguf.cli import convert, generate, info, inspect, perplexity
+from torch_gguf.cli import chat, convert, generate, info, inspect, perplexity, run, serve
 from torch_gguf.errors import printable
 
-_COMMANDS = {"generate": generate, "perplexity": perplexity, "inspect": inspect, "convert": convert, "info": info}
+_COMMANDS = {
+    "generate": generate,
+    "chat": chat,
+    "serve": serve,
+    "run": run,
+    "perplexity": perplexity,
+    "inspect": inspect,
+    "convert": convert,
+    "info": info,
+}
 
 
 def main(arguments: Sequence[str] | None = None) -> int:

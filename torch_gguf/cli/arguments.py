@@ -1,13 +1,14 @@
 """The arguments that several subcommands take."""
 
 import argparse
+import contextlib
 import functools
 import io
 import math
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any, TextIO
+from typing import Any
 
 import torch
 
@@ -40,21 +41,27 @@ def number(kind: type, low: float, high: float = math.inf) -> Callable[[str], fl
 
 
 def read_text(path: Path) -> str:
-    with path.open(encoding="utf-8-sig") as file:
-        return _read(file, path)
+    with path.open(encoding="utf-8-sig") as file, _decoding(path):
+        return file.read()
 
 
 def read_standard_input() -> str:
+    return "".join(standard_input_lines())
+
+
+def standard_input_lines() -> Iterator[str]:
     if isinstance(sys.stdin, io.TextIOWrapper):
         sys.stdin.reconfigure(encoding="utf-8-sig", errors="strict", newline=None)
-    return _read(sys.stdin, "standard input")
+    with _decoding("standard input"):
+        yield from sys.stdin
 
 
-def _read(stream: TextIO, name: object) -> str:
+@contextlib.contextmanager
+def _decoding(name: object) -> Iterator[None]:
     try:
-        return stream.read()
+        yield
     except UnicodeDecodeError as error:
-        raise ValueError(f"{name} is not UTF-8 text ({error.reason} at byte {error.start}); save it as UTF-8") from None
+        raise ValueError(f"{name} is not UTF-8 text ({error.reason}); save it as UTF-8") from None
 
 
 def text(argument: str) -> str:

@@ -10,6 +10,7 @@ import torch_gguf
 from torch_gguf.cli.arguments import read_text
 from torch_gguf.errors import printable
 from torch_gguf.file.reader import shard_names
+from torch_gguf.file.writer import remove_superseded
 from torch_gguf.quantization.presets import PRESETS
 
 
@@ -27,7 +28,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(options: argparse.Namespace) -> None:
     # Importing transformers would slow every other command by seconds.
-    from torch_gguf.hf.export import check_options
+    from torch_gguf.hf.export import check_options, write_model
     from torch_gguf.hf.progress import hide_progress_unless_watched
 
     hide_progress_unless_watched()
@@ -44,14 +45,25 @@ def run(options: argparse.Namespace) -> None:
         stacks = [weight for weight in model.parameters() if isinstance(weight, torch_gguf.GGUFTensor)]
         if tokenizer and stacks:  # A checkpoint's MXFP4 is its original, which no other format improves on.
             formats.setdefault(r"_exps\.weight", "MXFP4")
-        settings = {"formats": formats, "importance": importance, "max_shard_size": options.max_shard_size}
-        first = torch_gguf.save_model(model, options.out, tokenizer, options.preset, **settings)
-    names = [first.name] if first == options.out else shard_names(first.name)
-    size = sum(first.with_name(name).stat().st_size for name in names)
-    others = f" and {len(names) - 1} more" if len(names) > 1 else ""
-    print(printable(f"Wrote {first}{others} ({size / 1e6:,.1f} MB)"))
+        written = write_model(
+            model, options.out, tokenizer, options.preset, formats, importance, options.max_shard_size
+        )
+    remove_superseded(options.out, [*written, *_files_to_spare(options.model, options.out)])
+    size = sum(path.stat().st_size for path in written)
+    others = f" and {len(written) - 1} more" if len(written) > 1 else ""
+    print(printable(f"Wrote {written[0]}{others} ({size / 1e6:,.1f} MB)"))
     if left_out:
         print(f"It holds the text model, without {' or '.join(left_out)}.")
+
+
+def _files_to_spare(source: str, out: Path) -> list[Path]:
+    """The input's files, unless the command names it as the output too. Merging shards must not delete them."""
+    from torch_gguf.hf.loading.source import find_file, names_gguf
+
+    if not names_gguf(source) or Path(source).resolve() == out.resolve():
+        return []
+    first = find_file(source)
+    return [path for name in shard_names(first.name) if (path := first.with_name(name)).exists()]
 
 
 def _open(source: str, scratch: Path) -> tuple[Any, Any, list[str]]:

@@ -12,6 +12,7 @@ from torch_gguf.file.header import TensorInfo
 from torch_gguf.file.shard import Shard
 
 SPLIT_KEYS = _INDEX, _COUNT, _TENSOR_COUNT = "split.no", "split.count", "split.tensors.count"
+DIGEST_KEY = "split.digest"  # ours: a hash of all the shards of one save, in each of them
 _IDENTITY_KEYS = {"general.architecture", "general.name", "general.uuid"}
 _SHARD_NAME = re.compile(r"(?P<stem>.*)-\d{5}(?P<of>-of-)(?P<count>\d{5})(?P<suffix>\.gguf)", re.IGNORECASE)
 
@@ -23,6 +24,11 @@ def shard_names(name: str) -> list[str]:
         return [name]
     numbers = range(1, int(match["count"]) + 1)
     return [f"{match['stem']}-{number:05}{match['of']}{match['count']}{match['suffix']}" for number in numbers]
+
+
+def shard_stem(name: str) -> str | None:
+    """`NAME`, if `name` is `NAME-00001-of-0000N.gguf` or one of its fellows."""
+    return match["stem"] if (match := _SHARD_NAME.fullmatch(name)) else None
 
 
 class GGUFFile:
@@ -86,6 +92,12 @@ def _open_shards(given: Shard) -> list[Shard]:
         is_in_place = [own.get(key) for key in SPLIT_KEYS] == [index, count, metadata.get(_TENSOR_COUNT)]
         if not is_in_place or (shards and _contradicts(own, shards[0].header.metadata)):
             raise GGUFError(f"{path}: not shard {index + 1} of the model that {given.path.name} belongs to")
+        # llama-gguf-split copies keys into the first shard alone, so a digest there proves nothing of the others.
+        if shards and DIGEST_KEY in own and own[DIGEST_KEY] != shards[0].header.metadata.get(DIGEST_KEY):
+            raise GGUFError(
+                f"{path}: from another save than {paths[0].name}. A save was cut short, or files were mixed; "
+                "save or download all the shards again"
+            )
         shards.append(shard)
     return shards
 

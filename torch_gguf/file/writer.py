@@ -1,26 +1,27 @@
 """Writes a GGUF file one tensor at a time, and replaces the target only once the whole file is on disk."""
 
-import contextlib
+import hashlib
 import math
 import os
 import secrets
 import shutil
 import stat
 import struct
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from pathlib import Path
-from typing import Any, BinaryIO, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
 from torch_gguf.errors import GGUFError
 from torch_gguf.file.header import ALIGNMENT_KEY, MAGIC, align, alignment_of, parse_header, stored_bytes
-from torch_gguf.file.reader import SPLIT_KEYS, shard_names
+from torch_gguf.file.reader import DIGEST_KEY, SPLIT_KEYS, shard_names, shard_stem
 from torch_gguf.file.values import ValueType, element_type_of, type_of
 from torch_gguf.formats import Format, PlainType
 
 _VERSION = 3
+_NO_DIGEST = "?" * 32  # holds its place until the last tensor is made
 
 
 class PendingTensor(NamedTuple):
@@ -37,24 +38,59 @@ def write_file(path: str | os.PathLike[str], metadata: Mapping[str, Any], tensor
 
 def write_shards(
     path: Path, metadata: Mapping[str, Any], tensors: Mapping[str, PendingTensor], limit: int | None
-) -> Path:
-    """As few files as hold at most `limit` bytes of tensors each, or one tensor. Returns the path of the first."""
-    metadata = {key: value for key, value in metadata.items() if key not in SPLIT_KEYS}  # they were the source's
+) -> list[Path]:
+    """Writes as few files as hold at most `limit` bytes of tensors each, or one tensor. Returns their paths."""
+    metadata = {key: value for key, value in metadata.items() if key not in (*SPLIT_KEYS, DIGEST_KEY)}  # the source's
     if ALIGNMENT_KEY in metadata:
         metadata[ALIGNMENT_KEY] = alignment_of(metadata)  # readers accept only uint32 here
     groups = _group(tensors, limit or math.inf)
-    stem = path.stem if path.suffix.lower() == ".gguf" else path.name
-    names = shard_names(f"{stem}-00001-of-{len(groups):05}.gguf") if len(groups) > 1 else [path.name]
-    with contextlib.ExitStack() as replacements:  # none takes an old file's place until all are complete
+    is_split = len(groups) > 1
+    names = shard_names(f"{_stem(path)}-00001-of-{len(groups):05}.gguf") if is_split else [path.name]
+    digest, digest_places = hashlib.sha256(), {}
+    temporaries: dict[Path, Path] = {}  # None takes an old file's place until all are complete.
+    try:
         for index, (name, group) in enumerate(zip(names, groups, strict=True)):
             keys = metadata if index == 0 else {key: metadata[key] for key in metadata.keys() & {ALIGNMENT_KEY}}
-            if len(groups) > 1:
+            if is_split:
                 place = np.uint16(index), np.uint16(len(groups)), np.int32(len(tensors))
-                keys = keys | dict(zip(SPLIT_KEYS, place, strict=True))
+                keys = keys | dict(zip(SPLIT_KEYS, place, strict=True)) | {DIGEST_KEY: _NO_DIGEST}
             header = _encode_header(keys, group, alignment_of(keys))
-            with replacements.enter_context(_replacing(path.with_name(name))).open("r+b") as file:
-                _write(file, header, group, alignment_of(keys))
-    return path.with_name(names[0])
+            temporary = temporaries[path.with_name(name)] = _temporary_for(path.with_name(name))
+            with temporary.open("r+b") as file:
+                for piece in _contents(header, group, alignment_of(keys)):
+                    file.write(piece)
+                    if is_split:
+                        digest.update(piece)
+            if is_split:
+                digest_places[temporary] = header.rindex(_NO_DIGEST.encode())
+        for temporary in temporaries.values():
+            with temporary.open("r+b") as file:
+                if is_split:
+                    file.seek(digest_places[temporary])
+                    file.write(digest.hexdigest()[: len(_NO_DIGEST)].encode())
+                    file.flush()
+                os.fsync(file.fileno())
+        try:
+            _move_into_place(temporaries)
+        except KeyboardInterrupt:  # To stop half way would leave neither model.
+            _move_into_place(temporaries)
+            raise
+    finally:
+        for temporary in temporaries.values():
+            temporary.unlink(missing_ok=True)
+    return list(temporaries)
+
+
+def remove_superseded(path: Path, kept: Collection[Path]) -> None:
+    """Deletes what earlier saves to `path` left, except `kept`: a whole file, or shards of any count."""
+    for other in path.parent.iterdir():
+        is_of_this_name = other.name == path.name or shard_stem(other.name) == _stem(path)
+        if is_of_this_name and other.is_file() and not any(map(other.samefile, kept)):
+            other.unlink()
+
+
+def _stem(path: Path) -> str:
+    return shard_stem(path.name) or (path.stem if path.suffix.lower() == ".gguf" else path.name)
 
 
 def _group(tensors: Mapping[str, PendingTensor], limit: float) -> list[dict[str, PendingTensor]]:
@@ -70,18 +106,15 @@ def _group(tensors: Mapping[str, PendingTensor], limit: float) -> list[dict[str,
     return groups
 
 
-def _write(file: BinaryIO, header: bytes, tensors: Mapping[str, PendingTensor], alignment: int) -> None:
-    file.write(header)
+def _contents(header: bytes, tensors: Mapping[str, PendingTensor], alignment: int) -> Iterator[bytes | memoryview]:
+    yield header + bytes(-len(header) % alignment)
     for name, tensor in tensors.items():
-        file.write(bytes(-file.tell() % alignment))
         stored = tensor.stored().detach().cpu().contiguous()
         if stored.nbytes != stored_bytes(tensor.format, tensor.shape):
             raise ValueError(f"the bytes of {name!r} are not a {tensor.format.name} tensor of shape {tensor.shape}")
         if stored.nbytes:
-            file.write(stored.as_strided([stored.numel()], [1]).view(torch.uint8).numpy().data)
-    file.write(bytes(-file.tell() % alignment))
-    file.flush()
-    os.fsync(file.fileno())
+            yield stored.as_strided([stored.numel()], [1]).view(torch.uint8).numpy().data
+        yield bytes(-stored.nbytes % alignment)
 
 
 def check_target(path: Path) -> None:
@@ -91,24 +124,25 @@ def check_target(path: Path) -> None:
         raise FileNotFoundError(f"cannot write {path}: there is no folder {path.parent}")
 
 
-@contextlib.contextmanager
-def _replacing(path: Path) -> Iterator[Path]:
-    """A new file that takes the place of `path` on success. Maps of the old file keep the old contents.
-
-    A link is replaced, not followed: in the Hub's cache it leads to a blob that is named after its contents.
-    """
+def _temporary_for(path: Path) -> Path:
     check_target(path)
     temporary = path.with_name(f".{path.name[:50]}.{secrets.token_hex(4)}.part")
-    try:
-        temporary.touch(exist_ok=False)
-        if path.exists():  # as private as the old file from the start, yet writable
-            temporary.chmod(path.stat().st_mode | stat.S_IRUSR | stat.S_IWUSR)
-        yield temporary
-        if path.exists():
-            shutil.copymode(path, temporary)
-        temporary.replace(path)
-    finally:
-        temporary.unlink(missing_ok=True)
+    # As private as the old file from the start, yet writable.
+    temporary.touch(path.stat().st_mode | stat.S_IRUSR | stat.S_IWUSR if path.exists() else 0o666, exist_ok=False)
+    return temporary
+
+
+def _move_into_place(temporaries: Mapping[Path, Path]) -> None:
+    """Renames the new files, the first one last, which a reader needs to notice a mix with shards that have no digest.
+
+    Maps of an old file keep the old contents. A link is replaced, not followed: in the Hub's cache it leads to a blob
+    that is named after its contents.
+    """
+    for path, temporary in reversed(list(temporaries.items())):
+        if temporary.exists():
+            if path.exists():
+                shutil.copymode(path, temporary)
+            os.replace(temporary, path)
 
 
 def _encode_header(metadata: Mapping[str, Any], tensors: Mapping[str, PendingTensor], alignment: int) -> bytes:

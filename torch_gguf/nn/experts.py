@@ -93,9 +93,11 @@ class PackedExperts(PickledByKey, nn.Module):
         return DeferredView(functools.partial(self.stock_values, parameter), shape, weights[0])
 
     def stock_values(self, parameter: str) -> Tensor:
-        runs = [held_values(self, stack) for stack in self._stacks(parameter)]
-        values = torch.cat(runs, 1) if self.is_concatenated else torch.stack(runs, 2).flatten(1, 2)
+        values = self._joined([held_values(self, stack) for stack in self._stacks(parameter)])
         return values.mT if holds_inputs_first(self) else values
+
+    def stock_bias(self, parameter: str) -> Tensor:
+        return self._joined([getattr(self, f"{stack}_bias") for stack in self._stacks(parameter)])
 
     def set_stock_values(self, parameter: str, values: Tensor) -> None:
         stacks, values = self._stacks(parameter), values.mT if holds_inputs_first(self) else values
@@ -107,6 +109,9 @@ class PackedExperts(PickledByKey, nn.Module):
 
     def _stacks(self, parameter: str) -> tuple[str, ...]:
         return ("gate_proj", "up_proj") if parameter == "gate_up_proj" and not self.is_fused else (parameter,)
+
+    def _joined(self, runs: list[Tensor]) -> Tensor:
+        return torch.cat(runs, 1) if self.is_concatenated else torch.stack(runs, 2).flatten(1, 2)
 
     def _halves(self, joined: Tensor, dim: int) -> Sequence[Tensor]:
         """Gate and up, from the stock class's order."""

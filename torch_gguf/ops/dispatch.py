@@ -8,6 +8,7 @@ import contextvars
 
 import torch
 from torch import Tensor
+from torch.autograd import forward_ad
 
 from torch_gguf.backends.extension import listener
 
@@ -27,7 +28,7 @@ def is_needed(*tensors: Tensor | None) -> bool:
 
 def is_traced(*tensors: Tensor | None) -> bool:
     """Whether autograd, a compiler, a mode, a transform or a tensor subclass has to see a call."""
-    if torch.compiler.is_compiling() or _C._is_torch_function_mode_enabled():
+    if torch.compiler.is_compiling() or _C._is_torch_function_mode_enabled() or forward_ad._current_level >= 0:
         return True
     # A recording is a mode too, but it listens to the kernels themselves.
     if _C._dispatch_tls_local_include_set().raw_repr() & ~_USUAL_KEYS and not listener.get():
@@ -41,3 +42,13 @@ def is_traced(*tensors: Tensor | None) -> bool:
         ):
             return True
     return False
+
+
+def is_transformed() -> bool:
+    """Whether forward-mode autograd or one of `torch.func`'s transforms has yet to see a call.
+
+    Neither can use the backward pass that an operator registers. Forward mode would take its derivative for zero.
+    """
+    if forward_ad._current_level < 0 and not _C._are_functorch_transforms_active():
+        return False
+    return not _C._dispatch_tls_is_dispatch_key_excluded(_C.DispatchKey.AutogradFunctionality)

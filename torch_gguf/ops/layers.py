@@ -23,7 +23,7 @@ def _define(schema: str, fake: Callable[..., Any]) -> Any:
 
 def fits_kernels(x: Tensor) -> bool:
     """Whether an operator with this first argument runs on a native or a Triton kernel."""
-    return kernels_for(x) is not None and 0 < x.dim() <= 4 and x.numel() > 0
+    return kernels_for(x) is not None and 0 < x.dim() <= 4 and x.numel() > 0 and not dispatch.is_transformed()
 
 
 def kernels(x: Tensor) -> Any:

@@ -16,6 +16,7 @@ from torch_gguf.backends.selection import backend_for, is_native, kernels_for
 from torch_gguf.formats import HALVES, Format, held_format
 from torch_gguf.ops import dispatch
 from torch_gguf.ops.library import FLOAT_DTYPES, Shape, define, library, readable
+from torch_gguf.ops.linear_map import LinearMap
 
 
 def _backend(format: Format, device: torch.device, dtype: torch.dtype) -> Backend:
@@ -132,7 +133,26 @@ linear = define(
 
 def call_linear(x: Tensor, blocks: Tensor, bias: Tensor | None, name: str, fast: bool) -> Tensor:
     """`linear`, without the cost of the dispatcher where that has nothing to do."""
-    return (linear if dispatch.is_needed(x, blocks, bias) else _linear)(x, blocks, bias, name, fast)
+    if not dispatch.is_needed(x, blocks, bias):
+        return _linear(x, blocks, bias, name, fast)
+    if not dispatch.is_transformed():
+        return linear(x, blocks, bias, name, fast)
+    out = LinearMap.apply(*_both_ways(name, fast), x, blocks)
+    return out if bias is None else out + bias
+
+
+def call_transposed_linear(x: Tensor, blocks: Tensor, name: str) -> Tensor:
+    """`x @ weight`."""
+    if dispatch.is_transformed():
+        return LinearMap.apply(*reversed(_both_ways(name, False)), x, blocks)
+    return linear_backward(x, blocks, name)
+
+
+def _both_ways(name: str, fast: bool) -> tuple[Callable[..., Tensor], Callable[..., Tensor]]:
+    return (
+        lambda x, blocks: linear(x, blocks, None, name, fast),
+        lambda grad, blocks: linear_backward(grad, blocks, name, fast),
+    )
 
 
 Operands = tuple[Tensor, Tensor | None, str]  # a layer's blocks, bias and format
@@ -221,6 +241,9 @@ experts = define(
 
 def call_experts(x: Tensor, blocks: Tensor, ids: Tensor, name: str, fast: bool) -> Tensor:
     """`experts`, without the cost of the dispatcher where that has nothing to do."""
+    if dispatch.is_transformed():
+        ways = (lambda *tensors, op=op: op(*tensors, name, fast) for op in (experts, experts_backward))
+        return LinearMap.apply(*ways, x, blocks, ids)
     return (experts if dispatch.is_needed(x, blocks, ids) else _experts)(x, blocks, ids, name, fast)
 
 
@@ -268,6 +291,21 @@ def _differentiate(op: Any, adjoint: Callable[..., Tensor]) -> None:
     torch.library.register_autograd(op, backward, setup_context=save, lib=library)
 
 
+def _batch(op: Any) -> None:
+    """Registers `vmap` for a matmul, which takes any leading dimensions. Anything else that is batched takes a loop."""
+
+    def batched(info: Any, dims: tuple[int | None, ...], *arguments: Any) -> tuple[Tensor, int]:
+        moved = [each if dim is None else each.movedim(dim, 0) for each, dim in zip(arguments, dims, strict=True)]
+        if all(dim is None for dim in dims[1:]):
+            return op(*moved), 0
+        calls = ([a if d is None else a[i] for a, d in zip(moved, dims, strict=True)] for i in range(info.batch_size))
+        return torch.stack([op(*call) for call in calls]), 0
+
+    torch.library.register_vmap(op, batched, lib=library)
+
+
+_batch(linear)
+_batch(linear_backward)
 _differentiate(linear, lambda grad, blocks, _, name, fast: linear_backward(grad, blocks, name, fast))
 _differentiate(linear_backward, lambda grad, blocks, _, name, fast: linear(grad, blocks, None, name, fast))
 _differentiate(experts, experts_backward)

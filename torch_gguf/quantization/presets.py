@@ -47,7 +47,8 @@ TYPES: dict[str, Format | PlainType] = {**FORMATS, **{name: PLAIN_TYPES[name] fo
 
 # For rows that are no multiple of 256: blocks of 32, and at least as many bits.
 _FALLBACKS = {"Q6_K": "Q8_0", "Q5_K": "Q5_1", "Q4_K": "Q5_0", "Q3_K": "Q4_0", "Q2_K": "Q4_0"}
-_FALLBACKS |= dict.fromkeys(("IQ4_XS", "IQ3_S", "IQ2_S"), "IQ4_NL")
+_FALLBACKS |= {name: "IQ4_NL" for name in FORMATS if name.startswith("IQ")}
+_FALLBACKS |= dict.fromkeys(("TQ1_0", "TQ2_0"), "Q4_0")
 
 # Small matrices that llama.cpp reads only as floats, or whose rounding would send tokens to other experts.
 _FLOATS = re.compile(
@@ -95,11 +96,11 @@ def choose_formats(preset: str, shapes: Mapping[str, Sequence[int]], model: Trai
             format = "Q4_K" if preset == "IQ2_M" else "Q8_0"
         else:
             format = usual
-        chosen[name] = _fitting(format, shapes[name][-1])
+        chosen[name] = fitting_format(format, shapes[name][-1])
     return chosen
 
 
-def _fitting(format: str, columns: int) -> Format | PlainType:
+def fitting_format(format: str, columns: int) -> Format | PlainType:
     candidates = (TYPES[name] for name in (format, _FALLBACKS.get(format, "F16"), "F16"))
     return next(each for each in candidates if isinstance(each, PlainType) or not columns % each.block_size)
 

@@ -10,6 +10,8 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_leaves, tree_map_only
 
+from torch_gguf.tensor.addresses import NoAddress, without_memory
+
 _warned: set[str] = set()
 
 
@@ -80,7 +82,7 @@ def run(func: Any, args: Any, kwargs: dict[str, Any], packed: type[Tensor] | Non
     return tree_map_only(Tensor, DequantizedView, result) if is_view else result
 
 
-class DequantizedView(Tensor):
+class DequantizedView(NoAddress):
     """The values of a view that cuts across blocks, such as `weight[:, :3]`.
 
     They are a copy, so a write would never reach the weight. Unlike a plain tensor, this one says so.
@@ -89,9 +91,7 @@ class DequantizedView(Tensor):
     dense: Tensor
 
     def __new__(cls, dense: Tensor) -> Any:
-        view: Any = Tensor._make_wrapper_subclass(
-            cls, dense.shape, dense.stride(), dtype=dense.dtype, device=dense.device
-        )
+        view = without_memory(cls, dense.shape, dense.stride(), dtype=dense.dtype, device=dense.device)
         view.dense = dense
         return view
 
@@ -134,7 +134,7 @@ class DeferredView(DequantizedView):
     _is_hf_initialized = True  # or transformers would try to fill it with random numbers
 
     def __new__(cls, compute: Callable[[], Tensor], shape: Sequence[int], like: Tensor) -> Any:
-        view: Any = Tensor._make_wrapper_subclass(cls, shape, dtype=like.dtype, device=like.device)
+        view = without_memory(cls, shape, dtype=like.dtype, device=like.device)
         view.compute = compute
         return view
 

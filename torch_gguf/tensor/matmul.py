@@ -9,7 +9,7 @@ from torch._subclasses import FakeTensor
 
 from torch_gguf import ops
 from torch_gguf.backends.panels import by_expert
-from torch_gguf.ops.dispatch import is_recording
+from torch_gguf.ops.dispatch import is_recording, is_transformed
 from torch_gguf.tensor.fallback import Untrainable, refuse_training
 from torch_gguf.tensor.packed import GGUFTensor, implements, rows_to_fill_blocks, wrap
 
@@ -43,7 +43,7 @@ def linear(x: Tensor, weight: GGUFTensor, bias: Tensor | None = None) -> Tensor:
     if folded:  # through autograd, which saves the packed weight, to the handler of `mm`
         out = torch.mm(x.reshape(x.shape[:-1].numel(), x.shape[-1]), weight.t()).view(*x.shape[:-1], len(weight))
     elif transposed:
-        out = ops.linear_backward(x, weight.blocks, format)
+        out = ops.call_transposed_linear(x, weight.blocks, format)
     elif bias is None or bias.shape == weight.blocks.shape[:1]:
         return ops.call_linear(x, weight.blocks, bias, format, precision == "fast")
     else:
@@ -88,6 +88,8 @@ def _linear(func: Any, input: Tensor, weight: Any, bias: Tensor | None = None) -
 # At the aten level, matmul would already have expanded the weight for a batched input.
 @implements(torch.matmul, Tensor.matmul, Tensor.__matmul__, aten.matmul.default, aten.mm.default, aten.mv.default)
 def _matmul(func: Any, input: Any, other: Any, out: Tensor | None = None) -> Any:
+    if is_transformed():  # which would wrap our views of the weight. It leads back here, through `mm`.
+        return NotImplemented
     if out is None and _is_packed_matrix(other) and _is_plain(input):
         if other._encoding.folded and func is aten.mm.default:  # the kernels take rows of whole blocks
             return func(input, _decoded(other, input.dtype))
@@ -99,7 +101,7 @@ def _matmul(func: Any, input: Any, other: Any, out: Tensor | None = None) -> Any
 
 @implements(torch.bmm, aten.bmm.default)
 def _bmm(func: Any, input: Any, mat2: Any, out: Tensor | None = None) -> Any:
-    is_stack = isinstance(mat2, GGUFTensor) and mat2.dim() == 3 and mat2._encoding.transposed
+    is_stack = isinstance(mat2, GGUFTensor) and mat2.dim() == 3 and mat2._encoding.transposed and not is_transformed()
     if out is None and is_stack and _is_plain(input) and input.dim() == 3 and len(input) == len(mat2) > 0:
         return torch.stack([linear(x, matrix) for x, matrix in zip(input, mat2.mT.unbind(), strict=True)])
     return NotImplemented

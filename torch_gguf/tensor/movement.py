@@ -16,7 +16,19 @@ aten = torch.ops.aten
 
 
 def _on_blocks(func: Any, w: GGUFTensor, *args: Any, **kwargs: Any) -> Any:
-    return tree_map_only(Tensor, lambda blocks: wrap(blocks, w._encoding), func(w.blocks, *args, **kwargs))
+    if not func.is_view or type(w.blocks) is not Tensor:
+        return tree_map_only(Tensor, lambda blocks: wrap(blocks, w._encoding), func(w.blocks, *args, **kwargs))
+    with _tracking_writes():  # Detaching keeps the count of writes, and drops the link to the base.
+        views = tree_map_only(Tensor, Tensor.detach, func(w.blocks, *args, **kwargs))
+    return tree_map_only(Tensor, lambda blocks: wrap(blocks, w._encoding), views)
+
+
+def _tracking_writes() -> Any:
+    """Lets views share a count of writes, by which autograd notices that blocks which it saved have changed.
+
+    Handlers otherwise run below the layer of the dispatcher that keeps it.
+    """
+    return torch._C._SetExcludeDispatchKeyGuard(torch._C.DispatchKey.ADInplaceOrView, False)
 
 
 def _mirrors_blocks(w: Any) -> bool:
@@ -61,11 +73,22 @@ def _copy(
     if encoding.dtype not in ops.FLOAT_DTYPES or (encoding.transposed and memory_format == torch.contiguous_format):
         return NotImplemented
     if dtype not in (None, w.dtype) and placement.get("device") in (None, w.device) and not placement.get("pin_memory"):
-        return wrap(w.blocks.detach(), encoding)
+        with _tracking_writes():
+            return wrap(w.blocks.detach(), encoding)
     if (device := placement.get("device")) and staging.suits_staging(w.blocks, device):
         return wrap(staging.to_device(w.blocks, device), encoding)
     order = torch.contiguous_format if memory_format == torch.contiguous_format else torch.preserve_format
     return wrap(func(w.blocks, memory_format=order, **placement), encoding)
+
+
+@implements(Tensor.to, torch.asarray, torch.tensor)
+def _copy_on_request(func: Any, w: Any, *args: Any, **kwargs: Any) -> Any:
+    """A cast shares its blocks, unless the caller asks for a copy."""
+    flags = [flag for flag in args if isinstance(flag, bool)]  # `non_blocking` and `copy`
+    if not (isinstance(w, GGUFTensor) and kwargs.get("copy", func is torch.tensor or flags[1:] == [True])):
+        return NotImplemented
+    result = func(w, *args, **kwargs)
+    return result.clone() if result.dtype != w.dtype and result.device == w.device else result
 
 
 @implements(aten.copy_.default)
@@ -77,7 +100,8 @@ def _copy_into(func: Any, target: Tensor, source: Tensor, non_blocking: bool = F
     ours, theirs = target._encoding, source._encoding
     if (ours.format, ours.transposed, ours.folded) != (theirs.format, theirs.transposed, theirs.folded):
         raise RuntimeError(f"cannot copy {source} into {target}: their blocks differ; assign the tensor instead")
-    target.blocks.copy_(source.blocks, non_blocking)
+    with _tracking_writes():
+        target.blocks.copy_(source.blocks, non_blocking)
     return target
 
 
@@ -112,9 +136,16 @@ def _require_grad(func: Any, w: GGUFTensor, requires_grad: bool = True) -> Any:
 
 
 # A wrapper has no memory of its own, and accelerate takes tensors with equal pointers for one tied weight.
-@implements(Tensor.data_ptr, Tensor.is_pinned, Tensor.is_shared)
-def _ask_blocks(func: Any, w: GGUFTensor, *args: Any) -> Any:
-    return func(w.blocks, *args)
+@implements(Tensor.data_ptr, getattr(Tensor, "const_data_ptr", Tensor.data_ptr), Tensor.is_shared)
+@implements(Tensor.is_pinned, aten.is_pinned.default)
+def _ask_blocks(func: Any, w: GGUFTensor, *args: Any, **kwargs: Any) -> Any:
+    return func(w.blocks, *args, **kwargs)
+
+
+@implements(aten.is_set_to.default)
+def _is_set_to(func: Any, first: Any, second: Any) -> bool:
+    is_alike = type(first) is type(second) and first._encoding == second._encoding
+    return is_alike and func(first.blocks, second.blocks)
 
 
 @implements(Tensor.nbytes.__get__)  # type: ignore[attr-defined]
@@ -131,6 +162,12 @@ def _tell_blocks(func: Any, w: GGUFTensor, *args: Any) -> GGUFTensor | None:
 def _tolist(func: Any, w: GGUFTensor) -> Any:
     warn_once("tolist")
     return w.dequantize().tolist()
+
+
+@implements(Tensor.__array__)
+def _array(func: Any, w: GGUFTensor, dtype: Any = None) -> Any:
+    values = _numpy(func, w)
+    return values if dtype is None else values.astype(dtype, copy=False)
 
 
 @implements(Tensor.numpy)

@@ -12,6 +12,7 @@ from torch import Tensor
 from torch_gguf import ops
 from torch_gguf.formats import Format, get_format, held_format
 from torch_gguf.tensor import fallback, sharding
+from torch_gguf.tensor.addresses import NoAddress, without_memory
 
 Precision = Literal["exact", "fast"]
 Handler = Callable[..., Any]
@@ -46,7 +47,7 @@ class Encoding(NamedTuple):
     folded: tuple[int, ...] = ()
 
 
-class GGUFTensor(Tensor):
+class GGUFTensor(NoAddress):
     """A floating-point tensor that is stored as GGUF blocks. `quantize`, `load_file` and `from_blocks` make one.
 
     Matmuls, embedding, copies and row operations use the packed bytes. Other operations that only read see
@@ -115,8 +116,7 @@ class GGUFTensor(Tensor):
             raise ValueError("blocks must have the shape [..., row_bytes], not that of a scalar")
         if dtype not in ops.FLOAT_DTYPES:
             raise TypeError(f"dtype must be float32, bfloat16, float16 or float64, not {dtype}")
-        if precision not in ("exact", "fast"):
-            raise ValueError(f"precision must be 'exact' or 'fast', not {precision!r}")
+        check_precision(precision)
         return wrap(blocks.contiguous(), Encoding(format.name, dtype, precision))
 
     @property
@@ -201,6 +201,11 @@ class GGUFTensor(Tensor):
         return rebuild, (PICKLE_VERSION, self.blocks, *encoding, isinstance(self, torch.nn.Parameter), *folded)
 
 
+def check_precision(precision: str) -> None:
+    if precision not in ("exact", "fast"):
+        raise ValueError(f"precision must be 'exact' or 'fast', not {precision!r}")
+
+
 def wrap(
     blocks: Tensor, encoding: Encoding, shape: Sequence[int] | None = None, strides: Sequence[int] | None = None
 ) -> GGUFTensor:
@@ -213,7 +218,7 @@ def wrap(
             strides = [*(stride // format.block_bytes * format.block_size for stride in blocks.stride()[:-1]), 1]
         if encoding.transposed:
             shape[-2:], strides[-2:] = shape[:-3:-1], strides[:-3:-1]
-    tensor: Any = Tensor._make_wrapper_subclass(GGUFTensor, shape, strides, dtype=encoding.dtype, device=blocks.device)
+    tensor = without_memory(GGUFTensor, shape, strides, dtype=encoding.dtype, device=blocks.device)
     tensor.blocks, tensor._encoding = blocks, encoding
     return tensor
 

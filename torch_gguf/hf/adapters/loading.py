@@ -49,15 +49,21 @@ def load_adapter(model: PreTrainedModel, path: str | os.PathLike[str], *, is_tra
     if not isinstance(model, PreTrainedModel) or hasattr(model, "peft_config"):
         raise TypeError("load_adapter takes a transformers model that has no adapter yet")
     architecture, file = architecture_of_model(model), GGUFFile(path)
-    if type(model).__name__ != architecture.model_class:
+    is_headless = model.base_model is model and not model.config.is_encoder_decoder
+    if type(model).__name__ != architecture.model_class and not is_headless:
         raise TypeError(f"a {architecture.name} adapter is for {architecture.model_class}, not {type(model).__name__}")
     with naming(file.path):
         alpha = _read_alpha(file.metadata, architecture.name)
         stored = _read_pairs(map_tensors(file), alpha)
         layout = plan(architecture, model.config, {*stored, *origin_of(model).names & {"output.weight"}})
-        updates = _by_parameter(stored, layout, model.config)
+        updates, skeleton = _by_parameter(stored, layout, model.config), layout.skeleton
+        if type(model).__name__ != architecture.model_class:
+            prefix, skeleton = f"{model.base_model_prefix}.", skeleton.base_model
+            if on_head := [name for name in updates if not name.startswith(prefix)]:
+                raise GGUFError(f"the adapter changes {on_head[0]}, which a {type(model).__name__} lacks")
+            updates = {name.removeprefix(prefix): update for name, update in updates.items()}
 
-    tuned = peft.get_peft_model(model, _config_for(model, layout.skeleton, updates, alpha, is_trainable))
+    tuned = peft.get_peft_model(model, _config_for(model, skeleton, updates, alpha, is_trainable))
     with torch.no_grad():
         for parameter, layer in lora_layers(model):
             a, b = factors_of(layer, _ADAPTER)

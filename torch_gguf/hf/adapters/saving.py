@@ -6,6 +6,7 @@ from typing import Any
 import peft
 import torch
 from peft.tuners import lora
+from transformers import PreTrainedModel
 
 from torch_gguf.checkpoint.tensors import save_file
 from torch_gguf.hf.adapters import low_rank
@@ -29,25 +30,29 @@ _CHANGING_THE_BASE = ("pissa", "olora", "corda", "loftq", "lora_ga", "astra")
 
 
 @torch.no_grad()
-def save_adapter(model: peft.PeftModel, path: str | os.PathLike[str]) -> None:
+def save_adapter(model: peft.PeftModel | PreTrainedModel, path: str | os.PathLike[str]) -> None:
     """Writes the active LoRA adapters of a model as one GGUF file, for llama.cpp's `--lora`.
 
     Args:
-        model: a `PeftModel` over a packed or dense model.
+        model: a `PeftModel`, or a transformers model after `add_adapter`. It may be packed or dense, and lack a head.
         path: the file to write.
 
     Raises:
-        TypeError: if `model` is no `PeftModel`.
+        TypeError: if `model` has no adapter.
         ValueError: if the adapter holds anything that such a file cannot express, or that llama.cpp would not apply.
 
     Example:
         >>> tuned = peft.get_peft_model(tg.from_pretrained("model.gguf"), peft.LoraConfig(target_modules=["q_proj"]))
         >>> tg.save_adapter(tuned, "lora.gguf")
     """
-    if not isinstance(model, peft.PeftModel):
-        raise TypeError(f"save_adapter takes a PeftModel, not a {type(model).__name__}")
-    base: Any = model.get_base_model()
-    configs: list[Any] = [model.peft_config[adapter] for adapter in model.active_adapters]
+    base: Any
+    if isinstance(model, peft.PeftModel):
+        base, active = model.get_base_model(), model.active_adapters
+    elif isinstance(model, PreTrainedModel) and model._hf_peft_config_loaded:
+        base, active = model, model.active_adapters()
+    else:
+        raise TypeError(f"save_adapter takes a PeftModel or a model after add_adapter, not a {type(model).__name__}")
+    configs: list[Any] = [model.peft_config[adapter] for adapter in active]  # type: ignore[index]
     for config in configs:
         _check_expressible(config)
     architecture, present = architecture_of_model(base), origin_of(base).names
@@ -55,11 +60,9 @@ def save_adapter(model: peft.PeftModel, path: str | os.PathLike[str]) -> None:
 
     updates: dict[str, Factors] = {}
     for parameter, layer in lora_layers(base):
-        if not (
-            terms := [_scaled(parameter, layer, adapter) for adapter in model.active_adapters if adapter in layer.r]
-        ):
+        if not (terms := [_scaled(parameter, layer, adapter) for adapter in active if adapter in layer.r]):
             continue
-        layout = layouts.get(parameter)
+        layout = layouts.get(parameter) or layouts.get(f"{base.base_model_prefix}.{parameter}")
         if layout is None or (layout.names == (EMBEDDING,) and "output.weight" not in wanted and base.can_generate()):
             raise ValueError(
                 f"llama.cpp cannot adapt {parameter}, since the head and the embedding are tied. {_ADVICE}"

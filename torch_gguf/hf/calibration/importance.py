@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import math
 import os
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -25,6 +26,7 @@ from torch_gguf.hf.loading.origin import origin_of
 from torch_gguf.hf.loading.parameters import plan
 from torch_gguf.nn.experts import PackedExperts, is_experts, routed_rows
 from torch_gguf.pickling import PickledByKey
+from torch_gguf.quantization.in_place import LAYERS
 from torch_gguf.tensor.matmul import expert_linear
 
 _SUMS, _COUNTS = ".in_sum2", ".counts"
@@ -96,6 +98,31 @@ class Importance(PickledByKey, Mapping[str, Tensor]):
             "imatrix.chunk_size": len(chunks[0]),
         }
         return importance
+
+    @classmethod
+    @contextlib.contextmanager
+    def recording(cls, module: nn.Module) -> Iterator["Importance"]:
+        """Measures the importance of any module's linear layers and convolutions while you run it, for `quantize_`.
+
+        Args:
+            module: any module.
+
+        Returns:
+            A context manager. It gives the importance, by the names of the module's parameters.
+
+        Example:
+            >>> network = torch.nn.Sequential(torch.nn.Linear(256, 64))
+            >>> with tg.Importance.recording(network) as importance:
+            ...     out = network(torch.randn(8, 256))
+            >>> network = tg.quantize_(network, "Q4_K", importance=importance)
+        """
+        importance = cls()
+        with contextlib.ExitStack() as hooks:
+            for path, layer in module.named_modules():
+                if isinstance(layer, LAYERS) and not isinstance(layer, nn.Embedding):
+                    record = functools.partial(importance._record_layer, f"{path}.weight".lstrip("."))
+                    hooks.enter_context(layer.register_forward_pre_hook(record, with_kwargs=True))
+            yield importance
 
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> "Importance":
@@ -182,6 +209,14 @@ class Importance(PickledByKey, Mapping[str, Tensor]):
             if isinstance(transform, Reordered) and transform.dim == 1:
                 sums = transform.to_file(sums, config)
         self._add(names, sums, torch.tensor([[len(x)]]))
+
+    def _record_layer(self, name: str, layer: Any, args: tuple[Tensor, ...], kwargs: dict[str, Tensor]) -> None:
+        kernel = getattr(layer, "kernel_size", ())
+        x = (*args, *kwargs.values())[0].detach().movedim(-1 - len(kernel), -1)
+        x = x.reshape(-1, x.shape[-1] // getattr(layer, "groups", 1))
+        # Every tap of a convolution meets nearly the same inputs.
+        sums = x.float().square().sum(0, keepdim=True).repeat_interleave(math.prod(kernel), 1)
+        self._add([name], sums, torch.tensor([[len(x)]]))
 
     def _record_experts(
         self, names: list[str], is_down: bool, config: Any, experts: Any, inputs: tuple[Tensor, ...]

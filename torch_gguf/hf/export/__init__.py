@@ -15,7 +15,7 @@ from transformers import PreTrainedModel, PreTrainedTokenizerFast
 
 from torch_gguf.checkpoint.tensors import stored
 from torch_gguf.file import PendingTensor
-from torch_gguf.file.writer import check_target, write_shards
+from torch_gguf.file.writer import check_target, remove_superseded, write_shards
 from torch_gguf.formats import Format, PlainType
 from torch_gguf.hf.architectures.settings import Settings
 from torch_gguf.hf.architectures.sisters import as_saved
@@ -39,7 +39,8 @@ def save_model(
 ) -> Path:
     """Writes a transformers model as a GGUF file that llama.cpp runs.
 
-    Tensors are made one at a time. An old file is replaced only once the new one is complete.
+    Tensors are made one at a time. An old model at `path`, whole or in shards, is replaced only once the new one is
+    complete.
 
     Args:
         model: a dense, packed or merged model of a supported architecture, or of a sister class such as RoBERTa's.
@@ -62,7 +63,22 @@ def save_model(
     Example:
         >>> path = tg.save_model(tg.from_pretrained("model.gguf"), "smaller.gguf", preset="Q4_0")
     """
-    check_options(Path(path), preset, formats or {}, max_shard_size)
+    written = write_model(model, Path(path), tokenizer, preset, formats or {}, importance, max_shard_size)
+    remove_superseded(Path(path), written)
+    return written[0]
+
+
+def write_model(
+    model: PreTrainedModel,
+    path: Path,
+    tokenizer: PreTrainedTokenizerFast | None,
+    preset: str | None,
+    formats: Mapping[str, str],
+    importance: Importance | None,
+    max_shard_size: int | None,
+) -> list[Path]:
+    """Writes the files of `save_model`, and returns their paths."""
+    check_options(path, preset, formats, max_shard_size)
     if not isinstance(model, PreTrainedModel) or any(hasattr(module, "base_layer") for module in model.modules()):
         raise TypeError("save_model takes a transformers model with no adapter; call merge_and_unload() on a PeftModel")
     architecture, model = as_saved(model)
@@ -73,7 +89,7 @@ def save_model(
     chosen = choose_formats(preset, shapes, _traits(metadata, importance is not None)) if preset else {}
     own = {name: source.format for name, source in sources.items()}
     before_overrides = own | chosen if preset else None
-    chosen |= _overrides(formats or {}, shapes)
+    chosen |= _overrides(formats, shapes)
     metadata = with_file_type(metadata, model, shapes, own | chosen, preset, before_overrides)
     _warn_of_requantizing(own, chosen)
     weights = importance.of_tensors(shapes) if importance is not None else {}
@@ -101,7 +117,7 @@ def save_model(
             desc=f"Writing {preset or 'GGUF'}", total=total, unit=" weights", unit_scale=True, disable=None
         ) as progress,
     ):
-        return write_shards(Path(path), metadata, pending, max_shard_size)
+        return write_shards(path, metadata, pending, max_shard_size)
 
 
 def check_options(path: Path, preset: str | None, formats: Mapping[str, str], max_shard_size: int | None) -> None:
@@ -130,7 +146,7 @@ def _warn_of_requantizing(own: Mapping[str, Format | PlainType], chosen: Mapping
         warnings.warn(
             f"{len(again)} tensors are quantized already, as {', '.join(sorted(set(again)))}. Quantizing them again "
             "adds to their error, so start from the dense model if there is one.",
-            stacklevel=3,
+            stacklevel=4,
         )
 
 

@@ -17,7 +17,7 @@ from torch_gguf.hf.loading.config import write_config
 from torch_gguf.hf.loading.origin import origin_of
 from torch_gguf.hf.loading.sampling import write_sampling
 from torch_gguf.hf.tokenizer import read_tokenizer
-from torch_gguf.hf.tokenizer.export import write_tokenizer
+from torch_gguf.hf.tokenizer.export import with_end_ids, write_tokenizer
 from torch_gguf.quantization.presets import FILE_TYPES, PRESETS
 
 _QUANTIZATION_VERSION = 2  # of ggml's block layouts
@@ -94,11 +94,14 @@ def _is_same(loaded: Any, current: Any) -> bool:
 
 def _with_tokenizer(metadata: dict[str, Any], model: Any, tokenizer: PreTrainedTokenizerFast | None) -> dict[str, Any]:
     size = model.config.get_text_config().vocab_size
-    if tokenizer is not None and not _holds(metadata, tokenizer):
-        ends = model.generation_config.eos_token_id if model.can_generate() else None
-        own = write_tokenizer(tokenizer, size, [ends] if isinstance(ends, int) else ends or [])
+    ends, was = _end_ids(model.generation_config) if model.can_generate() else [], origin_of(model).config
+    is_resized = was is not None and size != was.get_text_config().vocab_size
+    if tokenizer is not None and (is_resized or not _holds(metadata, tokenizer)):
+        own = write_tokenizer(tokenizer, size, ends)
         metadata = {key: value for key, value in metadata.items() if not key.startswith("tokenizer.")} | own
-    tokens, was = metadata.get("tokenizer.ggml.tokens"), origin_of(model).config
+    elif "tokenizer.ggml.tokens" in metadata:
+        metadata = with_end_ids(metadata, ends, size)
+    tokens = metadata.get("tokenizer.ggml.tokens")
     if tokens and was is not None and size not in (was.get_text_config().vocab_size, len(tokens)):
         raise ValueError(f"the model now has {size} embeddings; pass the tokenizer that goes with it")
     metadata.setdefault("tokenizer.ggml.model", "none")
@@ -109,6 +112,10 @@ def _with_tokenizer(metadata: dict[str, Any], model: Any, tokenizer: PreTrainedT
     if segments := getattr(model.config, "type_vocab_size", None):
         metadata.setdefault("tokenizer.ggml.token_type_count", segments)
     return metadata
+
+
+def _end_ids(settings: Any) -> list[int]:
+    return [] if settings.eos_token_id is None else torch.as_tensor(settings.eos_token_id).flatten().tolist()
 
 
 def _holds(metadata: dict[str, Any], tokenizer: PreTrainedTokenizerFast) -> bool:

@@ -24,7 +24,7 @@ def encode_prompt(tokenizer: PreTrainedTokenizerFast, prompt: str, system: str |
     if tokenizer.chat_template and not raw:
         messages = [{"role": "system", "content": system}] if system is not None else []
         messages.append({"role": "user", "content": prompt})
-        ids = _encode_chat(tokenizer, messages)
+        ids = encode_chat(tokenizer, messages)
     elif system is not None:
         raise ValueError("a system message needs a chat template, and none is in use")
     else:
@@ -34,8 +34,8 @@ def encode_prompt(tokenizer: PreTrainedTokenizerFast, prompt: str, system: str |
     return ids
 
 
-def _encode_chat(tokenizer: PreTrainedTokenizerFast, messages: list[dict[str, str]]) -> list[int]:
-    """A control token that a message spells out stays text, so that it cannot end the turn.
+def encode_chat(tokenizer: PreTrainedTokenizerFast, messages: list[dict[str, str]]) -> list[int]:
+    """The prompt for the next answer. A control token that a message spells out stays text, and cannot end the turn.
 
     A marker breaks it up while the tokenizer looks for control tokens, and the normalizer then takes the marker out.
     """

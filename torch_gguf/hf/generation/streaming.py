@@ -1,5 +1,6 @@
 """One prompt in and its answer out, piece by piece."""
 
+import inspect
 import sys
 import time
 from collections.abc import Callable
@@ -10,9 +11,13 @@ from tokenizers.decoders import DecodeStream
 from transformers import PreTrainedTokenizerFast
 from transformers.generation import BaseStreamer
 
+from torch_gguf.hf.kv_cache import CACHE_NAMES
 
-class Timing(NamedTuple):
-    tokens: int
+
+class Answer(NamedTuple):
+    ids: list[int]
+    text: str
+    cache: dict[str, Any]  # under the name of the argument that takes it
     first_token_seconds: float
     decoding_seconds: float  # from the first token to the last
 
@@ -24,7 +29,7 @@ def stream(
     write: Callable[[str], None],
     max_new_tokens: int,
     **settings: Any,
-) -> Timing:
+) -> Answer:
     """Passes the answer to `write` as it comes. It ends with the model's context at the latest."""
     if not model.can_generate():
         raise ValueError(f"this model is an encoder, {type(model).__name__}, which generates no text")
@@ -36,9 +41,13 @@ def stream(
     ids = torch.tensor([prompt], device=model.device)
     streamer = _Streamer(tokenizer, write)
     limit = min(max_new_tokens, context - len(prompt))
-    model.generate(ids, attention_mask=torch.ones_like(ids), max_new_tokens=limit, streamer=streamer, **settings)
+    settings |= {"max_new_tokens": limit, "streamer": streamer, "return_dict_in_generate": True}
+    output = model.generate(ids, attention_mask=torch.ones_like(ids), **settings)
     start, *arrivals = streamer.times
-    return Timing(len(arrivals), arrivals[0] - start, arrivals[-1] - arrivals[0])
+    name = next(filter(CACHE_NAMES.__contains__, inspect.signature(model.forward).parameters), "past_key_values")
+    cache = {} if output.past_key_values is None else {name: output.past_key_values}
+    new = output.sequences[0, -len(arrivals) :].tolist()
+    return Answer(new, "".join(streamer.pieces), cache, arrivals[0] - start, arrivals[-1] - arrivals[0])
 
 
 class _Streamer(BaseStreamer):
@@ -49,11 +58,13 @@ class _Streamer(BaseStreamer):
         self.decoder = DecodeStream(skip_special_tokens=True)
         self.write = write
         self.times: list[float] = []
+        self.pieces: list[str] = []
 
     def put(self, value: torch.Tensor) -> None:
         text = "".join(self.decoder.step(self.backend, id) or "" for id in value.flatten().tolist())
         if self.times:  # the first call brings the prompt
             self.write(text)
+            self.pieces.append(text)
         self.times.append(time.perf_counter())
 
     def end(self) -> None:

@@ -25,7 +25,7 @@ from torch_gguf.hf.loading.sampling import read_sampling
 from torch_gguf.hf.loading.source import HUB_OPTIONS, find_file
 from torch_gguf.hf.tokenizer.vocabulary import PREFIX
 from torch_gguf.tensor import GGUFTensor
-from torch_gguf.tensor.packed import Precision
+from torch_gguf.tensor.packed import Precision, check_precision
 
 
 def from_pretrained(
@@ -52,7 +52,8 @@ def from_pretrained(
         device_map: as in transformers, except that layers which are left on the CPU run there.
         attn_implementation: as in transformers.
         config: replaces the config that the file describes.
-        model_class: replaces the class that the file calls for, say with the base model that has no head.
+        model_class: replaces the class that the file calls for, say with the base model that has no head. A
+            classifier's head starts fresh, as in transformers.
         precision: "fast" lets kernels round activations to int8 and the KV cache to float16, as llama.cpp does, and
             runs fused layers. "exact" computes what the stock model does with the dequantized weights.
         dequantize: unpacks every weight, which gives an ordinary dense model.
@@ -79,9 +80,10 @@ def from_pretrained(
         architecture = architecture_of_file(metadata, tensors)
         dtype = choose_dtype(asked, device_map, tensors, architecture)
         contents = Contents(metadata, architecture.name, tensors)
-        if config:
+        is_foreign = config is not None and config.name_or_path != os.fspath(source)
+        if is_foreign:
             skip_config(architecture, contents)
-        recorded = None if config else read_config(architecture, metadata, contents)
+        recorded = None if is_foreign else read_config(architecture, metadata, contents)
         origin = Origin(metadata, frozenset(tensors), recorded, translate(file.metadata, map_tensors(file))[1])
         config = copy.deepcopy(config or recorded)
         assert config is not None
@@ -112,9 +114,10 @@ def from_pretrained(
         output_loading_info=True,
         **options,
     )
-    if missing := sorted(report["missing_keys"]):
+    is_own_class = chosen.__name__ == architecture.model_class
+    if missing := sorted(name for name in report["missing_keys"] if is_own_class or not _is_of_new_head(model, name)):
         raise GGUFError(f"{file.path}: {chosen.__name__} needs weights that the file lacks: {missing[:4]}")
-    if chosen.__name__ == architecture.model_class:
+    if is_own_class:
         architecture.adjust(model)
     with naming(file.path):
         projections.attach(model, after_pooling, dequantize)
@@ -132,6 +135,24 @@ def from_pretrained(
     return (model, report) if wants_report else model
 
 
+def load_config(source: str | os.PathLike[str], gguf_file: str | None = None, **hub: Any) -> PreTrainedConfig:
+    """The config that a file describes."""
+    file = GGUFFile(find_file(source, gguf_file, check=_check_support, **hub))
+    with naming(file.path):
+        metadata, tensors = translate(file.metadata, map_tensors(file))
+        architecture = architecture_of_file(metadata, tensors)
+        config = read_config(architecture, metadata, Contents(metadata, architecture.name, tensors))
+    config.architectures, config.name_or_path = [architecture.model_class], os.fspath(source)
+    return config
+
+
+def _is_of_new_head(model: PreTrainedModel, name: str) -> bool:
+    """Whether a parameter is of a head that is meant to be trained, such as a classifier. A language model's is not."""
+    inner = f"{model.base_model_prefix}."
+    is_outside = not name.startswith(inner) or name.startswith(f"{inner}pooler.")
+    return is_outside and model.base_model is not model and model.get_output_embeddings() is None
+
+
 def _check_support(metadata: Mapping[str, Any]) -> None:
     """Refuses an architecture by the first shard's header, before the others are downloaded."""
     model_class_of(architectures_named_by(translate(metadata, {})[0])[-1])
@@ -139,8 +160,7 @@ def _check_support(metadata: Mapping[str, Any]) -> None:
 
 def _check_arguments(config: Any, model_class: Any, precision: str, options: dict[str, Any]) -> None:
     """Checks the arguments of `from_pretrained` before the download, which may take an hour."""
-    if precision not in ("fast", "exact"):
-        raise ValueError(f"precision must be 'fast' or 'exact', not {precision!r}")
+    check_precision(precision)
     if config is not None and not isinstance(config, PreTrainedConfig):
         raise TypeError(f"config must be a transformers config, not a {type(config).__name__}")
     if model_class is not None and not (isinstance(model_class, type) and issubclass(model_class, PreTrainedModel)):

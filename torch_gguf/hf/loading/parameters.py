@@ -10,7 +10,6 @@ import torch
 from torch import Tensor, nn
 from transformers import PreTrainedConfig, PreTrainedModel
 
-from torch_gguf.checkpoint.load_into import is_plain_linear
 from torch_gguf.checkpoint.matching import match
 from torch_gguf.checkpoint.tensors import stored
 from torch_gguf.hf.architectures import model_class_of
@@ -20,6 +19,7 @@ from torch_gguf.hf.architectures.transforms import TRANSPOSED, Padded, Reordered
 from torch_gguf.hf.loading.config import expressing
 from torch_gguf.nn.assembled import AssembledLinear, ScaledMatrix, dense
 from torch_gguf.nn.experts import STACKS, PackedExperts, ScaledInputExperts, Stack, is_experts
+from torch_gguf.nn.installing import is_plain_linear
 from torch_gguf.tensor import GGUFTensor
 
 

@@ -5,12 +5,14 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 from transformers.quantizers import HfQuantizer, register_quantization_config, register_quantizer
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
-from torch_gguf.checkpoint.load_into import install
+from torch_gguf.hf.loading import methods
+from torch_gguf.hf.loading.dequantizing import make_stock
 from torch_gguf.hf.loading.devices import (
     PackedNames,
     check_tensor_parallel,
@@ -19,7 +21,8 @@ from torch_gguf.hf.loading.devices import (
     separate_ties,
 )
 from torch_gguf.nn.first_use import announce_packed_module
-from torch_gguf.pickling import Bound, PickledByKey
+from torch_gguf.nn.installing import install
+from torch_gguf.pickling import PickledByKey
 from torch_gguf.tensor import GGUFTensor
 from torch_gguf.tensor.packed import Precision
 
@@ -119,13 +122,18 @@ class PackedQuantizer(PickledByKey, HfQuantizer):
                 parameter.requires_grad_(False)
                 if local is not parameter:  # a shard of the columns, which every product would otherwise copy
                     parameter._local_tensor = local.contiguous()  # type: ignore[attr-defined]
-        vars(model)["save_pretrained"] = Bound(_save_only_adapters, model)
         vars(model)["_ddp_params_and_buffers_to_ignore"] = PackedNames(model)
         if self._offloading:
             offload_to_map(model, self._offloading)
         untie(model, list(separate_ties(model)))
-        model.get_memory_footprint = Bound(_memory_footprint, model)  # type: ignore[method-assign]
+        methods.override(model)
         return model
+
+    def _dequantize(self, model: PreTrainedModel, dtype: torch.dtype | None = None) -> PreTrainedModel:
+        make_stock(model)
+        methods.restore(model)
+        del vars(model)["_ddp_params_and_buffers_to_ignore"]
+        return model if dtype in (None, model.dtype) else nn.Module.to(model, dtype)  # type: ignore[return-value]
 
 
 def untie(model: PreTrainedModel, loaded: Collection[str]) -> None:
@@ -145,20 +153,3 @@ def _find(model: PreTrainedModel, name: str, named: Mapping[str, Any]) -> Any:
     """
     prefix = f"{model.base_model_prefix}."
     return next((named[each] for each in (name, prefix + name, name.removeprefix(prefix)) if each in named), None)
-
-
-def _save_only_adapters(model: Any, *args: Any, **kwargs: Any) -> None:
-    if model._hf_peft_config_loaded:  # by `add_adapter` or `load_adapter`, and then nothing else is saved
-        return type(model).save_pretrained(model, *args, **kwargs)
-    raise ValueError(
-        "safetensors cannot hold packed weights: write a GGUF file with torch_gguf.save_model(model, path), "
-        "or load the model with dequantize=True for a dense checkpoint"
-    )
-
-
-def _memory_footprint(model: nn.Module, return_buffers: bool = True) -> int:
-    """The bytes that a model holds.
-
-    The stock method multiplies by `element_size()`, which is that of the dequantized values.
-    """
-    return sum(tensor.nbytes for tensor in (*model.parameters(), *(model.buffers() if return_buffers else ())))

@@ -57,6 +57,34 @@ def names_gguf(source: str) -> bool:
     return path.exists() or _is_gguf(source) or not _REPOSITORY.fullmatch(source)
 
 
+def is_gguf_source(source: str | os.PathLike[str], *, subfolder: str | None = None, **hub: Any) -> bool:
+    """Whether a name means a GGUF model, and nothing that transformers could load without us.
+
+    Only a repository with "gguf" in its name is listed, so that other names cost no request.
+    """
+    location = os.path.expanduser(source)
+    if os.path.isfile(location):
+        return _is_gguf(location) or _is_blob(Path(location))
+    if os.path.isdir(location):
+        folder = Path(location, subfolder or "")
+        return not any(map(_is_checkpoint, map(str, folder.glob("*")))) and bool(_files_in(folder, depth=2))
+    if is_no_repository(location):
+        return _is_gguf(location) or bool(_SITE.match(location) or re.fullmatch(r".{2,}:[^:/\\]+", location))
+    if _is_gguf(location) or "gguf" not in location.lower():
+        return _is_gguf(location)
+    try:
+        names = _all_files_on_hub(location, **hub)
+    except OSError:
+        return False
+    return any(map(_is_gguf, names)) and not any(map(_is_checkpoint, names))
+
+
+def is_no_repository(source: str | os.PathLike[str]) -> bool:
+    """Whether this is neither a folder nor the bare name of a repository."""
+    location = os.path.expanduser(source)
+    return os.path.isfile(location) or not (os.path.isdir(location) or _REPOSITORY.fullmatch(location))
+
+
 def find_first_shard(source: str | os.PathLike[str], gguf_file: str | None = None, **hub: Any) -> Path:
     """The local path of the file that holds the model's metadata."""
     path = _locate(source, gguf_file, **hub)[0]()
@@ -146,7 +174,7 @@ def _on_hub(repository: str, picker: _Picker, **hub: Any) -> list[Callable[[], P
             first, *others = shard_names(picker.name)
             path = download(first)
             return [lambda: path, *(partial(download, name) for name in others)]
-    chosen = picker.pick(_files_on_hub(repository, **hub), guesses=True)
+    chosen = picker.pick(list(filter(_is_gguf, _all_files_on_hub(repository, **hub))), guesses=True)
     return [partial(download, name) for name in shard_names(chosen)]
 
 
@@ -154,20 +182,25 @@ def _is_gguf(name: str) -> bool:
     return name.lower().endswith(".gguf")
 
 
+def _is_checkpoint(name: str) -> bool:
+    return bool(re.search(r"\.safetensors$|(pytorch|adapter)_model[^/]*\.bin$", name))
+
+
+def _is_blob(path: Path) -> bool:
+    if path.suffix or "-partial" in path.name or not os.access(path, os.R_OK):
+        return False
+    with path.open("rb") as file:
+        return file.read(len(MAGIC)) == MAGIC
+
+
 def _files_in(folder: Path, depth: int) -> list[str]:
     """The GGUF files, including those with no extension, such as Ollama's blobs."""
 
-    def is_blob(path: Path) -> bool:
-        if path.suffix or "-partial" in path.name or not os.access(path, os.R_OK):
-            return False
-        with path.open("rb") as file:
-            return file.read(len(MAGIC)) == MAGIC
-
     paths = [path for level in range(depth) for path in folder.glob("*/" * level + "*") if path.is_file()]
-    return [path.relative_to(folder).as_posix() for path in paths if _is_gguf(path.name) or is_blob(path)]
+    return [path.relative_to(folder).as_posix() for path in paths if _is_gguf(path.name) or _is_blob(path)]
 
 
-def _files_on_hub(repository: str, local_files_only: bool = False, **hub: Any) -> list[str]:
+def _all_files_on_hub(repository: str, local_files_only: bool = False, **hub: Any) -> list[str]:
     revision, token = hub.get("revision"), hub.get("token")
 
     def cached() -> list[str]:
@@ -185,7 +218,7 @@ def _files_on_hub(repository: str, local_files_only: bool = False, **hub: Any) -
         return [path.relative_to(snapshot).as_posix() for path in Path(snapshot).rglob("*") if path.is_file()]
 
     if local_files_only or huggingface_hub.is_offline_mode():
-        return list(filter(_is_gguf, cached()))
+        return cached()
     try:
         names = huggingface_hub.list_repo_files(repository, revision=revision, token=token)
     except Exception as unreachable:  # its class depends on the Hub's HTTP client, which changes between versions
@@ -193,4 +226,4 @@ def _files_on_hub(repository: str, local_files_only: bool = False, **hub: Any) -
             names = cached()
         except FileNotFoundError:
             raise OSError(f"{repository} is not a local path, and the Hub cannot list it: {unreachable}") from None
-    return list(filter(_is_gguf, names))
+    return names

@@ -85,6 +85,19 @@ def _special_keys(tokenizer: PreTrainedTokenizerFast, vocab_size: int) -> dict[s
     return keys | {"add_sep_token": False}
 
 
+def with_end_ids(metadata: dict[str, Any], end_ids: Sequence[int], vocab_size: int) -> dict[str, Any]:
+    """A file's keys, changed so that it stops at `end_ids`, unless those are the ends that it has."""
+    vocabulary = Vocabulary(metadata)
+    if not end_ids or set(end_ids) == set(vocabulary.end_ids(vocab_size)):
+        return metadata
+    eos = vocabulary.special_id("eos_token_id", vocab_size)
+    is_needed = eos in end_ids or vocabulary.settings.get("add_eos_token", bool, False)  # It may close every text.
+    others = {
+        key: value for key, value in metadata.items() if key.removeprefix(PREFIX) not in (*END_KEYS, "eos_token_ids")
+    }
+    return others | _end_keys(others, [eos if is_needed else None, *end_ids], vocab_size)
+
+
 def _end_keys(metadata: dict[str, Any], ids: Sequence[int | None], vocab_size: int) -> dict[str, Any]:
     """The metadata for the tokens that end a generation.
 

@@ -1,0 +1,78 @@
+"""What `generate` and `chat` share: their arguments, their model, and the printing of an answer."""
+
+import argparse
+import contextlib
+import gc
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+
+import torch_gguf
+from torch_gguf.cli.arguments import load_model, number, text
+from torch_gguf.errors import naming, printable
+
+
+def add_answer_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("-n", "--max-new-tokens", type=number(int, 1), default=256, metavar="N", help="default: %(default)s")
+    add("--system", metavar="TEXT", type=text, help="a system message")
+    add("--temperature", type=number(float, 0), default=0.0, metavar="T", help="default: 0, the likeliest token")
+    add("--top-p", type=number(float, 0, 1), default=0.95, metavar="P", help="when sampling; default: %(default)s")
+    add("--top-k", type=number(int, 0), default=0, metavar="K", help="when sampling; default: 0, no limit")
+    add("--min-p", type=number(float, 0, 1), metavar="P", help="when sampling, as a share of the likeliest token's")
+    add("--repetition-penalty", type=number(float, 0.01), metavar="R", help="above 1, discourages repeated tokens")
+    add("--seed", type=int, help="makes sampling repeatable")
+    add("--lora", type=Path, metavar="ADAPTER", help="a GGUF adapter, or a folder that PEFT saved")
+    replay = "replay a recorded step, which is faster; default: where the device allows"
+    add("--compile", action=argparse.BooleanOptionalAction, help=replay)
+
+
+@contextlib.contextmanager
+def without_collection() -> Iterator[None]:
+    """Loading makes a million objects and next to no garbage. Each look for some would take a third of a second."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
+def load_answerer(options: argparse.Namespace) -> tuple[Any, Any]:
+    """The model and its tokenizer."""
+    # Importing transformers would slow every other command by seconds.
+    from torch_gguf.hf.generation.generation import device_obstacle
+    from torch_gguf.hf.loading.origin import origin_of
+    from torch_gguf.hf.progress import hide_progress_unless_watched
+    from torch_gguf.hf.tokenizer import read_tokenizer
+
+    hide_progress_unless_watched()
+    if options.lora and not options.lora.exists():
+        raise FileNotFoundError(f"no such file or folder: {options.lora}")
+    model = load_model(options)
+    with naming(options.model):  # parsing a large vocabulary again would take half a second
+        tokenizer = read_tokenizer(origin_of(model).metadata)
+    if options.lora and options.lora.is_dir():
+        model.load_adapter(str(options.lora))
+    elif options.lora:
+        torch_gguf.load_adapter(model, options.lora)  # which puts its layers into the model
+    if options.compile or (options.compile is None and model.can_generate() and not device_obstacle(model)):
+        torch_gguf.compile(model)
+    if options.seed is not None:
+        torch.manual_seed(options.seed)
+    return model, tokenizer
+
+
+def generation_settings(options: argparse.Namespace) -> dict[str, Any]:
+    settings = {"max_new_tokens": options.max_new_tokens, "repetition_penalty": options.repetition_penalty}
+    if options.temperature:
+        settings |= {name: getattr(options, name) for name in ("temperature", "top_p", "top_k", "min_p")}
+        settings["do_sample"] = True
+    return {name: value for name, value in settings.items() if value is not None}
+
+
+def write(piece: str) -> None:
+    print(printable(piece, keep="\n\t"), end="", flush=True)

@@ -1,0 +1,77 @@
+"""What transformers' loading functions do while `enable` is in force. Each is given the stock one, and its class."""
+
+import os
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from torch_gguf.hf.loading.model import from_pretrained, load_config
+from torch_gguf.hf.loading.source import HUB_OPTIONS, is_gguf_source, is_no_repository
+from torch_gguf.hf.tokenizer import load_tokenizer
+
+Stock = Callable[..., Any]
+
+# They steer the search for a checkpoint's files and code.
+_WITHOUT_MEANING = (
+    *("_commit_hash", "_from_auto", "_from_pipeline", "code_revision", "name_or_path", "proxies"),
+    *("trust_remote_code", "use_fast", "use_safetensors"),
+)
+
+
+def model(stock: Stock, cls: Any, /, pretrained_model_name_or_path: Any, *args: Any, **options: Any) -> Any:
+    if not is_ours(source := pretrained_model_name_or_path, options):
+        return stock(source, *args, **options)
+    options = _meaningful(options)
+    adapter = options.pop("adapter_kwargs", None) or {}
+    adapter_name = options.pop("adapter_name", "default")
+    loaded = from_pretrained(source, model_class=cls, **options)
+    built = loaded[0] if options.get("output_loading_info") else loaded
+    built.name_or_path = built.config.name_or_path = _full_name(source, options.get("gguf_file"))
+    if folder := adapter.pop("_adapter_model_path", None):  # The name was that of an adapter over this file.
+        built.load_adapter(folder, adapter_name=adapter_name, adapter_kwargs=adapter)
+    return loaded
+
+
+def config(stock: Stock, cls: Any, /, pretrained_model_name_or_path: Any, **options: Any) -> Any:
+    if not is_ours(source := pretrained_model_name_or_path, options):
+        return stock(source, **options)
+    options = _meaningful(options)
+    hub = {name: options.pop(name) for name in HUB_OPTIONS & options.keys()}
+    found = load_config(source, options.get("gguf_file"), **hub)
+    overrides = [name for name in options if hasattr(found, name) and name not in ("dtype", "torch_dtype")]
+    found.update({name: options.pop(name) for name in overrides})
+    return (found, options) if options.pop("return_unused_kwargs", False) else found
+
+
+def tokenizer(stock: Stock, cls: Any, /, pretrained_model_name_or_path: Any, *args: Any, **options: Any) -> Any:
+    source = pretrained_model_name_or_path
+    is_saved_beside = not options.get("gguf_file") and Path(source, "tokenizer_config.json").is_file()
+    if is_saved_beside or not is_ours(source, options):
+        return stock(source, *args, **options)
+    for_the_model = ("config", "dtype", "torch_dtype", "device_map", "precision", "dequantize")  # `pipeline` passes all
+    return load_tokenizer(source, **{k: v for k, v in _meaningful(options).items() if k not in for_the_model})
+
+
+def side_files(stock: Stock, _: None, /, path_or_repo_id: Any, *args: Any, **options: Any) -> Any:
+    """Callers look for an adapter's config and the like under any name. A GGUF file has nothing under it."""
+    if not (is_no_repository(path_or_repo_id) and is_gguf_source(path_or_repo_id)):
+        return stock(path_or_repo_id, *args, **options)
+    if options.get("_raise_exceptions_for_missing_entries", True):
+        raise OSError(f"{path_or_repo_id} is a GGUF model, which only the Auto classes and a model's own class read")
+    return None
+
+
+def is_ours(source: Any, options: dict[str, Any]) -> bool:
+    if not isinstance(source, str | os.PathLike):
+        return False
+    hub = {name: options[name] for name in HUB_OPTIONS & options.keys()}
+    return bool(options.get("gguf_file")) or is_gguf_source(source, **hub)
+
+
+def _meaningful(options: dict[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in options.items() if name not in _WITHOUT_MEANING}
+
+
+def _full_name(source: Any, gguf_file: str | None) -> str:
+    """A name that is enough to load the model again, as TRL and PEFT do."""
+    return f"{os.fspath(source)}/{gguf_file}" if gguf_file else os.fspath(source)
