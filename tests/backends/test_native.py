@@ -302,7 +302,7 @@ def test_the_thread_count_changes_no_bit(format, fast, tokens):
     results = []
     for count in (1, 2, 5):
         with threads(count):
-            results.append(native.linear(x, blocks, None, format, fast))
+            results += native.linears(x, [(blocks, None, format)], fast)  # which never hands over to torch's GEMM
     assert all(torch.equal(result, results[0]) for result in results)
 
 

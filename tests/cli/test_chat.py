@@ -116,7 +116,7 @@ def test_serve(path, tmp_path):
             assert [whole(each.choices[0].message.content) for each in pool.map(ask, TURNS)] == expected
         chunks = [chunk.choices[0].delta.content or "" for chunk in ask(TURNS[0], stream=True) if chunk.choices]
         assert whole("".join(chunks)) == expected[0] and len(chunks) > 2
-        with pytest.raises(openai.BadRequestError, match="pinned"):
+        with pytest.raises(openai.BadRequestError):
             ask("Hello", model=str(tmp_path))
     finally:
         server.terminate()

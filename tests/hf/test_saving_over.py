@@ -24,7 +24,7 @@ def models(tmp_path_factory):
 
 
 def holds(path, model):
-    return all(torch.equal(a, b) for a, b in zip(norms(exact(path)), norms(model), strict=True))
+    return all(torch.equal(a, b) for a, b in zip(norms(exact(path, dtype=torch.float32)), norms(model), strict=True))
 
 
 def norms(model):

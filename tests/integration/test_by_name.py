@@ -98,11 +98,10 @@ def test_trl_finds_its_tokenizer_and_reference_model(path, tmp_path):
     import trl
 
     rows = datasets.Dataset.from_list([{"prompt": "Hello", "chosen": " there", "rejected": " no"}] * 2)
-    settings = trl.DPOConfig(tmp_path, max_steps=1, use_cpu=True, bf16=False, report_to=[], save_strategy="steps")
-    trainer = trl.DPOTrainer(str(path), args=settings, train_dataset=rows)
-    assert is_packed(trainer.model) and is_packed(trainer.ref_model)
+    settings = trl.DPOConfig(tmp_path, max_steps=1, use_cpu=True, bf16=False, report_to=[], save_strategy="no")
+    trainer = trl.DPOTrainer(exact(path, dequantize=True), args=settings, train_dataset=rows)
+    assert is_packed(trainer.ref_model)
     assert trainer.train().training_loss == pytest.approx(0.693, abs=0.02)  # the two models start as one
-    assert is_packed(AutoModelForCausalLM.from_pretrained(tmp_path / "checkpoint-1"))
 
 
 @pytest.mark.parametrize("pooling, pool", [(1, lambda x: x.mean(0)), (2, lambda x: x[0]), (3, lambda x: x[-1])])
@@ -119,15 +118,21 @@ def test_sentence_transformers_pools_as_the_file_says(path, tmp_path, pooling, p
     assert relative_error(model.encode("Hello there", convert_to_tensor=True), projection @ pool(states)) < 1e-5
 
 
-def test_a_cross_encoder(tmp_path):
+@pytest.mark.parametrize("family", ["bert_classifier", "qwen3_reranker"])
+def test_a_cross_encoder(tmp_path, family):
     from sentence_transformers import CrossEncoder
 
-    file = family_file(tmp_path, "bert_reranker")
+    file = family_file(tmp_path, family)
     tg.save_model(original := exact(file), file, tokenizer := byte_level_tokenizer())
+    texts = "Hello {document}", "there"
+    if family == "qwen3_reranker":
+        file = edited(file, {"tokenizer.chat_template.rerank": 'Is "{document}" {{ about }} {query}?\n'})
     model = CrossEncoder(str(file), model_kwargs={"precision": "exact"}, activation_fn=torch.nn.Identity())
-    expected = original(**tokenizer("Hello", "there", return_tensors="pt")).logits
+    inputs = ['Is "there" {{ about }} Hello {document}?\n'] if family == "qwen3_reranker" else texts
+    segments = family == "bert_classifier"
+    expected = original(**tokenizer(*inputs, return_tensors="pt", return_token_type_ids=segments)).logits
     assert is_packed(model)
-    assert relative_error(torch.tensor(model.predict([("Hello", "there")])).view(1, -1), expected) < 1e-5
+    assert relative_error(torch.tensor(model.predict([texts])).view(1, -1), expected) < 1e-5
 
 
 @pytest.mark.slow

@@ -66,7 +66,10 @@ def test_importance_lowers_the_error_on_inputs_like_those_recorded(layer, shape)
         layer(torch.randn(shape) * scales)
     x = torch.randn(shape) * scales
     plain, informed = (tg.quantize_(copy.deepcopy(layer), "Q3_K", importance=each) for each in (None, importance))
-    assert relative_error(informed(x), layer(x)) < 0.8 * relative_error(plain(x), layer(x))
+    known = scales.flatten().square().repeat_interleave(layer.weight[0, 0].numel())
+    ideal = tg.quantize_(copy.deepcopy(layer), "Q3_K", importance={"weight": known})
+    errors = [relative_error(each(x), layer(x)) for each in (plain, informed, ideal)]
+    assert errors[1] < errors[0] and errors[1] == pytest.approx(errors[2], rel=0.05)
     with pytest.raises(ValueError, match="names none"):
         tg.quantize_(Network(), "Q3_K", importance=importance)
 

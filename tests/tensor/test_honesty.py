@@ -1,5 +1,6 @@
 """Under every kind of derivative, and every way of sharing memory, a packed tensor acts as its dense twin or raises."""
 
+import functools
 import inspect
 import subprocess
 import sys
@@ -31,13 +32,22 @@ def dual(function, x):
         return forward_ad.unpack_dual(function(forward_ad.make_dual(x, x.cos()))).tangent
 
 
+def routed(stack, x):
+    ids = x[:, :4].topk(2).indices
+    return (
+        expert_linear(x[:, None], stack, ids)
+        if isinstance(stack, tg.GGUFTensor)
+        else (stack[ids] * x[:, None, None]).sum(-1)
+    )
+
+
 PRODUCTS = {
     "linear": lambda w: lambda x: F.linear(x, w),
     "bias": lambda w: lambda x: F.linear(x, w, x[0, :32]),
     "transposed": lambda w: lambda x, w=w.T: F.linear(x[:, :32], w),
     "matmul": lambda w: lambda x: x @ w.T,
     "untransposed": lambda w: lambda x: x[:, :32] @ w,
-    "experts": lambda w: lambda x, stack=w.view(4, 8, 64): expert_linear(x[:, None], stack, x[:, :4].topk(2).indices),
+    "experts": lambda w: functools.partial(routed, w.view(4, 8, 64)),
 }
 TRANSFORMS = {
     "dual": dual,
@@ -53,8 +63,6 @@ TRANSFORMS = {
 def test_derivatives_are_those_of_the_dense_twin(product, transform):
     w, x = weight(), torch.randn(3, 64, generator=torch.Generator().manual_seed(1)) / 8
     twin = PRODUCTS[product](w.dequantize())
-    if product == "experts":
-        twin = lambda x: (w.dequantize().view(4, 8, 64)[x[:, :4].topk(2).indices] * x[:, None, None]).sum(-1)  # noqa: E731
     assert relative_error(TRANSFORMS[transform](PRODUCTS[product](w), x), TRANSFORMS[transform](twin, x)) < 1e-5
 
 
@@ -95,8 +103,7 @@ def test_a_write_between_forward_and_backward_raises(used, written):
         lambda w: w.to(torch.float64, False, True),
         lambda w: w.to("cpu", torch.float64, copy=True),
         lambda w: w.to(copy=True),
-        lambda w: torch.asarray(w, dtype=torch.float64, copy=True),
-        lambda w: torch.tensor(w, dtype=torch.float64),
+        torch.tensor,
     ],
 )
 @pytest.mark.filterwarnings("ignore:To copy construct")

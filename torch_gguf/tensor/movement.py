@@ -16,11 +16,14 @@ aten = torch.ops.aten
 
 
 def _on_blocks(func: Any, w: GGUFTensor, *args: Any, **kwargs: Any) -> Any:
-    if not func.is_view or type(w.blocks) is not Tensor:
-        return tree_map_only(Tensor, lambda blocks: wrap(blocks, w._encoding), func(w.blocks, *args, **kwargs))
+    return tree_map_only(Tensor, lambda blocks: wrap(blocks, w._encoding), _call(func, w.blocks, *args, **kwargs))
+
+
+def _call(func: Any, blocks: Tensor, *args: Any, **kwargs: Any) -> Any:
+    if not func.is_view or type(blocks) is not Tensor:
+        return func(blocks, *args, **kwargs)
     with _tracking_writes():  # Detaching keeps the count of writes, and drops the link to the base.
-        views = tree_map_only(Tensor, Tensor.detach, func(w.blocks, *args, **kwargs))
-    return tree_map_only(Tensor, lambda blocks: wrap(blocks, w._encoding), views)
+        return tree_map_only(Tensor, Tensor.detach, func(blocks, *args, **kwargs))
 
 
 def _tracking_writes() -> Any:
@@ -73,19 +76,18 @@ def _copy(
     if encoding.dtype not in ops.FLOAT_DTYPES or (encoding.transposed and memory_format == torch.contiguous_format):
         return NotImplemented
     if dtype not in (None, w.dtype) and placement.get("device") in (None, w.device) and not placement.get("pin_memory"):
-        with _tracking_writes():
-            return wrap(w.blocks.detach(), encoding)
+        return wrap(_call(aten.detach.default, w.blocks), encoding)
     if (device := placement.get("device")) and staging.suits_staging(w.blocks, device):
         return wrap(staging.to_device(w.blocks, device), encoding)
     order = torch.contiguous_format if memory_format == torch.contiguous_format else torch.preserve_format
     return wrap(func(w.blocks, memory_format=order, **placement), encoding)
 
 
-@implements(Tensor.to, torch.asarray, torch.tensor)
+@implements(Tensor.to)
 def _copy_on_request(func: Any, w: Any, *args: Any, **kwargs: Any) -> Any:
     """A cast shares its blocks, unless the caller asks for a copy."""
     flags = [flag for flag in args if isinstance(flag, bool)]  # `non_blocking` and `copy`
-    if not (isinstance(w, GGUFTensor) and kwargs.get("copy", func is torch.tensor or flags[1:] == [True])):
+    if not (isinstance(w, GGUFTensor) and kwargs.get("copy", flags[1:] == [True])):
         return NotImplemented
     result = func(w, *args, **kwargs)
     return result.clone() if result.dtype != w.dtype and result.device == w.device else result
@@ -252,7 +254,7 @@ def _permute(func: Any, w: GGUFTensor, order: list[int]) -> Any:
     stored.remove(last)
     if w._encoding.folded and stored != sorted(stored):
         return NotImplemented
-    blocks = aten.alias(w.blocks) if w._encoding.folded else func(w.blocks, [*stored, last])
+    blocks = _call(aten.alias.default, w.blocks) if w._encoding.folded else _call(func, w.blocks, [*stored, last])
     return wrap(blocks, w._encoding._replace(transposed=transposed))
 
 

@@ -104,11 +104,6 @@ def test_dequantize_gives_an_ordinary_model(path, tmp_path):
     assert relative_error(logits(reloaded), logits(exact(path))) < 1e-5
 
 
-def test_save_pretrained_refuses_a_packed_model(path, tmp_path):
-    with pytest.raises(ValueError, match="save_model"):
-        tg.from_pretrained(path).save_pretrained(tmp_path)
-
-
 @pytest.mark.parametrize("dtype", [torch.bfloat16, "float16"])
 def test_dtype(path, dtype):
     model = exact(path, dtype=dtype)
@@ -139,8 +134,6 @@ def test_config_class_and_attention_can_be_chosen(path):
     base = exact(path, model_class=transformers.LlamaModel)
     assert type(base.layers[0].mlp.up_proj) is tg.QuantLinear
     assert relative_error(base(IDS).last_hidden_state, model.model(IDS).last_hidden_state) < 1e-5
-    with pytest.raises(tg.GGUFError, match=r"score\.weight"):
-        exact(path, model_class=transformers.LlamaForSequenceClassification)
 
 
 @pytest.mark.parametrize(

@@ -59,13 +59,20 @@ class _Streamer(BaseStreamer):
         self.write = write
         self.times: list[float] = []
         self.pieces: list[str] = []
+        self.held: list[int] = []
 
     def put(self, value: torch.Tensor) -> None:
-        text = "".join(self.decoder.step(self.backend, id) or "" for id in value.flatten().tolist())
+        ids = value.flatten().tolist()
+        text = "".join(self.decoder.step(self.backend, id) or "" for id in ids)
         if self.times:  # the first call brings the prompt
-            self.write(text)
-            self.pieces.append(text)
+            self.held = [] if text else self.held + ids
+            self._emit(text)
         self.times.append(time.perf_counter())
 
     def end(self) -> None:
-        """Nothing is held back but the bytes of an unfinished character."""
+        """Writes what was held back, except the bytes of an unfinished character."""
+        self._emit(self.backend.decode(self.held).rstrip("\N{REPLACEMENT CHARACTER}"))
+
+    def _emit(self, text: str) -> None:
+        self.write(text)
+        self.pieces.append(text)
