@@ -26,7 +26,8 @@ from helpers.support import relative_error
 from helpers.tuning import tuned
 
 import torch_gguf as tg
-from torch_gguf.hf import export
+from torch_gguf.hf.export import plan_model
+from torch_gguf.hf.export.recipe import Recipe
 from torch_gguf.quantization.presets import PRESETS
 
 pytestmark = pytest.mark.filterwarnings("error:.*packed form")
@@ -63,9 +64,11 @@ def test_the_mix_of_q4_k_m(tmp_path):
 def test_each_preset_loads_and_is_near_the_original(tmp_path, preset):
     model = tiny_model(hidden_size=256, num_hidden_layers=1)
     loaded = exact(tg.save_model(model, tmp_path / "a.gguf", preset=preset), dtype=torch.float32)
-    assert PRESETS[preset].usual == formats_of(tmp_path / "a.gguf")["blk.0.ffn_up.weight"]
+    usual = "Q8_0" if preset == "MXFP4_MOE" else PRESETS[preset].usual
+    assert usual == formats_of(tmp_path / "a.gguf")["blk.0.ffn_up.weight"]
+    limit = 0.6 if preset in ("Q1_0", "IQ1_S", "IQ1_M", "IQ2_XXS") else 0.35  # These cannot hold many zeros.
     for name, weight in loaded.named_parameters():
-        assert relative_error(weight.dequantize(), model.get_parameter(name)) < 0.35, name
+        assert relative_error(weight.dequantize(), model.get_parameter(name)) < limit, name
 
 
 MIXES = {
@@ -79,18 +82,18 @@ MIXES = {
 
 
 @pytest.mark.parametrize("family", MIXES)
-def test_the_mixes_are_llama_quantizes(tmp_path, family, monkeypatch):
+def test_the_mixes_are_llama_quantizes(tmp_path, family):
     program, model = peer("build/bin/llama-quantize"), family_model(family, **MIXES[family])
-    dense, chosen = tg.save_model(model, tmp_path / "dense.gguf", preset="F16"), {}
-    monkeypatch.setattr(export, "write_shards", lambda path, keys, tensors, limit: chosen.update(tensors) or [path])
-    for preset in PRESETS.keys() - {"F16", "BF16"}:
-        tg.save_model(model, tmp_path / "ours.gguf", preset=preset)
+    dense = tg.save_model(model, tmp_path / "dense.gguf", preset="F16")
+    unfit = set() if family in ("llama", "falcon") else {"Q1_0"}  # llama-quantize has no fallback for its rows
+    for preset in PRESETS.keys() - {"F32", "F16", "BF16", *unfit}:
+        chosen = plan_model(model, dense, None, Recipe(preset)).formats
         report = subprocess.run(
             [program, "--dry-run", dense, preset], capture_output=True, text=True, check=True
         ).stderr
         theirs = dict(re.findall(r"(\S+\.weight) +- \[.*-> +[\d.]+ MiB \((\w+)\)", report))
         assert len(theirs) > 8
-        assert {name: chosen[name].format.name for name in theirs} == {n: f.upper() for n, f in theirs.items()}, preset
+        assert {name: chosen[name].name for name in theirs} == {n: f.upper() for n, f in theirs.items()}, preset
 
 
 def test_patterns_override_the_preset_in_their_order(path):

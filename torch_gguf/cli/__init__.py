@@ -7,7 +7,7 @@ import traceback
 import warnings
 from collections.abc import Sequence
 
-from torch_gguf.cli import chat, convert, generate, info, inspect, perplexity, run, serve
+from torch_gguf.cli import chat, compare, convert, generate, info, inspect, perplexity, run, serve
 from torch_gguf.errors import printable
 
 _COMMANDS = {
@@ -16,6 +16,7 @@ _COMMANDS = {
     "serve": serve,
     "run": run,
     "perplexity": perplexity,
+    "compare": compare,
     "inspect": inspect,
     "convert": convert,
     "info": info,

@@ -23,6 +23,13 @@ def add_model_arguments(parser: argparse.ArgumentParser) -> None:
     add("--precision", choices=("fast", "exact"), default="fast", help="default: %(default)s")
 
 
+def add_text_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("text", metavar="TEXT", type=Path, help="a UTF-8 file")
+    add("-c", "--context", type=number(int, 4), metavar="N", help="the tokens in a chunk; default: 512")
+    add("--chunks", type=number(int, 1), metavar="N", help="the most chunks to read; default: all")
+
+
 def load_model(options: argparse.Namespace) -> Any:
     return torch_gguf.from_pretrained(
         options.model, dtype=options.dtype, device_map=options.device, precision=options.precision

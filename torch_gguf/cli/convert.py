@@ -9,51 +9,90 @@ from typing import Any
 import torch_gguf
 from torch_gguf.cli.arguments import read_text
 from torch_gguf.errors import printable
+from torch_gguf.file.header import stored_bytes
 from torch_gguf.file.reader import shard_names
-from torch_gguf.file.writer import remove_superseded
-from torch_gguf.quantization.presets import PRESETS
+from torch_gguf.file.writer import check_target, remove_superseded
+from torch_gguf.quantization.presets import ALIASES, EFFORTS, PRESETS
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("model", metavar="MODEL", help="a checkpoint's folder or Hub repository, or a GGUF file")
     add("out", metavar="OUT", type=Path, help="the file to write")
-    add("--preset", type=str.upper, choices=PRESETS, default="Q8_0", help="default: %(default)s")
+    presets = [*PRESETS, *ALIASES]
+    add(
+        "--preset",
+        type=str.upper,
+        choices=presets,
+        default="Q8_0",
+        metavar="P",
+        help=f"default: Q8_0; {', '.join(presets)}",
+    )
+    add(
+        "--size",
+        type=_size,
+        help="chooses each tensor's format for a file of this size, as in 90M, instead of a preset",
+    )
     add("--format", type=_override, action="append", default=[], metavar="PATTERN=FORMAT", help="as in attn_v=Q8_0")
-    add("--max-shard-size", type=_size, metavar="SIZE", help="splits the file, as in 500M or 4G")
+    add("--effort", choices=EFFORTS, default="quick", help="high and max lose far less, and take minutes to hours")
     importance = parser.add_mutually_exclusive_group()
     importance.add_argument("--importance", type=Path, metavar="FILE", help="an importance matrix, as GGUF")
-    importance.add_argument("--calibration", type=Path, metavar="TEXT", help="a UTF-8 file to collect importance on")
+    importance.add_argument("--calibration", type=Path, metavar="TEXT", help="a UTF-8 file to measure the model on")
+    add("--statistics", type=Path, metavar="FOLDER", help="keeps the measurements there, or reuses those that it holds")
+    add("--lora", type=Path, metavar="ADAPTER", help="merges a GGUF adapter, or a folder that PEFT saved")
+    add("--max-shard-size", type=_size, metavar="SIZE", help="splits the file, as in 500M or 4G")
+    add("--dry-run", action="store_true", help="prints each tensor's format and size, and writes no model")
 
 
 def run(options: argparse.Namespace) -> None:
     # Importing transformers would slow every other command by seconds.
-    from torch_gguf.hf.export import check_options, write_model
+    from torch_gguf.hf.export import plan_model, write_model
+    from torch_gguf.hf.export.recipe import Recipe
     from torch_gguf.hf.progress import hide_progress_unless_watched
 
     hide_progress_unless_watched()
-    formats = dict(options.format)
-    check_options(options.out, options.preset, formats, options.max_shard_size)
-    importance = options.importance and torch_gguf.Importance.load(options.importance)
-    text = options.calibration and read_text(options.calibration)
+    check_target(options.out)
+    if options.lora and not options.lora.exists():
+        raise FileNotFoundError(f"no such file or folder: {options.lora}")
+    recipe = Recipe(
+        formats=dict(options.format),
+        importance=options.importance and torch_gguf.Importance.load(options.importance),
+        calibration=options.calibration and read_text(options.calibration),
+        **{name: getattr(options, name) for name in ("preset", "max_shard_size", "effort", "size", "statistics")},
+    )
     with tempfile.TemporaryDirectory(prefix=".", suffix=".part", dir=options.out.parent) as scratch:
         model, tokenizer, left_out = _open(options.model, Path(scratch))
-        if text is not None:
-            importance = torch_gguf.Importance.collect(
-                model, tokenizer or torch_gguf.load_tokenizer(options.model), text
-            )
         stacks = [weight for weight in model.parameters() if isinstance(weight, torch_gguf.GGUFTensor)]
-        if tokenizer and stacks:  # A checkpoint's MXFP4 is its original, which no other format improves on.
-            formats.setdefault(r"_exps\.weight", "MXFP4")
-        written = write_model(
-            model, options.out, tokenizer, options.preset, formats, importance, options.max_shard_size
-        )
+        if tokenizer and stacks and not recipe.size:  # A checkpoint's MXFP4 is its original, which nothing improves on.
+            recipe.formats = {**recipe.formats, r"_exps\.weight": recipe.formats.get(r"_exps\.weight", "MXFP4")}
+        if options.lora:
+            model = _merged(model, tokenizer, options, Path(scratch))
+        if options.dry_run:
+            return _print_plan(plan_model(model, options.out, tokenizer, recipe))
+        written = write_model(model, options.out, tokenizer, recipe)
     remove_superseded(options.out, [*written, *_files_to_spare(options.model, options.out)])
     size = sum(path.stat().st_size for path in written)
     others = f" and {len(written) - 1} more" if len(written) > 1 else ""
     print(printable(f"Wrote {written[0]}{others} ({size / 1e6:,.1f} MB)"))
     if left_out:
         print(f"It holds the text model, without {' or '.join(left_out)}.")
+
+
+def _merged(model: Any, tokenizer: Any, options: argparse.Namespace, scratch: Path) -> Any:
+    from torch_gguf.hf.adapters.merging import merged
+    from torch_gguf.hf.loading.model import open_in_float32
+
+    # A checkpoint's weights are offloaded, and only a file's can be replaced one by one.
+    base = options.model if tokenizer is None else torch_gguf.save_model(model, scratch / "base.gguf", tokenizer)
+    return merged(open_in_float32(base), options.lora, scratch)
+
+
+def _print_plan(plan: Any) -> None:
+    width = max(map(len, plan.formats))
+    for name, format in plan.formats.items():
+        if len(shape := tuple(plan.sources[name].shape)) > 1:
+            print(printable(f"{name:{width}}  {format.name:7}  {stored_bytes(format, shape):>15,} bytes"))
+    print(f"The file would take {plan.size():,} bytes ({plan.size() / 1e6:,.1f} MB)")
 
 
 def _files_to_spare(source: str, out: Path) -> list[Path]:

@@ -1,18 +1,14 @@
 """Measure a model's perplexity on a text file, as llama-perplexity does."""
 
 import argparse
-from pathlib import Path
 
 import torch_gguf
-from torch_gguf.cli.arguments import add_model_arguments, load_model, number, read_text
+from torch_gguf.cli.arguments import add_model_arguments, add_text_arguments, load_model, read_text
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_model_arguments(parser)
-    add = parser.add_argument
-    add("text", metavar="TEXT", type=Path, help="a UTF-8 file")
-    add("-c", "--context", type=number(int, 4), metavar="N", help="the tokens in a chunk; default: 512")
-    add("--chunks", type=number(int, 1), metavar="N", help="the most chunks to read; default: all")
+    add_text_arguments(parser)
 
 
 def run(options: argparse.Namespace) -> None:

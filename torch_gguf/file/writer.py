@@ -40,9 +40,7 @@ def write_shards(
     path: Path, metadata: Mapping[str, Any], tensors: Mapping[str, PendingTensor], limit: int | None
 ) -> list[Path]:
     """Writes as few files as hold at most `limit` bytes of tensors each, or one tensor. Returns their paths."""
-    metadata = {key: value for key, value in metadata.items() if key not in (*SPLIT_KEYS, DIGEST_KEY)}  # the source's
-    if ALIGNMENT_KEY in metadata:
-        metadata[ALIGNMENT_KEY] = alignment_of(metadata)  # readers accept only uint32 here
+    metadata = _own_keys(metadata)
     groups = _group(tensors, limit or math.inf)
     is_split = len(groups) > 1
     names = shard_names(f"{_stem(path)}-00001-of-{len(groups):05}.gguf") if is_split else [path.name]
@@ -79,6 +77,21 @@ def write_shards(
         for temporary in temporaries.values():
             temporary.unlink(missing_ok=True)
     return list(temporaries)
+
+
+def file_size(metadata: Mapping[str, Any], tensors: Mapping[str, PendingTensor]) -> int:
+    """The bytes that `write_file` would write."""
+    metadata = _own_keys(metadata)
+    alignment = alignment_of(metadata)
+    sizes = [len(_encode_header(metadata, tensors, alignment)), *(stored_bytes(*each[:2]) for each in tensors.values())]
+    return sum(align(size, alignment) for size in sizes)
+
+
+def _own_keys(metadata: Mapping[str, Any]) -> dict[str, Any]:
+    keys = {key: value for key, value in metadata.items() if key not in (*SPLIT_KEYS, DIGEST_KEY)}  # the source's
+    if ALIGNMENT_KEY in keys:
+        keys[ALIGNMENT_KEY] = alignment_of(keys)  # readers accept only uint32 here
+    return keys
 
 
 def remove_superseded(path: Path, kept: Collection[Path]) -> None:

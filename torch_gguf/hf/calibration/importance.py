@@ -80,7 +80,7 @@ class Importance(PickledByKey, Mapping[str, Tensor]):
             >>> model, tokenizer = tg.from_pretrained("model.gguf"), tg.load_tokenizer("model.gguf")
             >>> importance = tg.Importance.collect(model, tokenizer, "The sky is blue.")
         """
-        chunks = _chunks(tokenizer, text, min(context, getattr(model.config, "max_position_embeddings", context)))
+        chunks = chunks_of(tokenizer, text, min(context, getattr(model.config, "max_position_embeddings", context)))
         importance, was_training = cls(), model.training
         with contextlib.ExitStack() as hooks:
             hooks.callback(model.train, was_training)
@@ -236,7 +236,7 @@ class Importance(PickledByKey, Mapping[str, Tensor]):
             self._counts[name] = counts.cpu().double() + self._counts.get(name, 0)
 
 
-def _chunks(tokenizer: Any, text: str, context: int) -> list[list[int]]:
+def chunks_of(tokenizer: Any, text: str, context: int) -> list[list[int]]:
     """Cuts a text into chunks of token ids. Each starts with BOS if texts do."""
     ids = tokenizer.encode(text, add_special_tokens=False, split_special_tokens=True, verbose=False)
     start = [tokenizer.bos_token_id] if tokenizer.encode("a")[0] == tokenizer.bos_token_id else []

@@ -23,18 +23,27 @@ class Perplexity(NamedTuple):
 
 @torch.inference_mode()
 def measure_perplexity(model: Any, tokenizer: Any, text: str, context: int | None, chunks: int | None) -> Perplexity:
-    if not model.can_generate() or model.config.is_encoder_decoder:
-        raise ValueError(f"perplexity needs a causal model, not a {type(model).__name__}")
-    limit = getattr(model.config, "max_position_embeddings", sys.maxsize)
+    losses = []
+    for chunk in tqdm(whole_chunks([model], tokenizer, text, context)[:chunks], unit=" chunks", disable=None):
+        logits = scored_logits(model, chunk)
+        losses.append(F.cross_entropy(logits, chunk[-len(logits) :].to(logits.device), reduction="none").cpu())
+    each = torch.cat(losses).double()
+    value = float(each.mean().exp())
+    return Perplexity(value, value * float(each.std()) / math.sqrt(len(each)), len(each))
+
+
+def is_causal(model: Any) -> bool:
+    return model.can_generate() and not model.config.is_encoder_decoder
+
+
+def whole_chunks(models: list[Any], tokenizer: Any, text: str, context: int | None) -> Tensor:
+    """A text as `[chunks, context]` ids, for these models to score."""
+    for model in models:
+        if not is_causal(model):
+            raise ValueError(f"scoring a text needs a causal model, not a {type(model).__name__}")
+    limit = min(getattr(model.config, "max_position_embeddings", sys.maxsize) for model in models)
     if (context := context or min(_USUAL_CONTEXT, limit)) > limit:
         raise ValueError(f"a chunk of {context:,} tokens does not fit the model's context of {limit:,}")
-    ids = _chunks(tokenizer, text, context)[:chunks].to(model.device)
-    losses = torch.cat([_losses(model, chunk) for chunk in tqdm(ids, unit=" chunks", disable=None)]).double()
-    value = float(losses.mean().exp())
-    return Perplexity(value, value * float(losses.std()) / math.sqrt(len(losses)), len(losses))
-
-
-def _chunks(tokenizer: Any, text: str, context: int) -> Tensor:
     start = [tokenizer.bos_token_id] if tokenizer.add_bos_token else []
     ids = start + tokenizer.encode(text, add_special_tokens=False, split_special_tokens=True, verbose=False)
     if len(ids) < context:
@@ -45,10 +54,10 @@ def _chunks(tokenizer: Any, text: str, context: int) -> Tensor:
     return chunks
 
 
-def _losses(model: Any, chunk: Tensor) -> Tensor:
-    targets = chunk[len(chunk) // 2 + 1 :]
-    logits = model(chunk[None, :-1], use_cache=False, logits_to_keep=len(targets)).logits[0, -len(targets) :]
-    losses = F.cross_entropy(logits.float(), targets, reduction="none").cpu()
-    if losses.isnan().any():
+def scored_logits(model: Any, chunk: Tensor) -> Tensor:
+    """The predictions of the tokens in a chunk's second half, as float32."""
+    count = len(chunk) - len(chunk) // 2 - 1
+    logits = model(chunk[None, :-1].to(model.device), use_cache=False, logits_to_keep=count).logits[0, -count:].float()
+    if logits.isnan().any() or logits.isposinf().any():
         raise ValueError("the model's output holds NaN; try --dtype float32, and `torch-gguf inspect --check`")
-    return losses
+    return logits

@@ -1,8 +1,8 @@
 """`save_model`: a dense, packed or merged transformers model as a GGUF file that llama.cpp runs."""
 
-import functools
 import os
 import re
+import tempfile
 import warnings
 from collections.abc import Mapping
 from pathlib import Path
@@ -10,21 +10,22 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from tqdm.auto import tqdm
 from transformers import PreTrainedModel, PreTrainedTokenizerFast
 
-from torch_gguf.checkpoint.tensors import stored
-from torch_gguf.file import PendingTensor
-from torch_gguf.file.writer import check_target, remove_superseded, write_shards
+from torch_gguf.file.writer import check_target, remove_superseded
 from torch_gguf.formats import Format, PlainType
 from torch_gguf.hf.architectures.settings import Settings
 from torch_gguf.hf.architectures.sisters import as_saved
 from torch_gguf.hf.calibration.importance import Importance
+from torch_gguf.hf.export.calibrated import Calibration, workspace
+from torch_gguf.hf.export.erasure import Erasure
 from torch_gguf.hf.export.metadata import file_contents, with_file_type
+from torch_gguf.hf.export.recipe import Recipe
 from torch_gguf.hf.export.tensors import Source, sources_of
-from torch_gguf.nn.assembled import dense
-from torch_gguf.quantization.encoding import encode
-from torch_gguf.quantization.presets import PRESETS, TYPES, Traits, choose_formats, is_quantizable
+from torch_gguf.hf.export.writing import Plan, nearest
+from torch_gguf.hf.loading.origin import origin_of
+from torch_gguf.hf.tokenizer import read_tokenizer
+from torch_gguf.quantization.presets import TYPES, Traits, choose_formats, is_quantizable, matrices_among
 
 
 def save_model(
@@ -36,6 +37,10 @@ def save_model(
     formats: Mapping[str, str] | None = None,
     importance: Importance | None = None,
     max_shard_size: int | None = None,
+    calibration: str | None = None,
+    effort: str = "quick",
+    size: int | None = None,
+    statistics: str | os.PathLike[str] | None = None,
 ) -> Path:
     """Writes a transformers model as a GGUF file that llama.cpp runs.
 
@@ -52,88 +57,90 @@ def save_model(
             The first that is found in a name applies.
         importance: spends the precision on the columns that matter.
         max_shard_size: in bytes of tensors. A larger model becomes `NAME-00001-of-0000N.gguf` and so on.
+        calibration: a text like those that the model will see. "high", "max" and `size` add text that they
+            sample from the model, and can do with only that.
+        effort: "quick" rounds each block alone. "high" measures what each error costs, by gradients, and lets later
+            weights make up for earlier ones. "max" then tunes scales and norms against the original's logits. Both
+            take minutes to hours, need a causal model, and resume if they are interrupted.
+        size: the most bytes in the file. Each matrix's format is then chosen for the least KL, and not by the preset.
+        statistics: a folder in which those measurements are kept, and from which later calls reuse them.
 
     Returns:
         The path of the file, or of its first shard.
 
     Raises:
         TypeError: if `model` is no transformers model, or still has an adapter.
-        ValueError: for an unknown preset or format, a model that no file can express, or a weight that is not finite.
+        ValueError: for an unknown preset or format, a model that no file can express, a weight that is not finite, or
+            a size that no choice of formats meets.
 
     Example:
         >>> path = tg.save_model(tg.from_pretrained("model.gguf"), "smaller.gguf", preset="Q4_0")
     """
-    written = write_model(model, Path(path), tokenizer, preset, formats or {}, importance, max_shard_size)
+    folder = None if statistics is None else Path(statistics)
+    recipe = Recipe(preset, formats or {}, importance, max_shard_size, calibration, effort, size, folder)
+    written = write_model(model, Path(path), tokenizer, recipe)
     remove_superseded(Path(path), written)
     return written[0]
 
 
-def write_model(
-    model: PreTrainedModel,
-    path: Path,
-    tokenizer: PreTrainedTokenizerFast | None,
-    preset: str | None,
-    formats: Mapping[str, str],
-    importance: Importance | None,
-    max_shard_size: int | None,
-) -> list[Path]:
+def write_model(model: PreTrainedModel, path: Path, tokenizer: Any, recipe: Recipe) -> list[Path]:
     """Writes the files of `save_model`, and returns their paths."""
-    check_options(path, preset, formats, max_shard_size)
+    check_target(path)
+    with workspace(path) as folder:
+        plan, calibration = _plan(model, tokenizer, recipe, folder)
+        _warn_of_requantizing({name: source.format for name, source in plan.sources.items()}, plan.formats)
+        title = f"Writing {'GGUF' if recipe.size or not recipe.preset else recipe.preset}"
+        if calibration:
+            plan = calibration.prepare(plan)
+        weights = {} if calibration else _importance(model, tokenizer, recipe, plan)
+        erasure = Erasure(origin_of(model))
+
+        def convert(name: str, source: Source, format: Format | PlainType) -> Tensor:
+            if calibration:
+                blocks = calibration.convert(name, source, format)
+            else:
+                blocks = nearest(name, source, format, weights.get(name))
+            if recipe.effort == "quick":  # The others keep an update's effect, rather than each of its values.
+                erasure.add(name, source, format, blocks)
+            return blocks
+
+        written = plan.write(path, title, convert, recipe.max_shard_size)
+    erasure.warn()
+    return written
+
+
+def plan_model(model: PreTrainedModel, path: Path, tokenizer: Any, recipe: Recipe) -> Plan:
+    """What `write_model` would write."""
+    with tempfile.TemporaryDirectory(prefix=".", suffix=".part", dir=path.parent) as folder:
+        return _plan(model, tokenizer, recipe, Path(folder))[0]
+
+
+def _plan(model: PreTrainedModel, tokenizer: Any, recipe: Recipe, folder: Path) -> tuple[Plan, Calibration | None]:
     if not isinstance(model, PreTrainedModel) or any(hasattr(module, "base_layer") for module in model.modules()):
         raise TypeError("save_model takes a transformers model with no adapter; call merge_and_unload() on a PeftModel")
     architecture, model = as_saved(model)
-    preset = preset and preset.upper()
     metadata, sources = file_contents(architecture, model, sources_of(architecture, model), tokenizer)
-
     shapes = {name: source.shape for name, source in sources.items()}
-    chosen = choose_formats(preset, shapes, _traits(metadata, importance is not None)) if preset else {}
     own = {name: source.format for name, source in sources.items()}
-    before_overrides = own | chosen if preset else None
-    chosen |= _overrides(formats, shapes)
-    metadata = with_file_type(metadata, model, shapes, own | chosen, preset, before_overrides)
-    _warn_of_requantizing(own, chosen)
-    weights = importance.of_tensors(shapes) if importance is not None else {}
+    calibration = Calibration(Plan(metadata, sources, own), recipe, folder) if recipe.uses_gradients else None
+    is_informed = recipe.importance is not None or recipe.calibration is not None or calibration is not None
 
-    def convert(name: str, source: Source, format: Format | PlainType) -> Tensor:
-        try:
-            result = stored(source.read()) if format == source.format else _round(source, format, weights.get(name))
-            if isinstance(format, PlainType) and not source.is_original and not result.isfinite().all():
-                raise ValueError(f"holds NaN, infinity or a value too large for {format.name}")
-        except ValueError as error:
-            raise ValueError(f"{name}: {error}") from None
-        progress.update(source.shape.numel())
-        return result
-
-    pending: dict[str, PendingTensor] = {}
-    for name, source in sources.items():
-        format = chosen.get(name, source.format)
-        pending[name] = PendingTensor(format, tuple(source.shape), functools.partial(convert, name, source, format))
-        for side, scale in source.scales.items() if format == source.format else ():
-            pending[name.removesuffix("weight") + side] = PendingTensor(TYPES["F32"], scale.shape, scale.float)
-    total = sum(shape.numel() for shape in shapes.values())
-    with (
-        torch.no_grad(),
-        tqdm(
-            desc=f"Writing {preset or 'GGUF'}", total=total, unit=" weights", unit_scale=True, disable=None
-        ) as progress,
-    ):
-        return write_shards(path, metadata, pending, max_shard_size)
+    preset, overrides = None if recipe.size else recipe.preset, _overrides(recipe.formats, shapes)
+    of_preset = own | choose_formats(preset, shapes, _traits(metadata, is_informed)) if preset else None
+    formats = (of_preset or own) | overrides
+    if calibration and recipe.size:
+        free = [name for name in matrices_among(shapes) if name not in overrides]
+        typed = metadata | {"general.file_type": 0, "general.quantization_version": 0}  # which take room too
+        formats |= calibration.choose(Plan(typed, sources, formats), free, recipe.size)
+    return Plan(with_file_type(metadata, model, shapes, formats, preset, of_preset), sources, formats), calibration
 
 
-def check_options(path: Path, preset: str | None, formats: Mapping[str, str], max_shard_size: int | None) -> None:
-    """Checks the arguments of `save_model` before any work, which may take an hour."""
-    check_target(path)
-    if preset is not None and str(preset).upper() not in PRESETS:
-        raise ValueError(f"unknown preset {preset!r}; the presets are {', '.join(PRESETS)}")
-    for pattern, format in formats.items():
-        if format.upper() not in TYPES:
-            raise ValueError(f"unknown format {format!r} for {pattern!r}; the formats are {', '.join(TYPES)}")
-        try:
-            re.compile(pattern)
-        except re.error as error:
-            raise ValueError(f"{pattern!r} is not a regular expression: {error}") from None
-    if max_shard_size is not None and not (isinstance(max_shard_size, int) and max_shard_size > 0):
-        raise ValueError(f"max_shard_size must be a positive number of bytes, not {max_shard_size!r}")
+def _importance(model: PreTrainedModel, tokenizer: Any, recipe: Recipe, plan: Plan) -> dict[str, Tensor]:
+    importance = recipe.importance
+    if recipe.calibration is not None:
+        importance = Importance.collect(model, tokenizer or read_tokenizer(plan.metadata), recipe.calibration)
+    shapes = {name: source.shape for name, source in plan.sources.items()}
+    return {} if importance is None else importance.of_tensors(shapes)
 
 
 def _warn_of_requantizing(own: Mapping[str, Format | PlainType], chosen: Mapping[str, Format | PlainType]) -> None:
@@ -168,24 +175,3 @@ def _overrides(formats: Mapping[str, str], shapes: Mapping[str, torch.Size]) -> 
         if isinstance(each, Format) and shapes[name][-1] % each.block_size:
             raise ValueError(f"{name} has rows of {shapes[name][-1]}, no multiple of {each.name}'s {each.block_size}")
     return chosen
-
-
-def _round(source: Source, format: Format | PlainType, importance: Tensor | None) -> Tensor:
-    """Quantizes or casts a tensor to `format`.
-
-    A run of rows or one expert at a time, so that a packed tensor is never dense as a whole.
-    """
-    tensor, scale = source.read(), source.scales.get("scale")
-    if tensor.dim() == 2:
-        runs = [(run, scale, importance) for run in tensor.split(max(1, 2**24 // tensor.shape[1]))]
-    else:
-        scales = [None] * len(tensor) if scale is None else scale.flatten().expand(len(tensor))
-        runs = list(
-            zip(tensor.unbind(), scales, [None] * len(tensor) if importance is None else importance, strict=True)
-        )
-    rounded = []
-    for run, own_scale, weights in runs:
-        values = dense(run, None if own_scale is None else own_scale.to(run.device), torch.float32)
-        weights = None if weights is None else weights.to(run.device)
-        rounded.append(encode(values, format, weights) if isinstance(format, Format) else values.to(format.dtype))
-    return torch.cat(rounded).view(*tensor.shape[:-1], -1)

@@ -85,6 +85,13 @@ def open_checkpoint(source: str, scratch: Path) -> Checkpoint:
     return Checkpoint(model, tokenizer, sorted(set(filter(None, [*parts.values(), *towers]))))
 
 
+@_unreported()
+def load_original(source: str, device: str) -> tuple[PreTrainedModel, PreTrainedTokenizerFast]:
+    """A causal checkpoint as transformers runs it in float32, and its tokenizer."""
+    options = {"dtype": "float32", "device_map": device, "trust_remote_code": False, "use_kernels": False}
+    return transformers.AutoModelForCausalLM.from_pretrained(source, **options), checkpoint_tokenizer(source)
+
+
 def _is_loaded_whole(config: Any) -> bool:
     return any(each.other_configs and each.model_class in (config.architectures or ()) for each in ARCHITECTURES)
 

@@ -85,7 +85,7 @@ def leftovers(sources: Mapping[str, Source], origin: Origin) -> dict[str, Source
     for name in origin.tensors:
         is_written = name in sources or any(part in sources for part in fused_parts(name))
         if not (is_written or is_one_expert(name) or name.rpartition(".")[2] in _SIDES or name == "output.weight"):
-            left[name] = _original(name, origin)
+            left[name] = original(name, origin)
     return left
 
 
@@ -98,31 +98,29 @@ def _of_parameter(
     if isinstance(like, GGUFTensor) or not origin.tensors.keys() >= sources.keys():
         return sources
     # Loading may have cast it, shifted it or taken a scale in. If nothing else has happened, the file's own is exact.
-    originals = {name: _original(name, origin) for name in sources}
+    originals = {name: original(name, origin) for name in sources}
     if not all(_is_lossy_to_load(name, originals[name], source) for name, source in sources.items()):
         return sources
     values = [
-        dense(original.read(), original.scales.get("scale"), torch.float32).view(sources[name].shape)
-        for name, original in originals.items()
+        dense(each.read(), each.scales.get("scale"), torch.float32).view(sources[name].shape)
+        for name, each in originals.items()
     ]
     return originals if torch.equal(layout.from_file(values, config).to(like.dtype), read().cpu()) else sources
 
 
-def _original(name: str, origin: Origin) -> Source:
+def original(name: str, origin: Origin) -> Source:
     tensor = origin.tensors[name]
     return unchanged(tensor, _sides(name, origin) if is_quantizable(name, tensor.shape) else {})
 
 
-def _is_lossy_to_load(name: str, original: Source, current: Source) -> bool:
+def _is_lossy_to_load(name: str, stored: Source, current: Source) -> bool:
     """Whether loading changed the values of a file's tensor.
 
     A packed tensor without a scale is dense only because the caller wanted that.
     """
-    if original.shape.numel() != current.shape.numel() or (
-        isinstance(original.like, GGUFTensor) and not original.scales
-    ):
+    if stored.shape.numel() != current.shape.numel() or (isinstance(stored.like, GGUFTensor) and not stored.scales):
         return False
-    return bool(original.scales) or original.format != current.format or not is_quantizable(name, original.shape)
+    return bool(stored.scales) or stored.format != current.format or not is_quantizable(name, stored.shape)
 
 
 def _of_experts(state: State, path: str, name: str, origin: Origin) -> Source:

@@ -74,7 +74,7 @@ def from_pretrained(
     _check_arguments(config, model_class, precision, options)
     hub = {name: options.pop(name) for name in HUB_OPTIONS & options.keys()}
     file = GGUFFile(find_file(source, gguf_file, check=_check_support, **hub))
-    asked = options.pop("torch_dtype", dtype)
+    asked, maps_halves = options.pop("torch_dtype", dtype), options.pop("_maps_halves", False)
     with naming(file.path):
         metadata, tensors = translate(file.metadata, map_tensors(file, precision=precision))
         architecture = architecture_of_file(metadata, tensors)
@@ -87,7 +87,7 @@ def from_pretrained(
         origin = Origin(metadata, frozenset(tensors), recorded, translate(file.metadata, map_tensors(file))[1])
         config = copy.deepcopy(config or recorded)
         assert config is not None
-        if not dequantize and (asked in UNSAID or is_quantized(tensors)):
+        if not dequantize and (maps_halves or asked in UNSAID or is_quantized(tensors)):
             contents.tensors = keep_halves_mapped(contents.tensors, dtype, precision)
         config.update({name: options.pop(name) for name in list(options) if hasattr(config, name)})
         suppressed = Settings(metadata, PREFIX).list_of("suppress_tokens", int, [])
@@ -133,6 +133,12 @@ def from_pretrained(
         model.generation_config.suppress_tokens = suppressed or None
     model.name_or_path = model.config.name_or_path = os.fspath(source)
     return (model, report) if wants_report else model
+
+
+def open_in_float32(source: str | os.PathLike[str], device: torch.device | str = "cpu") -> Any:
+    """A frozen model that computes in float32, and whose 16-bit matrices stay in the map. A GPU takes what fits."""
+    device_map = None if torch.device(device).type == "cpu" else "auto"
+    return from_pretrained(source, dtype=torch.float32, device_map=device_map, _maps_halves=True).requires_grad_(False)
 
 
 def load_config(source: str | os.PathLike[str], gguf_file: str | None = None, **hub: Any) -> PreTrainedConfig:

@@ -1,0 +1,270 @@
+"""The efforts that use gradients, a file's size as the aim, and merging."""
+
+import itertools
+import re
+import warnings
+
+import pytest
+import torch
+from helpers.families import FAMILIES, family_file, family_model, output
+from helpers.models import TEXTS, byte_level_tokenizer, edited, exact, random_ids, run_llama_cpp, tiny_model
+from helpers.support import relative_error
+from helpers.tuning import tuned
+
+import torch_gguf as tg
+from torch_gguf.hf.calibration import corpus, fisher, tuning
+from torch_gguf.hf.calibration.divergence import divergences
+from torch_gguf.hf.calibration.statistics import Statistics
+from torch_gguf.hf.calibration.taps import matrices_of, tapped
+from torch_gguf.hf.export import calibrated
+from torch_gguf.hf.loading.model import open_in_float32
+
+pytestmark = pytest.mark.filterwarnings("error:.*packed form")
+
+TEXT, IDS = "\n".join(TEXTS) * 20, random_ids(8, 32)
+SHORT = {"max_position_embeddings": 64}
+CAUSAL = [name for name, (kind, _) in FAMILIES.items() if kind.endswith(("CausalLM", "LMHeadModel")) or "glm5" in name]
+
+
+def blurred(model):
+    """With weights that no format holds exactly."""
+    for weight in model.parameters():
+        if weight.dim() > 1:
+            weight.mul_(0.4).add_(torch.randn_like(weight), alpha=0.03)
+    return model
+
+
+@pytest.fixture(scope="module")
+def model():
+    return blurred(tiny_model(**SHORT))
+
+
+@pytest.fixture
+def save(model, tmp_path):
+    def run(name="out", preset="Q4_0", **options):
+        return tg.save_model(model, tmp_path / f"{name}.gguf", byte_level_tokenizer(), preset, **options)
+
+    return run
+
+
+def distance(original, path, ids=IDS):
+    return float(divergences(output(original, ids), output(exact(path, dtype=torch.float32), ids)).mean())
+
+
+def test_each_effort_is_nearer_than_the_last_and_leaves_only_its_file(model, save, tmp_path):
+    state = torch.random.get_rng_state()
+    paths = [save(effort, effort=effort, calibration=TEXT) for effort in ("quick", "high", "max")]
+    ids = torch.tensor(byte_level_tokenizer().encode(" ".join(reversed(TEXTS)))[:128]).view(2, 64)
+    quick, high, best = (distance(model, path, ids) for path in paths)
+    assert best < high < 0.7 * quick
+    assert sorted(tmp_path.iterdir()) == sorted(paths) and len({path.stat().st_size for path in paths}) == 1
+    assert tg.GGUFFile(paths[2]).metadata == tg.GGUFFile(paths[0]).metadata
+    assert torch.equal(state, torch.random.get_rng_state()) and torch.is_grad_enabled()
+
+
+def test_llama_cpp_runs_the_file(save):
+    assert run_llama_cpp("llama-completion", "-m", save(effort="max"), "-p", "Hello", "-n", 4, "-no-cnv", "-t", 1)
+
+
+@pytest.mark.parametrize("text", [None, "a"])
+def test_with_little_or_no_text_the_model_writes_its_own(model, save, text):
+    assert distance(model, save(effort="high", calibration=text)) < distance(model, save("quick"))
+
+
+def test_the_chunks_are_spread_over_a_long_text_and_tuning_gets_others(save):
+    model, tokenizer = open_in_float32(save()), byte_level_tokenizer()
+    text = " ".join(map(str, range(9000)))
+    first, second = (corpus.corpus(model, tokenizer, text, turn) for turn in (0, 1))
+    assert first.shape == second.shape == (32, 64) and len(torch.cat([first, second]).unique(dim=0)) == 64
+    places = [text.find(each) for each in tokenizer.batch_decode(first) if each in text]
+    assert len(places) == 21 and max(places) > 0.9 * len(text)
+    sampled = tokenizer.batch_decode(corpus.corpus(model, tokenizer, None, 0))
+    assert sum(each.startswith("<|im_start|>user\n") for each in sampled) == 16 and len(set(sampled)) == 32
+
+
+@pytest.mark.parametrize("family", ["llama", "gpt2", "gemma2", "qwen3_5", "mixtral"])
+def test_the_statistics_are_those_of_plain_backpropagation(tmp_path, family):
+    """Against the gradients of the stock model's weights, for one token, where their square is the exact product."""
+    original, ids = family_model(family).requires_grad_(), random_ids(1, 1)
+    model = exact(path := family_file(tmp_path, family)).requires_grad_(False)
+    fisher.collect(model, ids, statistics := Statistics(tmp_path / "statistics", "", None), tmp_path)
+    logits = original(ids).logits
+    logits.backward(fisher._probe(logits.detach(), seed=0))
+    for weight in original.parameters():
+        weight.data = torch.zeros_like(weight) if weight.grad is None else weight.grad
+    is_tied = "output.weight" not in tg.GGUFFile(path).tensors
+    gradients = tg.load_file(tg.save_model(original, tmp_path / "gradients.gguf"))
+    for name in {matrix.name for matrix in matrices_of(model)} - ({"token_embd.weight"} if is_tied else set()):
+        (columns, rows), expected = statistics.get(name), gradients[name]
+        if expected.norm() > 1e-4:  # With one token, queries and keys have none.
+            stacked = expected.flatten(0, -2)
+            if columns.dim() == 3:  # One token says nothing of an expert's correlations.
+                assert relative_error(columns, expected.square().sum(1).diag_embed()) < 0.1
+            else:
+                assert relative_error(columns, stacked.T @ stacked) < 0.05
+            assert relative_error(rows, stacked @ stacked.T if rows.dim() == 2 else stacked.square().sum(1)) < 0.05
+
+
+def test_the_probe_has_the_covariance_of_the_labels():
+    logits = torch.tensor([2.0, 0, -1, 1])
+    noise, p = fisher._probe(logits.expand(100_000, 4), seed=1), logits.softmax(0)
+    assert relative_error(noise.T @ noise / len(noise), p.diag() - p.outer(p)) < 0.01
+
+
+@pytest.mark.parametrize("family", ["llama", "gpt2", "mixtral"])
+def test_the_gradient_of_the_scales_predicts_the_change(tmp_path, family):
+    student = exact(family_file(tmp_path, family)).requires_grad_(False)
+    matrix = next(each for each in matrices_of(student) if "blk.1.ffn_down" in each.name)
+    scales, direction = tuning._Scales(matrix), torch.randn(*IDS.shape, 448, generator=torch.Generator().manual_seed(0))
+    with tapped([matrix], lambda _, *product: scales.add_gradient(*product)):
+        (before := (student(IDS).logits * direction).sum()).backward()
+    scales.change += 0.01 * scales.change.grad.sign()
+    scales.write()
+    change = float((output(student, IDS) * direction).sum() - before)
+    assert change == pytest.approx(float((scales.change * scales.change.grad).sum()), rel=0.1)
+
+
+SAMPLED = ("mixtral", "gpt2", "gemma4")
+
+
+@pytest.mark.parametrize(
+    "family", [pytest.param(f, marks=() if f in SAMPLED else pytest.mark.exhaustive) for f in CAUSAL]
+)
+def test_each_family(tmp_path, family, monkeypatch):
+    monkeypatch.setattr(corpus, "_CONTEXT", 64)
+    model = blurred(family_model(family))
+    quick, best = (tg.save_model(model, tmp_path / f"{e}.gguf", None, "Q4_0", effort=e) for e in ("quick", "max"))
+    assert distance(model, best) < 1.1 * distance(model, quick)  # A random model may have no correlations to use.
+    ours, plain = tg.load_file(best), tg.load_file(quick)
+    packed = [name for name, tensor in plain.items() if isinstance(tensor, tg.GGUFTensor)]
+    unseen = [name for name in packed if torch.equal(ours[name].blocks, plain[name].blocks)]
+    unused = r"|blk\.[23]\.attn_[kv]\." if family == "gemma3n" else ""  # Those layers share another's keys.
+    assert all(
+        re.search(f"ssm_dt|indexer|attn_[kv]_b|attn_output_a|position|per_layer_token{unused}", n) for n in unseen
+    )
+
+
+def test_an_expert_that_no_token_chose_is_rounded_plainly(tmp_path):
+    model = blurred(family_model("gpt_oss", **SHORT))
+    for layer in model.model.layers:
+        layer.mlp.router.bias[0] = -1e4
+    paths = [
+        tg.save_model(model, tmp_path / f"{e}.gguf", None, e[1], effort=e[0])
+        for e in [("quick", "F32"), ("max", "Q4_0")]
+    ]
+    dense, ours = (tg.load_file(path)["blk.0.ffn_down_exps.weight"][0] for path in paths)
+    assert relative_error(ours.dequantize(), dense) < 1.02 * relative_error(
+        tg.quantize(dense, "Q4_0").dequantize(), dense
+    )
+
+
+@pytest.mark.filterwarnings("ignore:.*quantized already")
+def test_a_file_with_fused_tensors_keeps_them(model, save, tmp_path):
+    tensors = tg.load_file(path := save("fine", "Q8_0"))
+    parts = [f"blk.0.attn_{part}.weight" for part in "qkv"]
+    fused = dict.fromkeys(parts) | {"blk.0.attn_qkv.weight": torch.cat([tensors[part] for part in parts])}
+    source = exact(edited(path, {}, fused))
+    quick, best = (tg.save_model(source, tmp_path / f"{e}.gguf", preset="Q4_0", effort=e) for e in ("quick", "max"))
+    assert "blk.0.attn_qkv.weight" in tg.GGUFFile(best).tensors and distance(model, best) < distance(model, quick)
+
+
+@pytest.mark.parametrize("effort", ["quick", "high"])
+def test_a_size_is_met_and_spent_better_than_by_a_preset(model, save, effort):
+    preset = save("preset", "Q5_0", effort=effort)
+    sized = save(size=preset.stat().st_size, effort=effort)
+    assert 0.98 * preset.stat().st_size < sized.stat().st_size <= preset.stat().st_size
+    assert distance(model, sized) < distance(model, preset)
+
+
+def test_a_size_respects_overrides_and_names_the_least(save, tmp_path):
+    with pytest.raises(ValueError, match="the smallest file") as refusal:
+        save(size=1000, formats={"attn_v": "F16"})
+    assert not list(tmp_path.iterdir())
+    least = int(re.search(r"takes ([\d,]+)", str(refusal.value))[1].replace(",", ""))
+    assert (path := save(size=least, formats={"attn_v": "F16"})).stat().st_size == least
+    assert tg.GGUFFile(path).tensors["blk.0.attn_v.weight"].format.name == "F16"
+    assert {info.format.name for info in tg.GGUFFile(save(size=10**9)).tensors.values()} == {"F32"}
+
+
+def test_statistics_are_reused_and_only_for_their_model_and_text(save, tmp_path, monkeypatch):
+    options = {"effort": "high", "statistics": tmp_path / "statistics"}
+    first = save("first", calibration=TEXT, **options).read_bytes()
+    monkeypatch.setattr(fisher, "collect", None)
+    assert save(**options).read_bytes() == first
+    with pytest.raises(ValueError, match="another text"):
+        save(calibration="other", **options)
+    with pytest.raises(ValueError, match="another model"):
+        tg.save_model(tiny_model(**SHORT), tmp_path / "other.gguf", preset="Q4_0", **options)
+    with pytest.raises(ValueError, match="other files"):
+        save(effort="high", statistics=tmp_path)
+    (tmp_path / "statistics/1.safetensors").write_bytes(b"cut")
+    with pytest.raises(ValueError, match=r"1\.safetensors is damaged"):
+        save(**options)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "module, step, calls",
+    [(fisher, "_through_a_layer", 40), (calibrated, "_with_feedback", 9), (tuning, "_backpropagate", 20)],
+)
+def test_an_interrupted_run_resumes_to_the_same_bytes(save, tmp_path, monkeypatch, module, step, calls):
+    real, count, stop = getattr(module, step), itertools.count(), None
+
+    def counted(*arguments):
+        if next(count) == stop:
+            raise KeyboardInterrupt
+        return real(*arguments)
+
+    monkeypatch.setattr(module, step, counted)
+    whole = save("whole", effort="max", calibration=TEXT)
+    total, count, stop = next(count), itertools.count(), calls
+    with pytest.raises(KeyboardInterrupt):
+        save(effort="max", calibration=TEXT)
+    count, stop = itertools.count(), None
+    assert (path := save(effort="max", calibration=TEXT)).read_bytes() == whole.read_bytes()
+    assert next(count) <= total - calls * 0.8 and sorted(tmp_path.iterdir()) == [path, whole]
+
+
+def test_what_another_run_left_is_not_used(save, tmp_path, monkeypatch):
+    with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
+        patch.setattr(calibrated, "tune", lambda *_: 1 / 0)
+        save(effort="max", calibration="other words")
+    assert save(effort="high", calibration=TEXT).read_bytes() == save("b", effort="high", calibration=TEXT).read_bytes()
+
+
+@pytest.mark.parametrize(
+    "cause, options",
+    {
+        "unknown effort": {"effort": "best"},
+        "is empty": {"effort": "high", "calibration": " \n"},
+        "size must be": {"size": "90M"},
+        "serves only the quick": {"effort": "high", "importance": tg.Importance()},
+    }.items(),
+)
+def test_bad_arguments(save, cause, options):
+    with pytest.raises(ValueError, match=cause):
+        save(**options)
+
+
+def test_models_that_cannot_be_calibrated(tmp_path):
+    broken = tiny_model(**SHORT)
+    broken.model.norm.weight.fill_(3e38)
+    for cause, model, tokenizer in [
+        ("no causal model", family_model("bert"), byte_level_tokenizer()),
+        ("needs the model's tokenizer", broken, None),
+        ("NaN or infinity", broken, byte_level_tokenizer()),
+    ]:
+        with pytest.raises(ValueError, match=cause):
+            tg.save_model(model, tmp_path / "a.gguf", tokenizer, "Q4_0", effort="high", calibration=TEXT)
+    assert not list(tmp_path.iterdir())
+
+
+def test_a_small_update_is_kept_with_effort_and_its_loss_is_told_without(save, tmp_path):
+    merged = tuned(exact(base := save("base")), deviation=0.015, r=2).merge_and_unload()
+    with pytest.warns(match=r"erased \d+% of the merged update"):
+        quick = tg.save_model(merged, tmp_path / "quick.gguf", preset="Q4_0")
+    with warnings.catch_warnings(action="error", category=UserWarning):
+        best = tg.save_model(merged, tmp_path / "max.gguf", preset="Q4_0", effort="max")
+        tg.save_model(exact(base, dequantize=True, dtype=torch.bfloat16), tmp_path / "same.gguf", preset="Q4_0")
+        tg.save_model(merged, tmp_path / "fine.gguf", formats={"blk": "Q8_0"})
+    assert distance(merged, best) < min(distance(merged, quick), distance(merged, base))

@@ -1,0 +1,87 @@
+"""Chooses each matrix's format, for the least KL in a given number of bytes."""
+
+import functools
+import heapq
+from collections.abc import Callable, Iterable, Mapping
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from torch_gguf import ops
+from torch_gguf.formats import FORMATS, Format, PlainType
+from torch_gguf.quantization.codes import rounder_for
+from torch_gguf.quantization.curvature import Curvature, eliminate, eliminate_in_runs
+from torch_gguf.quantization.encoding import encode
+from torch_gguf.quantization.feedback import band_sizes, encode_band
+
+# The ternary and 4-bit float formats are for models that were trained in them.
+_CANDIDATES = (
+    *("IQ1_S", "IQ1_M", "IQ2_XXS", "IQ2_XS", "IQ2_S", "Q2_K", "IQ3_XXS", "IQ3_S", "Q3_K", "IQ4_XS", "IQ4_NL"),
+    *("Q4_0", "Q4_K", "Q4_1", "Q5_0", "Q5_K", "Q5_1", "Q6_K", "Q8_0"),
+)
+_SAMPLED_ROWS = 64
+
+
+class Option(NamedTuple):
+    size: int  # in bytes
+    loss: float  # the KL that it is expected to add
+    format: Format | PlainType
+
+
+def candidates(columns: int) -> list[Format]:
+    return [FORMATS[name] for name in _CANDIDATES if not columns % FORMATS[name].block_size]
+
+
+def estimate_losses(
+    read: Callable[[Tensor], Tensor], formats: Iterable[Format], curvature: Curvature, with_feedback: bool
+) -> list[float]:
+    """The KL that each format would add, from a sample of the rows in which each is as likely as it is costly."""
+    columns = curvature.columns if curvature.columns.dim() == 2 else curvature.columns.sum(0)
+    if not (total := columns.trace()):
+        return [0.0 for _ in formats]
+    row_costs = curvature.row_weights()
+    if with_feedback and curvature.rows.dim() == 2:
+        row_costs = eliminate(curvature.rows, band_sizes(len(row_costs))).costs_by_index()
+    sums = row_costs.double().cumsum(0)
+    shares = (torch.arange(_SAMPLED_ROWS, device=sums.device) + 0.5) / _SAMPLED_ROWS
+    values = read(torch.searchsorted(sums, shares * sums[-1]))
+    in_runs = functools.cache(functools.partial(eliminate_in_runs, columns))
+
+    def row_losses(format: Format) -> Tensor:
+        if not with_feedback:
+            error = values - ops.dequantize(encode(values, format, columns.diagonal()), format.name, torch.float32)
+            return error.square() @ columns.diagonal()
+        rounder, (order, feedback, costs) = rounder_for(format, values.device), in_runs(1)
+        return (encode_band(values, format, rounder, in_runs(rounder.run))[1][:, order] @ feedback.T).square() @ costs
+
+    return [float(row_losses(format).mean() * sums[-1] / total / 2) for format in formats]
+
+
+def allocate(options: Mapping[str, list[Option]], size: int) -> dict[str, Format | PlainType]:
+    """One option for each name, in at most `size` bytes, which the smallest must fit.
+
+    It starts from those, and keeps taking the step that saves the most loss for each byte, among all that still fit.
+    """
+    chosen = {name: min(own, key=lambda option: option[:2]) for name, own in options.items()}
+    left = size - sum(option.size for option in chosen.values())
+    steps: list[tuple[float, str, int]] = []
+
+    def offer(name: str) -> None:
+        now = chosen[name]
+        own = [
+            ((option.loss - now.loss) / max(option.size - now.size, 1), name, index)
+            for index, option in enumerate(options[name])
+            if option.loss < now.loss and option.size - now.size <= left
+        ]
+        if own:
+            heapq.heappush(steps, min(own))
+
+    for name in options:
+        offer(name)
+    while steps:
+        _, name, index = heapq.heappop(steps)
+        if (more := options[name][index].size - chosen[name].size) <= left:
+            chosen[name], left = options[name][index], left - more
+        offer(name)
+    return {name: option.format for name, option in chosen.items()}

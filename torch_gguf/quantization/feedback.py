@@ -1,0 +1,79 @@
+"""Quantization with error feedback: the weights that are still to be rounded make up for the errors of the others.
+
+Along a row this is GPTQ (Frantar et al., 2022), in the form of LDLQ. The same is done from row to row, as in YAQA
+(Tseng et al., 2025), but between a few bands of rows, each of which is fitted once its turn has come.
+"""
+
+import itertools
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from torch_gguf.formats import Format
+from torch_gguf.quantization.codes import Rounder, rounder_for, scales_and_offsets, set_symbols
+from torch_gguf.quantization.curvature import Curvature, Elimination, eliminate, eliminate_in_runs
+from torch_gguf.quantization.encoding import encode
+
+_PANEL = 64  # columns whose errors reach the later ones in one matmul
+_BANDS = 10
+_LARGEST_SHIFT = 0.5  # of a row, as a share of its norm. Its scales grow with it, and so would the next rows' shifts.
+_BAND_WEIGHTS = 2**22  # the most that are rounded at once, where rows do not depend on each other
+
+
+@torch.no_grad()
+def encode_with_feedback(read: Callable[[Tensor], Tensor], rows: int, format: Format, curvature: Curvature) -> Tensor:
+    """Packs a matrix, of which `read` gives any rows as float32, on the curvature's device."""
+    device, width = curvature.columns.device, len(curvature.columns)
+    rounder = rounder_for(format, device)
+    columns = eliminate_in_runs(curvature.columns, rounder.run)
+    blocks = torch.empty(rows, format.row_bytes(width), dtype=torch.uint8, device=device)
+    if curvature.rows.dim() == 1:
+        for band in torch.arange(rows, device=device).split(max(1, _BAND_WEIGHTS // width)):
+            blocks[band] = encode_band(read(band), format, rounder, columns)[0]
+        return blocks
+
+    sizes = band_sizes(rows)
+    bands, errors = eliminate(curvature.rows, sizes), curvature.columns.new_empty(rows, width)
+    for start, end in itertools.pairwise([0, *itertools.accumulate(sizes)]):
+        values = read(band := bands.order[start:end])
+        shift = bands.feedback[start:end, :start] @ errors[:start]
+        room = _LARGEST_SHIFT * values.norm(dim=1, keepdim=True) / shift.norm(dim=1, keepdim=True)
+        aim = values + shift * room.nan_to_num().clamp(max=1)
+        blocks[band], missed = encode_band(aim, format, rounder, columns)
+        errors[start:end] = values - aim + missed
+    return blocks
+
+
+def band_sizes(rows: int) -> list[int]:
+    """The costliest rows come first, and gain most from feedback, so the bands grow."""
+    ends = sorted({rows * band**2 // _BANDS**2 for band in range(_BANDS + 1)})
+    return [end - start for start, end in itertools.pairwise(ends)]
+
+
+def encode_band(values: Tensor, format: Format, rounder: Rounder, columns: Elimination) -> tuple[Tensor, Tensor]:
+    """The blocks of some rows, and the values less those that the blocks hold."""
+    blocks = encode(values, format, columns.costs_by_index())
+    scales, offsets = scales_and_offsets(blocks, format)
+    symbols, errors = _round((values + offsets).T[columns.order], scales.T[columns.order], rounder, columns)
+    places = columns.order.argsort()
+    set_symbols(blocks, format, symbols[places].T)
+    return blocks, errors[places].T
+
+
+def _round(values: Tensor, scales: Tensor, rounder: Rounder, columns: Elimination) -> tuple[Tensor, Tensor]:
+    """Rounds `[columns, rows]` from the first column to the last. Returns the symbols and the errors."""
+    inverses = scales.reciprocal().nan_to_num_(posinf=0, neginf=0)
+    symbols, errors = torch.empty_like(values), torch.empty_like(values)
+    for start in range(0, len(values), _PANEL):
+        panel = slice(start, start + _PANEL)
+        aims = torch.addmm(values[panel], columns.feedback[panel, :start], errors[:start])
+        parts = (each[panel].split(rounder.run) for each in (values, scales, inverses, columns.costs, symbols, errors))
+        shares = columns.feedback[panel, panel].split(rounder.run, 1)
+        for aim, share, value, scale, inverse, costs, symbol, error in zip(
+            aims.split(rounder.run), shares, *parts, strict=True
+        ):
+            codes, chosen = rounder(aim * inverse, costs)
+            symbol.copy_(chosen)
+            aims.addmm_(share, torch.addcmul(value, codes, scale, value=-1, out=error))
+    return symbols, errors
