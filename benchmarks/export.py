@@ -4,7 +4,7 @@
     python benchmarks/export.py adapter path/to/llama.cpp/bin model.gguf text.txt
 
 `presets` sets our conversion of a checkpoint beside llama-quantize's of its dense GGUF. `adapter` tunes a model as the
-example does, and sets the adapter's file and the merged model beside the untuned base.
+example does, and sets the adapter's file and the merged files beside the untuned base.
 """
 
 import argparse
@@ -20,7 +20,7 @@ from accuracy import SCORED, divergence, llama_cpp_predictions
 import torch_gguf as tg
 
 sys.path.append(str(Path(__file__).parents[1] / "examples"))
-from finetune_lora import tune
+from finetune_lora import FACTS, UNSEEN, chat, tune
 
 PRESETS = ("Q4_K_M", "Q2_K", "IQ4_XS")
 
@@ -58,21 +58,27 @@ def adapter(options: argparse.Namespace, folder: Path) -> None:
     def in_llama_cpp(model: Path, *more: object) -> tuple[torch.Tensor, torch.Tensor]:
         return llama_cpp_predictions(options.programs / "llama-perplexity", model, options.text, options.chunks, *more)
 
-    tuned = tune(tg.from_pretrained(options.model, precision="exact"), tg.load_tokenizer(options.model))
+    def facts(model: torch.nn.Module) -> int:
+        prompts = (torch.tensor([chat(tokenizer, UNSEEN.format(topic))]) for topic in FACTS)
+        answers = (tokenizer.decode(model.generate(ids, max_new_tokens=24, use_cache=True)[0]) for ids in prompts)
+        return sum(fact in answer for fact, answer in zip(FACTS.values(), answers, strict=True))
+
+    def report(name: str, predicted: torch.Tensor, model: torch.nn.Module) -> None:
+        print(f"| {name} | {divergence(reference, predicted):z.4f} | {facts(model)} of {len(FACTS)} |", flush=True)
+
+    tokenizer, lora = tg.load_tokenizer(options.model), folder / "adapter.gguf"
+    tuned = tune(tg.from_pretrained(options.model), tokenizer)
+    tg.save_adapter(tuned, lora)
     ids, base = in_llama_cpp(options.model)
-    reference = predictions(tuned, ids)
-    tg.save_adapter(tuned, folder / "adapter.gguf")
-    merged = tuned.merge_and_unload()
-    runs = {
-        "The base, in llama.cpp": base,
-        "The base and our adapter, in llama.cpp": in_llama_cpp(options.model, "--lora", folder / "adapter.gguf")[1],
-        "The merged model": predictions(merged, ids),
-        "Its file, in llama.cpp": in_llama_cpp(tg.save_model(merged, folder / "merged.gguf"))[1],
-        "The merged model after `requantize`": predictions(tg.requantize(merged), ids),
-    }
-    print("| Run | Mean KL from the tuned model |\n|---|--:|")
-    for name, predicted in runs.items():
-        print(f"| {name} | {divergence(reference, predicted):z.5f} |")
+    reference = predictions(tg.load_adapter(tg.from_pretrained(options.model, precision="exact"), lora), ids)
+    print("| File | Mean KL from the tuned model | Facts |\n|---|--:|--:|")
+    report("The base", base, tg.from_pretrained(options.model))
+    report("The base and the adapter", in_llama_cpp(options.model, "--lora", lora)[1], tuned)
+    for effort in ("quick", "max"):
+        how = ["--lora", lora, "--preset", "Q4_K_M", "--effort", effort]
+        command = [sys.executable, "-m", "torch_gguf", "convert", options.model, merged := folder / "merged.gguf"]
+        subprocess.run(command + how, check=True, stdout=sys.stderr)
+        report(f"Merged as Q4_K_M, `{effort}`", in_llama_cpp(merged)[1], tg.from_pretrained(merged))
 
 
 def main() -> None:

@@ -67,6 +67,7 @@ def test_llama_cpp_runs_the_file(save):
 
 
 @pytest.mark.parametrize("text", [None, "a"])
+@torch.inference_mode()
 def test_with_little_or_no_text_the_model_writes_its_own(model, save, text):
     assert distance(model, save(effort="high", calibration=text)) < distance(model, save("quick"))
 

@@ -38,6 +38,6 @@ def _reference(options: argparse.Namespace, tokenizer: Any, text: str) -> Any:
         model, own = load_original(source, options.device)
     sample, how = text[:10_000], {"add_special_tokens": False, "split_special_tokens": True, "verbose": False}
     ids = tokenizer.encode(sample, **how)
-    if max(ids, default=0) >= len(own) or own.decode(ids).split() != tokenizer.decode(ids).split():
+    if max(ids, default=0) >= len(own) or str(own.decode(ids)).split() != tokenizer.decode(ids).split():
         raise ValueError(f"{source} has another vocabulary than the model, so their predictions cannot be compared")
     return model

@@ -14,7 +14,7 @@ Module = TypeVar("Module", bound=nn.Module)
 def requantize(model: Module) -> Module:
     """Packs every weight that merging an adapter made dense into its former format, in place.
 
-    This loses much of a small update, which is why merging does not do it.
+    This loses much of a small update, which is why merging does not do it. `save_model` at a higher effort keeps it.
 
     Args:
         model: a model after PEFT's `merge_and_unload()`. Any other stays as it is.

@@ -56,7 +56,8 @@ def load_adapter(model: PreTrainedModel, path: str | os.PathLike[str], *, is_tra
         alpha = _read_alpha(file.metadata, architecture.name)
         stored = _read_pairs(map_tensors(file), alpha)
         layout = plan(architecture, model.config, {*stored, *origin_of(model).names & {"output.weight"}})
-        updates, skeleton = _by_parameter(stored, layout, model.config), layout.skeleton
+        updates = _by_parameter(stored, layout, model.config)
+        skeleton: Any = layout.skeleton
         if type(model).__name__ != architecture.model_class:
             prefix, skeleton = f"{model.base_model_prefix}.", skeleton.base_model
             if on_head := [name for name in updates if not name.startswith(prefix)]:

@@ -72,7 +72,7 @@ def collect(model: Any, chunks: Tensor, statistics: Statistics, scratch: Path) -
 
 def _through_the_model(model: Any, layers: list[nn.Module], ids: Tensor, seed: int) -> tuple[list[_Call], list, Tensor]:
     """The calls of the layers, their inputs, and the gradient of the last one's output."""
-    calls, inputs, outputs = [], [], []
+    calls, inputs, outputs = [], [], list[Tensor]()
 
     def before(layer: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         torch.set_grad_enabled(False)

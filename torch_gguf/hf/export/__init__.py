@@ -83,6 +83,7 @@ def save_model(
     return written[0]
 
 
+@torch.inference_mode(False)  # under which calibration could take no gradients
 def write_model(model: PreTrainedModel, path: Path, tokenizer: Any, recipe: Recipe) -> list[Path]:
     """Writes the files of `save_model`, and returns their paths."""
     check_target(path)
@@ -153,7 +154,7 @@ def _warn_of_requantizing(own: Mapping[str, Format | PlainType], chosen: Mapping
         warnings.warn(
             f"{len(again)} tensors are quantized already, as {', '.join(sorted(set(again)))}. Quantizing them again "
             "adds to their error, so start from the dense model if there is one.",
-            stacklevel=4,
+            stacklevel=5,
         )
 
 

@@ -38,5 +38,5 @@ class Erasure:
             warnings.warn(
                 f"quantizing erased {min(1, 1 - self._kept / self._whole):.0%} of the merged update, which is smaller "
                 'than the steps of this format. Keep it with effort="high" (--effort high), or ship the adapter.',
-                stacklevel=4,
+                stacklevel=5,
             )
