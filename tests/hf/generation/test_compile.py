@@ -139,6 +139,8 @@ def test_an_adapter_applies_until_it_is_disabled(model):
 @each_precision
 @pytest.mark.parametrize("family", GENERATING)
 def test_each_family(tmp_path, eager_calls, family, precision):
+    if family == "gemma3n":
+        require_transformers("5.27")  # The oldest reads a value into Python, and so runs eagerly.
     assert_replays_like_eager(tg.compile(load(family_file(tmp_path, family), precision)), eager_calls, precision)
 
 

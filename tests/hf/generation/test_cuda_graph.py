@@ -125,8 +125,8 @@ def test_a_step_that_waits_for_the_gpu_runs_eagerly(tmp_path, change, reason):
     assert_matches_eager(compiled(tmp_path), random_ids(1, 5))  # and the next capture works
 
 
-@pytest.mark.filterwarnings("ignore:this generation is not compiled")  # The oldest transformers branches in Python.
 def test_frequencies_that_change_with_the_length(tmp_path):
+    require_transformers("5.27")  # The oldest branches in Python, and so runs eagerly.
     scaling = rope("longrope", short_factor=[1.0] * 16, long_factor=[4.0] * 16, original_max_position_embeddings=12)
     assert_matches_eager(compiled(tmp_path, **scaling), random_ids(1, 5), tokens=14)
 

@@ -80,5 +80,7 @@ def _prompts(config: Any, tokenizer: Any, count: int) -> list[Tensor]:
 def _continued(model: Any, prompts: Tensor, length: int) -> Tensor:
     """Samples at temperature 1, and past the end of a text, whatever the file recommends."""
     ids = prompts.to(model.device)
+    if not model(ids[:1], use_cache=False, logits_to_keep=1).logits.softmax(-1).isfinite().all():
+        raise ValueError("the model's output holds NaN or infinity")
     model.generation_config = GenerationConfig(do_sample=True, top_k=0, max_length=length, pad_token_id=0)
     return model.generate(ids, attention_mask=torch.ones_like(ids)).cpu()

@@ -109,15 +109,10 @@ def _probe(logits: Tensor, seed: int) -> Tensor:
 @torch.enable_grad()
 def _through_a_layer(call: _Call, x: Tensor, gradient: Tensor) -> Tensor:
     x = x.to(call.device).requires_grad_()
-    out = _first(call.layer(x.clone(), *call.args, **_detached(call.kwargs)))
+    out = _first(call.layer(x.clone(), *call.args, **call.kwargs))
     out.backward(gradient.to(out))
     assert x.grad is not None
     return x.grad.cpu()
-
-
-def _detached(kwargs: dict[str, Any]) -> dict[str, Any]:
-    """A layer may leave tensors in a dict for later ones, as Gemma 4 does with its keys. Those must keep no graph."""
-    return {name: dict(value) if type(value) is dict else value for name, value in kwargs.items()}
 
 
 @torch.enable_grad()
