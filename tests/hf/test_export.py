@@ -195,8 +195,8 @@ def test_a_full_disk_leaves_the_old_files_whole(path, tmp_path, monkeypatch, max
 @pytest.mark.skipif(sys.platform == "win32", reason="there is no SIGKILL")
 def test_a_kill_leaves_the_old_file_whole(path):
     script = """
-import os, signal, sys, torch_gguf as tg, torch_gguf.hf.export as export
-export.encode = lambda *arguments: os.kill(os.getpid(), signal.SIGKILL)
+import os, signal, sys, torch_gguf as tg, torch_gguf.hf.export.writing as writing
+writing.encode = lambda *arguments: os.kill(os.getpid(), signal.SIGKILL)
 tg.save_model(tg.from_pretrained(sys.argv[1]), sys.argv[1], formats={"blk.1.ffn_up": "Q4_0"})
 """
     before = path.read_bytes()

@@ -81,8 +81,9 @@ class Generation:
         if view.is_empty:
             return None
         cache_key, tensors = view.prepare(count)
+        unused = cache_name, "tokenizer"  # `generate` takes one for stop strings, and hands it on.
         fixed = self._with_fixed_mask(
-            {name: value for name, value in arguments.items() if name != cache_name}, ids, view
+            {name: value for name, value in arguments.items() if name not in unused}, ids, view
         )
         if fixed is None:
             return None
