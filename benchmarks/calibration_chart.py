@@ -10,7 +10,7 @@ from pathlib import Path
 import matplotlib.pyplot as plt
 from matplotlib.ticker import NullFormatter, ScalarFormatter
 
-LINES = {"llama.cpp": "llama-imatrix and llama-quantize", "max": "torch-gguf convert --effort max"}
+LINES = {"llama.cpp": "llama-imatrix and llama-quantize", "high": "--effort high", "max": "--effort max"}
 
 out, *models = sys.argv[1:]
 plt.rcParams["svg.fonttype"] = "none"
@@ -19,7 +19,7 @@ for panel, (title, folder) in zip(panels, (model.split("=") for model in models)
     results = json.loads(Path(folder, "results.json").read_bytes())
     for writer, label in LINES.items():
         rows = sorted((row["MB"], row["like"], name) for name, row in results.items() if name.split()[0] == writer)
-        panel.plot([row[0] for row in rows], [row[1] for row in rows], "o-", label=label)
+        panel.plot([row[0] for row in rows], [row[1] for row in rows], "o", label=label)
         for size, divergence, name in rows:
             text = "--size" if "size-of" in name else name.split()[1]
             panel.annotate(text, (size, divergence), (4, 4), textcoords="offset points", fontsize=8)
@@ -27,5 +27,5 @@ for panel, (title, folder) in zip(panels, (model.split("=") for model in models)
     panel.margins(0.14)
     panel.set_yticks([each for each in (0.01, 0.02, 0.05, 0.1, 0.2, 0.5, 1) if each <= panel.get_ylim()[1]])
     panel.yaxis.set(major_formatter=ScalarFormatter(), minor_formatter=NullFormatter())
-figure.legend(*panels[0].get_legend_handles_labels(), loc="outside lower center", ncols=2, frameon=False)
+figure.legend(*panels[0].get_legend_handles_labels(), loc="outside lower center", ncols=3, frameon=False)
 figure.savefig(out, metadata={"Date": None} if out.endswith(".svg") else None)

@@ -81,6 +81,7 @@ def main() -> None:
     parser.add_argument("model", nargs="?", help="a GGUF file, folder or Hub repository, with a chat template")
     parser.add_argument("--adapter", type=Path, default=Path("quillmoor-lora.gguf"), help="default: %(default)s")
     parser.add_argument("--merged", type=Path, help="also write the tuned model here, as Q4_K_M")
+    parser.add_argument("--effort", default="high", help="of that; quick can erase the tuning. Default: %(default)s")
     options = parser.parse_args()
     source = options.model or converted_model()
 
@@ -93,7 +94,7 @@ def main() -> None:
     tg.save_adapter(model, options.adapter)
     print(f"\nRun it with: llama-cli -m {source} --lora {options.adapter}")
     if options.merged:
-        tg.save_model(model.merge_and_unload(), options.merged, preset="Q4_K_M")
+        tg.save_model(model.merge_and_unload(), options.merged, preset="Q4_K_M", effort=options.effort)
         print(f"Or merged:   llama-cli -m {options.merged}")
 
 
