@@ -20,9 +20,8 @@ for panel, (title, folder) in zip(panels, (model.split("=") for model in models)
     for writer, label in LINES.items():
         rows = sorted((row["MB"], row["like"], name) for name, row in results.items() if name.split()[0] == writer)
         panel.plot([row[0] for row in rows], [row[1] for row in rows], "o", label=label)
-        for size, divergence, name in rows:
-            text = "--size" if "size-of" in name else name.split()[1]
-            panel.annotate(text, (size, divergence), (4, 4), textcoords="offset points", fontsize=8)
+        for size, divergence, name in rows if writer == "llama.cpp" else ():
+            panel.annotate(name.split()[1], (size, divergence), (0, 6), textcoords="offset points", ha="center", size=8)
     panel.set(title=title, xlabel="File size, MB", ylabel="Mean KL from the original", yscale="log")
     panel.margins(0.14)
     panel.set_yticks([each for each in (0.01, 0.02, 0.05, 0.1, 0.2, 0.5, 1) if each <= panel.get_ylim()[1]])
