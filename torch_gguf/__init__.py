@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from torch_gguf.hf.export import save_model
     from torch_gguf.hf.generation.compile import compile
     from torch_gguf.hf.loading.model import from_pretrained
+    from torch_gguf.hf.processor import load_processor
     from torch_gguf.hf.tokenizer import load_tokenizer
 
 __version__ = "0.2.0"
@@ -36,6 +37,7 @@ __all__ = [
     "load_adapter",
     "load_file",
     "load_into",
+    "load_processor",
     "load_tokenizer",
     "quantize",
     "quantize_",
@@ -54,6 +56,7 @@ _IMPORTED_ON_USE = {
     "compile": "hf.generation.compile",
     "enable": "hf.by_name",
     "from_pretrained": "hf.loading.model",
+    "load_processor": "hf.processor",
     "load_tokenizer": "hf.tokenizer",
 }
 

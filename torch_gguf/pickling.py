@@ -26,6 +26,7 @@ _HOMES = {
     "_dequantize_saved_layer": "peft.wrappers:_dequantize_saved_layer",
     "_take_saved_layer": "peft.wrappers:_take_saved_layer",
     "Importance": "hf.calibration.importance:Importance",
+    "NoVideos": "hf.processor:NoVideos",
     "Origin": "hf.loading.origin:Origin",
     "OverflowGuard": "hf.loading.dtype:OverflowGuard",
     "Suggested": "hf.loading.sampling:Suggested",

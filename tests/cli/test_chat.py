@@ -44,7 +44,10 @@ def whole(text):
 @pytest.mark.parametrize("family", ["llama", "gemma3", "qwen3_5"])
 def test_a_conversation_on_one_cache_gives_what_fresh_prompts_give(tmp_path, family, compiled):
     file = tg.save_model(family_model(family), tmp_path / "m.gguf", tokenizer := byte_level_tokenizer(), "Q8_0")
-    conversation, messages = Conversation(tg.compile(exact(file)) if compiled else exact(file), tokenizer, None), []
+    conversation, messages = (
+        Conversation(tg.compile(exact(file)) if compiled else exact(file), tokenizer, None, None),
+        [],
+    )
     for turn in TURNS:
         conversation.answer(turn, (pieces := []).append, max_new_tokens=6)
         assert "".join(pieces) == whole(answer(exact(file), tokenizer, [*messages, user(turn)]))
@@ -54,7 +57,7 @@ def test_a_conversation_on_one_cache_gives_what_fresh_prompts_give(tmp_path, fam
 def test_earlier_turns_are_not_read_again(path):
     model, read = exact(path), []
     model.register_forward_pre_hook(lambda _, __, inputs: read.append(inputs["input_ids"].shape[1]), with_kwargs=True)
-    conversation = Conversation(model, tg.load_tokenizer(path), "A long system message. " * 9)
+    conversation = Conversation(model, tg.load_tokenizer(path), None, "A long system message. " * 9)
     for turn in TURNS[:2]:
         conversation.answer(turn, len, max_new_tokens=1)
     assert read[1] < read[0] / 2

@@ -180,10 +180,10 @@ def test_generate_gives_the_original_models_answer(command, path, monkeypatch, o
 def test_a_control_token_in_a_message_stays_text(path):
     tokenizer = tg.load_tokenizer(path)
     prompt = f"What does {tokenizer.eos_token} mean?"
-    plain, spelled = (encode_prompt(tokenizer, text, text, raw=False) for text in ("Hi", prompt))
+    plain, spelled = (encode_prompt(tokenizer, text, text, raw=False).ids for text in ("Hi", prompt))
     assert spelled.count(tokenizer.eos_token_id) == plain.count(tokenizer.eos_token_id)
     assert tokenizer.decode(spelled) == tokenizer.decode(plain).replace("Hi", prompt)
-    assert tokenizer.eos_token_id in encode_prompt(tokenizer, prompt, None, raw=True)
+    assert tokenizer.eos_token_id in encode_prompt(tokenizer, prompt, None, raw=True).ids
 
 
 def test_a_seed_makes_sampling_repeatable(command, path):

@@ -7,7 +7,8 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor, nn
 
-from torch_gguf.checkpoint.diffusion import comfy, flux
+from torch_gguf.checkpoint.diffusion import comfy
+from torch_gguf.checkpoint.diffusion.converters import match_converted
 from torch_gguf.checkpoint.matching import match, some
 from torch_gguf.checkpoint.tensors import format_of, map_tensors, stored
 from torch_gguf.errors import GGUFError, naming
@@ -29,8 +30,8 @@ def load_into(module: Module, path: str | os.PathLike[str], precision: Precision
 
     Args:
         module: the module, which may be on the meta device.
-        path: a file with the names of the module's `state_dict`, or Flux's original names for diffusers' Flux
-            transformer. It may have ComfyUI's prefix and reshaped tensors.
+        path: a file with the names of the module's `state_dict`, or, for a model of diffusers, with the original
+            names of its family. It may have ComfyUI's prefix, reshaped tensors and markers.
         precision: "fast" lets matmuls round their activations to int8; "exact" does not.
 
     Returns:
@@ -50,10 +51,10 @@ def load_into(module: Module, path: str | os.PathLike[str], precision: Precision
     tensors = map_tensors(file, precision=precision)
     with naming(file.path):
         tensors = comfy.without_prefix(comfy.in_original_shapes(tensors, file.metadata), targets)
-        tensors = flux.with_norms_as(targets, tensors)
+        tensors = comfy.with_norms_as(targets, comfy.without_markers(tensors, targets))
         sources = dict(_sources(root, targets, tensors))
         wanted = {source: targets[name] for name, source in sources.items()}
-        tensors, scales = (flux.translate if flux.needs_translating(tensors, wanted) else match)(tensors, wanted)
+        tensors, scales = match_converted(root, tensors, wanted) or match(tensors, wanted)
         _refuse_empty(root, {name: target for name, target in targets.items() if name not in sources})
 
     # All are made before the first change, since a device can run out of memory.

@@ -1,6 +1,6 @@
 """Checks a file's tensors against the ones that a model needs, and sets their per-tensor scales apart."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 
 import torch
 from torch import Tensor
@@ -21,21 +21,24 @@ def match(tensors: Mapping[str, Tensor], wanted: Mapping[str, Tensor]) -> Matche
             left.pop(f"{stem}input_scale", None)  # calibrates kernels that round their input to 4 or 8 float bits
         if stem != name and f"{stem}scale" in left and f"{stem}scale" not in wanted:
             scales[name] = _per_tensor_scale(f"{stem}scale", left.pop(f"{stem}scale"), wanted[name])
-    problems = []
-    if missing := [name for name in wanted if name not in left]:
-        problems.append(f"tensors are missing: {some(missing)}")
-    if unused := [name for name in left if name not in wanted]:
-        problems.append(f"tensors would be left unused: {some(unused)}")
-    if problems:
-        raise GGUFError("; ".join(problems))
+    refuse_unmatched([name for name in wanted if name not in left], [name for name in left if name not in wanted])
     return {name: shaped(name, left[name], like) for name, like in wanted.items()}, scales
+
+
+def refuse_unmatched(missing: Sequence[str], unused: Sequence[str]) -> None:
+    kinds = {"are missing": missing, "would be left unused": unused}
+    if problems := [f"tensors {kind}: {some(names)}" for kind, names in kinds.items() if names]:
+        raise GGUFError("; ".join(problems))
 
 
 def shaped(name: str, tensor: Tensor, like: Tensor) -> Tensor:
     """`tensor` in the shape of `like`, or an error.
 
-    Sizes of 1 are free: ggml drops the leading ones whenever it rewrites a file.
+    Sizes of 1 are free: ggml drops the leading ones whenever it rewrites a file. It also has only four dimensions, so
+    a 3-D convolution may come with its first two as one.
     """
+    if like.dim() == 5 and tensor.shape == (like.shape[:2].numel(), *like.shape[2:]):
+        tensor = reshaped(tensor, like.shape)
     if [size for size in tensor.shape if size != 1] != [size for size in like.shape if size != 1]:
         raise GGUFError(f"tensor {name!r} has the shape {tuple(tensor.shape)}, but the model needs {tuple(like.shape)}")
     if like.is_floating_point() and not tensor.is_floating_point():

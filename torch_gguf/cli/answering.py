@@ -5,13 +5,16 @@ import contextlib
 import gc
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 
 import torch_gguf
 from torch_gguf.cli.arguments import load_model, number, text
 from torch_gguf.errors import naming, printable
+
+if TYPE_CHECKING:
+    from torch_gguf.hf.generation.images import Images
 
 
 def add_answer_arguments(parser: argparse.ArgumentParser) -> None:
@@ -25,6 +28,15 @@ def add_answer_arguments(parser: argparse.ArgumentParser) -> None:
     add("--repetition-penalty", type=number(float, 0.01), metavar="R", help="above 1, discourages repeated tokens")
     add("--seed", type=int, help="makes sampling repeatable")
     add("--lora", type=Path, metavar="ADAPTER", help="a GGUF adapter, or a folder that PEFT saved")
+    add(
+        "--image",
+        type=Path,
+        action="append",
+        default=[],
+        metavar="FILE",
+        help="goes with the first message; repeatable",
+    )
+    add("--mmproj", metavar="FILE", help="the projector; default: the one beside the model, if there is an image")
     replay = "replay a recorded step, which is faster; default: where the device allows"
     add("--compile", action=argparse.BooleanOptionalAction, help=replay)
 
@@ -41,10 +53,11 @@ def without_collection() -> Iterator[None]:
             gc.enable()
 
 
-def load_answerer(options: argparse.Namespace) -> tuple[Any, Any]:
-    """The model and its tokenizer."""
+def load_answerer(options: argparse.Namespace) -> tuple[Any, Any, "Images | None"]:
+    """The model, its tokenizer, and the images that it is shown."""
     # Importing transformers would slow every other command by seconds.
     from torch_gguf.hf.generation.generation import device_obstacle
+    from torch_gguf.hf.generation.images import Images, read_image
     from torch_gguf.hf.loading.origin import origin_of
     from torch_gguf.hf.progress import hide_progress_unless_watched
     from torch_gguf.hf.tokenizer import read_tokenizer
@@ -52,9 +65,14 @@ def load_answerer(options: argparse.Namespace) -> tuple[Any, Any]:
     hide_progress_unless_watched()
     if options.lora and not options.lora.exists():
         raise FileNotFoundError(f"no such file or folder: {options.lora}")
-    model = load_model(options)
-    with naming(options.model):  # parsing a large vocabulary again would take half a second
-        tokenizer = read_tokenizer(origin_of(model).metadata)
+    pictures, mmproj = [read_image(path) for path in options.image], _projector_for(options)
+    model = load_model(options, mmproj)
+    if pictures:
+        images = Images(torch_gguf.load_processor(options.model, mmproj=mmproj), pictures)
+        tokenizer = images.processor.tokenizer
+    else:
+        with naming(options.model):  # parsing a large vocabulary again would take half a second
+            images, tokenizer = None, read_tokenizer(origin_of(model).metadata)
     if options.lora and options.lora.is_dir():
         model.load_adapter(str(options.lora))
     elif options.lora:
@@ -63,7 +81,20 @@ def load_answerer(options: argparse.Namespace) -> tuple[Any, Any]:
         torch_gguf.compile(model)
     if options.seed is not None:
         torch.manual_seed(options.seed)
-    return model, tokenizer
+    return model, tokenizer, images
+
+
+def _projector_for(options: argparse.Namespace) -> bool | str:
+    """The value of `mmproj`. An adapter that PEFT saved fits only the class that it was made over."""
+    mmproj = options.mmproj or bool(options.image)
+    if options.lora and options.lora.is_dir():
+        from torch_gguf.hf.adapters.merging import is_for_multimodal
+
+        if is_for_multimodal(options.lora):
+            return mmproj or True
+        if mmproj:
+            raise ValueError(f"{options.lora} has the text model's names; write it as GGUF with save_adapter first")
+    return mmproj
 
 
 def generation_settings(options: argparse.Namespace) -> dict[str, Any]:

@@ -30,9 +30,9 @@ def add_text_arguments(parser: argparse.ArgumentParser) -> None:
     add("--chunks", type=number(int, 1), metavar="N", help="the most chunks to read; default: all")
 
 
-def load_model(options: argparse.Namespace) -> Any:
+def load_model(options: argparse.Namespace, mmproj: bool | str = False) -> Any:
     return torch_gguf.from_pretrained(
-        options.model, dtype=options.dtype, device_map=options.device, precision=options.precision
+        options.model, dtype=options.dtype, device_map=options.device, precision=options.precision, mmproj=mmproj
     )
 
 

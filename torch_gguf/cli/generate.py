@@ -21,12 +21,12 @@ def run(options: argparse.Namespace) -> None:
     from torch_gguf.hf.generation.streaming import stream
 
     prompt = read_standard_input() if options.prompt == "-" else options.prompt
-    model, tokenizer = load_answerer(options)
-    ids = encode_prompt(tokenizer, prompt, options.system, options.raw)
-    answer = stream(model, tokenizer, ids, write, **generation_settings(options))
+    model, tokenizer, images = load_answerer(options)
+    encoded = encode_prompt(tokenizer, prompt, options.system, options.raw, images)
+    answer = stream(model, tokenizer, encoded, write, **generation_settings(options))
 
     print(flush=True)
-    report = f"prompt: {len(ids)} tokens, {len(ids) / answer.first_token_seconds:.1f} tokens/s"
+    report = f"prompt: {len(encoded.ids)} tokens, {len(encoded.ids) / answer.first_token_seconds:.1f} tokens/s"
     if (count := len(answer.ids)) > 1:
         report += f"; answer: {count} tokens, {(count - 1) / answer.decoding_seconds:.1f} tokens/s"
     print(report, file=sys.stderr)

@@ -46,8 +46,8 @@ def test_the_default_dtype_suits_every_card_in_use(tmp_path, family, device_map,
         device_count=lambda: 2,
         get_device_capability=lambda device: [A100, T4][device if isinstance(device, int) else int(str(device)[-1])],
     ):
-        assert choose_dtype(None, device_map, tensors, architecture) == expected
-        assert choose_dtype("bfloat16", device_map, tensors, architecture) == torch.bfloat16
+        assert choose_dtype(None, device_map, None, architecture) == expected
+        assert choose_dtype("bfloat16", device_map, None, architecture) == torch.bfloat16
 
 
 def spread(path, rest):

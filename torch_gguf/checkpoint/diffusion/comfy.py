@@ -1,6 +1,7 @@
-"""How the files of ComfyUI and stable-diffusion.cpp store any model: under a prefix, and with tensors reshaped."""
+"""How the files of ComfyUI and stable-diffusion.cpp store any model: under a prefix, reshaped, and with markers."""
 
 import math
+import re
 from collections.abc import Collection, Mapping
 from typing import Any
 
@@ -11,7 +12,9 @@ from torch_gguf.file.header import MAX_DIMENSIONS
 from torch_gguf.tensor.packed import reshaped
 
 SHAPE_KEY = "comfy.gguf.orig_shape."  # followed by a tensor's name
-_PREFIX = "model.diffusion_model."
+PREFIX = "model.diffusion_model."
+_MARKER = re.compile(r"__\w+__")  # such as __index_timestep_zero__
+_NORM = re.compile(r"(.*\.(?:query|key)_norm)\.(scale|weight)")
 
 
 def in_original_shapes(tensors: Mapping[str, Tensor], metadata: Mapping[str, Any]) -> dict[str, Tensor]:
@@ -27,8 +30,25 @@ def in_original_shapes(tensors: Mapping[str, Tensor], metadata: Mapping[str, Any
 
 def without_prefix(tensors: Mapping[str, Tensor], wanted: Collection[str]) -> dict[str, Tensor]:
     """The diffusion model of a whole checkpoint, which may also hold text encoders and a VAE."""
-    inner = {name.removeprefix(_PREFIX): tensor for name, tensor in tensors.items() if name.startswith(_PREFIX)}
-    return inner if inner and not any(name.startswith(_PREFIX) for name in wanted) else dict(tensors)
+    inner = {name.removeprefix(PREFIX): tensor for name, tensor in tensors.items() if name.startswith(PREFIX)}
+    return inner if inner and not any(name.startswith(PREFIX) for name in wanted) else dict(tensors)
+
+
+def without_markers(tensors: Mapping[str, Tensor], wanted: Collection[str]) -> dict[str, Tensor]:
+    """Drops the tensors by whose names ComfyUI tells one variant of a model from another."""
+    return {name: tensor for name, tensor in tensors.items() if name in wanted or not _MARKER.fullmatch(name)}
+
+
+def with_norms_as(wanted: Collection[str], tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """Renames norms to the spelling that is `wanted`.
+
+    Flux's query and key norms have a `scale` in the original code and a `weight` in ComfyUI's. Files have either.
+    """
+    spelled = {norm[1]: name for name in wanted if (norm := _NORM.fullmatch(name)) and name not in tensors}
+    return {
+        spelled.get(norm[1], name) if name not in wanted and (norm := _NORM.fullmatch(name)) else name: tensor
+        for name, tensor in tensors.items()
+    }
 
 
 def _shape(name: str, tensor: Tensor, shape: Any) -> list[int]:

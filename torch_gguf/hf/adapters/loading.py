@@ -17,9 +17,9 @@ from torch_gguf.errors import GGUFError, naming
 from torch_gguf.file import GGUFFile
 from torch_gguf.hf.adapters import low_rank
 from torch_gguf.hf.adapters.low_rank import ALPHA_KEY, EMBEDDING, TYPE_KEY
-from torch_gguf.hf.architectures import architecture_of_model
 from torch_gguf.hf.architectures.regrouping import fused_parts
 from torch_gguf.hf.architectures.settings import Settings
+from torch_gguf.hf.architectures.sisters import architecture_of_whole
 from torch_gguf.hf.loading.origin import origin_of
 from torch_gguf.hf.loading.parameters import Plan, plan
 from torch_gguf.nn.assembled import dense
@@ -48,7 +48,7 @@ def load_adapter(model: PreTrainedModel, path: str | os.PathLike[str], *, is_tra
     """
     if not isinstance(model, PreTrainedModel) or hasattr(model, "peft_config"):
         raise TypeError("load_adapter takes a transformers model that has no adapter yet")
-    architecture, file = architecture_of_model(model), GGUFFile(path)
+    architecture, file = architecture_of_whole(model), GGUFFile(path)
     is_headless = model.base_model is model and not model.config.is_encoder_decoder
     if type(model).__name__ != architecture.model_class and not is_headless:
         raise TypeError(f"a {architecture.name} adapter is for {architecture.model_class}, not {type(model).__name__}")
@@ -56,7 +56,7 @@ def load_adapter(model: PreTrainedModel, path: str | os.PathLike[str], *, is_tra
         alpha = _read_alpha(file.metadata, architecture.name)
         stored = _read_pairs(map_tensors(file), alpha)
         layout = plan(architecture, model.config, {*stored, *origin_of(model).names & {"output.weight"}})
-        updates = _by_parameter(stored, layout, model.config)
+        updates = _by_parameter(stored, layout, model.config.get_text_config())
         skeleton: Any = layout.skeleton
         if type(model).__name__ != architecture.model_class:
             prefix, skeleton = f"{model.base_model_prefix}.", skeleton.base_model

@@ -1,5 +1,6 @@
 """Merges an adapter into a model that is too large to hold dense."""
 
+import re
 import tempfile
 from pathlib import Path
 from typing import Any
@@ -25,6 +26,14 @@ def merged(model: Any, adapter: Path, scratch: Path) -> Any:
                     mapped = torch.from_file(file.name, shared=True, size=weight.numel(), dtype=weight.dtype)
                     weight.data = mapped.view(weight.shape).copy_(weight.detach())
     return tuned.unload()
+
+
+def is_for_multimodal(adapter: Path) -> bool:
+    """Whether PEFT saved this over a multimodal class, whose names differ from the text model's."""
+    if not (adapter / "adapter_config.json").is_file():
+        return False
+    names = peft.load_peft_weights(str(adapter), device="cpu")
+    return any(re.search(r"\.(language_model|text_model|visual|vision_\w+|audio_tower)\.", name) for name in names)
 
 
 def _with_saved_adapter(model: Any, folder: Path) -> Any:

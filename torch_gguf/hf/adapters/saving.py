@@ -11,8 +11,9 @@ from transformers import PreTrainedModel
 from torch_gguf.checkpoint.tensors import save_file
 from torch_gguf.hf.adapters import low_rank
 from torch_gguf.hf.adapters.low_rank import ALPHA_KEY, EMBEDDING, TYPE_KEY
-from torch_gguf.hf.architectures import architecture_of_model
+from torch_gguf.hf.architectures.projectors.table import PREFIXES
 from torch_gguf.hf.architectures.regrouping import fused_parts
+from torch_gguf.hf.architectures.sisters import architecture_of_whole
 from torch_gguf.hf.loading.origin import origin_of
 from torch_gguf.hf.loading.parameters import plan
 from torch_gguf.peft.factors import Factors, factors_of, lora_layers
@@ -55,7 +56,7 @@ def save_adapter(model: peft.PeftModel | PreTrainedModel, path: str | os.PathLik
     configs: list[Any] = [model.peft_config[adapter] for adapter in active]  # type: ignore[index]
     for config in configs:
         _check_expressible(config)
-    architecture, present = architecture_of_model(base), origin_of(base).names
+    architecture, present = architecture_of_whole(base), origin_of(base).names
     _, layouts, wanted, _ = plan(architecture, base.config, present)
 
     updates: dict[str, Factors] = {}
@@ -67,13 +68,20 @@ def save_adapter(model: peft.PeftModel | PreTrainedModel, path: str | os.PathLik
             raise ValueError(
                 f"llama.cpp cannot adapt {parameter}, since the head and the embedding are tied. {_ADVICE}"
             )
+        if layout.names[0].startswith(PREFIXES):
+            if not any(term.b.any() for term in terms):  # a tower that training never ran
+                continue
+            raise ValueError(
+                f"llama.cpp adapts no projector, and so not {parameter}; leave the towers out of the targets, as with "
+                f"exclude_modules='.*(vision|visual|audio|connector|projector).*'. {_ADVICE}"
+            )
         stem = layout.names[0].split(".")[-2]
         is_looked_up = isinstance(layer, lora.Embedding) and layout.names != (EMBEDDING,)
         if stem in architecture.unadapted or is_looked_up:
             raise ValueError(
                 f"llama.cpp would ignore the adapter on {parameter}; leave it out of the targets. {_ADVICE}"
             )
-        updates |= low_rank.to_file(low_rank.summed(terms), layout, base.config)
+        updates |= low_rank.to_file(low_rank.summed(terms), layout, base.config.get_text_config())
     for name in [name for name in sorted(present) if name not in wanted]:
         if parts := {part: updates.pop(part) for part in fused_parts(name) if part in updates}:
             updates[name] = low_rank.joined(parts, {part: wanted[part] for part in fused_parts(name)})

@@ -9,6 +9,7 @@ from packaging.version import Version
 from torch import Tensor
 
 from torch_gguf.errors import GGUFError
+from torch_gguf.hf.architectures.projectors.table import Projector
 from torch_gguf.hf.architectures.settings import Contents, Settings
 from torch_gguf.hf.architectures.table import Architecture
 from torch_gguf.hf.architectures.text import (
@@ -67,7 +68,8 @@ def architectures_named_by(metadata: Mapping[str, Any]) -> list[Architecture]:
     general = Settings(metadata, "general.")
     kind = _OLD_KINDS.get(general.get("architecture", str, "")) or general.optional("type", str)
     if kind in _NOT_MODELS or (kind := "adapter" if "adapter.type" in metadata else None):
-        raise GGUFError(f"this is {_NOT_MODELS[kind]}, not a model")
+        advice = "; load the model that it belongs to, with this file as mmproj" if kind == "mmproj" else ""
+        raise GGUFError(f"this is {_NOT_MODELS[kind]}, not a model{advice}")
     if rotated := [key for key in metadata if key.startswith("prism.hadamard.")]:
         raise GGUFError(f"the key {rotated[0]!r:.200} asks for rotated activations, which transformers cannot express")
     name = general.get("architecture", str)
@@ -80,9 +82,12 @@ def architectures_named_by(metadata: Mapping[str, Any]) -> list[Architecture]:
     )
 
 
-def architecture_of_model(model: Any) -> Architecture:
-    """The architecture that a model is saved as: that of its file, if it came from one and has kept its class."""
-    by_config, origin = architecture_of_config(model.config, type(model).__name__), origin_of(model)
+def architecture_of_model(model: Any, config: transformers.PreTrainedConfig | None = None) -> Architecture:
+    """The architecture that a model is saved as: that of its file, if it came from one and has kept its class.
+
+    Of a multimodal model, `config` is the text model's.
+    """
+    by_config, origin = architecture_of_config(config or model.config, type(model).__name__), origin_of(model)
     if origin.names:
         own = architecture_of_file(origin.metadata, dict.fromkeys(origin.names, torch.empty(0)))
         if own.model_class == by_config.model_class:
@@ -105,7 +110,7 @@ def architecture_of_config(config: transformers.PreTrainedConfig, class_name: st
     return fitting[next(named, [*fitting][-1])]
 
 
-def model_class_of(architecture: Architecture) -> Any:
+def model_class_of(architecture: Architecture | Projector) -> Any:
     installed = transformers.__version__
     model_class = getattr(transformers, architecture.model_class, None)
     if model_class is None or Version(installed).release < Version(architecture.since).release:

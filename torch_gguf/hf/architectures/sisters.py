@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import torch
@@ -10,8 +11,9 @@ from accelerate.utils import align_module_device
 from torch import nn
 
 from torch_gguf.hf.architectures import ARCHITECTURES, architecture_of_model, model_class_of
+from torch_gguf.hf.architectures.projectors import projector_of_config
 from torch_gguf.hf.architectures.table import Architecture
-from torch_gguf.hf.loading.origin import Origin, origin_of, remember
+from torch_gguf.hf.loading.origin import origin_of, remember
 
 
 class _Sister(NamedTuple):
@@ -23,7 +25,9 @@ class _Sister(NamedTuple):
 
 
 def _text_modules(model: Any) -> dict[str, nn.Module]:
-    return {"model": model.model.language_model, "lm_head": model.lm_head}
+    projector = projector_of_config(model.config)
+    path = projector.text_path if projector else "model.language_model"
+    return {"model": model.get_submodule(path), "lm_head": model.lm_head}
 
 
 def _skip_padded_positions(settings: dict[str, Any]) -> None:
@@ -81,8 +85,32 @@ def is_sister(config: transformers.PreTrainedConfig) -> bool:
     return config.model_type in _SISTERS
 
 
+def architecture_of_whole(model: Any) -> Architecture:
+    """A model's architecture under the model's own names, with its towers if it has any."""
+    if (projector := projector_of_config(model.config)) is None:
+        return architecture_of_model(model)
+    joined = projector.joined(_text_architecture(model), model.config)
+    return replace(joined, model_class=name) if (name := type(model).__name__) in projector.also_saves else joined
+
+
+def _text_architecture(model: Any) -> Architecture:
+    if sister := _SISTERS.get(model.config.model_type):
+        return _architecture_of(sister)
+    return architecture_of_model(model, model.config.text_config)
+
+
+def _architecture_of(sister: _Sister) -> Architecture:
+    named = [each for each in ARCHITECTURES if (each.name, each.model_class) == sister[:2]]
+    return named[0 if sister.name == "glm4" else -1]  # GLM's for images comes first.
+
+
 def as_saved(model: Any) -> tuple[Architecture, Any]:
     """A model's architecture, and a model of that one's class. It shares the modules, and is not meant to run."""
+    if projector_of_config(model.config) and not is_sister(model.config):
+        architecture = _text_architecture(model)
+        return architecture, _twin(
+            architecture, copy.deepcopy(model.config.text_config), model, _text_modules(model), {}
+        )
     if not is_sister(model.config):
         architecture = architecture_of_model(model)
         is_bare = architecture.name == "gemma-embedding"  # which the class with a head can be configured as too
@@ -95,24 +123,30 @@ def as_saved(model: Any) -> tuple[Architecture, Any]:
         sister = sister._replace(name="t5encoder", model_class="T5EncoderModel")
     elif sister is _ROBERTA and type(model).__name__.endswith(("Classification", "Answering", "Choice")):
         raise ValueError(f"a bert file has no place for the head of a {type(model).__name__}")
-    named = [each for each in ARCHITECTURES if (each.name, each.model_class) == sister[:2]]
-    architecture = named[0 if sister.name == "glm4" else -1]  # GLM's for images comes first.
-    model_class = model_class_of(architecture)
+    architecture = _architecture_of(sister)
 
     text = model.config.text_config if hasattr(model.config, "text_config") else model.config
     settings = {name: value for name, value in text.to_dict().items() if name not in ("model_type", "architectures")}
     sister.settle(settings)
     keys = _keys_for_images(model.config, settings.get("rope_parameters") or {})
+    config = model_class_of(architecture).config_class(**settings)
+    return architecture, _twin(architecture, config, model, sister.modules(model), keys)
+
+
+def _twin(architecture: Architecture, config: Any, model: Any, modules: dict[str, nn.Module], keys: dict) -> Any:
+    if hasattr(model.config, "text_config"):
+        config.tie_word_embeddings = "lm_head.weight" in model.all_tied_weights_keys
     with torch.device("meta"):
-        twin = model_class(model_class.config_class(**settings), **architecture.arguments)
-    for path, module in sister.modules(model).items():
+        twin = model_class_of(architecture)(config, **architecture.arguments)
+    for path, module in modules.items():
         twin.set_submodule(path, module)
     twin.name_or_path = model.name_or_path
     if twin.can_generate():
         twin.generation_config = model.generation_config
-    own = {key.replace("{}", sister.name): value for key, value in (origin_of(model).metadata | keys).items()}
-    remember(twin, Origin(own))
-    return architecture, twin
+    origin = origin_of(model)
+    own = {key.replace("{}", architecture.name): value for key, value in (origin.metadata | keys).items()}
+    remember(twin, replace(origin, metadata=own, projector=None))
+    return twin
 
 
 def _keys_for_images(config: Any, rope: dict[str, Any]) -> dict[str, Any]:

@@ -85,7 +85,8 @@ class Architecture:
 
     def locate(self, parameter: str, present: Collection[str] = ()) -> Layout:
         """The layout of a parameter, with whole names. Of several, the one whose tensors are `present`."""
-        pattern, layer = generalize(parameter)
+        is_named = parameter.rpartition(".")[0] in self.modules  # with its number, rather than with `{}`
+        pattern, layer = (parameter, None) if is_named else generalize(parameter)
         module, _, attribute = pattern.rpartition(".")
         entry, suffix = (
             (self.modules[pattern], "") if pattern in self.modules else (self.modules.get(module), attribute)

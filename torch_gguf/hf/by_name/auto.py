@@ -1,12 +1,18 @@
 """What transformers' loading functions do while `enable` is in force. Each is given the stock one, and its class."""
 
+import contextlib
 import os
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from torch_gguf.hf.loading.model import from_pretrained, load_config
+import transformers
+
+from torch_gguf.errors import GGUFError
+from torch_gguf.hf.architectures.projectors import PROJECTORS
+from torch_gguf.hf.loading.model import from_pretrained, load_config, open_projector
 from torch_gguf.hf.loading.source import HUB_OPTIONS, is_gguf_source, is_no_repository
+from torch_gguf.hf.processor import load_processor
 from torch_gguf.hf.tokenizer import load_tokenizer
 
 Stock = Callable[..., Any]
@@ -24,12 +30,27 @@ def model(stock: Stock, cls: Any, /, pretrained_model_name_or_path: Any, *args: 
     options = _meaningful(options)
     adapter = options.pop("adapter_kwargs", None) or {}
     adapter_name = options.pop("adapter_name", "default")
+    if cls.__name__ in {projector.model_class for projector in PROJECTORS}:
+        options.setdefault("mmproj", True)
     loaded = from_pretrained(source, model_class=cls, **options)
     built = loaded[0] if options.get("output_loading_info") else loaded
     built.name_or_path = built.config.name_or_path = _full_name(source, options.get("gguf_file"))
     if folder := adapter.pop("_adapter_model_path", None):  # The name was that of an adapter over this file.
         built.load_adapter(folder, adapter_name=adapter_name, adapter_kwargs=adapter)
     return loaded
+
+
+def multimodal(stock: Stock, cls: Any, /, pretrained_model_name_or_path: Any, *args: Any, **options: Any) -> Any:
+    """The Auto classes go by the config, and a file's own is that of its text model."""
+    if is_ours(source := pretrained_model_name_or_path, options):
+        hub = {name: options[name] for name in HUB_OPTIONS & options.keys()}
+        projector, _ = open_projector(source, options.get("gguf_file"), options.get("mmproj", True), hub)
+        options["mmproj"] = projector.path
+        whole = getattr(transformers, projector.table.model_class)
+        if not hasattr(options.get("config"), "vision_config"):
+            options.pop("config", None)
+        return whole.from_pretrained(source, *args, **options)
+    return stock(source, *args, **options)
 
 
 def config(stock: Stock, cls: Any, /, pretrained_model_name_or_path: Any, **options: Any) -> Any:
@@ -48,8 +69,23 @@ def tokenizer(stock: Stock, cls: Any, /, pretrained_model_name_or_path: Any, *ar
     is_saved_beside = not options.get("gguf_file") and Path(source, "tokenizer_config.json").is_file()
     if is_saved_beside or not is_ours(source, options):
         return stock(source, *args, **options)
+    return load_tokenizer(source, **_without(options, "mmproj"))
+
+
+def processor(stock: Stock, cls: Any, /, pretrained_model_name_or_path: Any, *args: Any, **options: Any) -> Any:
+    """As for a checkpoint: a model with a projector has a processor, and any other its tokenizer."""
+    source = pretrained_model_name_or_path
+    is_saved_beside = not options.get("gguf_file") and Path(source, "tokenizer_config.json").is_file()
+    if not is_saved_beside and is_ours(source, options) and options.get("mmproj", True):
+        is_needed = "mmproj" in options or options.get("_from_pipeline") in ("image-text-to-text", "any-to-any")
+        with contextlib.suppress(*() if is_needed else (FileNotFoundError, GGUFError)):
+            return load_processor(source, **_without(options))
+    return tokenizer(stock, cls, source, *args, **options)
+
+
+def _without(options: dict[str, Any], *others: str) -> dict[str, Any]:
     for_the_model = ("config", "dtype", "torch_dtype", "device_map", "precision", "dequantize")  # `pipeline` passes all
-    return load_tokenizer(source, **{k: v for k, v in _meaningful(options).items() if k not in for_the_model})
+    return {name: value for name, value in _meaningful(options).items() if name not in (*for_the_model, *others)}
 
 
 def side_files(stock: Stock, _: None, /, path_or_repo_id: Any, *args: Any, **options: Any) -> Any:

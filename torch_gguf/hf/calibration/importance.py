@@ -18,6 +18,7 @@ from torch_gguf.checkpoint.tensors import map_tensors
 from torch_gguf.errors import GGUFError, naming
 from torch_gguf.file import GGUFFile, PendingTensor, write_file
 from torch_gguf.formats import PLAIN_TYPES
+from torch_gguf.hf.architectures.projectors import projector_of_config
 from torch_gguf.hf.architectures.regrouping import fused_parts
 from torch_gguf.hf.architectures.sisters import as_saved
 from torch_gguf.hf.architectures.table import Layout
@@ -80,6 +81,7 @@ class Importance(PickledByKey, Mapping[str, Tensor]):
             >>> model, tokenizer = tg.from_pretrained("model.gguf"), tg.load_tokenizer("model.gguf")
             >>> importance = tg.Importance.collect(model, tokenizer, "The sky is blue.")
         """
+        model = as_saved(model)[1] if projector_of_config(model.config) else model  # its text model
         chunks = chunks_of(tokenizer, text, min(context, getattr(model.config, "max_position_embeddings", context)))
         importance, was_training = cls(), model.training
         with contextlib.ExitStack() as hooks:

@@ -1,5 +1,6 @@
 """`save_model`: a dense, packed or merged transformers model as a GGUF file that llama.cpp runs."""
 
+import copy
 import os
 import re
 import tempfile
@@ -10,7 +11,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from transformers import PreTrainedModel, PreTrainedTokenizerFast
+from transformers import PreTrainedModel, PreTrainedTokenizerFast, ProcessorMixin
 
 from torch_gguf.file.writer import check_target, remove_superseded
 from torch_gguf.formats import Format, PlainType
@@ -20,6 +21,7 @@ from torch_gguf.hf.calibration.importance import Importance
 from torch_gguf.hf.export.calibrated import Calibration, workspace
 from torch_gguf.hf.export.erasure import Erasure
 from torch_gguf.hf.export.metadata import file_contents, with_file_type
+from torch_gguf.hf.export.projector import write_projector
 from torch_gguf.hf.export.recipe import Recipe
 from torch_gguf.hf.export.tensors import Source, sources_of
 from torch_gguf.hf.export.writing import Plan, nearest
@@ -31,7 +33,7 @@ from torch_gguf.quantization.presets import TYPES, Traits, choose_formats, is_qu
 def save_model(
     model: PreTrainedModel,
     path: str | os.PathLike[str],
-    tokenizer: PreTrainedTokenizerFast | None = None,
+    tokenizer: PreTrainedTokenizerFast | ProcessorMixin | None = None,
     preset: str | None = None,
     *,
     formats: Mapping[str, str] | None = None,
@@ -45,12 +47,14 @@ def save_model(
     """Writes a transformers model as a GGUF file that llama.cpp runs.
 
     Tensors are made one at a time. An old model at `path`, whole or in shards, is replaced only once the new one is
-    complete.
+    complete. The towers of a multimodal model go to a projector beside it, `mmproj-NAME.gguf`: in Q8_0 for any
+    quantized preset.
 
     Args:
         model: a dense, packed or merged model of a supported architecture, or of a sister class such as RoBERTa's.
         path: the file to write.
-        tokenizer: by default that of the file which the model came from, if any.
+        tokenizer: by default that of the file which the model came from, if any. A multimodal model's processor
+            serves too, and brings its settings for images.
         preset: one of llama.cpp's mixes, such as "Q4_K_M". None keeps each tensor's format. A tensor that has the
             chosen format already is copied byte for byte.
         formats: regular expressions for the file's names of matrices, each with a format that overrides the preset.
@@ -78,9 +82,18 @@ def save_model(
     """
     folder = None if statistics is None else Path(statistics)
     recipe = Recipe(preset, formats or {}, importance, max_shard_size, calibration, effort, size, folder)
+    tokenizer, images = _parts_of(tokenizer) if isinstance(tokenizer, ProcessorMixin) else (tokenizer, {})
     written = write_model(model, Path(path), tokenizer, recipe)
+    write_projector(model, written[0], recipe, images)
     remove_superseded(Path(path), written)
     return written[0]
+
+
+def _parts_of(processor: Any) -> tuple[PreTrainedTokenizerFast, dict[str, Any]]:
+    """Its tokenizer, with the template that knows images, and its settings for those."""
+    tokenizer = copy.copy(processor.tokenizer)
+    tokenizer.chat_template = processor.chat_template or tokenizer.chat_template
+    return tokenizer, processor.image_processor.to_dict()
 
 
 @torch.inference_mode(False)  # under which calibration could take no gradients

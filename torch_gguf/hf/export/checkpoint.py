@@ -11,17 +11,19 @@ import transformers
 from transformers import AutoConfig, PreTrainedModel, PreTrainedTokenizerFast
 
 from torch_gguf.hf.architectures import ARCHITECTURES, architecture_of_config, model_class_of
-from torch_gguf.hf.architectures.sisters import is_sister
-from torch_gguf.hf.export.side_files import add_pooling, pooling_of, processor_template
+from torch_gguf.hf.architectures.projectors import projector_of_config
+from torch_gguf.hf.architectures.sisters import as_saved, is_sister
+from torch_gguf.hf.export.side_files import add_pooling, image_settings, pooling_of, processor_template
 from torch_gguf.hf.export.small_floats import open_small_floats
 from torch_gguf.hf.tokenizer.export import checkpoint_tokenizer
 
 # Where multimodal checkpoints keep the text model.
 _TEXT_MODEL = {r"^model\.language_model\.": "model.", r"^language_model\.": ""}
+_TOWERS = "the tower for images", "the tower for sound"
 # What llama.cpp's text models go without too.
 _OTHER_PARTS = {
-    "the tower for images": r"vision|visual|multi_modal",
-    "the tower for sound": r"audio",
+    _TOWERS[0]: r"vision|visual|multi_modal|connector",
+    _TOWERS[1]: r"audio",
     "the layers that predict further tokens": r"(^|\.)mtp\.",
     "the head that predicts masked tokens": r"^(cls|head|decoder|lm_head)\.",
     "": r"(^|\.)pooler\.|position_ids",  # which nothing reads
@@ -31,7 +33,8 @@ _OTHER_PARTS = {
 class Checkpoint(NamedTuple):
     model: PreTrainedModel  # whose weights are read on each use
     tokenizer: PreTrainedTokenizerFast
-    left_out: list[str]
+    left_out: list[str]  # besides any towers that a projector can hold
+    images: dict[str, Any]  # the settings of its image processor
 
 
 @contextlib.contextmanager
@@ -48,14 +51,22 @@ def _unreported() -> Iterator[None]:
 def open_checkpoint(source: str, scratch: Path) -> Checkpoint:
     """The weights that transformers joins go to `scratch`."""
     whole = AutoConfig.from_pretrained(source, trust_remote_code=False)
-    config: Any = whole if is_sister(whole) or _is_loaded_whole(whole) else getattr(whole, "text_config", None) or whole
-    if is_sister(whole):
+    # Only transformers' own loader knows where checkpoints keep the towers.
+    has_towers = bool(projector_of_config(whole)) and (is_sister(whole) or not hasattr(whole, "quantization_config"))
+    is_whole = has_towers or is_sister(whole) or _is_loaded_whole(whole)
+    config: Any = whole if is_whole else getattr(whole, "text_config", None) or whole
+    model_class: Any
+    arguments: dict[str, Any]
+    if has_towers:
+        model_class, arguments = transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING[type(whole)], {}
+    elif is_sister(whole):
         model_class, arguments = getattr(transformers, (whole.architectures or ["AutoModel"])[0]), {}
     else:
         architecture = architecture_of_config(config)
         model_class, arguments = model_class_of(architecture), dict(architecture.arguments)
     tokenizer, pooling = checkpoint_tokenizer(source), pooling_of(source)
-    tokenizer.chat_template = tokenizer.chat_template or processor_template(source)
+    templates = [tokenizer.chat_template, processor_template(source)]  # Often only the second knows images.
+    tokenizer.chat_template = next(filter(None, templates[:: -1 if has_towers else 1]), None)
 
     renames = {} if config is whole else _TEXT_MODEL
     if quantization := vars(whole).pop("quantization_config", None):
@@ -76,13 +87,16 @@ def open_checkpoint(source: str, scratch: Path) -> Checkpoint:
     if pooling and missing == {"lm_head.weight"}:  # An embedding model has no use for it.
         model.lm_head, missing = model.get_input_embeddings(), set()
     missing = {name for name in missing if not name.startswith("pooler.")}
+    if has_towers and (absent := {name for name in missing if _part_of(name, model) in _TOWERS}):
+        model, missing, has_towers = as_saved(model)[1], missing - absent, False
     parts = {name: _part_of(name, model) for name in unused}
     if unmatched := sorted({*missing, *(name for name, part in parts.items() if part is None)}):
         raise ValueError(f"the weights in {source} are not those of a {type(model).__name__}: {unmatched[:4]}")
     if pooling:
         add_pooling(model, source, pooling)
-    towers = [_part_of("vision", model)] * hasattr(whole, "vision_config")
-    return Checkpoint(model, tokenizer, sorted(set(filter(None, [*parts.values(), *towers]))))
+    towers = [_TOWERS[0]] * (hasattr(whole, "vision_config") and not has_towers)
+    left_out = sorted(set(filter(None, [*parts.values(), *towers])))
+    return Checkpoint(model, tokenizer, left_out, image_settings(source) if has_towers else {})
 
 
 @_unreported()

@@ -20,7 +20,7 @@ from torch_gguf.hf.tokenizer import read_tokenizer
 from torch_gguf.hf.tokenizer.export import with_end_ids, write_tokenizer
 from torch_gguf.quantization.presets import FILE_TYPES, PRESETS
 
-_QUANTIZATION_VERSION = 2  # of ggml's block layouts
+QUANTIZATION_VERSION = 2  # of ggml's block layouts
 _BESIDE_THE_CONFIG = ("pooling_type", "rope.dimension_sections", "n_deepstack_layers")
 
 Formats = Mapping[str, Format | PlainType]
@@ -69,7 +69,7 @@ def with_file_type(
     if not preset and usual == commonest(of_file):
         return metadata
     file_type = PRESETS[preset].file_type if preset and usual == commonest(of_preset or {}) else FILE_TYPES.get(usual)
-    metadata = metadata | {"general.file_type": file_type, "general.quantization_version": _QUANTIZATION_VERSION}
+    metadata = metadata | {"general.file_type": file_type, "general.quantization_version": QUANTIZATION_VERSION}
     return {key: value for key, value in metadata.items() if value is not None}
 
 
@@ -78,7 +78,7 @@ def _first_keys(architecture: Architecture, model: Any) -> dict[str, Any]:
         "general.architecture": architecture.name,
         "general.type": "model",
         "general.name": Path(model.name_or_path or "").name or architecture.name,
-        "general.quantization_version": _QUANTIZATION_VERSION,
+        "general.quantization_version": QUANTIZATION_VERSION,
     }
     return keys | (write_sampling(model.generation_config) if model.can_generate() else {})
 

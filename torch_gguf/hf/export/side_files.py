@@ -1,4 +1,4 @@
-"""What a checkpoint keeps beside its model: a processor's template, and sentence-transformers' modules."""
+"""What a checkpoint keeps beside its model: a processor's settings, and sentence-transformers' modules."""
 
 import json
 import warnings
@@ -33,6 +33,11 @@ def read_json(source: str, name: str) -> Any:
 def processor_template(source: str) -> str | None:
     settings = (read_json(source, name) or {} for name in ("chat_template.json", "processor_config.json"))
     return next((each["chat_template"] for each in settings if each.get("chat_template")), None)
+
+
+def image_settings(source: str) -> dict[str, Any]:
+    older, newer = (read_json(source, f"{name}_config.json") or {} for name in ("preprocessor", "processor"))
+    return older | newer.get("image_processor", {})
 
 
 def _modules(source: str, kind: str) -> list[str]:

@@ -52,6 +52,16 @@ def sources_of(architecture: Architecture, model: Any) -> dict[str, Source]:
 
     layouts |= {name: stored_as(name) for name in projections.TENSORS if name in state.left}
 
+    sources = take_sources(state, layouts, wanted, origin)
+    state.left = {name: tensor for name, tensor in state.left.items() if name not in removed}
+    state.check_all_taken(skeleton)
+    return sources
+
+
+def take_sources(
+    state: State, layouts: Mapping[str, Layout], wanted: Mapping[str, Tensor], origin: Origin
+) -> dict[str, Source]:
+    """The tensors that hold the parameters in `layouts`."""
     sources: dict[str, Source] = {}
     for parameter, layout in layouts.items():
         path, _, attribute = parameter.rpartition(".")
@@ -61,9 +71,7 @@ def sources_of(architecture: Architecture, model: Any) -> dict[str, Source]:
         elif isinstance(module, AssembledLinear) and attribute == "weight":
             sources |= {name: _of_part(state, path, layout, name, wanted[name].shape, origin) for name in layout.names}
         else:
-            sources |= _of_parameter(*state.take(parameter), layout, origin, config.get_text_config())
-    state.left = {name: tensor for name, tensor in state.left.items() if name not in removed}
-    state.check_all_taken(skeleton)
+            sources |= _of_parameter(*state.take(parameter), layout, origin, state.model.config.get_text_config())
     return {name: _with_input_scale(name, source, origin) for name, source in sources.items()}
 
 

@@ -7,34 +7,48 @@ import re
 import sys
 import time
 import uuid
+from collections.abc import Mapping
 from multiprocessing.connection import Connection
-from typing import Any
+from typing import Any, NamedTuple
 
 import psutil
 from tokenizers import normalizers
 from transformers import PreTrainedTokenizerFast
+
+from torch_gguf.hf.generation.images import Images
 
 TEMPLATE_SECONDS, TEMPLATE_BYTES = 5, 1 << 30
 CHARACTERS_PER_TOKEN = 16  # four times that of English
 _LONGEST_CONTEXT = 1 << 20  # that is believed
 
 
-def encode_prompt(tokenizer: PreTrainedTokenizerFast, prompt: str, system: str | None, raw: bool) -> list[int]:
+class Prompt(NamedTuple):
+    ids: list[int]
+    media: Mapping[str, Any] = {}  # the model's other arguments, for the images among the ids
+
+
+def encode_prompt(
+    tokenizer: PreTrainedTokenizerFast, prompt: str, system: str | None, raw: bool, images: Images | None = None
+) -> Prompt:
     """Through the chat template, unless there is none or the prompt is to stay `raw`."""
     if tokenizer.chat_template and not raw:
         messages = [{"role": "system", "content": system}] if system is not None else []
         messages.append({"role": "user", "content": prompt})
-        ids = encode_chat(tokenizer, messages)
+        encoded = encode_chat(tokenizer, messages, images)
     elif system is not None:
         raise ValueError("a system message needs a chat template, and none is in use")
+    elif images:
+        encoded = _as_prompt(images.inputs(_within_context(prompt, tokenizer), tokenizer, is_raw=True))
     else:
-        ids = tokenizer.encode(_within_context(prompt, tokenizer), verbose=False)
-    if not ids:
+        encoded = Prompt(tokenizer.encode(_within_context(prompt, tokenizer), verbose=False))
+    if not encoded.ids:
         raise ValueError("the prompt is empty")
-    return ids
+    return encoded
 
 
-def encode_chat(tokenizer: PreTrainedTokenizerFast, messages: list[dict[str, str]]) -> list[int]:
+def encode_chat(
+    tokenizer: PreTrainedTokenizerFast, messages: list[dict[str, str]], images: Images | None = None
+) -> Prompt:
     """The prompt for the next answer. A control token that a message spells out stays text, and cannot end the turn.
 
     A marker breaks it up while the tokenizer looks for control tokens, and the normalizer then takes the marker out.
@@ -44,10 +58,17 @@ def encode_chat(tokenizer: PreTrainedTokenizerFast, messages: list[dict[str, str
     starts = re.compile(f"(?={'|'.join(controls)}).", re.DOTALL)
     if controls and any(starts.search(message["content"]) for message in messages):
         messages = [message | {"content": starts.sub(rf"\g<0>{marker}", message["content"])} for message in messages]
-        backend = copy.deepcopy(backend)
+        backend = (tokenizer := copy.deepcopy(tokenizer)).backend_tokenizer
         steps = [normalizers.Replace(marker, ""), backend.normalizer]
         backend.normalizer = normalizers.Sequence([step for step in steps if step is not None])
-    return backend.encode(_render_apart(tokenizer, messages), add_special_tokens=False).ids
+    if images:
+        return _as_prompt(images.inputs(_render_apart(tokenizer, images.placed_in(messages)), tokenizer))
+    return Prompt(backend.encode(_render_apart(tokenizer, messages), add_special_tokens=False).ids)
+
+
+def _as_prompt(inputs: dict[str, Any]) -> Prompt:
+    inputs.pop("attention_mask", None)
+    return Prompt(inputs.pop("input_ids")[0].tolist(), inputs)
 
 
 def _within_context(text: str, tokenizer: PreTrainedTokenizerFast) -> str:
@@ -59,7 +80,7 @@ def _within_context(text: str, tokenizer: PreTrainedTokenizerFast) -> str:
     return text
 
 
-def _render_apart(tokenizer: PreTrainedTokenizerFast, messages: list[dict[str, str]]) -> str:
+def _render_apart(tokenizer: PreTrainedTokenizerFast, messages: list[dict[str, Any]]) -> str:
     """Applies the template in a process of its own, which can be stopped. A fork spares it the imports."""
     processes: Any = multiprocessing.get_context("fork" if sys.platform == "linux" else "spawn")
     results, sender = processes.Pipe(duplex=False)
@@ -86,7 +107,7 @@ def _render_apart(tokenizer: PreTrainedTokenizerFast, messages: list[dict[str, s
     return text
 
 
-def _render(results: Connection, tokenizer: PreTrainedTokenizerFast, messages: list[dict[str, str]]) -> None:
+def _render(results: Connection, tokenizer: PreTrainedTokenizerFast, messages: list[dict[str, Any]]) -> None:
     results.send(psutil.Process().memory_info().rss)
     try:
         text: Any = tokenizer.apply_chat_template(messages, add_generation_prompt=True, tokenize=False)

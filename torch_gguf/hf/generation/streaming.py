@@ -11,6 +11,7 @@ from tokenizers.decoders import DecodeStream
 from transformers import PreTrainedTokenizerFast
 from transformers.generation import BaseStreamer
 
+from torch_gguf.hf.generation.prompting import Prompt
 from torch_gguf.hf.kv_cache import CACHE_NAMES
 
 
@@ -25,7 +26,7 @@ class Answer(NamedTuple):
 def stream(
     model: Any,
     tokenizer: PreTrainedTokenizerFast,
-    prompt: list[int],
+    prompt: Prompt,
     write: Callable[[str], None],
     max_new_tokens: int,
     **settings: Any,
@@ -36,12 +37,14 @@ def stream(
     context = getattr(
         model.config.get_text_config(), "max_position_embeddings", sys.maxsize
     )  # T5, BLOOM and Mamba have no limit
-    if len(prompt) >= context:
-        raise ValueError(f"the prompt has {len(prompt):,} tokens, but the model's context holds only {context:,}")
-    ids = torch.tensor([prompt], device=model.device)
+    if len(prompt.ids) >= context:
+        raise ValueError(f"the prompt has {len(prompt.ids):,} tokens, but the model's context holds only {context:,}")
+    ids = torch.tensor([prompt.ids], device=model.device)
     streamer = _Streamer(tokenizer, write)
-    limit = min(max_new_tokens, context - len(prompt))
+    limit = min(max_new_tokens, context - len(prompt.ids))
     settings |= {"max_new_tokens": limit, "streamer": streamer, "return_dict_in_generate": True}
+    for name, tensor in prompt.media.items():
+        settings[name] = tensor.to(model.device, model.dtype if tensor.is_floating_point() else None)
     output = model.generate(ids, attention_mask=torch.ones_like(ids), **settings)
     start, *arrivals = streamer.times
     name = next(filter(CACHE_NAMES.__contains__, inspect.signature(model.forward).parameters), "past_key_values")

@@ -14,6 +14,7 @@ from transformers import PreTrainedConfig
 from torch_gguf.errors import GGUFError
 from torch_gguf.hf.architectures import model_class_of
 from torch_gguf.hf.architectures.keys import Draft, LayerCount
+from torch_gguf.hf.architectures.projectors.table import Projector
 from torch_gguf.hf.architectures.rope import ROPE_TENSORS
 from torch_gguf.hf.architectures.settings import Contents, Settings
 from torch_gguf.hf.architectures.table import Architecture
@@ -101,7 +102,7 @@ def write_config(
 
 
 @contextlib.contextmanager
-def expressing(architecture: Architecture) -> Iterator[None]:
+def expressing(architecture: Architecture | Projector) -> Iterator[None]:
     """Blames the file when transformers rejects its settings."""
     try:
         yield

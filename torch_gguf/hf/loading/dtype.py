@@ -18,14 +18,15 @@ UNSAID = (None, "auto")
 
 
 def choose_dtype(
-    asked: torch.dtype | str | None, device_map: Any, tensors: Mapping[str, Tensor], architecture: Architecture
+    asked: torch.dtype | str | None, device_map: Any, own: torch.dtype | None, architecture: Architecture
 ) -> torch.dtype:
+    """`own` is the dtype of a file that may keep it."""
     if asked not in UNSAID:
         chosen = getattr(torch, asked, None) if isinstance(asked, str) else asked
         if not isinstance(chosen, torch.dtype) or not chosen.is_floating_point:
             raise ValueError(f"dtype must be a floating-point dtype, its name or 'auto', not {asked!r}")
         return chosen
-    gpus, own = _gpus(device_map), None if is_quantized(tensors) else _commonest_dtype(tensors)
+    gpus = _gpus(device_map)
     if any(torch.cuda.get_device_capability(gpu) < _FIRST_WITH_BFLOAT16 for gpu in gpus):
         return torch.float32 if architecture.overflows_float16 else torch.float16
     if own == torch.bfloat16 or (own == torch.float16 and not architecture.overflows_float16):
@@ -58,7 +59,7 @@ class OverflowGuard(PickledByKey):
             )
 
 
-def _commonest_dtype(tensors: Mapping[str, Tensor]) -> torch.dtype:
+def commonest_dtype(tensors: Mapping[str, Tensor]) -> torch.dtype:
     weights: collections.Counter[torch.dtype] = collections.Counter()
     for tensor in tensors.values():
         weights[tensor.dtype] += tensor.numel()

@@ -3,6 +3,7 @@
 import copy
 import os
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -17,15 +18,26 @@ from torch_gguf.hf.dialects import translate
 from torch_gguf.hf.fused import fuse
 from torch_gguf.hf.loading import projections
 from torch_gguf.hf.loading.config import read_config, skip_config
-from torch_gguf.hf.loading.dtype import UNSAID, OverflowGuard, choose_dtype, is_quantized, keep_halves_mapped
+from torch_gguf.hf.loading.dtype import (
+    UNSAID,
+    OverflowGuard,
+    choose_dtype,
+    commonest_dtype,
+    is_quantized,
+    keep_halves_mapped,
+)
 from torch_gguf.hf.loading.origin import Origin, remember
 from torch_gguf.hf.loading.parameters import Weights
+from torch_gguf.hf.loading.projector import ProjectorFile
+from torch_gguf.hf.loading.projector_source import find_projector
 from torch_gguf.hf.loading.registration import PackedConfig, untie
 from torch_gguf.hf.loading.sampling import read_sampling
 from torch_gguf.hf.loading.source import HUB_OPTIONS, find_file
 from torch_gguf.hf.tokenizer.vocabulary import PREFIX
 from torch_gguf.tensor import GGUFTensor
 from torch_gguf.tensor.packed import Precision, check_precision
+
+_IMAGE_TOKEN = ("image_token_id", "image_token_index")  # with which a caller vouches for a vocabulary
 
 
 def from_pretrained(
@@ -39,6 +51,7 @@ def from_pretrained(
     model_class: type[PreTrainedModel] | None = None,
     precision: Precision = "fast",
     dequantize: bool = False,
+    mmproj: bool | str | os.PathLike[str] = False,
     **options: Any,
 ) -> Any:
     """Loads a GGUF model as a stock transformers class, without unpacking its weights.
@@ -48,7 +61,8 @@ def from_pretrained(
             as in `"org/repo:Q4_K_M"`.
         gguf_file: the name of the file in the folder or repository, instead of a tag.
         dtype: of the activations. By default float32 on the CPU and bfloat16 on a GPU, and float16 on one without
-            bfloat16. An F16 or BF16 file keeps its own. A family that overflows float16 never gets that by default.
+            bfloat16. An F16 or BF16 file without a projector keeps its own. A family that overflows float16 never gets
+            that by default.
         device_map: as in transformers, except that layers which are left on the CPU run there.
         attn_implementation: as in transformers.
         config: replaces the config that the file describes.
@@ -57,6 +71,8 @@ def from_pretrained(
         precision: "fast" lets kernels round activations to int8 and the KV cache to float16, as llama.cpp does, and
             runs fused layers. "exact" computes what the stock model does with the dequantized weights.
         dequantize: unpacks every weight, which gives an ordinary dense model.
+        mmproj: gives the multimodal class. True finds the projector beside the model, in its repository or inside its
+            blob. A path, a link or a file's name names one.
         options: the Hub's `revision`, `token`, `cache_dir`, `subfolder`, `local_files_only` and `force_download`;
             attributes of the config to override; and other arguments of transformers' `from_pretrained`.
 
@@ -64,7 +80,8 @@ def from_pretrained(
         The model, in evaluation mode. With `output_loading_info=True`, a pair of it and transformers' report.
 
     Raises:
-        GGUFError: if the file is damaged, lacks a tensor, or holds a tensor or a setting that would go unused.
+        GGUFError: if the file is damaged, lacks a tensor, or holds a tensor or a setting that would go unused, or if
+            the projector is of another model.
         OSError: if there is no such file or repository.
 
     Example:
@@ -78,19 +95,29 @@ def from_pretrained(
     with naming(file.path):
         metadata, tensors = translate(file.metadata, map_tensors(file, precision=precision))
         architecture = architecture_of_file(metadata, tensors)
-        dtype = choose_dtype(asked, device_map, tensors, architecture)
+        # A tower's long inputs are slow in 16 bits on most processors.
+        own_dtype = None if mmproj or is_quantized(tensors) else commonest_dtype(tensors)
+        dtype = choose_dtype(asked, device_map, own_dtype, architecture)
         contents = Contents(metadata, architecture.name, tensors)
         is_foreign = config is not None and config.name_or_path != os.fspath(source)
         if is_foreign:
             skip_config(architecture, contents)
         recorded = None if is_foreign else read_config(architecture, metadata, contents)
         origin = Origin(metadata, frozenset(tensors), recorded, translate(file.metadata, map_tensors(file))[1])
-        config = copy.deepcopy(config or recorded)
-        assert config is not None
-        if not dequantize and (maps_halves or asked in UNSAID or is_quantized(tensors)):
-            contents.tensors = keep_halves_mapped(contents.tensors, dtype, precision)
-        config.update({name: options.pop(name) for name in list(options) if hasattr(config, name)})
         suppressed = Settings(metadata, PREFIX).list_of("suppress_tokens", int, [])
+    config, place = copy.deepcopy(config or recorded), str(file.path)
+    assert config is not None
+    if mmproj:
+        projector = ProjectorFile(find_projector(source, file, metadata, mmproj, hub), metadata, precision)
+        if not hasattr(config, "vision_config"):
+            config = projector.config(config, reads_tokens=options.keys().isdisjoint(_IMAGE_TOKEN))
+        architecture = projector.table.joined(architecture, config)
+        contents.tensors |= projector.contents.tensors
+        origin, place = replace(origin, projector=projector.origin()), f"{place} with {projector.path.name}"
+    _override(config, options)
+    with naming(place):
+        if not dequantize and (maps_halves or asked in UNSAID or is_quantized(contents.tensors)):
+            contents.tensors = keep_halves_mapped(contents.tensors, dtype, precision)
         after_pooling = contents.take(projections.TENSORS)
         weights = Weights(architecture, config, contents.tensors, dtype, dequantize)
 
@@ -135,21 +162,46 @@ def from_pretrained(
     return (model, report) if wants_report else model
 
 
-def open_in_float32(source: str | os.PathLike[str], device: torch.device | str = "cpu") -> Any:
+def open_in_float32(source: str | os.PathLike[str], device: torch.device | str = "cpu", mmproj: bool = False) -> Any:
     """A frozen model that computes in float32, and whose 16-bit matrices stay in the map. A GPU takes what fits."""
     device_map = None if torch.device(device).type == "cpu" else "auto"
-    return from_pretrained(source, dtype=torch.float32, device_map=device_map, _maps_halves=True).requires_grad_(False)
+    model = from_pretrained(source, dtype=torch.float32, device_map=device_map, mmproj=mmproj, _maps_halves=True)
+    return model.requires_grad_(False)
 
 
 def load_config(source: str | os.PathLike[str], gguf_file: str | None = None, **hub: Any) -> PreTrainedConfig:
     """The config that a file describes."""
+    config = _read_text_model(source, gguf_file, **hub)[2]
+    config.name_or_path = os.fspath(source)
+    return config
+
+
+def open_projector(
+    source: str | os.PathLike[str], gguf_file: str | None, mmproj: bool | str | os.PathLike[str], hub: Mapping[str, Any]
+) -> tuple[ProjectorFile, PreTrainedConfig]:
+    """A model's projector, and the config of its text model."""
+    file, metadata, config = _read_text_model(source, gguf_file, **hub)
+    return ProjectorFile(find_projector(source, file, metadata, mmproj, hub), metadata), config
+
+
+def _read_text_model(
+    source: str | os.PathLike[str], gguf_file: str | None, **hub: Any
+) -> tuple[GGUFFile, dict[str, Any], PreTrainedConfig]:
+    """A model's file, its metadata and its config."""
     file = GGUFFile(find_file(source, gguf_file, check=_check_support, **hub))
     with naming(file.path):
         metadata, tensors = translate(file.metadata, map_tensors(file))
         architecture = architecture_of_file(metadata, tensors)
-        config = read_config(architecture, metadata, Contents(metadata, architecture.name, tensors))
-    config.architectures, config.name_or_path = [architecture.model_class], os.fspath(source)
-    return config
+        return file, metadata, read_config(architecture, metadata, Contents(metadata, architecture.name, tensors))
+
+
+def _override(config: PreTrainedConfig, options: dict[str, Any]) -> None:
+    """Moves the options that are attributes of a config, or of its text model's, into it."""
+    parts = config, getattr(config, "text_config", config)
+    for name in [name for name in options if any(hasattr(part, name) for part in parts)]:
+        value = options.pop(name)
+        for part in parts:
+            part.update({name: value} if hasattr(part, name) else {})
 
 
 def _is_of_new_head(model: PreTrainedModel, name: str) -> bool:

@@ -16,6 +16,7 @@ class Origin(PickledByKey):
     # The file's own config, and its tensors in a map that nothing writes to. A pickle goes without these.
     config: PreTrainedConfig | None = None
     tensors: dict[str, Tensor] = field(default_factory=dict)
+    projector: "Origin | None" = None  # the same of a multimodal model's second file
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "Origin":
         return self

@@ -53,7 +53,7 @@ def find_file(
 def names_gguf(source: str) -> bool:
     """Whether this is no checkpoint's folder or repository. A path that does not exist is none either."""
     if (path := Path(source).expanduser()).is_dir():
-        return not (path / "config.json").exists() and bool(_files_in(path, depth=2))
+        return not (path / "config.json").exists() and bool(files_in(path, depth=2))
     return path.exists() or _is_gguf(source) or not _REPOSITORY.fullmatch(source)
 
 
@@ -67,7 +67,7 @@ def is_gguf_source(source: str | os.PathLike[str], *, subfolder: str | None = No
         return _is_gguf(location) or _is_blob(Path(location))
     if os.path.isdir(location):
         folder = Path(location, subfolder or "")
-        return not any(map(_is_checkpoint, map(str, folder.glob("*")))) and bool(_files_in(folder, depth=2))
+        return not any(map(_is_checkpoint, map(str, folder.glob("*")))) and bool(files_in(folder, depth=2))
     if is_no_repository(location):
         return _is_gguf(location) or bool(_SITE.match(location) or re.fullmatch(r".{2,}:[^:/\\]+", location))
     if _is_gguf(location) or "gguf" not in location.lower():
@@ -92,32 +92,49 @@ def find_first_shard(source: str | os.PathLike[str], gguf_file: str | None = Non
     return first if first.exists() else GGUFFile(path).path  # which says what is missing
 
 
+def repository_of(source: str | os.PathLike[str]) -> tuple[str, str | None] | None:
+    """The repository and the revision that a source names, unless it is local."""
+    location = untagged(source)[0]
+    if os.path.exists(location):
+        return None
+    return link[:2] if (link := _as_link(location)) else (location, None)
+
+
+def list_on_hub(repository: str, **hub: Any) -> list[str]:
+    """The GGUF files in a repository."""
+    return list(filter(_is_gguf, _all_files_on_hub(repository, **hub)))
+
+
+def untagged(source: str | os.PathLike[str]) -> tuple[str, str | None]:
+    location = os.path.expanduser(source)
+    if os.path.exists(location) or not (tagged := re.fullmatch(r"(.{2,}):([^:/\\]+)", location)):
+        return location, None
+    return tagged[1], None if tagged[2] == "latest" else tagged[2]
+
+
 def _locate(
     source: str | os.PathLike[str], gguf_file: str | None, *, subfolder: str | None = None, **hub: Any
 ) -> list[Callable[[], Path]]:
     """For a local file, or for each shard on the Hub, a function that gives its local path."""
-    location, tag = os.path.expanduser(source), None
-    if not os.path.exists(location):
-        if tagged := re.fullmatch(r"(.{2,}):([^:/\\]+)", location):
-            location, tag = tagged[1], None if tagged[2] == "latest" else tagged[2]
-        if isinstance(source, str) and (link := _as_link(location)):
-            location, revision, inside = link
-            hub["revision"] = hub.get("revision") or revision
-            if _is_gguf(inside) and gguf_file:
-                raise ValueError(f"{source} names a file, so there is nothing for {gguf_file!r} to choose from")
-            gguf_file, subfolder = (inside, None) if _is_gguf(inside) else (gguf_file, inside or subfolder)
-            try:
-                return _on_hub(location, _picker(location, tag, gguf_file, subfolder), **hub)
-            except OSError as error:
-                if _SITE.match(source):
-                    raise
-                raise FileNotFoundError(f"no such file or folder: {source}. Nor is it on the Hub: {error}") from None
+    location, tag = untagged(source)
+    if isinstance(source, str) and not os.path.exists(location) and (link := _as_link(location)):
+        location, revision, inside = link
+        hub["revision"] = hub.get("revision") or revision
+        if _is_gguf(inside) and gguf_file:
+            raise ValueError(f"{source} names a file, so there is nothing for {gguf_file!r} to choose from")
+        gguf_file, subfolder = (inside, None) if _is_gguf(inside) else (gguf_file, inside or subfolder)
+        try:
+            return _on_hub(location, _picker(location, tag, gguf_file, subfolder), **hub)
+        except OSError as error:
+            if _SITE.match(source):
+                raise
+            raise FileNotFoundError(f"no such file or folder: {source}. Nor is it on the Hub: {error}") from None
     picker, path = _picker(location, tag, gguf_file, subfolder), Path(location)
     if path.is_dir():
         if picker.name and (path / picker.name).is_file():
             return [lambda: path / str(picker.name)]
         # Large models keep their shards one folder down.
-        names = _files_in(path, depth=len(PurePosixPath(picker.name or subfolder or "").parts) + 2)
+        names = files_in(path, depth=len(PurePosixPath(picker.name or subfolder or "").parts) + 2)
         return [lambda: path / picker.pick(names, guesses=False)]
     if path.exists():
         if tag or gguf_file:
@@ -174,7 +191,7 @@ def _on_hub(repository: str, picker: _Picker, **hub: Any) -> list[Callable[[], P
             first, *others = shard_names(picker.name)
             path = download(first)
             return [lambda: path, *(partial(download, name) for name in others)]
-    chosen = picker.pick(list(filter(_is_gguf, _all_files_on_hub(repository, **hub))), guesses=True)
+    chosen = picker.pick(list_on_hub(repository, **hub), guesses=True)
     return [partial(download, name) for name in shard_names(chosen)]
 
 
@@ -193,7 +210,7 @@ def _is_blob(path: Path) -> bool:
         return file.read(len(MAGIC)) == MAGIC
 
 
-def _files_in(folder: Path, depth: int) -> list[str]:
+def files_in(folder: Path, depth: int) -> list[str]:
     """The GGUF files, including those with no extension, such as Ollama's blobs."""
 
     paths = [path for level in range(depth) for path in folder.glob("*/" * level + "*") if path.is_file()]

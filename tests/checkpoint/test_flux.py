@@ -179,11 +179,11 @@ def test_a_module_with_the_original_names(path, stored, wanted):
     ("changes", "cause"),
     [
         ({"guidance_embeds": False}, "unused: 'guidance_in.in_layer.weight'"),
-        ({"num_single_layers": 3}, r"missing: 'single_blocks\.2\."),
+        ({"num_single_layers": 3}, r"missing: 'single_transformer_blocks\.2\."),
         ({"in_channels": 64}, r"'img_in.weight' has the shape \(64, 32\), but the model needs \(64, 64\)"),
     ],
 )
-def test_another_variant_is_refused_in_the_files_names(path, changes, cause):
+def test_another_variant_is_refused(path, changes, cause):
     write(path, flux_weights(SMALL_FLUX))
     model = empty(SMALL_FLUX | changes)
     with pytest.raises(tg.GGUFError, match=f"flux.gguf: .*{cause}"):

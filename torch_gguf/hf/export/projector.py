@@ -1,0 +1,126 @@
+"""Writes the towers of a multimodal model as a projector, beside the text model's file."""
+
+import warnings
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+
+from torch_gguf.file.reader import shard_stem
+from torch_gguf.file.shard import Shard
+from torch_gguf.formats import PLAIN_TYPES, Format, PlainType
+from torch_gguf.hf.architectures.keys import Draft
+from torch_gguf.hf.architectures.projectors import projector_of_config
+from torch_gguf.hf.architectures.projectors.table import ARCHITECTURE, PIXEL_LIMITS, PREFIXES, Projector
+from torch_gguf.hf.architectures.sisters import architecture_of_whole
+from torch_gguf.hf.architectures.transforms import Recoded
+from torch_gguf.hf.export.metadata import QUANTIZATION_VERSION
+from torch_gguf.hf.export.recipe import Recipe
+from torch_gguf.hf.export.state import State
+from torch_gguf.hf.export.tensors import Source, take_sources, unchanged
+from torch_gguf.hf.export.writing import Plan, nearest
+from torch_gguf.hf.loading.origin import Origin, origin_of
+from torch_gguf.hf.loading.parameters import plan
+from torch_gguf.nn.assembled import dense
+from torch_gguf.quantization.presets import FILE_TYPES, TYPES
+
+
+def projector_path(model: Path) -> Path:
+    return model.with_name(f"mmproj-{shard_stem(model.name) or model.name.removesuffix('.gguf')}.gguf")
+
+
+def write_projector(model: Any, beside: Path, recipe: Recipe, images: Mapping[str, Any]) -> Path | None:
+    """Writes the projector for the text model's file `beside`, if there are towers that a file can hold.
+
+    `images` are the settings of the image processor, as far as they are known.
+    """
+    if projector_of_config(model.config) is None:
+        return None
+    projector = plan_projector(model, Shard(beside).header.metadata, recipe, images)
+    return projector and projector.write(projector_path(beside), "Writing the projector", nearest)[0]
+
+
+def plan_projector(model: Any, text: Mapping[str, Any], recipe: Recipe, images: Mapping[str, Any]) -> Plan | None:
+    """What `write_projector` would write, for a text model with the metadata `text`."""
+    if (table := projector_of_config(model.config)) is None:
+        return None
+    try:
+        return _plan(table, model, text, "Q8_0" if recipe.size else recipe.preset, images)
+    except ValueError as error:
+        warnings.warn(f"only the text model is written, without a projector: {error}", stacklevel=4)
+        return None
+
+
+def _plan(table: Projector, model: Any, text: Mapping[str, Any], preset: str | None, images: Mapping[str, Any]) -> Plan:
+    if (name := text["general.architecture"]) not in table.text:
+        raise ValueError(f"a {table.name} projector does not go with a {name} model")
+    origin, state = origin_of(model).projector or Origin(), State(model)
+    file = Draft({}, {})
+    for setting in table.settings:
+        setting.write(model.config, file)
+    skeleton, layouts, wanted, _ = plan(architecture_of_whole(model), model.config, ())
+    layouts = {name: layout for name, layout in layouts.items() if layout.names[0].startswith(PREFIXES)}
+    sources = take_sources(state, layouts, wanted, origin) | _embedded(table, state, text)
+
+    # llama.cpp multiplies by no other weights as they are. Towers are small, and suffer below eight bits.
+    matrices = {
+        name
+        for parameter, layout in layouts.items()
+        if isinstance(skeleton.get_submodule(parameter.rpartition(".")[0]), nn.Linear)
+        and not any(isinstance(transform, Recoded) for transform in layout.transforms)
+        for name in layout.names
+        if len(sources[name].shape) == 2
+    }
+    usual = preset if preset is None or preset in PLAIN_TYPES else "Q8_0"
+    formats = {name: _format(source, usual if name in matrices else "F32") for name, source in sources.items()}
+
+    keys = _types(table, model.config) | file.keys | _image_keys(table, images, origin)
+    general = {"architecture": ARCHITECTURE, "type": "mmproj", "name": text.get("general.name")}
+    commonest = formats[max(sorted(matrices), key=lambda name: sources[name].shape.numel())].name
+    general |= {"file_type": FILE_TYPES.get(commonest), "quantization_version": QUANTIZATION_VERSION}
+    metadata = {key: value for key, value in origin.metadata.items() if key.startswith("general.")}
+    metadata |= {f"general.{key}": value for key, value in general.items() if value is not None}
+    return Plan(metadata | {f"{ARCHITECTURE}.{key}": value for key, value in keys.items()}, sources, formats)
+
+
+def _format(source: Source, name: str | None) -> Format | PlainType:
+    """A matrix that is quantized already stays so, since Q8_0 could only add to its error."""
+    if name is None or (name == "Q8_0" and isinstance(source.format, Format)):
+        return source.format
+    format = TYPES[name]
+    return TYPES["F16"] if isinstance(format, Format) and source.shape[-1] % format.block_size else format
+
+
+def _types(table: Projector, config: Any) -> dict[str, Any]:
+    keys: dict[str, Any] = {}
+    for modality, name in table.types.items():
+        if getattr(config, f"{modality}_config") is not None:
+            keys[f"has_{modality}_encoder"] = True
+            keys[f"{modality}.projector_type" if len(table.types) > 1 else "projector_type"] = name
+            keys[f"{modality}.projection_dim"] = config.text_config.hidden_size
+    return keys
+
+
+def _image_keys(table: Projector, images: Mapping[str, Any], origin: Origin) -> dict[str, Any]:
+    """The image processor's settings, over those of the file that the model came from, over the family's."""
+    mean, deviation = table.preprocessing.colors
+    keys: dict[str, Any] = {"vision.image_mean": mean, "vision.image_std": deviation}
+    size = dict(images.get("size") or {}) | {new: images[old] for old, new in PIXEL_LIMITS.items() if images.get(old)}
+    given = {key: size.get(name) for name, (key, _) in table.preprocessing.limits.items()}
+    for name in ("image_mean", "image_std"):
+        values = images.get(name)
+        given[f"vision.{name}"] = values and [
+            float(each) for each in ([values] * 3 if isinstance(values, float) else values)
+        ]
+    for key, value in given.items():
+        keys[key] = value or origin.metadata.get(f"{ARCHITECTURE}.{key}") or keys.get(key)
+    return {key: value for key, value in keys.items() if value}
+
+
+def _embedded(table: Projector, state: State, text: Mapping[str, Any]) -> dict[str, Source]:
+    tokens = text.get("tokenizer.ggml.tokens", ())
+    rows = {name: tokens.index(token) for name, token in table.embedded.items() if token in tokens}
+    embedding = state.take(f"{table.text_path}.embed_tokens.weight")[1]
+    return {name: unchanged(dense(embedding()[row], None, torch.float32).cpu()) for name, row in rows.items()}
