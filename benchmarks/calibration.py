@@ -5,6 +5,8 @@
 The folder keeps every step, and `results.json`, so a run goes on where the last one stopped. Only the first of our
 files pays for the statistics. The text is Python's language reference, as `pydoc` holds it: the start calibrates and
 the end is scored. So is the GPL, version 3, as a text of another kind.
+
+In place of an effort, `auto-round-N` runs Intel's auto-round, if it is installed, with N steps for each layer.
 """
 
 import argparse
@@ -12,6 +14,7 @@ import json
 import re
 import subprocess
 import sys
+import tempfile
 import time
 from pathlib import Path
 from pydoc_data.topics import topics
@@ -39,6 +42,24 @@ def convert(*arguments: object) -> dict[str, float]:
     if process.returncode:
         raise SystemExit("the conversion failed")
     return {"seconds": round(time.perf_counter() - start), "peak MB": round(peak / 1e6)}
+
+
+def auto_round(checkpoint: str, text: Path, preset: str, steps: int, path: Path) -> dict[str, float]:
+    """Each step takes one chunk, since its usual eight of 2,048 tokens would take days on a CPU."""
+    from auto_round import AutoRound
+    from transformers import AutoTokenizer
+
+    start, ids = (
+        time.perf_counter(),
+        AutoTokenizer.from_pretrained(checkpoint)(text.read_text("utf-8"), return_tensors="pt"),
+    )
+    chunks = [chunk for chunk in ids["input_ids"].split(512, 1) if chunk.numel() == 512]
+    data = {"dataset": chunks, "nsamples": len(chunks), "seqlen": 512, "batch_size": 1}
+    with tempfile.TemporaryDirectory(dir=path.parent) as folder:
+        peer = AutoRound(checkpoint, scheme=f"GGUF:{preset}", iters=steps, amp=False, model_dtype="float32", **data)
+        peer.quantize_and_save(folder, format=f"gguf:{preset.lower()}")
+        next(Path(folder).rglob("*.gguf")).rename(path)
+    return {"seconds": round(time.perf_counter() - start)}
 
 
 class Bench:
@@ -77,11 +98,14 @@ class Bench:
         return self.results[name]
 
     def ours(self, target: str, effort: str, size: int) -> dict[str, float]:
-        if (name := f"{effort} {target}") not in self.results:
+        name, path = f"{effort} {target}", self.folder / f"{effort}-{target}.gguf"
+        if name not in self.results and effort.startswith("auto-round-"):
+            steps = int(effort.rpartition("-")[2])
+            self.score(name, path, **auto_round(self.checkpoint, self.calibration, target, steps, path))
+        elif name not in self.results:
             options = ["--size", size] if target.startswith("size-of-") else ["--preset", target]
             options += ["--calibration", self.calibration, "--effort", effort]
             options += [] if effort == "quick" else ["--statistics", self.folder / "statistics"]
-            path = self.folder / f"{effort}-{target}.gguf"
             self.score(name, path, **convert(self.checkpoint, path, *options))
         return self.results[name]
 

@@ -1,11 +1,15 @@
 """Each family of diffusion models from a file with its original names, against the dense model."""
 
+import runpy
+from pathlib import Path
+
 import accelerate
 import pytest
 import torch
 from helpers.comfy_files import write
 from helpers.models import byte_level_tokenizer, tiny_model
 from helpers.support import relative_error
+from PIL import Image
 
 import torch_gguf as tg
 
@@ -111,7 +115,7 @@ OFFLOADING = {
     # What `enable_sequential_cpu_offload` does. That asks for "cpu:0", on which accelerate fails for dense models too.
     "by layer": lambda pipeline: [
         accelerate.cpu_offload(part, torch.device("cpu"), offload_buffers=True)
-        for part in (pipeline.text_encoder, pipeline.transformer)
+        for part in (pipeline.text_encoder, pipeline.transformer, pipeline.vae)
     ],
     "by group": lambda pipeline: pipeline.enable_group_offload(torch.device("cpu"), offload_type="leaf_level"),
 }
@@ -140,3 +144,15 @@ def test_a_pipeline_with_a_gguf_text_encoder_a_lora_and_offloading(path, offload
     for _ in range(2):
         assert relative_error(paint(packed), paint(dense)) < 1e-4 < relative_error(without_lora, paint(dense)) / 10
     assert isinstance(packed.transformer.layers[0].attention.to_q.base_layer.weight, tg.GGUFTensor)
+
+
+def test_the_example_paints(path, monkeypatch):
+    text, tokenizer, denoiser = tiny_model("Qwen3"), byte_level_tokenizer(), dense_model("z_image")
+    tokenizer.pad_token = tokenizer.eos_token
+    monkeypatch.chdir(path.parent)
+    z_image_pipeline(denoiser, text, tokenizer).save_pretrained("base")
+    tg.save_model(text, "text.gguf", tokenizer, "Q8_0")
+    write(path, original_weights("z_image", denoiser), reshape=False)
+    monkeypatch.setattr("sys.argv", ["", path.name, "text.gguf", "A lighthouse", "--base", "base", "--size", "16"])
+    runpy.run_path(Path(__file__).parents[2] / "examples/generate_image.py")
+    assert Image.open("image.png").size == (16, 16) and len(Image.open("image.png").getcolors()) > 100

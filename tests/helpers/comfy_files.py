@@ -1,5 +1,7 @@
 """Files as ComfyUI's tools write them: with the `gguf` package, original names, and rows of 256 where others misfit."""
 
+import re
+
 import gguf
 import torch
 
@@ -18,14 +20,18 @@ SMALL_FLUX = {
 }
 
 
-def write(path, weights, format="Q8_0", *, reshape=True, prefix="", architecture="flux", shapes=None):
-    """Returns the values that the file holds, as the `gguf` package decodes them. `shapes` overrides recorded ones."""
+def write(path, weights, format="Q8_0", *, reshape=True, prefix="", architecture="flux", shapes=None, floats="^$"):
+    """Returns the values that the file holds, as the `gguf` package decodes them. `shapes` overrides recorded ones.
+
+    Vectors stay float32, and so do the tensors whose names have the pattern `floats`.
+    """
     writer, values = gguf.GGUFWriter(path, architecture), {}
     if architecture is None:  # stable-diffusion.cpp writes no metadata
         writer.kv_data[0].clear()
     recorded = {}
     for name, weight in weights.items():
-        data, kind = weight.detach().float(), gguf.GGMLQuantizationType[format if weight.dim() > 1 else "F32"]
+        is_float = weight.dim() < 2 or re.search(floats, name)
+        data, kind = weight.detach().float(), gguf.GGMLQuantizationType["F32" if is_float else format]
         if reshape and data.dim() > 1 and data.numel() >= 512 and not data.numel() % 256 and data.shape[-1] % 256:
             data, recorded[name] = data.reshape(-1, 256), list(weight.shape)
         if data.dim() > 1 and data.shape[-1] % gguf.GGML_QUANT_SIZES[kind][0]:

@@ -37,6 +37,9 @@ QWEN_TOKENS = {
 QWEN_TOWER = {"depth": 4, "hidden_size": 32, "intermediate_size": 80, "num_heads": 2, "out_hidden_size": 64}
 QWEN3_TOWER = {**QWEN_TOWER, "patch_size": 16, "num_position_embeddings": 25}
 DEEP_TOWER = {**QWEN3_TOWER, "deepstack_visual_indexes": [1, 3]}
+# llama.cpp needs a layer after those that the tower feeds, and linear attention with keys as wide as its values.
+DEEP = WIDE | {"num_hidden_layers": 3} | rope(mrope_section=[6, 5, 5])
+HYBRID = {"linear_value_head_dim": 16} | rope(mrope_section=[2, 1, 1])
 
 
 def qwen(model_class, text, tower):
@@ -71,14 +74,12 @@ def pixtral(model_class, text, activation, **config):
 
 
 MULTIMODAL = {
-    "qwen3_vl": qwen("Qwen3VLForConditionalGeneration", WIDE | rope(mrope_section=[6, 5, 5]), DEEP_TOWER),
+    "qwen3_vl": qwen("Qwen3VLForConditionalGeneration", DEEP, DEEP_TOWER),
     "qwen3_vl_moe": qwen(
-        "Qwen3VLMoeForConditionalGeneration",
-        WIDE | EXPERTS | {"moe_intermediate_size": 96} | rope(mrope_section=[6, 5, 5]),
-        DEEP_TOWER,
+        "Qwen3VLMoeForConditionalGeneration", DEEP | EXPERTS | {"moe_intermediate_size": 96}, DEEP_TOWER
     ),
-    "qwen3_5": qwen("Qwen3_5ForConditionalGeneration", DELTA | rope(mrope_section=[2, 1, 1]), QWEN3_TOWER),
-    "qwen3_5_moe": qwen("Qwen3_5MoeForConditionalGeneration", DELTA_MOE | rope(mrope_section=[2, 1, 1]), QWEN3_TOWER),
+    "qwen3_5": qwen("Qwen3_5ForConditionalGeneration", DELTA | HYBRID, QWEN3_TOWER),
+    "qwen3_5_moe": qwen("Qwen3_5MoeForConditionalGeneration", DELTA_MOE | HYBRID, QWEN3_TOWER),
     "qwen2_5_vl": qwen(
         "Qwen2_5_VLForConditionalGeneration",
         DENSE | rope(mrope_section=[2, 3, 3]),
@@ -115,7 +116,8 @@ MULTIMODAL = {
             "vision_config": {**TOWER, "image_size": 16, "layer_norm_eps": 0.01},
             "scale_factor": 2,
         },
-        {"image_token_id": "<image>", "around": "<fake_token_around_image>", "end": "<end_of_utterance>"},
+        {"image_token_id": "<image>", "around": "<fake_token_around_image>", "end": "<end_of_utterance>"}
+        | {"whole": "<global-img>", "paragraph": "\n\n"},
         "<image>",
         {"image_processor_type": "Idefics3ImageProcessor", "size": {"longest_edge": 32}}
         | {"max_image_size": {"longest_edge": 16}, **COLORS},

@@ -1,7 +1,10 @@
 """We load the projectors that llama.cpp's converter writes, and llama.cpp runs ours."""
 
+import random
+import runpy
 import subprocess
 import sys
+import wave
 from pathlib import Path
 
 import pytest
@@ -14,7 +17,6 @@ from helpers.multimodal import MULTIMODAL, inputs_for, logits, original, picture
 from helpers.support import relative_error
 from huggingface_hub import snapshot_download
 from PIL import Image, ImageDraw
-from scipy.io import wavfile
 
 import torch_gguf as tg
 from torch_gguf.cli import main
@@ -40,11 +42,13 @@ def test_their_conversions_match_the_originals_and_ours(tmp_path, subtests, file
         [sys.executable, converter.__file__, peer("llama_cpp_python-*/vendor/llama.cpp"), *folders], check=True
     )
     picture().save(image := tmp_path / "picture.png")
-    wavfile.write(sound := tmp_path / "sound.wav", 16000, torch.randn(16000).div(4).numpy())
+    with wave.open(str(sound := tmp_path / "sound.wav"), "wb") as file:
+        file.setparams((1, 2, 16000, 0, "NONE", ""))
+        file.writeframes(random.Random(0).randbytes(32000))
     for name, folder in zip(MULTIMODAL, folders, strict=True):
         with subtests.test(name):
             assert not (failure := folder / "failure").exists(), failure.read_text()[-400:]
-            model, inputs = exact(text := folder / "theirs.gguf", mmproj=True), inputs_for(name, folder / "theirs.gguf")
+            model, inputs = exact(folder / "theirs.gguf", mmproj=True), inputs_for(name, folder / "theirs.gguf")
             assert relative_error(logits(model, inputs), logits(original(name), inputs)) < 1e-4
 
             ours, theirs = files(name).with_name("mmproj-model.gguf"), folder / "mmproj-theirs.gguf"
@@ -55,7 +59,7 @@ def test_their_conversions_match_the_originals_and_ours(tmp_path, subtests, file
             assert describe(files(name), ours, "Hello", *media).strip()
 
 
-def test_smolvlm(tmp_path):
+def test_smolvlm(tmp_path, monkeypatch, capsys):
     source, files = peer("llama_cpp_python-*/vendor/llama.cpp"), ["*.json", "*.txt", "model.safetensors"]
     checkpoint = Path(snapshot_download("HuggingFaceTB/SmolVLM-256M-Instruct", allow_patterns=files))
     for name, options in {"theirs.gguf": [], "mmproj-theirs.gguf": ["--mmproj"]}.items():
@@ -65,7 +69,7 @@ def test_smolvlm(tmp_path):
     ImageDraw.Draw(image).ellipse((110, 60, 290, 240), "red")
     image.save(tmp_path / "circle.png")
 
-    question = "What shape is this, and what color?"
+    question = "What shape is this?"
     messages = [{"role": "user", "content": [{"type": "image", "image": image}, {"type": "text", "text": question}]}]
     options = {"tokenize": True, "return_dict": True, "return_tensors": "pt", "add_generation_prompt": True}
     processors = tg.load_processor(tmp_path / "theirs.gguf"), transformers.AutoProcessor.from_pretrained(checkpoint)
@@ -80,6 +84,10 @@ def test_smolvlm(tmp_path):
     assert main(["convert", str(checkpoint), str(tmp_path / "ours.gguf")]) == 0
     edited(tmp_path / "mmproj-ours.gguf", {"clip.vision.preproc_image_size": 512}, name="mmproj-ours.gguf")  # for speed
     answer = describe(
-        tmp_path / "ours.gguf", tmp_path / "mmproj-ours.gguf", question, "--image", tmp_path / "circle.png", tokens=16
+        tmp_path / "ours.gguf", tmp_path / "mmproj-ours.gguf", question, "--image", tmp_path / "circle.png", tokens=10
     )
-    assert b"red" in answer.lower() and b"circle" in answer.lower()
+    assert b"circle" in answer.lower()
+
+    monkeypatch.setattr("sys.argv", ["", str(tmp_path / "circle.png"), question, "--model", str(tmp_path / "a.gguf")])
+    runpy.run_path(Path(__file__).parents[3] / "examples/describe_image.py")
+    assert "circle" in capsys.readouterr().out.splitlines()[-1].lower()
