@@ -153,6 +153,12 @@ def test_a_file_with_the_names_of_diffusers(path):
     assert_holds(tg.load_into(empty(SMALL_FLUX), path), state)
 
 
+def test_a_copy_of_the_class_with_a_weight_of_its_own(path, converter):
+    model, values = torch.nn.Module(), write(path, flux_weights(SMALL_FLUX) | {"extra.weight": torch.randn(4, 32)})
+    model._modules.update(empty(SMALL_FLUX)._modules, extra=torch.nn.Linear(32, 4, bias=False))
+    assert_holds(tg.load_into(model, path), values | converter(SMALL_FLUX)(dict(values)))
+
+
 def test_a_whole_checkpoint_with_comfyuis_names_for_norms(path, converter):
     weights = flux_weights(SMALL_FLUX)
     renamed = {f"model.diffusion_model.{name.replace('.scale', '.weight')}": each for name, each in weights.items()}

@@ -17,11 +17,15 @@ from torch_gguf.hf.architectures import architecture_of_file
 gpu.skip_without_triton()
 pytestmark = [*gpu.marks, pytest.mark.filterwarnings("error:this generation is not compiled")]
 
-SAMPLE = ["llama_untied", "gemma3", "qwen3_5", "qwen3_moe"]
-OTHERS = ["deepseek_v3", "gemma2", "gemma4", "gpt_oss", "lfm2", "llama_bias", "mixtral", "phi3", "qwen3", "qwen3_next"]
-each_model = pytest.mark.parametrize(
-    "name", [*SAMPLE, *(pytest.param(n, marks=pytest.mark.exhaustive) for n in OTHERS)]
-)
+MODELS = ["llama_untied", "qwen3_5", "gemma3", "qwen3_moe"]
+MODELS += ["deepseek_v3", "gemma2", "gemma4", "gpt_oss", "lfm2", "llama_bias", "mixtral", "phi3", "qwen3", "qwen3_next"]
+
+
+def each_model(sample):
+    """All but the first `sample` are exhaustive."""
+    others = (pytest.param(name, marks=pytest.mark.exhaustive) for name in MODELS[sample:])
+    return pytest.mark.parametrize("name", [*MODELS[:sample], *others])
+
 
 # Of the largest logit. With `fast`, a float32 model's keys and values are float16.
 TOLERANCE = {"exact": 1e-3, "fast": 3e-3}
@@ -41,7 +45,7 @@ def from_zoo(reference_data, name, precision):
     return load(path, precision), expected["input_ids"][:1], expected["logits"][:1]
 
 
-@each_model
+@each_model(sample=4)
 @pytest.mark.parametrize("precision", ["fast", pytest.param("exact", marks=pytest.mark.exhaustive)])
 def test_a_prompt_gives_the_original_models_logits(reference_data, name, precision):
     model, ids, expected = from_zoo(reference_data, name, precision)
@@ -49,7 +53,7 @@ def test_a_prompt_gives_the_original_models_logits(reference_data, name, precisi
         assert (model(ids).logits - expected).abs().max() <= TOLERANCE[precision] * expected.abs().max()
 
 
-@each_model
+@each_model(sample=2)
 def test_a_graph_decodes_the_original_models_logits(reference_data, simulated_graphs, name):
     model, ids, expected = from_zoo(reference_data, name, "fast")
     follow = {"prefix_allowed_tokens_fn": lambda _, so_far: [int(ids[0, min(len(so_far), ids.shape[1] - 1)])]}

@@ -15,6 +15,7 @@ import torch
 import transformers
 from helpers.comfy_files import SMALL_FLUX, flux_weights, write
 from helpers.models import TEXTS, byte_level_tokenizer, tiny_model
+from helpers.multimodal import original, picture, tokenizer_of
 from helpers.tuning import tuned
 
 import torch_gguf as tg
@@ -48,6 +49,10 @@ def files(tmp_path_factory):
     (folder / "org/Model-GGUF").mkdir(parents=True)
     for name in ("model.gguf", "org/Model-GGUF/Model-Q4_K_M.gguf"):
         tg.save_model(model, folder / name, tokenizer, "Q4_K_M")
+    (folder / "org/Vision-GGUF").mkdir()
+    for name in ("vision.gguf", "org/Vision-GGUF/Vision-Q4_K_M.gguf"):
+        tg.save_model(original("idefics3"), folder / name, tokenizer_of("idefics3"), "Q4_K_M")
+    picture().save(folder / "photo.png")
     (folder / "text.txt").write_text("".join(TEXTS) * 10, encoding="utf-8")
     tg.Importance.collect(model, tokenizer, TEXTS[0]).save(folder / "imatrix.gguf")
     tg.save_adapter(tuned(tg.from_pretrained(folder / "model.gguf"), target_modules=["q_proj"]), folder / "lora.gguf")

@@ -148,7 +148,8 @@ def test_generate_and_chat_take_an_image(run, files, tmp_path, monkeypatch):
     monkeypatch.setattr("sys.stdin", io.StringIO("Hello\n"))
     named = "--mmproj", path.with_name("mmproj-model.gguf")
     assert run("chat", *image, *named).out == printable(expected, keep="\n\t") + "\n"
-    assert "prompt: 9" in run("generate", "<image>Hi", "--raw", *image).err
+    count = len(tg.load_processor(path)(text="<image>Hi", images=picture())["input_ids"][0])
+    assert f"prompt: {count} tokens" in run("generate", "<image>Hi", "--raw", *image).err
     assert (
         "has 0 places for 1 images; with --raw, write <image>" in run("generate", "Hi", "--raw", *image, status=1).err
     )

@@ -4,8 +4,8 @@ They rename tensors, and split and join rows, all of which packed tensors do wit
 """
 
 import re
-import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
+from importlib.util import find_spec
 from typing import Any, NamedTuple
 
 import torch
@@ -52,7 +52,7 @@ def match_converted(module: nn.Module, tensors: Mapping[str, Tensor], wanted: Ma
         for i, name in enumerate(names)
     }
     try:
-        numbered, reading = _convert(family, module, stand_ins)
+        numbered, reading = _convert(family, module, stand_ins, wanted)
     except (IndexError, KeyError, RuntimeError, ValueError):  # another family's file
         return None
     sources = {name: names[int(tensor[(0,) * tensor.dim()])] for name, tensor in numbered.items()}
@@ -68,7 +68,7 @@ def match_converted(module: nn.Module, tensors: Mapping[str, Tensor], wanted: Ma
     missing = [name for name in wanted if name not in sources]
     refuse_unmatched(missing and (reading.absent or missing), [name for name in names if name not in used | dropped])
 
-    converted = _convert(family, module, weights)[0]
+    converted = _convert(family, module, weights, wanted)[0]
     renamed = {}
     for name, like in wanted.items():
         renamed[name] = shaped(sources[name], converted[name], like)
@@ -81,11 +81,14 @@ def match_converted(module: nn.Module, tensors: Mapping[str, Tensor], wanted: Ma
 
 def _family_of(module: nn.Module, tensors: Mapping[str, Tensor], wanted: Mapping[str, Tensor]) -> str | None:
     """The class of diffusers that the module is, or derives from. A copy of Flux's is known by its names."""
-    if "diffusers" not in sys.modules:
-        return None
-    if names := [each.__name__ for each in type(module).__mro__ if each.__name__ in _table()]:
-        return names[0]
-    return _FLUX if "img_in.weight" in tensors and "x_embedder.weight" in wanted else None
+    classes = [each.__name__ for each in type(module).__mro__ if each.__module__.startswith("diffusers.")]
+    if (
+        "img_in.weight" in tensors
+        and "time_text_embed.text_embedder.linear_1.weight" in wanted
+        and find_spec("diffusers")
+    ):
+        classes.append(_FLUX)
+    return next((name for name in classes if name in _table()), None)
 
 
 def _table() -> Mapping[str, Any]:
@@ -94,13 +97,19 @@ def _table() -> Mapping[str, Any]:
     return SINGLE_FILE_LOADABLE_CLASSES
 
 
-def _convert(family: str, module: nn.Module, tensors: Mapping[str, Tensor]) -> tuple[dict[str, Tensor], "_Checkpoint"]:
+def _convert(
+    family: str, module: nn.Module, tensors: Mapping[str, Tensor], own: Collection[str]
+) -> tuple[dict[str, Tensor], "_Checkpoint"]:
     needs = _NEEDS.get(family, _Needs())
     checkpoint = _Checkpoint(tensors, lambda name: needs.prefix + _replaced(name, needs.before))
     if needs.blank:
         checkpoint.setdefault(needs.blank, torch.empty(0))
     with _KeepingViews():
         results = _table()[family]["checkpoint_mapping_fn"](checkpoint=checkpoint, config=getattr(module, "config", {}))
+    # What it leaves alone keeps its name, as a subclass's own weights need.
+    results = {
+        name: tensor for name, tensor in tensors.items() if name in own and name not in checkpoint.taken
+    } | results
     return {_replaced(name, needs.after): tensor for name, tensor in results.items() if tensor.numel()}, checkpoint
 
 

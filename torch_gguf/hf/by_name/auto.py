@@ -78,7 +78,7 @@ def processor(stock: Stock, cls: Any, /, pretrained_model_name_or_path: Any, *ar
     is_saved_beside = not options.get("gguf_file") and Path(source, "tokenizer_config.json").is_file()
     if not is_saved_beside and is_ours(source, options) and options.get("mmproj", True):
         is_needed = "mmproj" in options or options.get("_from_pipeline") in ("image-text-to-text", "any-to-any")
-        with contextlib.suppress(*() if is_needed else (FileNotFoundError, GGUFError)):
+        with contextlib.suppress(*() if is_needed else (FileNotFoundError, GGUFError, ImportError)):
             return load_processor(source, **_without(options))
     return tokenizer(stock, cls, source, *args, **options)
 

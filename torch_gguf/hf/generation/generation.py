@@ -82,9 +82,10 @@ class Generation:
             return None
         cache_key, tensors = view.prepare(count)
         unused = cache_name, "tokenizer"  # `generate` takes one for stop strings, and hands it on.
-        fixed = self._with_fixed_mask(
-            {name: value for name, value in arguments.items() if name not in unused}, ids, view
-        )
+        used = {name: value for name, value in arguments.items() if name not in unused}
+        if (kinds := used.get("mm_token_type_ids")) is not None:  # which in transformers 5.17 grows with the text
+            used["mm_token_type_ids"] = kinds[:, -count:]
+        fixed = self._with_fixed_mask(used, ids, view)
         if fixed is None:
             return None
         leaves, structure = tree_flatten((fixed, cache_name, view.positions(count)))
