@@ -44,7 +44,8 @@ def test_sister_classes(convert, tmp_path, name):
     require_transformers("5.27")
     path, printed = convert(save_checkpoint(tmp_path, model := original(name)))
     assert relative_error(output(exact(path), IDS), output(model, IDS)) < 1e-4
-    assert not printed.err and ("tower for images" in printed.out) == hasattr(model.config, "vision_config")
+    assert not printed.err and ("tower for images" in printed.out) == name.startswith("glm4v")
+    assert ("its projector" in printed.out) == name.startswith("qwen")
 
 
 @pytest.mark.parametrize(

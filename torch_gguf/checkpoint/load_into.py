@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from torch_gguf.checkpoint.diffusion import comfy
-from torch_gguf.checkpoint.diffusion.converters import match_converted
+from torch_gguf.checkpoint.diffusion.converters import match_diffusers
 from torch_gguf.checkpoint.matching import match, some
 from torch_gguf.checkpoint.tensors import format_of, map_tensors, stored
 from torch_gguf.errors import GGUFError, naming
@@ -54,7 +54,7 @@ def load_into(module: Module, path: str | os.PathLike[str], precision: Precision
         tensors = comfy.with_norms_as(targets, comfy.without_markers(tensors, targets))
         sources = dict(_sources(root, targets, tensors))
         wanted = {source: targets[name] for name, source in sources.items()}
-        tensors, scales = match_converted(root, tensors, wanted) or match(tensors, wanted)
+        tensors, scales = match_diffusers(root, tensors, wanted) or match(tensors, wanted)
         _refuse_empty(root, {name: target for name, target in targets.items() if name not in sources})
 
     # All are made before the first change, since a device can run out of memory.

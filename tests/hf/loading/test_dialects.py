@@ -196,6 +196,8 @@ def test_ollamas_gemma_gets_a_template(tmp_path):
     turns = "user\ns\n\nu", "model\na", "user\nu"
     expected = "<s>" + "".join(f"<start_of_turn>{turn}<end_of_turn>\n" for turn in turns) + "<start_of_turn>model\n"
     assert tg.load_tokenizer(path).apply_chat_template(chat, tokenize=False, add_generation_prompt=True) == expected
+    parts = [{"role": "user", "content": [{"type": "image"}, {"type": "text", "text": "Hi"}]}]
+    assert "user\n<start_of_image>Hi<end_of_turn>" in tg.load_tokenizer(path).apply_chat_template(parts, tokenize=False)
 
 
 @pytest.mark.parametrize("start", ["", "{{ bos_token }}", "<s>", "{# was bos_token #}", "  {% if true %}{% endif %}"])

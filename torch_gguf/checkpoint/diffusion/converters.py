@@ -39,10 +39,22 @@ _NEEDS = {
 _SIDES = re.compile(r"(?P<stem>.*\.)(input_)?scale")
 
 
-def match_converted(module: nn.Module, tensors: Mapping[str, Tensor], wanted: Mapping[str, Tensor]) -> Matched | None:
-    """`match`, for a file with the original names. None if no converter makes its names fit the module better."""
-    if wanted.keys() <= tensors.keys() or not (family := _family_of(module, tensors, wanted)):
+def match_diffusers(module: nn.Module, tensors: Mapping[str, Tensor], wanted: Mapping[str, Tensor]) -> Matched | None:
+    """`match`, for a file that may have the original names. None if the module is of no family of diffusers."""
+    if not (family := _family_of(module, tensors, wanted)):
         return None
+    renamed = None if wanted.keys() <= tensors.keys() else _converted(family, module, tensors, wanted)
+    matched, scales = match(renamed or tensors, wanted)
+    for name, tensor in matched.items():
+        if isinstance(tensor, GGUFTensor) and not name.endswith("weight"):  # a small table that no matmul takes
+            matched[name] = dense(tensor, None, torch.float32)
+    return matched, scales
+
+
+def _converted(
+    family: str, module: nn.Module, tensors: Mapping[str, Tensor], wanted: Mapping[str, Tensor]
+) -> dict[str, Tensor] | None:
+    """The tensors and their per-tensor scales under diffusers' names, or None if their own fit the module as well."""
     sides = {name for name in tensors if (found := _SIDES.fullmatch(name)) and f"{found['stem']}weight" in tensors}
     weights = {name: tensor for name, tensor in tensors.items() if name not in sides}
     # Stand-ins that hold their own number show where each result comes from.
@@ -72,11 +84,9 @@ def match_converted(module: nn.Module, tensors: Mapping[str, Tensor], wanted: Ma
     renamed = {}
     for name, like in wanted.items():
         renamed[name] = shaped(sources[name], converted[name], like)
-        if isinstance(renamed[name], GGUFTensor) and not name.endswith("weight"):  # a small table that no matmul takes
-            renamed[name] = dense(renamed[name], None, torch.float32)
         if (scale := sources[name].removesuffix("weight") + "scale") in sides:
             renamed[name.removesuffix("weight") + "scale"] = tensors[scale]
-    return match(renamed, wanted)
+    return renamed
 
 
 def _family_of(module: nn.Module, tensors: Mapping[str, Tensor], wanted: Mapping[str, Tensor]) -> str | None:

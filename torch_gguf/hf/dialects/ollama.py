@@ -35,7 +35,7 @@ _GEMMA_TEMPLATE = """{{ bos_token }}
     {%- if not (loop.previtem is defined and loop.previtem.role == 'system') %}
         {{- '<start_of_turn>' + ('model' if message.role == 'assistant' else 'user') + '\\n' }}
     {%- endif %}
-    {%- for part in [{'text': message.content}] if message.content is string else message.content %}
+    {%- for part in ([{'text': message.content}] if message.content is string else message.content) %}
         {{- '<start_of_image>' if part.type == 'image' else part.text | trim }}
     {%- endfor %}
     {{- '\\n\\n' if message.role == 'system' else '<end_of_turn>\\n' }}
