@@ -159,11 +159,26 @@ def test_a_projector_of_another_model_of_the_same_width_is_refused(files, text, 
             load(files(text), mmproj=projector(files(other)))
 
 
-def test_a_file_without_a_vocabulary_takes_the_ids_from_the_caller(files, tmp_path):
-    path, expected = tg.save_model(original("qwen3_5"), tmp_path / "a.gguf", preset="Q8_0"), original("qwen3_5")
-    model = exact(path, mmproj=True, image_token_id=expected.config.image_token_id)
-    inputs = inputs_for("qwen3_5", files("qwen3_5"))
+@pytest.mark.parametrize("name", ["qwen3_5", "gemma4_large", "idefics3"])
+def test_a_file_without_a_vocabulary_takes_the_ids_from_the_caller(files, tmp_path, name):
+    path = tg.save_model(expected := original(name), tmp_path / "a.gguf", preset="Q8_0")
+    model, inputs = (
+        exact(path, mmproj=True, image_token_id=expected.config.image_token_id),
+        inputs_for(name, files(name)),
+    )
     assert relative_error(logits(model, inputs), logits(expected, inputs)) < 1e-4
+
+
+@pytest.mark.parametrize("name", ONE_OF_EACH_TYPE)
+def test_generation_has_the_text_models_special_tokens(files, name):
+    whole, text = (tg.from_pretrained(files(name), mmproj=mmproj).generation_config for mmproj in (True, False))
+    assert (whole.pad_token_id, whole.eos_token_id) == (text.pad_token_id, text.eos_token_id)
+
+
+def test_a_model_that_is_offloaded(files):
+    model = exact(files("qwen2_5_vl"), mmproj=True, device_map={"model.visual": "disk", "": "cpu"})
+    inputs = inputs_for("qwen2_5_vl", files("qwen2_5_vl"))
+    assert relative_error(logits(model, inputs), logits(original("qwen2_5_vl"), inputs)) < 1e-4
 
 
 def test_gemmas_placeholder_may_lie_beyond_the_vocabulary(files, tmp_path):

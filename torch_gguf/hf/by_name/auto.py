@@ -8,7 +8,6 @@ from typing import Any
 
 import transformers
 
-from torch_gguf.errors import GGUFError
 from torch_gguf.hf.architectures.projectors import PROJECTORS
 from torch_gguf.hf.loading.model import from_pretrained, load_config, open_projector
 from torch_gguf.hf.loading.source import HUB_OPTIONS, is_gguf_source, is_no_repository
@@ -78,7 +77,7 @@ def processor(stock: Stock, cls: Any, /, pretrained_model_name_or_path: Any, *ar
     is_saved_beside = not options.get("gguf_file") and Path(source, "tokenizer_config.json").is_file()
     if not is_saved_beside and is_ours(source, options) and options.get("mmproj", True):
         is_needed = "mmproj" in options or options.get("_from_pipeline") in ("image-text-to-text", "any-to-any")
-        with contextlib.suppress(*() if is_needed else (FileNotFoundError, GGUFError, ImportError)):
+        with contextlib.suppress(*() if is_needed else (ImportError, OSError, ValueError)):
             return load_processor(source, **_without(options))
     return tokenizer(stock, cls, source, *args, **options)
 

@@ -45,10 +45,12 @@ def stream(
     settings |= {"max_new_tokens": limit, "streamer": streamer, "return_dict_in_generate": True}
     for name, tensor in prompt.media.items():
         settings[name] = tensor.to(model.device, model.dtype if tensor.is_floating_point() else None)
+    before_images = time.perf_counter()
     output = model.generate(ids, attention_mask=torch.ones_like(ids), **settings)
     start, *arrivals = streamer.times
+    start = before_images if prompt.media else start
     name = next(filter(CACHE_NAMES.__contains__, inspect.signature(model.forward).parameters), "past_key_values")
-    cache = {} if output.past_key_values is None else {name: output.past_key_values}
+    cache = {name: value for key, value in output.items() if key in CACHE_NAMES and value is not None}
     new = output.sequences[0, -len(arrivals) :].tolist()
     return Answer(new, "".join(streamer.pieces), cache, arrivals[0] - start, arrivals[-1] - arrivals[0])
 

@@ -56,7 +56,7 @@ _AUDIO = Within(
 )
 
 
-class _BidirectionalImages:
+class _MediaInText:
     """Whether an image's tokens see each other. They do except in the small models, which have per-layer inputs.
 
     The key is ours, for a model that departs from that.
@@ -67,6 +67,7 @@ class _BidirectionalImages:
     def read(self, file: Contents, config: Config) -> None:
         is_bidirectional = file.get(self._KEY, bool, not config.hidden_size_per_layer_input)
         config.use_bidirectional_attention = "vision" if is_bidirectional else None
+        config.pad_token_id = config.pad_token_id or 0  # which is looked up in their place
 
     def write(self, config: Config, file: Draft) -> None:
         file.keys[self._KEY] = config.use_bidirectional_attention == "vision"
@@ -144,7 +145,7 @@ GEMMA4 = Projector(
     {"vision": "gemma4v", "audio": "gemma4a"},
     "Gemma4ForConditionalGeneration",
     ("gemma4",),
-    (_VISION, _AUDIO, Within("text_config", _BidirectionalImages())),
+    (_VISION, _AUDIO, Within("text_config", _MediaInText())),
     lambda config: {f"model.{name}": entry for name, entry in _MODULES.items()},
     {
         "boi_token": "<|image>",
