@@ -36,7 +36,7 @@ def lay(files, tmp_path):
 @pytest.mark.parametrize(
     ("names", "tag", "mmproj", "expected"),
     [
-        ("m-Q4_0.gguf mmproj-F32.gguf mmproj-BF16.gguf mmproj-F16.gguf", "", True, "mmproj-F16.gguf"),
+        ("m-Q4_0.gguf mmproj-F32.gguf mmproj-BF16.gguf mmproj-F16.gguf ._mmproj-F16.gguf", "", True, "mmproj-F16.gguf"),
         ("m-Q4_0.gguf m-Q8_0.gguf mmproj-m-f16.gguf mmproj-m-Q8_0.gguf", ":Q8_0", True, "mmproj-m-Q8_0.gguf"),
         ("m-Q4_0.gguf m-Q8_0.gguf mmproj-m-f16.gguf mmproj-m-Q8_0.gguf", ":Q4_0", True, "mmproj-m-f16.gguf"),
         ("a-2B.Q4_0.gguf a-2B.mmproj-f16.gguf a-4B.mmproj-f16.gguf", "", True, "a-2B.mmproj-f16.gguf"),
@@ -77,10 +77,19 @@ def test_what_is_no_projector_is_named(lay):
         tg.from_pretrained(path, mmproj=True)
     with pytest.raises(FileNotFoundError, match=r"no such file or folder: mmproj\.gguf"):
         tg.from_pretrained(path, mmproj="mmproj.gguf")
+    with pytest.raises(FileNotFoundError, match="found no 'org/other'"):
+        tg.from_pretrained(path, mmproj="org/other")
     with pytest.raises(tg.GGUFError, match="is no projector, and holds none"):
         tg.from_pretrained(path, mmproj=path)
     with pytest.raises(tg.GGUFError, match="not a model; load the model that it belongs to"):
         tg.from_pretrained(lay("mmproj.gguf") / "mmproj.gguf")
+
+
+def test_shards_in_a_folder_below_their_projector(lay):
+    folder = lay("m.gguf", "mmproj-F16.gguf")
+    (folder / "Q8_0").mkdir()
+    first = tg.save_model(exact(folder / "m.gguf"), folder / "Q8_0/m.gguf", max_shard_size=50_000)
+    assert open_projector(first, None, True, {})[0].path == folder / "mmproj-F16.gguf"
 
 
 def test_a_projector_in_a_blob_of_its_own(lay):

@@ -15,6 +15,7 @@ from safetensors.torch import load_file, save_file
 
 import torch_gguf as tg
 from torch_gguf.cli import main
+from torch_gguf.nn.assembled import dense
 
 pytestmark = pytest.mark.filterwarnings("error:.*(packed form|ignoring the key|not compiled|without a projector)")
 
@@ -81,6 +82,21 @@ def test_a_dense_pair_computes_in_float32(tmp_path, preset):
     assert relative_error(logits(model, inputs), logits(original("qwen2_5_vl"), inputs)) < 1e-4
 
 
+@pytest.mark.parametrize("name", ONE_OF_EACH_TYPE)
+def test_convolutions_and_tables_may_have_16_bits_too(files, tmp_path, name):
+    tensors = tg.load_file(path := shutil.copy(projector(files(name)), tmp_path / "a.gguf"))
+    halves = {key: dense(each, None, torch.bfloat16) for key, each in tensors.items() if each.dim() > 1}
+    model, inputs = exact(files(name), mmproj=edited(path, tensors=halves)), inputs_for(name, files(name))
+    assert relative_error(logits(model, inputs), logits(original(name), inputs)) < 1e-4
+
+
+def test_the_originals_config_replaces_the_files(files):
+    tower = MULTIMODAL["qwen2_5_vl"].config["vision_config"] | {"window_size": 56}
+    expected, inputs = original("qwen2_5_vl", vision_config=tower), inputs_for("qwen2_5_vl", files("qwen2_5_vl"))
+    model = exact(files("qwen2_5_vl"), mmproj=True, config=expected.config)
+    assert relative_error(logits(model, inputs), logits(expected, inputs)) < 1e-4
+
+
 def test_a_small_preset_leaves_the_projector_eight_bits(tmp_path):
     formats = {
         name: each.format.name
@@ -103,9 +119,9 @@ def test_copies_and_pickles_and_dense_models(files):
     torch.save(model, pickled := io.BytesIO())
     for twin in (copy.deepcopy(model), torch.load(io.BytesIO(pickled.getvalue()), weights_only=False)):
         assert torch.equal(logits(twin, inputs), logits(model, inputs))
-    dense = tg.from_pretrained(files("gemma4"), mmproj=True, dequantize=True)
-    assert not any(isinstance(weight, tg.GGUFTensor) for weight in dense.parameters())
-    assert relative_error(logits(dense, inputs), logits(original("gemma4"), inputs)) < 1e-4
+    unpacked = tg.from_pretrained(files("gemma4"), mmproj=True, dequantize=True)
+    assert not any(isinstance(weight, tg.GGUFTensor) for weight in unpacked.parameters())
+    assert relative_error(logits(unpacked, inputs), logits(original("gemma4"), inputs)) < 1e-4
 
 
 def test_early_files_have_the_mlps_names_swapped(files, tmp_path):
@@ -189,6 +205,8 @@ def test_gemmas_placeholder_may_lie_beyond_the_vocabulary(files, tmp_path):
     inputs = inputs_for("gemma3", path)
     assert inputs["input_ids"].max() == len(tokens)
     assert relative_error(logits(exact(path, mmproj=True), inputs), logits(original("gemma3"), own)) < 1e-4
+    again = tg.save_model(exact(path, mmproj=True), tmp_path / "again.gguf", tg.load_processor(path))
+    assert torch.equal(inputs_for("gemma3", again)["input_ids"], inputs["input_ids"])
 
 
 def test_towers_that_no_file_can_hold_leave_the_text_model(tmp_path):

@@ -50,7 +50,8 @@ def stream(
     start, *arrivals = streamer.times
     start = before_images if prompt.media else start
     name = next(filter(CACHE_NAMES.__contains__, inspect.signature(model.forward).parameters), "past_key_values")
-    cache = {name: value for key, value in output.items() if key in CACHE_NAMES and value is not None}
+    held = next((value for key, value in output.items() if key in CACHE_NAMES), None)
+    cache = {} if held is None else {name: held}
     new = output.sequences[0, -len(arrivals) :].tolist()
     return Answer(new, "".join(streamer.pieces), cache, arrivals[0] - start, arrivals[-1] - arrivals[0])
 

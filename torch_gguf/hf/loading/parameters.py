@@ -15,7 +15,7 @@ from torch_gguf.checkpoint.tensors import stored
 from torch_gguf.hf.architectures import model_class_of
 from torch_gguf.hf.architectures.regrouping import split_fused, stack_experts
 from torch_gguf.hf.architectures.table import Architecture, Layout, generalize, reorders_rows
-from torch_gguf.hf.architectures.transforms import TRANSPOSED, Padded, Reordered, Transposed
+from torch_gguf.hf.architectures.transforms import TRANSPOSED, Padded, Recoded, Reordered, Transposed
 from torch_gguf.hf.loading.config import expressing
 from torch_gguf.nn.assembled import AssembledLinear, ScaledMatrix, dense
 from torch_gguf.nn.experts import STACKS, PackedExperts, ScaledInputExperts, Stack, is_experts
@@ -113,6 +113,8 @@ class Weights:
                 return ScaledInputExperts(module, stacks, self._config.num_experts_per_tok)
             return PackedExperts(module, stacks)
         if not is_plain_linear(module, "weight") or self._fits_one_tensor(layout := layouts["weight"]):
+            return None
+        if any(isinstance(transform, Recoded) for transform in layout.transforms):
             return None
         tensors, scales = zip(*map(self._factors, layout.names), strict=True)
         parts = [ScaledMatrix(run, scale) for run, scale in zip(layout.cut.runs(tensors), scales, strict=True)]

@@ -35,13 +35,15 @@ def find_projector(
         place, hub["revision"] = on_hub[0], hub.get("revision") or on_hub[1]
         names = list_on_hub(place, **hub)
     else:
-        folder = _folder_to_search(source, model.path)
-        place, names = str(folder), files_in(folder, depth=3 if folder != model.path.parent else 1)
+        folder, depth = _where_to_search(source, model.path)
+        place, names = str(folder), files_in(folder, depth)
 
     if not isinstance(named, bool):
         try:
             name = match(names, Path(named).as_posix(), place)
         except FileNotFoundError:
+            if ".gguf" not in os.fspath(named).lower():  # A repository's name would fetch its model.
+                raise
             return find_file(named, **hub | {"revision": None})  # It may be a link, or lie in another repository.
     elif on_hub:
         name = _likeliest([name for name in names if _is_so_called(name)], model.path, place)
@@ -50,18 +52,17 @@ def find_projector(
     return find_file(place, name, **hub)
 
 
-def _folder_to_search(source: Source, model: Path) -> Path:
-    """The model's own, unless that has no projector and the model is named by a folder, or has one for its shards."""
+def _where_to_search(source: Source, model: Path) -> tuple[Path, int]:
+    """A folder, and how deep. The model's own comes first. Shards often lie one folder below their projector."""
     if any(map(_is_so_called, files_in(model.parent, depth=1))):
-        return model.parent
-    folder = Path(untagged(source)[0])
-    if folder.is_dir():
-        return folder
-    return model.absolute().parent.parent if shard_stem(model.name) else model.parent
+        return model.parent, 1
+    if (named := Path(untagged(source)[0])).is_dir():
+        return named, 2
+    return model.absolute().parent.parent if shard_stem(model.name) else model.parent, 1
 
 
 def _is_so_called(name: str) -> bool:
-    return "mmproj" in PurePosixPath(name).name.lower()
+    return bool(re.match(r"(?!\.).*mmproj", PurePosixPath(name).name, re.IGNORECASE))
 
 
 def _fitting(folder: Path, names: Collection[str], text: Mapping[str, Any]) -> list[str]:
