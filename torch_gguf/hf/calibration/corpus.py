@@ -67,7 +67,7 @@ def _prompts(config: Any, tokenizer: Any, count: int) -> list[Tensor]:
     """
     prompts = []
     if count > 1 and tokenizer is not None and tokenizer.chat_template:
-        pairs = zip(*(encode_prompt(tokenizer, message, None, raw=False) for message in "AB"), strict=False)
+        pairs = zip(*(encode_prompt(tokenizer, message, None, raw=False).ids for message in "AB"), strict=False)
         if opening := [id for id, _ in itertools.takewhile(lambda pair: pair[0] == pair[1], pairs)]:
             prompts.append(torch.tensor(opening).expand(count // 2, -1))
     count -= sum(map(len, prompts))
