@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import subprocess
 from pathlib import Path
 
@@ -38,9 +39,14 @@ def peer(*parts):
     return found[0]
 
 
-def run_llama_cpp(program, *arguments):
+def run_llama_cpp(program, *arguments, until=b""):
+    """A program may exit before its logger has written everything, so it runs again until it prints the pattern."""
     command = [peer("build/bin", program), *map(str, arguments)]
-    return subprocess.run(command, capture_output=True, check=True, stdin=subprocess.DEVNULL).stdout
+    for _ in range(20):
+        printed = subprocess.run(command, capture_output=True, check=True, stdin=subprocess.DEVNULL).stdout
+        if re.search(until, printed):
+            break
+    return printed
 
 
 def llama_tokenize(model, text, folder):

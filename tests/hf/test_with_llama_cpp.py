@@ -119,9 +119,7 @@ def test_their_conversions_match_the_originals(tmp_path, subtests):
 
 def embed(path, text, *options):
     options = ["--embd-normalize", -1, "--embd-output-format", "array", "--embd-separator", "<#text#>", *options]
-    runs = (run_llama_cpp("llama-embedding", "-m", path, "-p", text, "-t", 1, *options) for _ in range(20))
-    # It may exit before its logger has written everything.
-    whole = next(run for run in runs if run.rstrip().endswith(b"]]"))
+    whole = run_llama_cpp("llama-embedding", "-m", path, "-p", text, "-t", 1, *options, until=rb"\]\]\s*$")
     return torch.tensor(
         json.loads(re.sub(rb"-?(nan|inf)", b"NaN", whole))
     )  # After a classifier's scores comes garbage.
@@ -150,9 +148,10 @@ def test_it_gives_our_perplexity(tmp_path, name):
     tokenizer, text = byte_level_tokenizer(), "".join(TEXTS) * 2
     path = tg.save_model(model, tmp_path / "ours.gguf", tokenizer)
     (tmp_path / "text").write_bytes(text.encode())
-    printed = run_llama_cpp("llama-perplexity", "-m", path, "-f", tmp_path / "text", "-c", 32, "-b", 32, "--chunks", 4)
+    options, last = ("-f", tmp_path / "text", "-c", 32, "-b", 32, "--chunks", 4), rb"\[4\]([\d.]+),"
+    printed = run_llama_cpp("llama-perplexity", "-m", path, *options, until=last)
     ours = measure_perplexity(model, tokenizer, text, 32, 4).value
-    assert float(re.search(rb"\[4\]([\d.]+)", printed)[1]) == pytest.approx(ours, rel=0.02)
+    assert float(re.search(last, printed)[1]) == pytest.approx(ours, rel=0.02)
 
 
 SENTENCES = [

@@ -27,7 +27,7 @@ pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("error:.*(packed form
 
 def describe(model, projector, question, *options, tokens=8):
     arguments = "-m", model, "--mmproj", projector, "-p", question, "-n", tokens, "-c", 1024, "--temp", 0, "--no-warmup"
-    return run_llama_cpp("llama-mtmd-cli", *arguments, "--jinja", *options)
+    return run_llama_cpp("llama-mtmd-cli", *arguments, "--jinja", *options, until=rb"\S[\s\S]*\n\n$")
 
 
 def values_of(path):
