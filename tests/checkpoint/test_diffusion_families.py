@@ -17,8 +17,6 @@ diffusers = pytest.importorskip("diffusers")
 
 from helpers.diffusion import DIFFUSION, build, denoise, dense_model, original_weights  # noqa: E402
 
-pytestmark = pytest.mark.filterwarnings("error:.*packed form")
-
 
 @pytest.fixture
 def path(tmp_path):

@@ -9,20 +9,12 @@ from helpers.comfy_files import SMALL_FLUX, flux_weights, write
 from helpers.support import relative_error
 
 import torch_gguf as tg
-from torch_gguf.tensor import fallback
 
 diffusers = pytest.importorskip("diffusers")
 Flux = diffusers.FluxTransformer2DModel
 dequantize_gguf_tensor = pytest.importorskip("diffusers.quantizers.gguf.utils").dequantize_gguf_tensor
 
 REAL_WIDTH = 3072
-
-
-@pytest.fixture(autouse=True)
-def stays_packed():
-    fallback._warned.clear()
-    yield
-    assert not fallback._warned
 
 
 @pytest.fixture

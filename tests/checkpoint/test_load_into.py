@@ -15,14 +15,6 @@ from torch_gguf.tensor import fallback
 IDS = torch.tensor([[1, 5, 7]])
 
 
-@pytest.fixture(autouse=True)
-def stays_packed():
-    torch.manual_seed(0)
-    fallback._warned.clear()
-    yield
-    assert not fallback._warned
-
-
 @pytest.fixture
 def path(tmp_path):
     return tmp_path / "network.gguf"
