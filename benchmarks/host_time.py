@@ -23,22 +23,22 @@ from helpers import offline
 CALLS = 2000
 
 
-def microseconds(call: Callable[[], object]) -> float:
-    """The median over several runs."""
+def microseconds(call: Callable[[], object]) -> tuple[float, float]:
+    """The median and the fastest of several runs. They differ widely on a shared machine."""
     times = []
     for _ in range(15):
         start = time.perf_counter()
         for _ in range(CALLS):
             call()
         times.append(time.perf_counter() - start)
-    return statistics.median(times) / CALLS * 1e6
+    return statistics.median(times) / CALLS * 1e6, min(times) / CALLS * 1e6
 
 
 def main() -> None:
     os.environ["TORCH_GGUF_BACKEND"] = "triton"
     blocks = torch.zeros(4096, FORMATS["Q4_K"].row_bytes(4096), dtype=torch.uint8)
     layer = tg.QuantLinear.from_weight(tg.GGUFTensor.from_blocks(blocks, "Q4_K", torch.bfloat16, "fast"))
-    print("| Tokens | Launches | `QuantLinear`, µs |\n|--:|--:|--:|")
+    print("| Tokens | Launches | Median, µs | Fastest, µs |\n|--:|--:|--:|--:|")
     with mock.patch.object(selection, "_triton_obstacle", lambda device_type: None), torch.no_grad():
         for tokens in (1, 4, 16, 128):
             x = torch.zeros(1, tokens, 4096, dtype=torch.bfloat16)
@@ -46,7 +46,8 @@ def main() -> None:
                 layer(x)
                 count = len(launches)
                 with offline.listening(None):
-                    print(f"| {tokens} | {count} | {microseconds(lambda x=x: layer(x)):.1f} |")
+                    median, fastest = microseconds(lambda x=x: layer(x))
+            print(f"| {tokens} | {count} | {median:.1f} | {fastest:.1f} |")
 
 
 if __name__ == "__main__":

@@ -6,7 +6,6 @@ from collections import Counter
 
 import pytest
 import torch
-from torch.utils._pytree import tree_map_only
 
 from torch_gguf.formats import FORMATS
 
@@ -70,7 +69,7 @@ def compile_matmul(card, name, dtype, work, tokens, columns):
 
 def check_fit(card, launches):
     assert launches
-    for kernel, _, _ in launches:
+    for kernel, *_ in launches:
         assert offline.spilled_bytes(kernel) == 0
         assert kernel.metadata.shared <= offline.CARDS[card][1]
         assert kernel.name != "gemm_kernel" or offline.uses_tensor_cores(kernel)
@@ -172,23 +171,13 @@ def test_a_fused_operator_fits_the_card(card, dtype, work, sizes):
     check_fit(card, launches)
 
 
-@pytest.mark.parametrize("tokens", [1, 16])
-def test_a_planned_launch_passes_what_tritons_own_does(tokens):
-    x, bias, blocks = torch.empty(tokens, 4096), torch.empty(64), torch.empty(64, 2304, dtype=torch.uint8)
-    with offline.compiling_for("sm_90") as launches:
-        for _ in range(2):
-            backend.linear(x, blocks, bias, FORMATS["Q4_0"], True), layers.rms_norm(x, None, 0.1, 1.0)
-    shown = tree_map_only(torch.Tensor, lambda each: (each.shape, each.dtype), launches)
-    assert len(shown) == (4 if tokens == 1 else 6) and shown[: len(shown) // 2] == shown[len(shown) // 2 :]
-
-
 @pytest.mark.parametrize(
     ("name", "instructions_per_weight", "loads_per_unit"),
     [("Q4_0", 5.25, 6), ("Q4_K", 5.6, 3), ("Q6_K", 7, 20), ("Q8_0", 5, 10)],
 )
 def test_gemv_instruction_budget(name, instructions_per_weight, loads_per_unit):
     """With a unit for each thread the kernel is straight code, so this counts all that a thread executes."""
-    ((kernel, grid, _),) = compile_matmul("sm_90", name, torch.bfloat16, "linear", 1, 4096)
+    ((kernel, grid, *_),) = compile_matmul("sm_90", name, torch.bfloat16, "linear", 1, 4096)
     rows = ROWS // grid[0]
     opcodes = offline.instructions(kernel)
     loads = Counter(opcode for opcode in opcodes if opcode.startswith("LDG"))

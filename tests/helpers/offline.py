@@ -41,6 +41,8 @@ class Launched(NamedTuple):
     kernel: Any
     grid: tuple
     arguments: tuple
+    stream: int
+    handles: tuple  # the function and the packed metadata that the driver is given
 
 
 _listeners = []
@@ -51,9 +53,12 @@ def _load(kernel):
 
     def launcher(x, y, z, stream, function, metadata, details, before, after, *arguments):
         if (launches := _listeners[-1]) is not None:
-            launches.append(Launched(kernel, (x, y, z), arguments))
+            launches.append(Launched(kernel, (x, y, z), arguments, stream, (function, metadata)))
+        for hook in (before, after):
+            if hook is not None:
+                hook(details)
 
-    kernel._run = launcher
+    kernel._run, kernel.function = launcher, id(kernel)
 
 
 @contextlib.contextmanager
@@ -66,13 +71,13 @@ def listening(launches):
 
 
 @contextlib.contextmanager
-def compiling_for(name):
+def compiling_for(name, current_stream=lambda device: 0):
     """Yields a list that collects each launch. Kernels are compiled as usual, and stop short of the driver."""
     stand_in = CARDS[name][0]
     target = GPUTarget("hip" if stand_in.is_amd else "cuda", stand_in.architecture, stand_in.lanes)
     driver = SimpleNamespace(
         get_current_device=lambda: name,  # Triton keeps a cache, and a target, per device.
-        get_current_stream=lambda device: 0,
+        get_current_stream=current_stream,
         get_current_target=lambda: target,
     )
     with (

@@ -50,7 +50,7 @@ def _run(
     else:
         key = kernel, variant, ids if ids is None else geometry(ids), *(_key(x, *layer) for layer in layers)
     if (plan := plans.get(key)) is None:
-        plan = keep(key, kernel.Plan(x, layers, ids, variant))
+        plan = keep(key, x.device, kernel.Plan(x, layers, ids, variant))
     blocks, biases, _ = zip(*layers, strict=True)
     return plan(x, blocks, biases, ids)
 
@@ -62,7 +62,7 @@ def _key(x: Tensor, blocks: Tensor, bias: Tensor | None, format: Format) -> Hash
 def repeat_linear(x: Tensor, blocks: Tensor, bias: Tensor | None, format: Format) -> Tensor | None:
     """`linear`, if tensors of this geometry have been through it before. They then need no checks. Otherwise None."""
     plan = plans.get(_key(x, blocks, bias, format))
-    return plan and plan(x, (blocks,), (bias,), None)[0]
+    return plan(x, (blocks,), (bias,), None)[0] if plan else None
 
 
 def linear(x: Tensor, blocks: Tensor, bias: Tensor | None, format: Format, fast: bool) -> Tensor:

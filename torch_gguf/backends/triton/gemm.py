@@ -14,7 +14,7 @@ from torch import Tensor
 from torch_gguf.backends import Layer
 from torch_gguf.backends.triton.card import Card, card_of
 from torch_gguf.backends.triton.floats import dot, narrow
-from torch_gguf.backends.triton.launch import Launch, cdiv, next_power_of_2
+from torch_gguf.backends.triton.launch import Launch, allocator, cdiv, next_power_of_2
 from torch_gguf.backends.triton.unpacker import decode_tile, table_on, unpacker_for
 
 
@@ -141,7 +141,8 @@ class Plan:
         card, inputs, experts = card_of(x.device), x.shape[-1], 1 if ids is None else len(blocks)
         outputs = format.columns(blocks.shape[-1]) if backward else blocks.shape[-2]
         leading = x.shape[:-1] if ids is None else ids.shape
-        tokens, self._shape, self._table = leading.numel(), (*leading, outputs), table_on(x.device, format)
+        tokens, self._table = leading.numel(), table_on(x.device, format)
+        self._new_out = allocator((*leading, outputs), x.dtype, x.device)
 
         tile = choose_tile(card, cdiv(tokens, experts), x.dtype, ids is not None, backward)
         # With experts, the most that any routing needs, so that the host never has to look.
@@ -159,17 +160,18 @@ class Plan:
             num_stages=tile.stages,
             maxnreg=tile.registers,
         )
-        self._parts_shape, size = (splits, tokens, outputs) if splits > 1 else None, tokens * outputs
+        size = tokens * outputs
+        self._new_parts = allocator((splits, size), torch.float32, x.device) if splits > 1 else None
         self._sum_splits = Launch(sum_splits_kernel, (cdiv(size, 512),), x.device, splits, size, outputs)
 
     def __call__(
         self, x: Tensor, blocks: tuple[Tensor, ...], biases: tuple[Tensor | None, ...], ids: Tensor | None
     ) -> tuple[Tensor, ...]:
-        out, routing = x.new_empty(self._shape), (None, None) if ids is None else _sorted_slots(ids, len(blocks[0]))
-        if self._parts_shape is None:
+        out, routing = self._new_out(), (None, None) if ids is None else _sorted_slots(ids, len(blocks[0]))
+        if self._new_parts is None:
             self._launch(x, blocks[0], self._table, biases[0], *routing, out)
         else:
-            parts = x.new_empty(self._parts_shape, dtype=torch.float32)
+            parts = self._new_parts()
             self._launch(x, blocks[0], self._table, None, *routing, parts)
             self._sum_splits(parts, biases[0], out)
         return (out,)

@@ -3,6 +3,7 @@
 A thread keeps one unit of each token in registers, and multiplies the same unit of several rows by it.
 """
 
+import operator
 from collections.abc import Sequence
 from typing import Any
 
@@ -14,7 +15,7 @@ from torch_gguf.backends import Layer
 from torch_gguf.backends.triton.card import card_of
 from torch_gguf.backends.triton.fields import as_half, load
 from torch_gguf.backends.triton.floats import activate, narrow
-from torch_gguf.backends.triton.launch import Launch, cdiv
+from torch_gguf.backends.triton.launch import Launch, allocator, cdiv
 from torch_gguf.backends.triton.unpack import Unpacked
 from torch_gguf.backends.triton.unpacker import UNIT, code_as_float, table_on, unpack_units, unpacker_for
 from torch_gguf.formats import Format
@@ -189,7 +190,8 @@ class Plan:
         tokens, at_once = (inputs, min(inputs, MOST_TOKENS)) if ids is None else (ids.numel(), 1)
         rows, passes = tuple(matrix.shape[-2] for matrix in blocks), cdiv(tokens, at_once)
         widths = rows[:1] if activation else rows
-        self._shapes = [(*(x.shape[:-1] if ids is None else ids.shape), width) for width in widths]
+        leading = x.shape[:-1] if ids is None else ids.shape
+        self._new_outs = [allocator((*leading, width), x.dtype, x.device) for width in widths]
         self._tables = tuple(table_on(x.device, format) for format in formats)
 
         units = units_at_once(row_units)
@@ -213,6 +215,6 @@ class Plan:
     def __call__(
         self, x: Tensor, blocks: tuple[Tensor, ...], biases: tuple[Tensor | None, ...], ids: Tensor | None
     ) -> tuple[Tensor, ...]:
-        outs = tuple(map(x.new_empty, self._shapes))
+        outs = tuple(map(operator.call, self._new_outs))
         self._launch(x, ids, blocks, self._tables, biases, outs)
         return outs

@@ -1,18 +1,21 @@
 """Launches kernels from plans that are made once, since Python would otherwise take longer than the GPU."""
 
+import functools
 from collections.abc import Callable, Hashable
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.utils._pytree import tree_leaves
+from triton import knobs
+from triton.runtime import driver
 
 from torch_gguf.backends.triton.card import card_of
 
-_KEPT_PLANS = 4096  # Eager attention makes one for each length of the cache.
-plans: dict[Hashable, Any] = {}  # They hold no tensor of a caller, so weights of one geometry share theirs.
+Plan = Callable[..., Any]
 
-Plan = TypeVar("Plan")
+_KEPT_PLANS = 4096  # Eager attention makes one for each length of the cache.
+plans: dict[Hashable, Plan] = {}  # They hold no tensor of a caller, so weights of one geometry share theirs.
 
 
 # Triton's own two are meant for kernels, and take microseconds to call.
@@ -27,30 +30,51 @@ def next_power_of_2(n: int) -> int:
 class Launch:
     """A kernel with its grid, its last arguments and its options. Calling it with the first arguments launches it.
 
-    The first call compiles the kernel. Later ones skip Triton's search for it, so their tensors must have the dtypes
-    and alignment of the first. Pass `debug=True` to keep a kernel's assertions.
+    The first call compiles the kernel. Later ones go straight to its launcher, so their tensors must have the dtypes
+    and alignment of the first. `device` must be the current one. Pass `debug=True` to keep a kernel's assertions.
     """
 
     def __init__(self, kernel: Any, grid: tuple[int, ...], device: torch.device, *settings: Any, **options: Any):
         self._kernel, self._grid, self._settings = kernel, (*grid, 1, 1)[:3], settings
-        self._device_to_select = device.index if torch.cuda.device_count() > 1 else None
         self._options = {
-            "sanitize_overflow": False,
+            "sanitize_overflow": False,  # Unpackers overflow by design.
             "enable_fp_fusion": True,
             **options,
-        }  # unpackers overflow by design
+        }
         if card_of(device).is_amd:
             self._options.pop("maxnreg", None)
-        self._compiled: Any = None
+        self._direct: Callable[[tuple[Any, ...]], None] | None = None
 
     def __call__(self, *arguments: Any) -> None:
-        if self._device_to_select is not None and self._device_to_select != torch.cuda.current_device():
-            with torch.cuda.device(self._device_to_select):
-                self(*arguments)
-        elif self._compiled:
-            self._compiled(*arguments, *self._settings)
+        if self._direct and not _has_hooks():
+            self._direct(arguments + self._settings)
         elif compiled := self._kernel[self._grid](*arguments, *self._settings, **self._options):  # not if interpreted
-            self._compiled = compiled[self._grid]
+            self._direct = _direct_launcher(compiled, self._grid)
+
+
+def _has_hooks() -> bool:
+    """Whether a profiler such as Proton listens to launches. Triton holds a chain of hooks, or else one, or None."""
+    before, after = knobs.runtime.launch_enter_hook, knobs.runtime.launch_exit_hook
+    return bool(getattr(before, "calls", before) or getattr(after, "calls", after))
+
+
+def _direct_launcher(compiled: Any, grid: tuple[int, ...]) -> Callable[[tuple[Any, ...]], None]:
+    """Calls a compiled kernel's launcher on the current stream, without the details and hooks of a profiler."""
+    (x, y, z), run = grid, compiled.run
+    device, stream_of = driver.active.get_current_device(), driver.active.get_current_stream
+    return lambda arguments: run(
+        x, y, z, stream_of(device), compiled.function, compiled.packed_metadata, None, None, None, *arguments
+    )
+
+
+def allocator(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> Callable[[], Tensor]:
+    """A `torch.empty` with these arguments that takes a third of the time. `device` must be the current one.
+
+    It skips the parser and the dispatcher, as the code that Inductor writes does.
+    """
+    guards: Any = torch._C._dynamo.guards
+    empty = guards._empty_strided_cuda if device.type == "cuda" else guards._empty_strided_cpu
+    return functools.partial(empty, shape, torch.empty(shape, device="meta").stride(), dtype)
 
 
 def geometry(tensor: Tensor) -> Hashable:
@@ -59,11 +83,21 @@ def geometry(tensor: Tensor) -> Hashable:
     return tensor.shape, tensor.stride(), tensor.dtype, tensor.device, alignment, is_freed
 
 
-def keep(key: Hashable, plan: Plan) -> Plan:
+def keep(key: Hashable, device: torch.device, plan: Plan) -> Plan:
+    """Stores a plan for later calls. Returns the stored one, which makes `device` the current one while it runs."""
     if len(plans) >= _KEPT_PLANS:
         plans.clear()
+    if torch.cuda.device_count() > 1:
+        plan = functools.partial(_run_on, device.index, plan)
     plans[key] = plan
     return plan
+
+
+def _run_on(device: int | None, plan: Plan, *arguments: Any) -> Any:
+    if device is None or device == torch.cuda.current_device():
+        return plan(*arguments)
+    with torch.cuda.device(device):
+        return plan(*arguments)
 
 
 def planned(make_plan: Callable[..., Launch]) -> Callable[..., None]:
@@ -75,8 +109,9 @@ def planned(make_plan: Callable[..., Launch]) -> Callable[..., None]:
     def launch(*arguments: Any, **choices: Hashable) -> None:
         key = make_plan, _describe(arguments), *choices.items()
         if (plan := plans.get(key)) is None:
-            _check_memory([leaf for leaf in tree_leaves(arguments) if isinstance(leaf, Tensor)])
-            plan = keep(key, make_plan(*arguments, **choices))
+            tensors = [leaf for leaf in tree_leaves(arguments) if isinstance(leaf, Tensor)]
+            _check_memory(tensors)
+            plan = keep(key, tensors[0].device, make_plan(*arguments, **choices))
         plan(*arguments)
 
     return launch
