@@ -97,6 +97,11 @@ def test_a_matmul_fits_the_card(card, name, dtype, work):
     check_fit(card, compile_matmul(card, name, dtype, *work))
 
 
+def test_the_tightest_gemv_fits_a_radeon():
+    """Of the whole matrix, only this case spills when every card takes the same tile."""
+    check_fit("gfx1100", compile_matmul("gfx1100", "Q5_K", torch.float32, "linear", 3, 2560))
+
+
 def attend(dtype, heads, key_heads, queries, key_size, value_size, extras=False):
     """With `extras`: an additive mask, sinks and a soft cap. Otherwise a boolean mask, or none for a causal prompt."""
     query = torch.empty(1, queries, heads, key_size, dtype=dtype).transpose(1, 2)

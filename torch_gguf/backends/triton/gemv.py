@@ -7,6 +7,7 @@ import operator
 from collections.abc import Sequence
 from typing import Any
 
+import torch
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -199,6 +200,8 @@ class Plan:
         # More rows share the work on a token's values, if they fit in registers and leave enough warps.
         has_many_rows = sum(rows) * passes * units >= 8 * BUSY_WARPS * card.multiprocessors * card.lanes
         rows_per_thread = 8 if at_once == 1 and has_many_rows and not activation else 4
+        if card.is_rdna and at_once > 1 and x.dtype == torch.float32:  # Four would spill beside several wide tokens.
+            rows_per_thread = 2
         tile_rows = min(rows_per_thread * threads // units, 1 << (min(rows).bit_length() - 1))
         self._launch = Launch(
             gemv_kernel,
