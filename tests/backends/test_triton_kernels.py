@@ -22,6 +22,8 @@ pytestmark = gpu.marks
 
 # Twice the dtype's rounding error, as both the weights and the result are rounded. Sums add to float32's.
 TOLERANCE = {torch.float32: 3e-6, torch.bfloat16: 2**-8, torch.float16: 2**-11}
+# With `fast`, the GEMV also rounds each input to 16 bits, which shows only in float32.
+FAST_TOLERANCE = TOLERANCE | {torch.float32: 2**-15}
 DTYPES = list(TOLERANCE)
 TOKENS = {"gemv": 1, "gemm": 19, "chunked": backend.GEMM_TOKENS + 1}
 
@@ -79,6 +81,13 @@ def test_gemv(name, dtype):
     blocks, values = weight(name, 19, 1024 + FORMATS[name].block_size)
     x = randn(2, values.shape[1], dtype=dtype)
     assert relative_error(ops.linear(x, blocks, None, name, False), wide(x) @ values.T) < TOLERANCE[dtype]
+
+
+@each_format
+def test_gemv_on_integers(name, dtype):
+    blocks, values = weight(name, 19, 1024 + FORMATS[name].block_size)
+    x = randn(2, values.shape[1], dtype=dtype)
+    assert relative_error(ops.linear(x, blocks, None, name, True), wide(x) @ values.T) < FAST_TOLERANCE[dtype]
 
 
 @each_format
@@ -188,15 +197,15 @@ def test_a_plan_serves_only_tensors_of_its_geometry(tokens):
     x, bias = randn(tokens, 32), randn(9)
     for _ in range(2):
         for blocks, matrix in zip(stack, values, strict=True):
-            assert relative_error(ops.linear(x, blocks, None, "Q4_0", True), wide(x) @ matrix.T) < 3e-6
+            assert relative_error(ops.linear(x, blocks, None, "Q4_0", False), wide(x) @ matrix.T) < 3e-6
         for other in (x.T.contiguous().T, torch.cat([x[0, :1], x.flatten()])[1:].view(x.shape)):
-            assert relative_error(ops.linear(other, stack[0], bias, "Q4_0", True) - bias, wide(x) @ values[0].T) < 3e-6
+            assert relative_error(ops.linear(other, stack[0], bias, "Q4_0", False) - bias, wide(x) @ values[0].T) < 3e-6
     with pytest.raises(RuntimeError, match="bias"):
-        ops.linear(x, stack[0], bias[:8], "Q4_0", True)
+        ops.linear(x, stack[0], bias[:8], "Q4_0", False)
     first = stack[0]
     stack.untyped_storage().resize_(0)
     with pytest.raises(RuntimeError, match="freed"):
-        ops.linear(x, first, None, "Q4_0", True)
+        ops.linear(x, first, None, "Q4_0", False)
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.float32], ids=str)
@@ -204,7 +213,7 @@ def test_cards_without_the_gemm(other_card, dtype):
     blocks, values = weight("Q5_K", 21, 256)
     for tokens in (6, 17):
         x, grad = randn(tokens, 256, dtype=dtype), randn(tokens, 21, dtype=dtype)
-        assert relative_error(ops.linear(x, blocks, None, "Q5_K", True), wide(x) @ values.T) < TOLERANCE[dtype]
+        assert relative_error(ops.linear(x, blocks, None, "Q5_K", True), wide(x) @ values.T) < FAST_TOLERANCE[dtype]
         assert relative_error(ops.linear_backward(grad, blocks, "Q5_K"), wide(grad) @ values) < TOLERANCE[dtype]
     for tokens in (5, 30):
         check_experts("Q5_0", dtype, torch.randint(3, (tokens, 2)), slots=1)
@@ -246,7 +255,7 @@ def test_products_of_any_size_and_extreme_codes(size):
     x = randn(1, 64).abs() * size
     expected = wide(x) @ reference.dequantize(blocks.cpu(), FORMATS["Q8_0"], torch.float64).T
     actual = ops.linear(x, blocks, None, "Q8_0", True)
-    assert relative_error(actual, expected) < TOLERANCE[torch.float32] if size else not actual.any()
+    assert relative_error(actual, expected) < FAST_TOLERANCE[torch.float32] if size else not actual.any()
 
 
 @each_kernel
@@ -260,7 +269,7 @@ def test_float16_sums_may_pass_its_largest_value(tokens):
 @each_kernel
 def test_compiles_whole(tokens):
     blocks, values = weight("Q4_K", 16, 256)
-    layer = QuantLinear.from_weight(GGUFTensor.from_blocks(blocks, "Q4_K"))
+    layer = QuantLinear.from_weight(GGUFTensor.from_blocks(blocks, "Q4_K", precision="exact"))
     x = randn(tokens, 256).requires_grad_()
     out = torch.compile(layer, fullgraph=True, backend="inductor" if DEVICE == "cuda" else "aot_eager")(x)
     out.sum().backward()

@@ -102,7 +102,7 @@ def install(monkeypatch):
     if os.environ.get("TRITON_INTERPRET"):
         from torch_gguf.backends.triton.launch import Launch
 
-        monkeypatch.setattr(Launch, "__call__", _captured(Launch.__call__, lambda launch: launch._kernel.fn.__name__))
+        monkeypatch.setattr(Launch, "__call__", _captured(Launch.__call__, lambda launch: launch.kernel.fn.__name__))
 
     defers = generation.DeferredStopCheck.is_supported
     on_cuda = staticmethod(lambda device, *args, **kwargs: defers(torch.device("cuda"), *args, **kwargs))

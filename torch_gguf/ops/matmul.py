@@ -115,7 +115,8 @@ def _linear(x: Tensor, blocks: Tensor, bias: Tensor | None, name: str, fast: boo
     format = held_format(name)
     backend = _backend(format, x.device, x.dtype)
     # On a GPU, the checks would take longer than the matmul.
-    if (repeat := getattr(backend, "repeat_linear", None)) and (out := repeat(x, blocks, bias, format)) is not None:
+    repeat = getattr(backend, "repeat_linear", None)
+    if repeat and (out := repeat(x, blocks, bias, format, fast)) is not None:
         return out
     shape = _check_linear(x, blocks, bias, format)
     if not (x.numel() and blocks.numel()):

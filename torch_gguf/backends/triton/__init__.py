@@ -1,4 +1,4 @@
-"""The GPU back end: chooses a Triton kernel by the card and the number of tokens. All are exact, even with `fast`."""
+"""The GPU back end: chooses a Triton kernel by the card and the number of tokens."""
 
 from collections.abc import Hashable, Sequence
 from typing import Any
@@ -40,17 +40,18 @@ def _suits_gemv(x: Tensor) -> bool:
 
 
 def _run(
-    kernel: Any, x: Tensor, layers: Sequence[Layer], ids: Tensor | None = None, variant: Any = None
+    kernel: Any, x: Tensor, layers: Sequence[Layer], ids: Tensor | None, **choices: Hashable
 ) -> tuple[Tensor, ...]:
     """Runs the GEMV or the GEMM, by a plan that is made once for each geometry."""
     x = x.clone() if x.data_ptr() & 15 else x
     layers = [(aligned(blocks, format), bias, format) for blocks, bias, format in layers]
-    if len(layers) == 1 and ids is None and not variant:
-        key = _key(x, *layers[0])
+    key: Hashable
+    if len(layers) == 1 and ids is None and "fast" in choices:  # as `repeat_linear` looks for it
+        key = _key(x, *layers[0]), choices["fast"]
     else:
-        key = kernel, variant, ids if ids is None else geometry(ids), *(_key(x, *layer) for layer in layers)
+        key = kernel, *choices.items(), ids if ids is None else geometry(ids), *(_key(x, *layer) for layer in layers)
     if (plan := plans.get(key)) is None:
-        plan = keep(key, x.device, kernel.Plan(x, layers, ids, variant))
+        plan = keep(key, x.device, kernel.Plan(x, layers, ids, **choices))
     blocks, biases, _ = zip(*layers, strict=True)
     return plan(x, blocks, biases, ids)
 
@@ -59,46 +60,46 @@ def _key(x: Tensor, blocks: Tensor, bias: Tensor | None, format: Format) -> Hash
     return geometry(x), geometry(blocks), bias if bias is None else geometry(bias), format.name
 
 
-def repeat_linear(x: Tensor, blocks: Tensor, bias: Tensor | None, format: Format) -> Tensor | None:
+def repeat_linear(x: Tensor, blocks: Tensor, bias: Tensor | None, format: Format, fast: bool) -> Tensor | None:
     """`linear`, if tensors of this geometry have been through it before. They then need no checks. Otherwise None."""
-    plan = plans.get(_key(x, blocks, bias, format))
+    plan = plans.get((_key(x, blocks, bias, format), fast))
     return plan(x, (blocks,), (bias,), None)[0] if plan else None
 
 
 def linear(x: Tensor, blocks: Tensor, bias: Tensor | None, format: Format, fast: bool) -> Tensor:
     if _suits_gemv(x):
-        return _run(gemv, x, [(blocks, bias, format)])[0]
+        return _run(gemv, x, [(blocks, bias, format)], None, fast=fast)[0]
     if x.numel() <= GEMM_TOKENS * x.shape[-1] and _has_gemm(x):
-        return _run(gemm, x, [(blocks, bias, format)], variant=False)[0]
+        return _run(gemm, x, [(blocks, bias, format)], None, fast=fast)[0]
     return chunked.linear(x, aligned(blocks, format), bias, format)
 
 
 def linears(x: Tensor, layers: Sequence[Layer], fast: bool) -> Sequence[Tensor] | None:
     """`linear` for each layer in one launch, or None if there are too many tokens for that."""
-    return _run(gemv, x, layers) if _suits_gemv(x) else None
+    return _run(gemv, x, layers, None, fast=fast) if _suits_gemv(x) else None
 
 
 def gated_linear(x: Tensor, gate: Layer, up: Layer, activation: str) -> Tensor | None:
-    """`activation(gate(x)) * up(x)` in one launch, or None if there are too many tokens for that."""
-    return _run(gemv, x, [gate, up], variant=activation)[0] if _suits_gemv(x) else None
+    """The fast `activation(gate(x)) * up(x)` in one launch, or None if there are too many tokens for that."""
+    return _run(gemv, x, [gate, up], None, fast=True, activation=activation)[0] if _suits_gemv(x) else None
 
 
 def linear_backward(grad: Tensor, blocks: Tensor, format: Format, fast: bool) -> Tensor:
     if len(grad) <= GEMM_TOKENS and _has_gemm(grad):
-        return _run(gemm, grad, [(blocks, None, format)], variant=True)[0]
+        return _run(gemm, grad, [(blocks, None, format)], None, backward=True)[0]
     return chunked.linear_backward(grad, aligned(blocks, format), format)
 
 
 def experts(x: Tensor, blocks: Tensor, ids: Tensor, format: Format, fast: bool) -> Tensor:
     has_gemm = _has_gemm(x)
     if ids.numel() <= (min(GEMV_SLOTS, 2 * len(blocks)) if has_gemm else 8 * len(blocks)):
-        return _run(gemv, x, [(blocks, None, format)], ids)[0]
+        return _run(gemv, x, [(blocks, None, format)], ids, fast=fast)[0]
     if has_gemm:
-        return _run(gemm, x, [(blocks, None, format)], ids, variant=False)[0]
+        return _run(gemm, x, [(blocks, None, format)], ids, fast=fast)[0]
     return panels.experts_in_batches(dequantize, x, blocks, ids, format, backward=False)
 
 
 def experts_backward(grad: Tensor, blocks: Tensor, ids: Tensor, format: Format, fast: bool) -> Tensor:
     if _has_gemm(grad):
-        return _run(gemm, grad, [(blocks, None, format)], ids, variant=True)[0]
+        return _run(gemm, grad, [(blocks, None, format)], ids, backward=True)[0]
     return panels.experts_in_batches(dequantize, grad, blocks, ids, format, backward=True)

@@ -24,6 +24,11 @@ class Card(NamedTuple):
         return str(self.architecture).startswith(_RDNA)
 
     @property
+    def overlaps_kernels(self) -> bool:
+        """Whether a kernel can start before the previous one ends. See `overlap`."""
+        return isinstance(self.architecture, int) and self.architecture >= 90
+
+    @property
     def float32_precision(self) -> str:
         """For `tl.dot`. One TF32 product would keep only 10 bits of an operand, and ROCm has no three-product form."""
         return "ieee" if self.is_amd else "tf32x3"

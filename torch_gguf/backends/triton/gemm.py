@@ -136,7 +136,9 @@ def choose_tile(card: Card, tokens: int, dtype: torch.dtype, routed: bool, backw
 class Plan:
     """Multiplies inputs like `x` by one layer's matrix, or by its transpose if `backward`. With `ids` it is a stack."""
 
-    def __init__(self, x: Tensor, layers: Sequence[Layer], ids: Tensor | None, backward: bool) -> None:
+    def __init__(
+        self, x: Tensor, layers: Sequence[Layer], ids: Tensor | None, fast: bool = False, backward: bool = False
+    ) -> None:
         ((blocks, _, format),) = layers
         card, inputs, experts = card_of(x.device), x.shape[-1], 1 if ids is None else len(blocks)
         outputs = format.columns(blocks.shape[-1]) if backward else blocks.shape[-2]

@@ -16,7 +16,9 @@ from torch_gguf.backends import Layer
 from torch_gguf.backends.triton.card import card_of
 from torch_gguf.backends.triton.fields import as_half, load
 from torch_gguf.backends.triton.floats import activate, narrow
+from torch_gguf.backends.triton.integers import dot_rounded, round_unit
 from torch_gguf.backends.triton.launch import Launch, allocator, cdiv
+from torch_gguf.backends.triton.overlap import prefetch, wait_for_inputs
 from torch_gguf.backends.triton.unpack import Unpacked
 from torch_gguf.backends.triton.unpacker import UNIT, code_as_float, table_on, unpack_units, unpacker_for
 from torch_gguf.formats import Format
@@ -60,6 +62,11 @@ def dot_unit(w: Unpacked, x: tl.tuple) -> tl.tensor:
     return result
 
 
+@triton.constexpr_function
+def row_bytes(unpacker: Any, row_units: int) -> int:
+    return row_units // unpacker.units_per_block * unpacker.block_bytes
+
+
 @triton.jit
 def dot_rows(
     x: tl.tensor,
@@ -69,13 +76,14 @@ def dot_rows(
     skipped_rows: tl.tensor,
     first_row: tl.tensor,
     UNPACKER: tl.constexpr,
+    ROUNDS: tl.constexpr,
     ROW_UNITS: tl.constexpr,
     TOKENS: tl.constexpr,
     ROWS: tl.constexpr,
     UNITS: tl.constexpr,
 ) -> tl.tuple:
     """For each token, the outputs of `ROWS` rows of the matrix that starts after `skipped_rows`."""
-    ROW_BYTES: tl.constexpr = ROW_UNITS // UNPACKER.units_per_block * UNPACKER.block_bytes
+    ROW_BYTES: tl.constexpr = row_bytes(UNPACKER, ROW_UNITS)
     row = blocks + (skipped_rows + first_row) * ROW_BYTES + tl.arange(0, ROWS)[:, None] * ROW_BYTES
     totals = [tl.zeros((ROWS, UNITS), tl.float32)] * TOKENS
     for first_unit in range(0, ROW_UNITS, UNITS):
@@ -85,7 +93,8 @@ def dot_rows(
         w = unpack_units(row, unit, table, UNPACKER)
         updated = []
         for token in tl.static_range(TOKENS):
-            part = dot_unit(w, load_unit(x + (token * ROW_UNITS + unit) * 32))
+            values = load_unit(x + (token * ROW_UNITS + unit) * 32)
+            part = dot_rounded(w, round_unit(values)) if ROUNDS else dot_unit(w, values)
             updated += [totals[token] + (part if ROW_UNITS % UNITS == 0 else tl.where(inside, part, 0.0))]
         totals = updated
 
@@ -118,6 +127,7 @@ def gemv_kernel(
     tokens: tl.tensor,
     UNPACKERS: tl.constexpr,
     ACTIVATION: tl.constexpr,
+    ROUNDS: tl.constexpr,  # whether activations are rounded to int16
     SLOTS_PER_INPUT: tl.constexpr,
     ROW_UNITS: tl.constexpr,  # A constant row length turns each row's address into an immediate.
     TOKENS: tl.constexpr,
@@ -128,6 +138,7 @@ def gemv_kernel(
     x += first_token // SLOTS_PER_INPUT * (ROW_UNITS * 32)
     expert = 0
     if ids is not None:
+        wait_for_inputs()
         expert = tl.load(ids + first_token)
         known = (expert >= 0) & (expert < experts)
         tl.device_assert(known, "expert index out of range")
@@ -138,6 +149,10 @@ def gemv_kernel(
     for i in tl.static_range(len(outs)):
         if (tile >= 0) & (tile < tl.cdiv(rows[i], ROWS)):
             first_row = start_of(tile, ROWS, rows[i])
+            for j in tl.static_range(i, i + 1 if ACTIVATION is None else i + 2):
+                start = blocks[j] + (expert * rows[i] + first_row) * row_bytes(item_of(UNPACKERS, j), ROW_UNITS)
+                prefetch(start, ROWS * row_bytes(item_of(UNPACKERS, j), ROW_UNITS))
+            wait_for_inputs()
             results = []
             for j in tl.static_range(i, i + 1 if ACTIVATION is None else i + 2):
                 results += dot_rows(
@@ -148,6 +163,7 @@ def gemv_kernel(
                     expert * rows[i],
                     first_row,
                     item_of(UNPACKERS, j),
+                    ROUNDS,
                     ROW_UNITS,
                     TOKENS,
                     ROWS,
@@ -181,7 +197,9 @@ class Plan:
     layers, and the one result is `activation(first) * second`.
     """
 
-    def __init__(self, x: Tensor, layers: Sequence[Layer], ids: Tensor | None, activation: str | None) -> None:
+    def __init__(
+        self, x: Tensor, layers: Sequence[Layer], ids: Tensor | None, fast: bool, activation: str | None = None
+    ) -> None:
         blocks, _, formats = zip(*layers, strict=True)
         if ids is None and not all(_fits(x, *layer) for layer in layers):
             raise ValueError("the input does not fit every layer")
@@ -208,11 +226,12 @@ class Plan:
             (sum(cdiv(width, tile_rows) for width in widths), passes),
             x.device,
             *(rows, len(blocks[0]), tokens, tuple(map(unpacker_for, blocks, formats))),
-            *(activation, tokens // inputs, row_units, at_once, tile_rows, units),
+            *(activation, fast and not card.is_amd, tokens // inputs, row_units, at_once, tile_rows, units),
             num_warps=threads // card.lanes,
             num_stages=1,
             maxnreg=None if at_once == 1 else 255,  # Given no limit, ptxas spills a few to fit one more program.
             debug=ids is not None,
+            overlaps=True,
         )
 
     def __call__(

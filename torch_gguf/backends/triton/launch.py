@@ -10,6 +10,7 @@ from torch.utils._pytree import tree_leaves
 from triton import knobs
 from triton.runtime import driver
 
+from torch_gguf.backends.extension import listener
 from torch_gguf.backends.triton.card import card_of
 
 Plan = Callable[..., Any]
@@ -31,24 +32,36 @@ class Launch:
     """A kernel with its grid, its last arguments and its options. Calling it with the first arguments launches it.
 
     The first call compiles the kernel. Later ones go straight to its launcher, so their tensors must have the dtypes
-    and alignment of the first. `device` must be the current one. Pass `debug=True` to keep a kernel's assertions.
+    and alignment of the first. `device` must be the current one. Pass `debug=True` to keep a kernel's assertions,
+    and `overlaps=True` for a kernel that calls `overlap.wait_for_inputs`.
     """
 
     def __init__(self, kernel: Any, grid: tuple[int, ...], device: torch.device, *settings: Any, **options: Any):
-        self._kernel, self._grid, self._settings = kernel, (*grid, 1, 1)[:3], settings
+        self.kernel, self._grid, self.settings = kernel, (*grid, 1, 1)[:3], settings
+        card = card_of(device)
+        if options.pop("overlaps", False) and card.overlaps_kernels:
+            options["launch_pdl"] = True
         self._options = {
             "sanitize_overflow": False,  # Unpackers overflow by design.
             "enable_fp_fusion": True,
             **options,
         }
-        if card_of(device).is_amd:
+        if card.is_amd:
             self._options.pop("maxnreg", None)
         self._direct: Callable[[tuple[Any, ...]], None] | None = None
 
     def __call__(self, *arguments: Any) -> None:
+        if tell := listener.get():
+            tell((self, *arguments))
+            with torch._C._DisableTorchDispatch():  # The interpreter's own copies are no part of the step.
+                self._run(arguments)
+        else:
+            self._run(arguments)
+
+    def _run(self, arguments: tuple[Any, ...]) -> None:
         if self._direct and not _has_hooks():
-            self._direct(arguments + self._settings)
-        elif compiled := self._kernel[self._grid](*arguments, *self._settings, **self._options):  # not if interpreted
+            self._direct(arguments + self.settings)
+        elif compiled := self.kernel[self._grid](*arguments, *self.settings, **self._options):  # not if interpreted
             self._direct = _direct_launcher(compiled, self._grid)
 
 

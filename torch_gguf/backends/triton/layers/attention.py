@@ -17,10 +17,11 @@ from torch_gguf.backends.triton.card import Card, card_of
 from torch_gguf.backends.triton.floats import LOWEST, dot, narrow
 from torch_gguf.backends.triton.launch import Launch, cdiv, next_power_of_2, planned
 from torch_gguf.backends.triton.layers.rows import check_fit, strides_as, with_rows
+from torch_gguf.backends.triton.overlap import wait_for_inputs
 
 FEW_QUERIES = 32
-UNSPLIT_KEYS = 256  # Up to here, a second launch would cost more than a split saves.
-LEAST_SHARE, MOST_SPLITS = 128, 64
+LEAST_SHARE, MOST_SPLITS = 64, 32
+JOINED_SPLITS, JOINED_VALUES = tl.constexpr(8), tl.constexpr(512)  # at a time
 
 
 @triton.jit
@@ -41,10 +42,44 @@ def load_heads(starts: tl.tensor, SIZE: tl.constexpr, PADDED: tl.constexpr) -> t
     )
 
 
-@triton.jit(do_not_specialize=["queries", "row_tiles"])
+@triton.jit
+def store_rows(
+    out: tl.tensor,
+    row: tl.tensor,
+    column: tl.tensor,
+    values: tl.tensor,
+    KEY_HEADS: tl.constexpr,
+    GROUP: tl.constexpr,
+    SIZE: tl.constexpr,
+) -> None:
+    """`out` points to the first row of one head of keys."""
+    at = ((row // GROUP).to(tl.int64) * (KEY_HEADS * GROUP) + row % GROUP) * SIZE + column
+    tl.store(out + at, narrow(values, out.dtype.element_ty), column < SIZE)
+
+
+@triton.jit
+def join_splits(
+    parts: tl.tensor, log_totals: tl.tensor, row: tl.tensor, column: tl.tensor, ROWS: tl.constexpr, SIZE: tl.constexpr
+) -> tl.tensor:
+    """Averages these values of the splits' results, each by its share of the softmax, in a fixed order."""
+    top = tl.full(row.shape, LOWEST, tl.float32)
+    total, result = tl.zeros(row.shape, tl.float32), tl.zeros(row.shape, tl.float32)
+    for first in range(0, tl.num_programs(1), JOINED_SPLITS):
+        split = first + tl.arange(0, JOINED_SPLITS)[:, None]
+        at, live = split * ROWS + row[None, :], split < tl.num_programs(1)
+        logs = tl.load(log_totals + at, live, -float("inf"), cache_modifier=".cg")  # Other programs wrote these.
+        values = tl.load(parts + at * SIZE + column[None, :], live, 0.0, cache_modifier=".cg")
+        new_top = tl.maximum(top, tl.max(logs, 0))
+        weights, kept = tl.exp(logs - new_top[None, :]), tl.exp(top - new_top)
+        top, total, result = new_top, total * kept + tl.sum(weights, 0), result * kept + tl.sum(values * weights, 0)
+    return result / tl.where(total == 0, 1.0, total)
+
+
+@triton.jit(do_not_specialize=["mask_batch", "mask_head", "mask_query", "queries", "keys", "row_tiles", "causal"])
 def attention_kernel(
     out: tl.tensor,
-    log_totals: tl.tensor,
+    scratch: tl.tensor,  # for each program of a split tile, its results and their log totals
+    finished: tl.tensor,  # for each split tile, how many of its programs are done; zero before and after the launch
     query: tl.tensor,
     key: tl.tensor,
     value: tl.tensor,
@@ -54,16 +89,18 @@ def attention_kernel(
     query_strides: tl.tuple,
     key_strides: tl.tuple,
     value_strides: tl.tuple,
-    mask_strides: tl.tuple,
+    mask_batch: tl.tensor,  # the mask's strides
+    mask_head: tl.tensor,
+    mask_query: tl.tensor,
     queries: tl.tensor,
     keys: tl.tensor,
     row_tiles: tl.tensor,
+    causal: tl.tensor,
     KEY_HEADS: tl.constexpr,
     GROUP: tl.constexpr,
     KEY_SIZE: tl.constexpr,
     VALUE_SIZE: tl.constexpr,
     SOFTCAP: tl.constexpr,
-    CAUSAL: tl.constexpr,
     HIDING: tl.constexpr,  # A mask's values up to this one hide their key.
     SKIPS: tl.constexpr,  # whether to look at the mask before reading a tile of keys
     ROWS: tl.constexpr,
@@ -83,7 +120,9 @@ def attention_kernel(
     key += batch * key_strides[0] + key_head * key_strides[1]
     value += batch * value_strides[0] + key_head * value_strides[1]
     if mask is not None:
-        mask += (batch * mask_strides[0] + head * mask_strides[1] + token.to(tl.int64) * mask_strides[2])[:, None]
+        mask += (batch * mask_batch + head * mask_head + token.to(tl.int64) * mask_query)[:, None]
+    last_seen = tl.where(causal != 0, tl.minimum(token, keys - 1), keys - 1)
+    wait_for_inputs()
     q = load_heads(query, KEY_SIZE, PADDED_KEY)
 
     top, total = tl.full((ROWS,), LOWEST, tl.float32), tl.zeros((ROWS,), tl.float32)
@@ -92,10 +131,10 @@ def attention_kernel(
         total += tl.where(top > LOWEST, 1.0, 0.0)
     result = tl.zeros((ROWS, PADDED_VALUE), tl.float32)
     share = tl.cdiv(tl.cdiv(keys, KEYS), splits) * KEYS
-    end = tl.minimum((split + 1) * share, tl.minimum(keys, tl.max(token) + 1) if CAUSAL else keys)
+    end = tl.minimum((split + 1) * share, tl.max(last_seen) + 1)
     for start in range(split * share, end, KEYS):
         position = tl.multiple_of(start, KEYS) + tl.arange(0, KEYS)
-        seen = (position[None, :] < keys) & (position[None, :] <= token[:, None] if CAUSAL else row[:, None] >= 0)
+        seen = position[None, :] <= last_seen[:, None]
         if mask is not None:
             added = tl.load(mask + position[None, :], position[None, :] < keys, 0).to(tl.float32)
             seen &= ~(added <= HIDING)
@@ -114,34 +153,25 @@ def attention_kernel(
             top, total = new_top, total * kept + tl.sum(weights, 1)
             result = multiply(weights, v, result * kept[:, None], PRECISION)
 
-    at = ((batch * queries + token) * (KEY_HEADS * GROUP) + head) * splits + split
+    out += (batch * queries * KEY_HEADS + key_head) * (GROUP * VALUE_SIZE)
     column = tl.arange(0, PADDED_VALUE)[None, :]
     result /= tl.where(total == 0, 1.0, total)[:, None]  # A query that sees no key gives zeros.
-    tl.store(out + at[:, None] * VALUE_SIZE + column, narrow(result, out.dtype.element_ty), column < VALUE_SIZE)
-    if log_totals is not None:
-        tl.store(log_totals + at, top + tl.log(total))
-
-
-@triton.jit(do_not_specialize=["splits"])
-def join_splits_kernel(
-    out: tl.tensor,
-    parts: tl.tensor,
-    log_totals: tl.tensor,
-    splits: tl.tensor,
-    SIZE: tl.constexpr,
-    SPLITS: tl.constexpr,
-    COLUMNS: tl.constexpr,
-) -> None:
-    """Averages the splits' results, each by its share of the softmax."""
-    row, split = tl.program_id(0).to(tl.int64), tl.arange(0, SPLITS)
-    column = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
-    logs = tl.load(log_totals + row * splits + split, split < splits, -float("inf"))
-    live = (split[:, None] < splits) & (column[None, :] < SIZE)
-    values = tl.load(parts + (row * splits + split[:, None]) * SIZE + column[None, :], live, 0.0)
-    weights = tl.exp(logs - tl.maximum(tl.max(logs), LOWEST))
-    total = tl.sum(weights)
-    result = tl.sum(values * weights[:, None], 0) / tl.where(total == 0, 1.0, total)
-    tl.store(out + row * SIZE + column, narrow(result, out.dtype.element_ty), column < SIZE)
+    if splits == 1:
+        store_rows(out, row[:, None], column, result, KEY_HEADS, GROUP, VALUE_SIZE)
+    else:
+        parts = scratch + tl.program_id(0).to(tl.int64) * splits * (ROWS * (PADDED_VALUE + 4))
+        log_totals, rows = parts + splits * (ROWS * PADDED_VALUE), tl.minimum(ROWS, queries * GROUP - tile * ROWS)
+        at, is_row = split * ROWS + tl.arange(0, ROWS), tl.arange(0, ROWS) < rows
+        tl.store(parts + at[:, None] * PADDED_VALUE + column, result, is_row[:, None])
+        tl.store(log_totals + at, top + tl.log(total), is_row)
+        tl.debug_barrier()  # One thread counts for all.
+        if tl.atomic_add(finished + tl.program_id(0), 1, sem="acq_rel") == splits - 1:  # The last to finish joins.
+            tl.store(finished + tl.program_id(0), 0)
+            for first in range(0, rows * PADDED_VALUE, JOINED_VALUES):
+                index = first + tl.arange(0, JOINED_VALUES)
+                own_row, own_column = tl.minimum(index // PADDED_VALUE, rows - 1), index % PADDED_VALUE
+                joined = join_splits(parts, log_totals, own_row, own_column, ROWS, PADDED_VALUE)
+                store_rows(out, tile * ROWS + own_row, own_column, joined, KEY_HEADS, GROUP, VALUE_SIZE)
 
 
 class Tile(NamedTuple):
@@ -184,13 +214,14 @@ def _divide(card: Card, dtype: torch.dtype, query: torch.Size, value: torch.Size
     tile = choose_tile(card, dtype, rows, _padded(max(key_size, value_size)))
     row_tiles = cdiv(rows, tile.rows)
     wanted = 2 * card.multiprocessors // (batch * key_heads * row_tiles)
-    return tile, row_tiles, max(1, min(wanted, keys // LEAST_SHARE, MOST_SPLITS)) if keys > UNSPLIT_KEYS else 1
+    return tile, row_tiles, max(1, min(wanted, keys // LEAST_SHARE, MOST_SPLITS))
 
 
 @planned
 def _launch(
     out: Tensor,
-    log_totals: Tensor | None,
+    scratch: Tensor,
+    finished: Tensor,
     query: Tensor,
     key: Tensor,
     value: Tensor,
@@ -213,20 +244,15 @@ def _launch(
         (batch * key_heads * row_tiles, splits),
         query.device,
         *(strides_as(each, each.shape[:3]) for each in (query, key, value)),
-        (0, 0, 0) if mask is None else strides_as(mask, query.shape[:3]),
-        *(queries, keys, row_tiles, key_heads, heads // key_heads, key_size, value_size),
-        *(float(softcap), causal, hiding, mask is not None and queries > FEW_QUERIES),
+        *((0, 0, 0) if mask is None else strides_as(mask, query.shape[:3])),
+        *(queries, keys, row_tiles, int(causal), key_heads, heads // key_heads, key_size, value_size),
+        *(float(softcap), hiding, mask is not None and tile.rows > 16),
         *(tile.rows, tile.keys, _padded(key_size), _padded(value_size), card.float32_precision),
         num_warps=tile.warps,
         num_stages=tile.stages,
         maxnreg=255,  # Given no limit, ptxas spills a few to fit one more program.
+        overlaps=True,
     )
-
-
-@planned
-def _join_splits(out: Tensor, parts: Tensor, log_totals: Tensor) -> Launch:
-    *_, splits, size = parts.shape
-    return Launch(join_splits_kernel, (out.numel() // size, cdiv(size, 64)), out.device, splits, size, MOST_SPLITS, 64)
 
 
 def _suits_torch(query: Tensor, key: Tensor, value: Tensor, is_plain: bool, causal: bool) -> bool:
@@ -257,13 +283,12 @@ def attention(
             return reference_layers.attention(query, key, value, mask, sinks, scale, softcap, causal)
     if key.dtype == torch.float32:
         key, value = key.half(), value.half()
-    parts = out = query.new_empty((batch, queries, heads, value.shape[-1]))
-    log_totals, splits = None, _divide(card_of(query.device), query.dtype, query.shape, value.shape)[2]
-    if splits > 1:
-        log_totals = query.new_empty((batch, queries, heads, splits), dtype=torch.float32)
-        parts = log_totals.new_empty((*log_totals.shape, value.shape[-1]))
+    out = query.new_empty((batch, queries, heads, value.shape[-1]))
+    tile, row_tiles, splits = _divide(card_of(query.device), query.dtype, query.shape, value.shape)
+    split_tiles = batch * key.shape[1] * row_tiles if splits > 1 else 0
+    scratch = out.new_empty(split_tiles * splits * tile.rows * (_padded(out.shape[-1]) + 4), dtype=torch.float32)
+    with torch._C._DisableTorchDispatch():  # The kernel leaves them zero, so a recorded step need not clear them.
+        finished = out.new_zeros(split_tiles, dtype=torch.int32)
     inputs = (each if each is None else with_rows(each) for each in (query, key, value, mask, sinks))
-    _launch(parts, log_totals, *inputs, float(scale), softcap=softcap, causal=causal)
-    if splits > 1:
-        _join_splits(out, parts, log_totals)
+    _launch(out, scratch, finished, *inputs, float(scale), softcap=softcap, causal=causal)
     return out

@@ -7,6 +7,7 @@ from torch import Tensor
 from torch_gguf.backends.triton.floats import GELU_CUBIC, GELU_LINEAR, activate, narrow, sigmoid_argument
 from torch_gguf.backends.triton.launch import Launch, cdiv, planned
 from torch_gguf.backends.triton.layers.rows import check_fit, layout_of, row_at, tile_for, tile_rows, with_rows
+from torch_gguf.backends.triton.overlap import wait_for_inputs
 
 
 @triton.jit
@@ -30,6 +31,7 @@ def gated_kernel(
 ) -> None:
     """The inputs are the gate and up. With the result's gradient as a third, the outputs are their gradients."""
     row, column = tile_rows(count, ROWS), tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
+    wait_for_inputs()
     values = []
     for i in tl.static_range(len(inputs)):
         values += [tl.load(row_at(inputs[i], row, layouts[i]) + column, column < width, 0.0).to(tl.float32)]
@@ -49,7 +51,7 @@ def _launch(outs: tuple[Tensor, ...], inputs: tuple[Tensor, ...], *, activation:
     check_fit(all(each.shape == gate.shape for each in inputs), *inputs)
     tile, width = tile_for(gate.shape[-1]), gate.shape[-1]
     settings = tuple(map(layout_of, inputs)), gate.shape[:-1].numel(), width, activation, *tile
-    return Launch(gated_kernel, (tile.programs(gate), cdiv(width, tile.columns)), gate.device, *settings)
+    return Launch(gated_kernel, (tile.programs(gate), cdiv(width, tile.columns)), gate.device, *settings, overlaps=True)
 
 
 def gated(gate: Tensor, up: Tensor, activation: str) -> Tensor:

@@ -1,4 +1,4 @@
-"""Writes keys and values to their cache, in one launch."""
+"""Writes keys and values to their cache in one launch, which may also rotate the queries and the keys."""
 
 from collections.abc import Sequence
 
@@ -7,16 +7,27 @@ import triton.language as tl
 from torch import Tensor
 
 from torch_gguf.backends.triton.floats import narrow
-from torch_gguf.backends.triton.launch import Launch, cdiv, planned
-from torch_gguf.backends.triton.layers.rows import (
-    check_fit,
-    layout_of,
-    row_at,
-    strides_as,
-    tile_for,
-    tile_rows,
-    with_rows,
-)
+from torch_gguf.backends.triton.launch import Launch, next_power_of_2, planned
+from torch_gguf.backends.triton.layers.rotation import Rotation, rotate_rows
+from torch_gguf.backends.triton.layers.rows import check_fit, layout_of, row_at, tile_for, tile_rows, veiled, with_rows
+from torch_gguf.backends.triton.overlap import wait_for_inputs
+
+
+@triton.jit
+def slots_of(cache: tl.tensor, row: tl.tensor, slots: tl.tensor, layout: tl.tuple) -> tl.tensor:
+    """Where these rows of the new states go. `layout` has the states' sizes and the cache's strides."""
+    target = row_at(cache, row, layout)
+    if slots is not None:
+        token = row % (layout[1] >> 1)
+        target += (tl.load(slots + token) - token) * layout[4]
+    return target
+
+
+@triton.jit
+def copy_rows(target: tl.tensor, source: tl.tensor, width: tl.tensor, COLUMNS: tl.constexpr) -> None:
+    column = tl.arange(0, COLUMNS)[None, :]
+    values = tl.load(source + column, column < width, 0.0).to(tl.float32)
+    tl.store(target + column, narrow(values, target.dtype.element_ty), column < width)
 
 
 @triton.jit
@@ -24,37 +35,98 @@ def store_kernel(
     caches: tl.tuple,
     states: tl.tuple,
     slots: tl.tensor,
-    shapes: tl.tuple,  # of each of the states: rows, heads, tokens and width
-    strides: tl.tuple,
-    layouts: tl.tuple,
+    shapes: tl.tuple,  # of each of the states: its rows and its width
+    layouts: tl.tuple,  # of each cache, and of its states
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> None:
+    wait_for_inputs()
     for i in tl.static_range(len(states)):
-        shape = shapes[i]
-        if (tl.program_id(2) == i) & (tl.program_id(0) * ROWS < shape[0]):
-            row, column = tile_rows(shape[0], ROWS), tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
-            values = tl.load(row_at(states[i], row, layouts[i]) + column, column < shape[3], 0.0).to(tl.float32)
-            token, head = row % shape[2], (row // shape[2]).to(tl.int64)
-            slot = token.to(tl.int64) if slots is None else tl.load(slots + token)
-            target = caches[i] + head // shape[1] * strides[i][0] + head % shape[1] * strides[i][1]
-            tl.store(target + slot * strides[i][2] + column, narrow(values, target.dtype.element_ty), column < shape[3])
+        if (tl.program_id(1) == i) & (tl.program_id(0) * ROWS < shapes[i][0] >> 1):
+            row = tile_rows(shapes[i][0] >> 1, ROWS)
+            target = slots_of(caches[i], row, slots, layouts[2 * i])
+            copy_rows(target, row_at(states[i], row, layouts[2 * i + 1]), shapes[i][1], COLUMNS)
+
+
+@triton.jit
+def rotate_and_store_kernel(
+    outs: tl.tuple,
+    inputs: tl.tuple,
+    cos: tl.tensor,
+    sin: tl.tensor,
+    caches: tl.tuple,
+    values: tl.tensor,
+    slots: tl.tensor,
+    counts: tl.tuple,
+    layouts: tl.tuple,
+    cache_layouts: tl.tuple,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    ROTATION: tl.constexpr,
+) -> None:
+    """`rotate_kernel` for queries and keys, and then `store_kernel` for those keys and values of their shape."""
+    part = tl.program_id(1)
+    count = tl.where(part == 0, counts[0], counts[1]) >> 1
+    row = tile_rows(count, ROWS)
+    first = row.to(tl.int64) * ROTATION.width
+    wait_for_inputs()
+    if tl.program_id(0) * ROWS < count:
+        if part == 0:
+            rotate_rows((outs[0] + first,), inputs[0], cos, sin, row, layouts[:3], ROTATION)
+        elif part == 1:
+            cached = slots_of(caches[0], row, slots, cache_layouts[0])
+            rotate_rows((outs[1] + first, cached), inputs[1], cos, sin, row, layouts[3:], ROTATION)
+        else:
+            cached = slots_of(caches[1], row, slots, cache_layouts[1])
+            copy_rows(cached, row_at(values, row, cache_layouts[2]), ROTATION.width, COLUMNS)
+
+
+def _layout_in(cache: Tensor, states: Tensor) -> tuple[int, ...]:
+    return *layout_of(states)[:2], *cache.stride()[:3]
 
 
 @planned
 def _launch(caches: tuple[Tensor, ...], states: tuple[Tensor, ...], slots: Tensor | None) -> Launch:
+    layouts = []
     for cache, new in zip(caches, states, strict=True):
         tokens = cache.shape[2] if slots is None else len(slots)
         check_fit(new.shape == (*cache.shape[:2], tokens, cache.shape[3]) and cache.stride(3) == 1, cache, new, slots)
+        layouts += [_layout_in(cache, new), layout_of(new)]
     width = max(new.shape[3] for new in states)
-    tile = tile_for(width)
+    tile = tile_for(width, most_columns=next_power_of_2(width))
     return Launch(
         store_kernel,
-        (max(map(tile.programs, states)), cdiv(width, tile.columns), len(states)),
+        (max(map(tile.programs, states)), len(states)),
         states[0].device,
-        tuple((new.shape[:3].numel(), *new.shape[1:]) for new in states),
-        tuple(strides_as(cache, cache.shape[:3]) for cache in caches),
-        *(tuple(map(layout_of, states)), *tile),
+        tuple((veiled(new.shape[:3].numel()), new.shape[3]) for new in states),
+        *(tuple(layouts), *tile),
+        overlaps=True,
+    )
+
+
+@planned
+def rotate_and_store(
+    outs: tuple[Tensor, Tensor],
+    inputs: tuple[Tensor, Tensor],
+    cos: Tensor,
+    sin: Tensor,
+    caches: tuple[Tensor, Tensor],
+    values: Tensor,
+    slots: Tensor | None,
+    *,
+    rotation: Rotation,
+) -> Launch:
+    """For tensors that have passed the checks of the two launches that this one replaces."""
+    tile = tile_for(rotation.width, most_columns=next_power_of_2(rotation.width))
+    return Launch(
+        rotate_and_store_kernel,
+        (max(map(tile.programs, inputs)), 3),
+        cos.device,
+        tuple(veiled(x.shape[:-1].numel()) for x in inputs),
+        tuple(layout_of(each, like=x) for x in inputs for each in (x, cos, sin)),
+        (*(_layout_in(cache, values) for cache in caches), layout_of(values)),
+        *(*tile, rotation),
+        overlaps=True,
     )
 
 

@@ -1,4 +1,6 @@
-"""RMS norm, and the gradient of its input."""
+"""RMS norm, alone or after a residual sum, and the gradient of its input."""
+
+from typing import Any
 
 import triton
 import triton.language as tl
@@ -7,6 +9,7 @@ from torch import Tensor
 from torch_gguf.backends.triton.floats import narrow
 from torch_gguf.backends.triton.launch import Launch, planned
 from torch_gguf.backends.triton.layers.rows import check_fit, layout_of, row_at, tile_for, tile_rows, with_rows
+from torch_gguf.backends.triton.overlap import wait_for_inputs
 
 
 @triton.jit
@@ -14,8 +17,44 @@ def load_gain(weight: tl.tensor, offset: tl.tensor, column: tl.tensor, WIDTH: tl
     return 1.0 if weight is None else offset + tl.load(weight + column, column < WIDTH, 0.0).to(tl.float32)
 
 
-@triton.jit(do_not_specialize=["count"])
+@triton.jit(do_not_specialize=["count", "adds"])
 def rms_norm_kernel(
+    out: tl.tensor,
+    total: tl.tensor,
+    x: tl.tensor,
+    residual: tl.tensor,
+    weight: tl.tensor,
+    epsilon: tl.tensor,
+    offset: tl.tensor,
+    count: tl.tensor,
+    adds: tl.tensor,  # whether to normalize `x + residual`, and to store that sum in `total`
+    layout: tl.tuple,
+    WIDTH: tl.constexpr,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+) -> None:
+    DTYPE: tl.constexpr = out.dtype.element_ty
+    row = tile_rows(count, ROWS)
+    x, residual, first = row_at(x, row, layout), row_at(residual, row, layout), row.to(tl.int64) * WIDTH
+    wait_for_inputs()
+    squares, parts = tl.zeros((ROWS, COLUMNS), tl.float32), []
+    for start in tl.static_range(0, WIDTH, COLUMNS):
+        column = start + tl.arange(0, COLUMNS)[None, :]
+        values = tl.load(x + column, column < WIDTH, 0.0)
+        added = tl.load(residual + column, (column < WIDTH) & (adds != 0), 0.0)
+        values = tl.where(adds != 0, narrow(values.to(tl.float32) + added.to(tl.float32), DTYPE), values)
+        parts += [(values, load_gain(weight, offset, column, WIDTH))]
+        squares += values.to(tl.float32) * values.to(tl.float32)
+    scale = tl.rsqrt(tl.sum(squares, 1) / WIDTH + epsilon)[:, None]
+    for i in tl.static_range(len(parts)):
+        values, gain = parts[i]
+        column = i * COLUMNS + tl.arange(0, COLUMNS)[None, :]
+        tl.store(total + first + column, values, (column < WIDTH) & (adds != 0))
+        tl.store(out + first + column, narrow(values.to(tl.float32) * scale * gain, DTYPE), column < WIDTH)
+
+
+@triton.jit(do_not_specialize=["count"])
+def rms_norm_backward_kernel(
     out: tl.tensor,
     grad: tl.tensor,
     x: tl.tensor,
@@ -29,51 +68,55 @@ def rms_norm_kernel(
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> None:
-    """With `grad`, this is the backward pass."""
     row = tile_rows(count, ROWS)
-    x = row_at(x, row, x_layout)
+    x, grad = row_at(x, row, x_layout), row_at(grad, row, grad_layout)
     squares, products = tl.zeros((ROWS, COLUMNS), tl.float32), tl.zeros((ROWS, COLUMNS), tl.float32)
     for start in range(0, WIDTH, COLUMNS):
         column = start + tl.arange(0, COLUMNS)[None, :]
         values = tl.load(x + column, column < WIDTH, 0.0).to(tl.float32)
+        incoming = tl.load(grad + column, column < WIDTH, 0.0).to(tl.float32)
         squares += values * values
-        if grad is not None:
-            incoming = tl.load(row_at(grad, row, grad_layout) + column, column < WIDTH, 0.0).to(tl.float32)
-            products += values * incoming * load_gain(weight, offset, column, WIDTH)
+        products += values * incoming * load_gain(weight, offset, column, WIDTH)
     scale = tl.rsqrt(tl.sum(squares, 1) / WIDTH + epsilon)[:, None]
     along_x = tl.sum(products, 1)[:, None] / WIDTH * scale
 
     for start in range(0, WIDTH, COLUMNS):
         column = start + tl.arange(0, COLUMNS)[None, :]
         normed = tl.load(x + column, column < WIDTH, 0.0).to(tl.float32) * scale
-        if grad is None:
-            result = normed * load_gain(weight, offset, column, WIDTH)
-        else:
-            incoming = tl.load(row_at(grad, row, grad_layout) + column, column < WIDTH, 0.0).to(tl.float32)
-            result = (incoming * load_gain(weight, offset, column, WIDTH) - normed * along_x) * scale
+        incoming = tl.load(grad + column, column < WIDTH, 0.0).to(tl.float32)
+        result = (incoming * load_gain(weight, offset, column, WIDTH) - normed * along_x) * scale
         tl.store(out + row.to(tl.int64) * WIDTH + column, narrow(result, out.dtype.element_ty), column < WIDTH)
 
 
-@planned
-def _launch(
-    out: Tensor, grad: Tensor | None, x: Tensor, weight: Tensor | None, epsilon: float, offset: float
-) -> Launch:
+def _plan(kernel: Any, x: Tensor, weight: Tensor | None, *settings: Any, **options: Any) -> Launch:
     check_fit(weight is None or weight.shape == x.shape[-1:], x, weight)
     tile = tile_for(x.shape[-1], most_columns=4096)  # A token's whole row is read at once, since latency sets its time.
-    layouts = layout_of(x if grad is None else grad), layout_of(x)
-    settings = x.shape[:-1].numel(), *layouts, x.shape[-1], *tile
-    return Launch(rms_norm_kernel, (tile.programs(x),), x.device, *settings, num_warps=8 if tile.columns > 2048 else 4)
+    settings = x.shape[:-1].numel(), *settings, x.shape[-1], *tile
+    return Launch(
+        kernel, (tile.programs(x),), x.device, *settings, num_warps=8 if tile.columns > 2048 else 4, **options
+    )
 
 
-def _run(grad: Tensor | None, x: Tensor, weight: Tensor | None, epsilon: float, offset: float) -> Tensor:
-    out = x.new_empty(x.shape)
-    _launch(out, grad, with_rows(x), weight if weight is None else with_rows(weight), float(epsilon), float(offset))
-    return out
+@planned
+def launch_norm(
+    out: Tensor, total: Tensor, x: Tensor, residual: Tensor, weight: Tensor | None, *numbers: float, adds: bool
+) -> Launch:
+    """`residual` is laid out as `x`. Unless the kernel `adds`, it touches neither that nor `total`."""
+    return _plan(rms_norm_kernel, x, weight, int(adds), layout_of(x), overlaps=True)
+
+
+@planned
+def _launch_backward(out: Tensor, grad: Tensor, x: Tensor, weight: Tensor | None, *numbers: float) -> Launch:
+    return _plan(rms_norm_backward_kernel, x, weight, layout_of(grad), layout_of(x))
 
 
 def rms_norm(x: Tensor, weight: Tensor | None, epsilon: float, offset: float) -> Tensor:
-    return _run(None, x, weight, epsilon, offset)
+    out, x, weight = x.new_empty(x.shape), with_rows(x), weight if weight is None else with_rows(weight)
+    launch_norm(out, out, x, x, weight, float(epsilon), float(offset), adds=False)
+    return out
 
 
 def rms_norm_backward(grad: Tensor, x: Tensor, weight: Tensor | None, epsilon: float, offset: float) -> tuple[Tensor]:
-    return (_run(with_rows(grad), x, weight, epsilon, offset),)
+    out, weight = x.new_empty(x.shape), weight if weight is None else with_rows(weight)
+    _launch_backward(out, with_rows(grad), with_rows(x), weight, float(epsilon), float(offset))
+    return (out,)

@@ -31,17 +31,24 @@ def strides_as(x: Tensor, leading: Sequence[int]) -> tuple[int, ...]:
     return tuple(0 if size == 1 else stride for size, stride in zip(sizes, strides, strict=True))
 
 
+def veiled(size: int) -> int:
+    """A positive size as an odd number above 1, which a kernel halves to get it back.
+
+    Triton compiles a kernel anew when an integer becomes 1 or a multiple of 16. In a tuple that cannot be turned off.
+    """
+    return 2 * size + 1
+
+
 def layout_of(x: Tensor, like: Tensor | None = None) -> tuple[int, ...]:
     """What `row_at` needs: the sizes of the second and third dimension, and three strides. `x` may broadcast `like`."""
     leading = (1, 1, 1, *(x if like is None else like).shape[:-1])[-3:]
-    if (like is None or like.shape[:-1] == x.shape[:-1]) and x.is_contiguous():
-        return 1, 1, x.shape[-1], 0, 0  # Triton takes a size of 1 as a constant, so the divisions vanish.
-    return *leading[1:], *strides_as(x, leading)
+    return veiled(leading[1]), veiled(leading[2]), *strides_as(x, leading)
 
 
 @triton.jit
 def row_at(x: tl.tensor, row: tl.tensor, layout: tl.tuple) -> tl.tensor:
-    first, second, third = row // layout[1] // layout[0], row // layout[1] % layout[0], row % layout[1]
+    middle, last = layout[0] >> 1, layout[1] >> 1
+    first, second, third = row // last // middle, row // last % middle, row % last
     return x + first.to(tl.int64) * layout[2] + second.to(tl.int64) * layout[3] + third.to(tl.int64) * layout[4]
 
 
