@@ -2,28 +2,34 @@
 
     python benchmarks/cpu.py path/to/llama-bench model.gguf [model.gguf ...] [--long model.gguf]
 
-Needs Linux. The two programs take turns at each test, since a machine's speed drifts, and each rate is that of the
-fastest run. With TORCH_GGUF_ISA, pass a llama-bench that was built for the same instruction set.
+Needs Linux. A machine's speed drifts, so the two programs take turns, and each figure is the median of the turns'
+ratios. With TORCH_GGUF_ISA, pass a llama-bench that was built for the same instruction set.
 """
 
 import argparse
+import statistics
 import time
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
 import transformers
 from llama_cpp import Peer, Test
-from measuring import in_fresh_process, memory, seconds
+from measuring import SAMPLED, in_fresh_process, memory, seconds
 from transformers.generation import BaseStreamer
 
-from torch_gguf import compile, from_pretrained
+from torch_gguf import from_pretrained
 from torch_gguf.ops import describe_backend
 
-NEW_TOKENS, PROMPT, LONG = 64, 512, 4096
+NEW_TOKENS, PROMPT, LONG = 128, 512, 4096
 READING, DECODING = Test(prompt=PROMPT), Test(generate=NEW_TOKENS)
-HEADER = "Model", "Prompt", "Eager decode", "Compiled decode", "First compiled call", "New batch size", "Memory"
+COLUMNS = "sampled", "greedy", "hooked", "eager", "loop", "prompt"
+LEGEND = """sampled: a whole call of `generate`, with the settings of a model card. greedy: the same without them.
+hooked: sampled, with a hook on one layer. eager: sampled, with `disable_compile=True`.
+loop: a hand-written greedy loop over `forward`. First call: how much longer than a later one it takes.
+Memory: the peak above the imports and the cache, as a multiple of the file's size."""
 
 
 class Clock(BaseStreamer):
@@ -40,60 +46,78 @@ class Clock(BaseStreamer):
 
 
 def cell(ours: list[float], theirs: list[float]) -> str:
-    return f"{max(ours):.1f} / {max(theirs):.1f} = **{max(ours) / max(theirs):.2f}**"
+    ratio = statistics.median(mine / peer for mine, peer in zip(ours, theirs, strict=True))
+    return f"**{ratio:.2f}** ({statistics.median(ours):,.1f})"
 
 
-def rate(tokens: int, function: Callable[[], Any]) -> float:
-    return tokens / min(seconds(function) for _ in range(2))
+def generate(model: Any, length: int = 1, tokens: int = NEW_TOKENS, **options: Any) -> Any:
+    ids = torch.randint(model.config.vocab_size, (1, length))
+    return model.generate(ids, attention_mask=torch.ones_like(ids), max_new_tokens=tokens, eos_token_id=None, **options)
+
+
+def cache_in(output: Any) -> dict[str, Any]:
+    return {name: value for name, value in output.items() if isinstance(value, transformers.Cache)}
+
+
+def loop_over_forward(model: Any) -> None:
+    ids, cache = torch.tensor([[1]]), {}
+    for _ in range(NEW_TOKENS):
+        output = model(ids, use_cache=True, **cache)
+        ids, cache = output.logits[:, -1:].argmax(-1), cache_in(output)
+
+
+def with_a_hook(model: Any, **options: Any) -> None:
+    layers = model.base_model.layers
+    with layers[len(layers) // 2].register_forward_hook(lambda module, inputs, output: None):
+        generate(model, **SAMPLED, **options)
 
 
 @torch.no_grad()
-def measure(
-    llama_bench: Path, path: Path, model_class: type, threads: int, turns: int, is_long: bool
-) -> list[list[str]]:
+def measure(path: Path, model_class: type, options: argparse.Namespace) -> list[list[str]]:
     """Receiving `model_class` imports it, so that its code counts among the imports."""
-    torch.set_num_threads(threads)
+    torch.set_num_threads(options.threads)
     transformers.logging.disable_progress_bar()
-    after_imports, peer = memory("VmRSS"), Peer(llama_bench, path, threads)
-    model = compile(from_pretrained(path, model_class=model_class))
-
-    def generate(batch: int = 1, length: int = 1, tokens: int = NEW_TOKENS, **options: Any) -> Any:
-        ids = torch.randint(model.config.vocab_size, (batch, length))
-        options |= {"attention_mask": torch.ones_like(ids), "eos_token_id": None, "return_dict_in_generate": True}
-        return model.generate(ids, max_new_tokens=tokens, **options)
-
-    # Four tokens take a prompt, a recording and its check.
-    first_call = seconds(lambda: generate(tokens=4))
-    cache = next(value for value in generate().values() if isinstance(value, transformers.Cache))
+    after_imports, peer = memory("VmRSS"), Peer(options.llama_bench, path, options.threads)
+    model = from_pretrained(path, model_class=model_class)
+    first, later = (seconds(partial(generate, model, tokens=4, **SAMPLED)) for _ in range(2))
+    (cache,) = cache_in(generate(model, return_dict_in_generate=True, **SAMPLED)).values()
     held = (memory("VmHWM") - after_imports - cache_bytes(cache)) / path.stat().st_size
-    new_batch = seconds(lambda: generate(batch=2, tokens=4))
 
-    ids = torch.randint(model.config.vocab_size, (1, PROMPT))
-    reading, their_reading, eager, compiled, their_decoding = [], [], [], [], []
-    their_reading.append(peer.rate(READING))
-    their_decoding.append(peer.rate(DECODING))
-    for _ in range(turns):
-        reading.append(rate(PROMPT, lambda: model(ids, logits_to_keep=1)))
-        their_reading.append(peer.rate(READING))
-        eager.append(rate(NEW_TOKENS, lambda: generate(disable_compile=True)))
-        compiled.append(rate(NEW_TOKENS, generate))
-        their_decoding.append(peer.rate(DECODING))
-    cells = cell(reading, their_reading), cell(eager, their_decoding), cell(compiled, their_decoding)
-    rows = [[path.stem, *cells, f"{first_call:.1f} s", f"{new_batch:.1f} s", f"{held:.2f}"]]
-    if is_long:
-        reading, compiled, their_reading, their_decoding = [], [], [], []
-        for test, like, theirs in [
-            (Test(prompt=LONG), READING, their_reading),
-            (Test(generate=NEW_TOKENS, depth=LONG), DECODING, their_decoding),
-        ]:
-            theirs.append(peer.rate(test, like=like))
-            generate(length=LONG, streamer=(clock := Clock()))
-            reading.append(LONG / (clock.times[1] - clock.times[0]))
-            compiled.append((NEW_TOKENS - 1) / (clock.times[-1] - clock.times[1]))
-        rows.append(
-            [f"The same, {LONG:,} tokens", cell(reading, their_reading), "", cell(compiled, their_decoding), "", "", ""]
-        )
-    return rows
+    work: dict[str, Callable[[], Any]] = {
+        "sampled": partial(generate, model, **SAMPLED),
+        "greedy": partial(generate, model, do_sample=False),
+        "hooked": partial(with_a_hook, model),
+        "eager": partial(generate, model, disable_compile=True, **SAMPLED),
+        "loop": partial(loop_over_forward, model),
+        "prompt": partial(model, torch.randint(model.config.vocab_size, (1, PROMPT)), logits_to_keep=1),
+    }
+    tests = {name: READING if name == "prompt" else DECODING for name in options.columns}
+    ours: dict[str, list[float]] = {name: [] for name in tests}
+    theirs: dict[Test, list[float]] = {test: [] for test in tests.values()}
+    for test in theirs:
+        peer.rate(test)  # which finds its best setting
+    for _ in range(options.turns):
+        for test, rates in theirs.items():
+            rates.append(peer.rate(test, repeats=1))
+            for name in (name for name in tests if tests[name] == test):
+                if name in ("sampled", "hooked"):  # The hook came or went, so the step is recorded again.
+                    work[name](tokens=4)
+                ours[name].append((test.prompt or test.generate) / seconds(work[name]))
+    cells = [cell(ours[name], theirs[test]) for name, test in tests.items()]
+    rows = [[path.stem, *cells, f"{first - later:+.1f} s", f"{held:.2f}"]]
+    return rows + ([long_row(model, peer, options)] if path in options.long else [])
+
+
+def long_row(model: Any, peer: Peer, options: argparse.Namespace) -> list[str]:
+    reading, decoding, their_reading, their_decoding = [], [], [], []
+    for _ in range(options.turns):
+        their_reading.append(peer.rate(Test(prompt=LONG), repeats=1, like=READING))
+        generate(model, LONG, streamer=(clock := Clock()), **SAMPLED)
+        reading.append(LONG / (clock.times[1] - clock.times[0]))
+        decoding.append((NEW_TOKENS - 1) / (clock.times[-1] - clock.times[1]))
+        their_decoding.append(peer.rate(Test(generate=NEW_TOKENS, depth=LONG), repeats=1, like=DECODING))
+    cells = {"prompt": cell(reading, their_reading), "sampled": cell(decoding, their_decoding)}
+    return [f"The same, {LONG:,} tokens", *(cells.get(name, "") for name in options.columns), "", ""]
 
 
 def cache_bytes(cache: Any) -> int:
@@ -110,20 +134,22 @@ def main() -> None:
         "--long", type=Path, action="append", default=[], help=f"one of them, to run on {LONG} tokens too"
     )
     parser.add_argument("--threads", type=int, default=torch.get_num_threads(), help="default: %(default)s")
-    parser.add_argument("--turns", type=int, default=3, help="of each program; default: %(default)s")
+    parser.add_argument("--turns", type=int, default=5, help="of each program; default: %(default)s")
+    parser.add_argument("--columns", nargs="+", choices=COLUMNS, default=COLUMNS)
     options = parser.parse_args()
+    if options.long and not {"sampled", "prompt"} <= set(options.columns):
+        parser.error("--long needs the columns sampled and prompt")
     for path in (options.llama_bench, *options.models):
         if not path.is_file():
             parser.error(f"no such file: {path}")
 
     transformers.logging.disable_progress_bar()
-    print(f"{describe_backend('cpu')}, {options.threads} threads. Rates are ours / llama.cpp's, in tokens/s.")
-    print("Memory is the peak above the imports and the cache, as a multiple of the file's size.\n")
-    print("|", " | ".join(HEADER), "|\n|---|" + "--:|" * (len(HEADER) - 1))
+    print(f"{describe_backend('cpu')}, {options.threads} threads. Our speed over llama.cpp's, and our tokens/s.")
+    print(LEGEND, end="\n\n")
+    header = "Model", *options.columns, "First call", "Memory"
+    print("|", " | ".join(header), "|\n|---|" + "--:|" * (len(header) - 1))
     for path in options.models:  # each in a fresh process, so that the first call and the memory are its own
-        model_class = type(from_pretrained(path))
-        settings = options.threads, options.turns, path in options.long
-        for row in in_fresh_process(measure, options.llama_bench, path, model_class, *settings):
+        for row in in_fresh_process(measure, path, type(from_pretrained(path)), options):
             print("|", " | ".join(row), "|", flush=True)
 
 

@@ -15,9 +15,8 @@ from torch import Tensor, nn
 
 import torch_gguf as tg
 
-NEW_TOKENS, PROMPT = (1, 5) if TINY else (128, 512)  # llama-bench's
+NEW_TOKENS, PROMPT = (3, 5) if TINY else (128, 512)  # llama-bench's
 LORA_TOKENS = 5 if TINY else 2048
-UNTIMED_TOKENS = 1 if TINY else 4  # during which a step is captured and checked
 RUNS = 1 if TINY else 4  # The first compiles the kernels.
 
 
@@ -78,14 +77,14 @@ def _now() -> float:
 
 
 def load(shape: Shape, mix: Mix) -> tuple[Any, float]:
-    """The compiled model, and the seconds that it took to reach the GPU."""
+    """The model, and the seconds that it took to reach the GPU."""
     with tempfile.TemporaryDirectory() as folder:
         write(path := Path(folder, "model.gguf"), shape, mix)
         start = _now()
         model = tg.from_pretrained(path, device_map=DEVICE, dtype=torch.bfloat16 if TINY else None)
         loading = _now() - start
     model.generation_config.eos_token_id = None
-    return tg.compile(model), loading
+    return tg.compile(model), loading  # so that an eager step is an error, and not a slow figure
 
 
 class Int4Linear(nn.Module):
@@ -132,26 +131,12 @@ def _ids(model: Any, tokens: int) -> Tensor:
     return torch.randint(model.config.vocab_size, (1, tokens), device=DEVICE)
 
 
-def decode_rate(model: Any, context: int) -> tuple[float, ...]:
-    """Of `generate` after `context` tokens, by the host's clock, and the seconds before the timing began."""
+def decode_rate(model: Any, context: int, **options: Any) -> tuple[float, float]:
+    """Of a whole call of `generate` after `context` tokens, less a call that makes one token, and that one's seconds."""
     ids = _ids(model, context)
-
-    def measure() -> tuple[float, float]:
-        marks = [_now()]
-
-        def mark(so_far: Tensor, scores: Tensor) -> Tensor:
-            if so_far.shape[1] - context + 1 in (UNTIMED_TOKENS, UNTIMED_TOKENS + NEW_TOKENS):
-                marks.append(_now())
-                if not scores.isfinite().all():
-                    raise ArithmeticError("the logits are not finite")
-            return scores
-
-        mask, tokens = torch.ones_like(ids), UNTIMED_TOKENS + NEW_TOKENS
-        model.generate(ids, attention_mask=mask, max_new_tokens=tokens, logits_processor=[mark])
-        start, first, last = marks
-        return NEW_TOKENS / (last - first), first - start
-
-    return _median(measure)
+    generate = functools.partial(model.generate, ids, attention_mask=torch.ones_like(ids), **options)
+    first = _seconds(functools.partial(generate, max_new_tokens=1))
+    return NEW_TOKENS / (_seconds(functools.partial(generate, max_new_tokens=1 + NEW_TOKENS)) - first), first
 
 
 @torch.no_grad()

@@ -13,6 +13,7 @@ import torch
 import transformers
 import triton
 from gpu_timing import DEVICE, TINY, copy_bandwidth, random_blocks, rotation, seconds
+from measuring import SAMPLED
 
 from torch_gguf import ops
 from torch_gguf.backends import reference
@@ -38,9 +39,9 @@ def microseconds(time: float) -> str:
     return f"{time * 1e6:,.1f} µs"
 
 
-def decoding(model: torch.nn.Module, context: int) -> Figures:
-    rate, wait = models.decode_rate(model, context)
-    return f"{rate:,.0f} tokens/s", f"{wait:.2f} s for the prompt and the first {models.UNTIMED_TOKENS} tokens"
+def decoding(model: torch.nn.Module, context: int, options: dict = SAMPLED) -> Figures:
+    rate, wait = models.decode_rate(model, context, **options)
+    return f"{rate:,.0f} tokens/s", f"{wait:.2f} s for the prompt and the first token"
 
 
 def reading(model: torch.nn.Module) -> Figures:
@@ -57,6 +58,7 @@ def headline() -> Rows:
     yield "Card", lambda: (torch.cuda.get_device_name(), versions)
     model, loading = models.load(models.LLAMA_2_7B, models.q4_0)
     yield from whole_model("7B Q4_0", model)
+    yield "7B Q4_0, greedy decoding", partial(decoding, model, 1, {})
     for context in CONTEXTS:
         yield f"7B Q4_0, decoding after {context:,} tokens", partial(decoding, model, context)
     yield "7B Q4_0, loading a file in the page cache", lambda: (f"{loading:.1f} s", "")

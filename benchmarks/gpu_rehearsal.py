@@ -32,7 +32,7 @@ class _Event:
 
 @contextlib.contextmanager
 def _capturing(graph: Any) -> Iterator[None]:
-    graph.capture_begin("global")
+    graph.capture_begin(None, "global")
     try:
         yield
     finally:

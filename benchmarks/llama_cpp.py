@@ -22,7 +22,7 @@ class Peer:
         self._best: dict[Test, tuple[Any, Any]] = {}
 
     def rate(self, test: Test, repeats: int = 2, like: Test | None = None) -> float:
-        """Tokens per second in the fastest run. Compare it with our own fastest run, not with a mean.
+        """Tokens per second in the fastest of `repeats` runs. Compare it with our own fastest of as many.
 
         The first call tries every setting once, and later ones only the winner. A long test tries only those that
         repack as the winner of the shorter test `like` does.

@@ -5,10 +5,12 @@
 #include "layers/convolution.h"
 #include "layers/cross_entropy.h"
 #include "layers/delta_rule.h"
+#include "layers/dense_linear.h"
 #include "layers/elementwise.h"
-#include "layers/half_linear.h"
 #include "layers/norm.h"
 #include "layers/rotation.h"
+#include "layers/scores.h"
+#include "layers/selective_scan.h"
 
 namespace tg::TG_ISA {
 
@@ -16,7 +18,7 @@ extern const LayerKernels layer_kernels;
 constinit const LayerKernels layer_kernels = {
     .copy = copy_row,
     .add = add_rows,
-    .multiply = multiply_rows,
+    .curve = curve,
     .gated = gated,
     .gated_backward = gated_backward,
     .rms_norm = rms_norm,
@@ -29,6 +31,9 @@ constinit const LayerKernels layer_kernels = {
     .cross_entropy_backward = cross_entropy_backward,
     .convolve = convolve,
     .delta_rule = delta_rule,
+    .selective_scan = selective_scan,
+    .block_tops = block_tops,
+    .exponentials = exponentials,
     .dot_rows = dot_rows,
 };
 

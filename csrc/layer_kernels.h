@@ -14,6 +14,7 @@ struct Row {
 };
 
 enum class Activation { kSilu, kGeluTanh };
+enum class Curve { kExp, kSigmoid, kSilu, kGeluTanh, kTanh };
 
 // The keys that one query sees.
 struct Visible {
@@ -97,13 +98,26 @@ struct DeltaTile {
   float* scratch;                    // key_size * kDeltaColumns floats that start a cache line
 };
 
+// One head of a selective scan. Strides are between tokens, in floats.
+struct ScanTile {
+  int64_t tokens, channels, size;
+  const float* x;
+  float* out;
+  const float *steps, *writes, *reads;
+  int64_t token_stride, step_stride, group_stride;
+  const float* rates;  // one, or `size`
+  bool has_one_rate;
+  float* state;  // [channels][size]
+};
+
 constexpr int kDeltaColumns = 64;
 constexpr int kDotRows = 8;
+constexpr int64_t kScoreBlock = 128;
 
 struct LayerKernels {
   void (*copy)(Row out, Row x, int64_t count);
   void (*add)(Row out, Row a, Row b, int64_t count);
-  void (*multiply)(Row out, Row a, Row b, int64_t count);
+  void (*curve)(Row out, Row x, int64_t count, Curve curve);
   // `activation(gate) * up`, and the gradients of both inputs.
   void (*gated)(Row out, Row gate, Row up, int64_t count, Activation activation);
   void (*gated_backward)(Row to_gate, Row to_up, Row grad, Row gate, Row up, int64_t count, Activation activation);
@@ -120,7 +134,12 @@ struct LayerKernels {
   void (*cross_entropy_backward)(Row out, Row logits, int64_t count, int64_t label, float grad);
   void (*convolve)(const ConvolutionTile& tile);
   void (*delta_rule)(const DeltaTile& tile);
-  // The dot product of `x` with each of kDotRows rows of float16 or bfloat16.
+  void (*selective_scan)(const ScanTile& tile);
+  // The largest of each kScoreBlock scores. False if one is NaN.
+  bool (*block_tops)(float* tops, const float* scores, int64_t count);
+  // Replaces each score by `exp((score - largest) / temperature)`, and returns their sum.
+  float (*exponentials)(float* scores, int64_t count, float largest, float temperature);
+  // The dot product of `x` with each of kDotRows rows.
   void (*dot_rows)(float* sums, Row x, char* const* rows, Dtype weights, int64_t count);
 };
 

@@ -35,6 +35,13 @@ bool is_dense_float32(const Tensor& tensor, const Shape& shape) {
   return tensor.dtype == Dtype::kFloat32 && tensor.shape == shape && tensor.is_contiguous();
 }
 
+bool fits_float16(Row row, int64_t count) {
+  const auto* values = reinterpret_cast<const float*>(row.data);
+  int32_t overflows = 0;
+  for (int64_t i = 0; i < count; ++i) overflows |= (std::abs(values[i]) >= 65520) & (std::abs(values[i]) < HUGE_VALF);
+  return !overflows;
+}
+
 // Checks the tensors of a loss, and calls `body(token, its logits, its entry of per_token)` for each token.
 template <class Body>
 void for_each_label(const Machine& machine, const Tensor& per_token, const Tensor& logits,
@@ -54,26 +61,25 @@ void for_each_label(const Machine& machine, const Tensor& per_token, const Tenso
 
 }  // namespace
 
-void copy(const Machine& machine, const Tensor& out, const Tensor& x) {
-  map_rows(machine, machine.set.layers->copy, out, std::tie(x));
-}
-
-void add(const Machine& machine, const Tensor& out, const Tensor& a, const Tensor& b) {
-  map_rows(machine, machine.set.layers->add, out, std::tie(a, b));
-}
-
-void multiply(const Machine& machine, const Tensor& out, const Tensor& a, const Tensor& b) {
-  map_rows(machine, machine.set.layers->multiply, out, std::tie(a, b));
-}
-
-void scatter(const Machine& machine, const Tensor& out, std::span<const int64_t> slots, const Tensor& x) {
-  require(std::ssize(slots) == x.shape[2], "each row needs a slot");
+void store(const Machine& machine, const Tensor& out, const Tensor& slots, const Tensor& x) {
+  if (!slots) {
+    std::atomic<bool> overflows = false;
+    const auto copy = [&](Row to, Row from, int64_t count) {
+      machine.set.layers->copy(to, from, count);
+      if (to.dtype == Dtype::kFloat16 && from.dtype == Dtype::kFloat32 && !fits_float16(from, count)) overflows = true;
+    };
+    map_rows(machine, copy, out, std::tie(x));
+    if (overflows) throw std::overflow_error("a key or a value is too large for the float16 KV cache");
+    return;
+  }
+  require(slots.dtype == Dtype::kInt64 && slots.shape == Shape{1, 1, 1, x.shape[2]}, "each row needs a slot");
   Tensor target = out, source = x;
   target.shape[2] = source.shape[2] = 1;
-  for (size_t i = 0; i < slots.size(); ++i) {
-    if (slots[i] < 0 || slots[i] >= out.shape[2]) throw std::out_of_range("a slot is out of range");
-    target.data = out.row(0, 0, slots[i]).data, source.data = x.row(0, 0, static_cast<int64_t>(i)).data;
-    copy(machine, target, source);
+  for (int64_t i = 0; i < x.shape[2]; ++i) {
+    const int64_t slot = *reinterpret_cast<const int64_t*>(slots.row(0, 0, 0, i).data);
+    if (slot < 0 || slot >= out.shape[2]) throw std::out_of_range("a slot is out of range");
+    target.data = out.row(0, 0, slot).data, source.data = x.row(0, 0, i).data;
+    store(machine, target, {}, source);
   }
 }
 
@@ -216,6 +222,42 @@ void delta_rule(const Machine& machine, const DeltaRule& p) {
       });
     }
   });
+}
+
+void selective_scan(const Machine& machine, const SelectiveScan& p) {
+  const auto [batch, tokens, heads, channels] = p.x.shape;
+  const int64_t groups = p.writes.shape[2], size = p.writes.width();
+  require(heads % groups == 0 && is_dense_float32(p.x, p.x.shape) && is_dense_float32(p.out, p.x.shape) &&
+              is_dense_float32(p.steps, {1, batch, tokens, heads}) &&
+              is_dense_float32(p.rates, {1, 1, heads, p.rates.width() == 1 ? 1 : size}) &&
+              is_dense_float32(p.writes, {batch, tokens, groups, size}) && is_dense_float32(p.reads, p.writes.shape) &&
+              is_dense_float32(p.state, {batch, heads, channels, size}),
+          "the tensors of a selective scan do not fit together");
+  const auto floats = [](Row row) { return reinterpret_cast<float*>(row.data); };
+  const int64_t count = p.x.shape[0] * p.x.shape[2], per_task = divide_up(kValuesPerThread / 4, channels * size);
+  machine.threads.limited(count * tokens * channels * size, kValuesPerThread)
+      .run(divide_up(count, per_task), [&](int64_t task, int) {
+        const Shape& shape = p.x.shape;
+        for (int64_t n = task * per_task; n < std::min(count, (task + 1) * per_task); ++n) {
+          const int64_t item = n / shape[2], head = n % shape[2], group = head / (shape[2] / groups);
+          machine.set.layers->selective_scan({
+              .tokens = shape[1],
+              .channels = shape[3],
+              .size = size,
+              .x = floats(p.x.row(item, 0, head)),
+              .out = floats(p.out.row(item, 0, head)),
+              .steps = floats(p.steps.row(0, item, 0, head)),
+              .writes = floats(p.writes.row(item, 0, group)),
+              .reads = floats(p.reads.row(item, 0, group)),
+              .token_stride = shape[2] * shape[3],
+              .step_stride = shape[2],
+              .group_stride = groups * size,
+              .rates = floats(p.rates.row(0, 0, head)),
+              .has_one_rate = p.rates.width() == 1,
+              .state = floats(p.state.row(item, head, 0)),
+          });
+        }
+      });
 }
 
 }  // namespace tg

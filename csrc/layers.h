@@ -8,17 +8,14 @@
 
 namespace tg {
 
-void copy(const Machine& machine, const Tensor& out, const Tensor& x);
-void add(const Machine& machine, const Tensor& out, const Tensor& a, const Tensor& b);
-void multiply(const Machine& machine, const Tensor& out, const Tensor& a, const Tensor& b);
+// `out[:, :, slots] = x`, or `out = x` without slots. Throws std::out_of_range for a slot that `out` lacks, and
+// std::overflow_error if a finite float32 is too large for a float16 `out`.
+void store(const Machine& machine, const Tensor& out, const Tensor& slots, const Tensor& x);
 
-// `out[:, :, slots] = x`. Throws std::out_of_range for a slot that `out` lacks.
-void scatter(const Machine& machine, const Tensor& out, std::span<const int64_t> slots, const Tensor& x);
-
-// `x @ weights.T + bias` for 16-bit weights. With `ids` they are a stack, and row `i` of `out` takes the matrix
+// `x @ weights.T + bias` for floating-point weights. With `ids` they are a stack, and row `i` of `out` takes the matrix
 // `ids[i]`. Throws std::out_of_range for a matrix that the stack lacks.
-void half_linear(const Machine& machine, const Tensor& out, const Tensor& x, const Tensor& weights, const Tensor& bias,
-                 const Tensor& ids);
+void dense_linear(const Machine& machine, const Tensor& out, const Tensor& x, const Tensor& weights, const Tensor& bias,
+                  const Tensor& ids);
 
 void gated(const Machine& machine, const Tensor& out, const Tensor& gate, const Tensor& up, Activation activation);
 void gated_backward(const Machine& machine, const Tensor& to_gate, const Tensor& to_up, const Tensor& grad,
@@ -75,5 +72,16 @@ struct DeltaRule {
 };
 
 void delta_rule(const Machine& machine, const DeltaRule& problem);
+
+// All are contiguous float32.
+struct SelectiveScan {
+  Tensor out, x;         // [batch, tokens, heads, channels]
+  Tensor steps;          // [batch, tokens, heads]
+  Tensor rates;          // [heads, size or 1]
+  Tensor writes, reads;  // [batch, tokens, groups, size]
+  Tensor state;          // [batch, heads, channels, size], before and after
+};
+
+void selective_scan(const Machine& machine, const SelectiveScan& problem);
 
 }  // namespace tg

@@ -4,7 +4,10 @@
 #include <algorithm>
 #include <atomic>
 #include <cstdint>
+#include <exception>
 #include <vector>
+
+#include "team.h"
 
 namespace tg {
 
@@ -14,10 +17,32 @@ struct Threads {
                                   void* context);
   ParallelFor parallel_for = nullptr;
   int count = 1;
+  Team* team = nullptr;  // within `together`
 
   // Fewer threads, if some would get less than `share` of the work.
   Threads limited(int64_t work, int64_t share) const {
-    return {parallel_for, static_cast<int>(std::clamp<int64_t>(work / share, 1, count))};
+    return {parallel_for, static_cast<int>(std::clamp<int64_t>(work / share, 1, count)), team};
+  }
+
+  // Calls `body(threads)` inside one parallel region, which serves every `run` of those threads.
+  template <class Body>
+  void together(Body body) const {
+    if (count == 1) return body(*this);
+    Team gathered(count);
+    std::exception_ptr error;
+    bool has_run = false;
+    auto work = [&](int worker) {
+      if (worker) return gathered.help(worker);
+      try {
+        has_run = true;
+        body(Threads{parallel_for, count, &gathered});
+      } catch (...) {
+        error = std::current_exception();
+      }
+      gathered.dismiss();
+    };
+    if (!start(count, work) && !has_run) work(0);
+    if (error) std::rethrow_exception(error);
   }
 
   // Calls `body(task, worker)` for each task, where `worker` is below `count` and on one thread at a time. Each worker
@@ -49,11 +74,21 @@ struct Threads {
         }
       }
     };
-    const auto start = [](int64_t worker, int64_t, void* context) {
-      (*static_cast<decltype(work)*>(context))(static_cast<int>(worker));
+    if (team) {
+      team->share(workers, [](int worker, void* context) { (*static_cast<decltype(work)*>(context))(worker); }, &work);
+    } else if (!start(workers, work)) {
+      work(0);  // This thread takes whatever is left.
+    }
+  }
+
+ private:
+  // Calls `work(worker)` on the pool's threads. False if the pool fails to start.
+  template <class Work>
+  bool start(int workers, Work& work) const {
+    const auto body = [](int64_t worker, int64_t, void* context) {
+      (*static_cast<Work*>(context))(static_cast<int>(worker));
     };
-    // If the pool fails to start, this thread takes whatever is left.
-    if (parallel_for(0, workers, 1, start, &work) != 0) work(0);
+    return parallel_for(0, workers, 1, body, &work) == 0;
   }
 };
 

@@ -37,6 +37,6 @@ def eager_calls(monkeypatch):
     """The packed linear layers that Python has called, which a replay does not."""
     import torch_gguf as tg
 
-    calls, forward = [], tg.QuantLinear.forward
-    monkeypatch.setattr(tg.QuantLinear, "forward", lambda self, x: calls.append(self) or forward(self, x))
+    calls, first_step = [], tg.nn.shared_result  # A patch of the class would keep the layers from being replayed.
+    monkeypatch.setattr(tg.nn, "shared_result", lambda layer, x: calls.append(layer) or first_step(layer, x))
     return calls

@@ -37,3 +37,7 @@ def naming(path: Path | str) -> Iterator[None]:
         yield
     except GGUFError as error:
         raise GGUFError(f"{path}: {error}") from None
+
+
+class NotFiniteError(FloatingPointError, RuntimeError):
+    """A model's numbers have become NaN or infinite. When torch samples from such logits, it raises `RuntimeError`."""

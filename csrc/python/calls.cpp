@@ -4,6 +4,8 @@
 #include <vector>
 
 #include "layers.h"
+#include "sampling.h"
+#include "tensor_ops.h"
 
 namespace tg::python {
 namespace {
@@ -93,6 +95,13 @@ Call prepare_encode(Arguments& in) {
   };
 }
 
+Call prepare_pointwise(const Tensor& out, Arguments& in) {
+  const auto operation = static_cast<Pointwise>(in.integer());
+  std::vector<Tensor> inputs;
+  while (!in.empty()) inputs.push_back(in.tensor());
+  return with(pointwise, std::tuple{out, operation, inputs});
+}
+
 }  // namespace
 
 Call prepare(std::string_view name, Arguments in) {
@@ -103,14 +112,24 @@ Call prepare(std::string_view name, Arguments in) {
   if (name == "gather") return prepare_gather(in);
   if (name == "encode") return prepare_encode(in);
 
-  // The rest take the arguments that layers.h gives them, the first of which is the output.
+  // The rest take the arguments that their headers give them, the first of which is the output.
   const Tensor out = in.tensor();
-  if (name == "copy") return with(copy, std::tuple{out, in.tensor()});
-  if (name == "add") return with(add, std::tuple{out, in.tensor(), in.tensor()});
-  if (name == "multiply") return with(multiply, std::tuple{out, in.tensor(), in.tensor()});
-  if (name == "scatter") return with(scatter, std::tuple{out, in.ids(), in.tensor()});
-  if (name == "half_linear")
-    return with(half_linear, std::tuple{out, in.tensor(), in.tensor(), in.optional(), in.optional()});
+  if (name == "pointwise") return prepare_pointwise(out, in);
+  if (name == "reduce") return with(reduce, std::tuple{out, static_cast<Reduction>(in.integer()), in.tensor()});
+  if (name == "softmax") return with(softmax, std::tuple{out, in.tensor()});
+  if (name == "top_k") return with(top_k, std::tuple{out, in.tensor(), in.tensor(), in.flag()});
+  if (name == "take") return with(take, std::tuple{out, in.tensor(), in.tensor()});
+  if (name == "put") return with(put, std::tuple{out, in.tensor(), in.tensor()});
+  if (name == "sample")
+    return with(sample, std::tuple{Sampling{out, in.tensor(), in.tensor(), in.tensor(), in.tensor(), in.tensor(),
+                                            in.optional(), in.optional(), in.integer(), in.number(), in.number(),
+                                            in.integer(), in.number(), in.number()}});
+  if (name == "store") return with(store, std::tuple{out, in.optional(), in.tensor()});
+  if (name == "dense_linear")
+    return with(dense_linear, std::tuple{out, in.tensor(), in.tensor(), in.optional(), in.optional()});
+  if (name == "selective_scan")
+    return with(selective_scan, std::tuple{SelectiveScan{out, in.tensor(), in.tensor(), in.tensor(), in.tensor(),
+                                                         in.tensor(), in.tensor()}});
   if (name == "gated") return with(gated, std::tuple{out, in.tensor(), in.tensor(), activation(in)});
   if (name == "gated_backward")
     return with(gated_backward, std::tuple{out, in.tensor(), in.tensor(), in.tensor(), in.tensor(), activation(in)});

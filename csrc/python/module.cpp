@@ -12,7 +12,7 @@ namespace {
 
 constexpr char kCallsCapsule[] = "torch_gguf.Calls";
 // Raised with every change to the functions here or in calls.cpp, and in backends/extension.py with it.
-constexpr int kInterface = 4;
+constexpr int kInterface = 5;
 
 // torch's thread pool. Read and written only with the GIL held.
 struct {
@@ -30,6 +30,8 @@ PyObject* translate_errors(Body body) {
     PyErr_NoMemory();
   } catch (const std::out_of_range& error) {
     PyErr_SetString(PyExc_IndexError, error.what());
+  } catch (const std::overflow_error& error) {
+    PyErr_SetString(PyExc_OverflowError, error.what());
   } catch (const std::invalid_argument& error) {
     PyErr_SetString(PyExc_ValueError, error.what());
   } catch (const std::exception& error) {
@@ -65,7 +67,10 @@ PyObject* run_without_gil(std::span<const Call> calls) {
   const Machine machine{chosen_instruction_set(), {pool.parallel_for, static_cast<int>(threads)}};
   {
     const std::unique_ptr<PyThreadState, void (*)(PyThreadState*)> released(PyEval_SaveThread(), PyEval_RestoreThread);
-    for (const Call& call : calls) call(machine);
+    const auto run_all = [&](const Threads& shared) {
+      for (const Call& call : calls) call({machine.set, shared});
+    };
+    calls.size() > 1 ? machine.threads.together(run_all) : run_all(machine.threads);
   }
   return Py_BuildValue("");
 }
@@ -79,6 +84,11 @@ PyObject* keep(Arguments in) {
   auto calls = std::make_unique<std::vector<Call>>();
   while (!in.empty()) {
     PyObject* tuple = in.next();
+    if (PyCapsule_IsValid(tuple, kCallsCapsule)) {
+      const auto& kept = *static_cast<std::vector<Call>*>(PyCapsule_GetPointer(tuple, kCallsCapsule));
+      calls->insert(calls->end(), kept.begin(), kept.end());
+      continue;
+    }
     std::vector<PyObject*> items(checked(PyTuple_Size(tuple)));
     for (Py_ssize_t i = 0; i < std::ssize(items); ++i) items[i] = PyTuple_GetItem(tuple, i);
     calls->push_back(read_call({items.data(), std::ssize(items)}));
@@ -138,7 +148,7 @@ PyMethodDef method(const char* name, const char* doc) {
 
 PyMethodDef methods[] = {
     method<run>("run", "run(name, *arguments): runs an operation."),
-    method<keep>("keep", "keep(*calls): prepares tuples of a name and arguments, which the caller keeps alive."),
+    method<keep>("keep", "keep(*calls): joins earlier results, and calls whose tensors the caller keeps alive."),
     method<replay>("replay", "replay(kept): runs what `keep` returned."),
     method<interface_version>("interface_version", "Which version of the Python package this module fits."),
     method<use_torch>("use_torch", "use_torch(torch_parallel_for, torch_get_num_threads, dtypes)"),

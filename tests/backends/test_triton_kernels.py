@@ -269,7 +269,7 @@ def test_float16_sums_may_pass_its_largest_value(tokens):
 @each_kernel
 def test_compiles_whole(tokens):
     blocks, values = weight("Q4_K", 16, 256)
-    layer = QuantLinear.from_weight(GGUFTensor.from_blocks(blocks, "Q4_K", precision="exact"))
+    layer = QuantLinear.from_weight(GGUFTensor.from_blocks(blocks, "Q4_K"))
     x = randn(tokens, 256).requires_grad_()
     out = torch.compile(layer, fullgraph=True, backend="inductor" if DEVICE == "cuda" else "aot_eager")(x)
     out.sum().backward()

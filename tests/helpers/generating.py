@@ -37,6 +37,7 @@ def cache_of(result):
     return {name: value for name, value in result.items() if isinstance(value, transformers.Cache)}
 
 
+LOOPING_EXPERTS = {"dequantize": True, "experts_implementation": "eager"}  # stock code that reads the routing
 WITH_OWN_CACHES = ["glm_dsa", "glm5_next", "deepseek_v4", "qwen4_exp", "inkling2_loop"]
 GENERATING = [name for name, (kind, _) in FAMILIES.items() if kind.endswith(("LM", "LMHeadModel", "Generation"))]
 GENERATING = [name for name in GENERATING if name not in WITH_OWN_CACHES]

@@ -7,16 +7,13 @@ import threading
 from unittest import mock
 
 import torch
+from torch._subclasses import FakeTensorMode
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils._pytree import tree_leaves, tree_map_only
-from transformers.generation import utils as generation
 
-from torch_gguf.backends import extension
-from torch_gguf.hf.generation import cache_memory, step
-from torch_gguf.hf.generation.cuda_graph import CudaGraph
+from torch_gguf.backends import extension, sampling
+from torch_gguf.hf.generation import cuda_graph, lowering, recorder
 from torch_gguf.ops import matmul
-
-BUDGET = 1 << 20
 
 
 class _Capturing(threading.local):
@@ -27,15 +24,17 @@ _here, _only_capture = _Capturing(), threading.Lock()
 
 
 class Graph(TorchDispatchMode):
-    def capture_begin(self, capture_error_mode):
+    def pool(self):
+        return self._pool or self
+
+    def capture_begin(self, pool, capture_error_mode):
+        self._pool = pool
         assert _only_capture.acquire(blocking=False), "torch allows one capture at a time"
-        self.calls, self._before, _here.graph = [], {}, self
+        self.calls, _here.graph = [], self
         self.__enter__()
 
     def capture_end(self):
         self.__exit__(None, None, None)
-        for storage, values in self._before.items():
-            storage.copy_(values)
         _here.graph = None
         _only_capture.release()
 
@@ -56,15 +55,25 @@ class Graph(TorchDispatchMode):
         return self.add(str(func), func, args, kwargs or {}) if is_work else func(*args, **(kwargs or {}))
 
     def add(self, name, function, args, kwargs):
+        """Notes a call without making it. Its results hold whatever their memory did."""
         with _disable_current_modes():
-            for tensor in _tensors((args, kwargs)):
-                if tensor.dtype != torch.uint8 and (storage := tensor.untyped_storage()) not in self._before:
-                    self._before[storage] = storage.clone()
-            result = function(*args, **kwargs)
-            self.calls.append(
-                (name, function, *tree_map_only(torch.Tensor, _address, (args, kwargs, _tensors(result))))
-            )
+            if not hasattr(function, "_schema"):
+                result, outputs = None, []
+            elif function._schema.is_mutable:
+                targets = [kwargs[each.name] for each in function._schema.arguments if each.is_out] or [args[0]]
+                result, outputs = targets[0] if len(targets) == 1 else tuple(targets), []
+            else:
+                with FakeTensorMode() as mode:
+                    fake_args, fake_kwargs = tree_map_only(torch.Tensor, mode.from_tensor, (args, kwargs))
+                    shapes = function(*fake_args, **fake_kwargs)
+                result = tree_map_only(torch.Tensor, _allocated, shapes)
+                outputs = _tensors(result)
+            self.calls.append((name, function, *tree_map_only(torch.Tensor, _address, (args, kwargs, outputs))))
         return result
+
+
+def _allocated(like):
+    return torch.empty_strided(like.shape, like.stride(), dtype=like.dtype)
 
 
 def _tensors(tree):
@@ -87,25 +96,24 @@ def install(monkeypatch):
     graphs, is_real = [], torch.cuda.is_available()
     kind = torch.cuda.CUDAGraph if is_real else Graph
     monkeypatch.setattr(torch.cuda, "CUDAGraph", lambda: graphs.append(kind()) or graphs[-1])
-    monkeypatch.setattr(cache_memory, "budget", lambda device: BUDGET)
     if is_real:
         return graphs
 
-    monkeypatch.setitem(step.RECORDINGS, "cpu", CudaGraph)
+    monkeypatch.setattr(cuda_graph, "_GRAPHED_DEVICES", {"cpu"})
+    monkeypatch.setattr(torch._C, "_cuda_clearCublasWorkspaces", mock.Mock(), raising=False)
+    for module in (recorder, lowering):  # A GPU's tape keeps torch's operators, and samples with them.
+        monkeypatch.setattr(module, "as_kernels", lambda *arguments: None)
+    monkeypatch.setattr(sampling, "is_native", lambda tensor: False)
     for name in ("device", "stream"):
         monkeypatch.setattr(torch.cuda, name, contextlib.nullcontext)
     for name in ("Stream", "current_device", "default_generators"):
         monkeypatch.setattr(torch.cuda, name, mock.MagicMock())
     monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: bool(_here.graph))
     monkeypatch.setattr(matmul, "_ids_below", lambda limit, ids: ids.long().contiguous())  # as for a GPU's
-    monkeypatch.setattr(extension.kernels, "run", _captured(extension.kernels.run, str))
+    for name in ("run", "replay"):
+        monkeypatch.setattr(extension.kernels, name, _captured(getattr(extension.kernels, name), str))
     if os.environ.get("TRITON_INTERPRET"):
         from torch_gguf.backends.triton.launch import Launch
 
         monkeypatch.setattr(Launch, "__call__", _captured(Launch.__call__, lambda launch: launch.kernel.fn.__name__))
-
-    defers = generation.DeferredStopCheck.is_supported
-    on_cuda = staticmethod(lambda device, *args, **kwargs: defers(torch.device("cuda"), *args, **kwargs))
-    monkeypatch.setattr(generation.DeferredStopCheck, "is_supported", on_cuda)
-    monkeypatch.setattr(torch, "Event", mock.Mock())
     return graphs

@@ -57,19 +57,19 @@ def test_a_prompt_gives_the_original_models_logits(reference_data, name, precisi
 def test_a_graph_decodes_the_original_models_logits(reference_data, simulated_graphs, name):
     model, ids, expected = from_zoo(reference_data, name, "fast")
     follow = {"prefix_allowed_tokens_fn": lambda _, so_far: [int(ids[0, min(len(so_far), ids.shape[1] - 1)])]}
-    logits = torch.stack(generate(tg.compile(model), ids[:, :8], tokens=3, **follow).logits, 1)
-    assert (logits - expected[:, 7:10]).abs().max() <= TOLERANCE["fast"] * expected.abs().max()
+    logits = torch.stack(generate(tg.compile(model), ids[:, :6], tokens=4, **follow).logits, 1)
+    assert (logits - expected[:, 5:9]).abs().max() <= TOLERANCE["fast"] * expected.abs().max()
     assert len(simulated_graphs) == 1
 
 
 @pytest.mark.skipif(DEVICE == "cuda", reason="only a simulated graph lists its launches")
-@pytest.mark.parametrize(("prompt", "launches"), [(2, 11), pytest.param(300, 12, marks=pytest.mark.exhaustive)])
-def test_the_launches_of_a_llama_layer(tmp_path, simulated_graphs, prompt, launches):
+@pytest.mark.parametrize("prompt", [2, pytest.param(300, marks=pytest.mark.exhaustive)])
+def test_the_launches_of_a_llama_layer(tmp_path, simulated_graphs, prompt):
     for layers in (1, 2):
         model = load(family_file(tmp_path, "llama", num_hidden_layers=layers), "fast", torch.bfloat16)
-        generate(tg.compile(model), random_ids(1, prompt), tokens=2)
+        generate(tg.compile(model), random_ids(1, prompt), tokens=4)
     one, two = (graph.launches() for graph in simulated_graphs)
-    assert len(two) - len(one) == launches, two
+    assert len(two) - len(one) == 8, two
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, pytest.param(torch.bfloat16, marks=pytest.mark.exhaustive)], ids=str)

@@ -37,7 +37,7 @@ def _on_kernels(x: Tensor, weights: Tensor, bias: Tensor | None, ids: Tensor | N
     if name == "triton":
         layer_kernels(name).half_linear(*flat, weights, bias, ids)
     else:
-        run("half_linear", *flat, weights, bias, ids)
+        run("dense_linear", *flat, weights, bias, ids)
     return out
 
 

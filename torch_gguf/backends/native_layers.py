@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from torch_gguf.backends import reference_layers
 from torch_gguf.backends.extension import run
 
 ACTIVATIONS = {"silu": 0, "gelu_tanh": 1}
@@ -66,8 +67,10 @@ def attention(
 ) -> Tensor:
     batch, heads, queries, _ = query.shape
     out = query.new_empty((batch, queries, heads, value.shape[-1]))
-    run("attention", out, *_attention_inputs(query, key, value, mask, sinks), scale, softcap, causal)
-    return out
+    if inputs := _attention_inputs(query, key, value, mask, sinks):
+        run("attention", out, *inputs, scale, softcap, causal)
+        return out
+    return reference_layers.attention(query, key, value, mask, sinks, scale, softcap, causal)
 
 
 def attention_backward(
@@ -81,23 +84,33 @@ def attention_backward(
     softcap: float,
     causal: bool,
 ) -> tuple[Tensor, ...] | None:
-    """The gradients of the query, key and value, or None with a soft cap, which the kernel lacks."""
-    if softcap:
+    """The gradients of the query, key and value, or None for what the kernel lacks, such as a soft cap."""
+    if softcap or not (inputs := _attention_inputs(query, key, value, mask, sinks)):
         return None
     to_query = torch.empty_like(query := _rows(query))
     by_head = [each.new_empty(*query.shape[:2], *each.shape[2:], dtype=torch.float32) for each in (key, value)]
-    inputs = _attention_inputs(query, key, value, mask, sinks)
     run("attention_backward", to_query, *by_head, _rows(grad), *inputs, scale, softcap, causal)
     return to_query, *(each.unflatten(1, (key.shape[1], -1)).sum(2).to(key.dtype) for each in by_head)
 
 
 def _attention_inputs(
     query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, sinks: Tensor | None
-) -> tuple[Tensor | None, ...]:
+) -> tuple[Tensor | None, ...] | None:
+    """None if the keys or the values are too large for float16."""
     if key.dtype == torch.float32:
-        key, value = key.half(), value.half()
+        halves = [each.new_empty(each.shape, dtype=torch.float16) for each in (key, value)]
+        try:
+            store(halves, (key, value), None)
+        except OverflowError:
+            return None
+        key, value = halves
     mask, sinks = mask if mask is None else _rows(mask), sinks if sinks is None else sinks.float()
     return _rows(query), _rows(key), _rows(value), mask, sinks
+
+
+def store(caches: Sequence[Tensor], states: Sequence[Tensor], slots: Tensor | None) -> None:
+    for cache, new in zip(caches, states, strict=True):
+        run("store", cache, slots, _rows(new))
 
 
 def cross_entropy(logits: Tensor, labels: Tensor, ignored: int) -> Tensor:
@@ -141,3 +154,11 @@ def delta_rule(
     factors = log_decay.float().contiguous(), beta.float().contiguous()
     run("delta_rule", out, new_state, _rows(query), _rows(key), _rows(value), *factors, state)
     return out, new_state
+
+
+def selective_scan(x: Tensor, steps: Tensor, rates: Tensor, writes: Tensor, reads: Tensor, state: Tensor) -> Tensor:
+    out, wide = x.new_empty(x.shape, dtype=torch.float32), state.float().contiguous()
+    run("selective_scan", out, *(each.float().contiguous() for each in (x, steps, rates, writes, reads)), wide)
+    if wide is not state:
+        state.copy_(wide)
+    return out

@@ -72,8 +72,8 @@ def attention(
 
 
 def _as_cached(x: Tensor) -> Tensor:
-    """Rounds the values and not their gradient, which float16 would flush to zero."""
-    return x + (x.half() - x).detach() if x.dtype == torch.float32 else x
+    """Rounds the values and not their gradient, which float16 would flush to zero. Those that overflow stay."""
+    return x + (x.half() - x).detach().nan_to_num(0, 0, 0) if x.dtype == torch.float32 else x
 
 
 def cross_entropy(logits: Tensor, labels: Tensor, ignored: int) -> Tensor:
@@ -110,6 +110,23 @@ def delta_rule(
         outputs.append(decay.exp() * (q @ state) + (q @ k.mT * between) @ changes)
         state = decay[:, :, -1:].exp() * state + (k * (decay[:, :, -1:] - decay).exp()).mT @ changes
     return torch.cat(outputs, 2).transpose(1, 2).to(value.dtype).contiguous(), state
+
+
+def selective_scan(x: Tensor, steps: Tensor, rates: Tensor, writes: Tensor, reads: Tensor, state: Tensor) -> Tensor:
+    """Mamba's recurrence over `x[batch, tokens, heads, channels]`, in float32. It overwrites `state`.
+
+    For each token, a channel's `state[batch, heads, channels, size]` becomes `exp(step * rates) * state + step * x *
+    writes`, and gives `state @ reads`. `steps` is `[batch, tokens, heads]`, and `rates` is `[heads, size or 1]`. Groups
+    of heads share `writes` and `reads`, which are `[batch, tokens, groups, size]`.
+    """
+    writes, reads = (each.float().repeat_interleave(x.shape[2] // each.shape[2], 2) for each in (writes, reads))
+    outputs, wide = [], state.float()
+    for values, step, write, read in zip(*(each.unbind(1) for each in (x, steps, writes, reads)), strict=True):
+        step = step.float()[..., None, None]
+        wide = (step * rates.float()[:, None]).exp() * wide + step * values[..., None] * write[:, :, None]
+        outputs.append((wide * read[:, :, None]).sum(-1))
+    state.copy_(wide)
+    return torch.stack(outputs, 1)
 
 
 def _unit(x: Tensor) -> Tensor:

@@ -56,7 +56,7 @@ def without_collection() -> Iterator[None]:
 def load_answerer(options: argparse.Namespace) -> tuple[Any, Any, "Images | None"]:
     """The model, its tokenizer, and the images that it is shown."""
     # Importing transformers would slow every other command by seconds.
-    from torch_gguf.hf.generation.generation import device_obstacle
+    from torch_gguf.hf.generation.compile import device_obstacle
     from torch_gguf.hf.generation.images import Images, read_image
     from torch_gguf.hf.loading.origin import origin_of
     from torch_gguf.hf.progress import hide_progress_unless_watched
@@ -79,6 +79,8 @@ def load_answerer(options: argparse.Namespace) -> tuple[Any, Any, "Images | None
         torch_gguf.load_adapter(model, options.lora)  # which puts its layers into the model
     if options.compile or (options.compile is None and model.can_generate() and not device_obstacle(model)):
         torch_gguf.compile(model)
+    elif options.compile is False and model.can_generate():
+        model.generation_config.disable_compile = True
     if options.seed is not None:
         torch.manual_seed(options.seed)
     return model, tokenizer, images

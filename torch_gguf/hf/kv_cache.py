@@ -3,6 +3,7 @@
 A stock layer becomes one of these where it lies, and behaves as before. A copy or a pickle of it is stock again.
 """
 
+import enum
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
@@ -10,6 +11,7 @@ import torch
 from torch import Tensor
 from transformers.cache_utils import DynamicCache, DynamicLayer, DynamicSlidingWindowLayer
 
+from torch_gguf.hf.stock import code_of
 from torch_gguf.ops.layers import store
 
 CACHE_NAMES = ("cache", "past_key_values", "cache_params", "layer_past")  # the argument's, by family and release
@@ -22,9 +24,18 @@ def find_cache(arguments: Mapping[str, Any]) -> Any:
     return None
 
 
+def is_stock_cache(cache: Any) -> bool:
+    """Whether this is a default cache whose `update` nobody has patched, so that ours may take its place."""
+    return type(cache) is DynamicCache and not cache.offloading and "update" not in vars(cache) and _is_stock_update()
+
+
+def _is_stock_update() -> bool:
+    return all(code_of(kind, "update").is_stock for kind in (DynamicCache, DynamicLayer, DynamicSlidingWindowLayer))
+
+
 def buffered(cache: Any, index: int | None) -> "BufferedLayer | None":
     """One of the cache's layers as a `BufferedLayer`, if it is of a default kind."""
-    if type(cache) is not DynamicCache or cache.offloading or index is None:
+    if index is None or not is_stock_cache(cache):
         return None
     while cache.layer_class_to_replicate and len(cache.layers) <= index:
         cache.layers.append(cache.layer_class_to_replicate())
@@ -42,15 +53,22 @@ def capacity_for(tokens: int) -> int:
 
 
 class _Buffer:
-    """Keys or values: `memory[:, :, start:end]`, unless another tensor has been `assigned` since."""
+    """Keys or values: `memory[:, :, start:end]`, unless another tensor has been `assigned` since.
+
+    A caller may hold the slots before `lent_until`, so they are never written again.
+    """
 
     def __init__(self, assigned: Tensor | None) -> None:
         self.memory: Any = None
-        self.start = self.end = 0
+        self.start = self.end = self.lent_until = 0
         self.assigned = assigned
 
     def get(self) -> Tensor | None:
         return self.assigned if self.memory is None else self.memory[:, :, self.start : self.end]
+
+    def lend(self) -> Tensor | None:
+        self.lent_until = max(self.lent_until, self.end)
+        return self.get()
 
     def set(self, tensor: Tensor | None) -> None:
         """Cropping assigns a run of the memory, which need not be copied."""
@@ -65,7 +83,8 @@ class _Buffer:
     def reserve(self, count: int, like: Tensor | None, dtype: torch.dtype | None, least: int) -> None:
         """Makes room for `count` more tokens. New memory has at least `least` slots."""
         memory = self.memory
-        if memory is None or self.end + count > memory.shape[2] or dtype not in (None, memory.dtype):
+        is_free = memory is not None and self.lent_until <= self.end <= memory.shape[2] - count
+        if not is_free or dtype not in (None, memory.dtype):
             self.move(count, like, dtype, least)
 
     def move(self, count: int, like: Tensor | None, dtype: torch.dtype | None, least: int) -> None:
@@ -79,7 +98,13 @@ class _Buffer:
             memory = torch.zeros(shape, dtype=dtype or source.dtype, device=source.device)
         if length:
             memory[:, :, :length] = source
-        self.memory, self.start, self.end, self.assigned = memory, 0, length, None
+        self.memory, self.start, self.end, self.lent_until, self.assigned = memory, 0, length, 0, None
+
+
+class Caller(enum.Enum):
+    UNKNOWN = enum.auto()  # It may keep what it gets.
+    FUSED = enum.auto()
+    FUSED_ON_HALVES = enum.auto()  # Its attention takes float16 keys and values.
 
 
 class Cursor(NamedTuple):
@@ -92,12 +117,13 @@ class Cursor(NamedTuple):
 
 class BufferedLayer(DynamicLayer):
     buffers: tuple[_Buffer, _Buffer]
-    may_round_next = False  # set by a caller of `update` whose attention takes float16 keys and values
+    next_caller = Caller.UNKNOWN  # of `update`, which the fused attention sets beforehand
+    has_overflowed = False  # float16, so that it keeps float32
     # With a cursor this is a static cache: `update` gives all of its memory, and leaves `advance` to the caller.
     cursor: Cursor | None = None
 
-    keys = property(lambda self: self.buffers[0].get(), lambda self, tensor: self.buffers[0].set(tensor))
-    values = property(lambda self: self.buffers[1].get(), lambda self, tensor: self.buffers[1].set(tensor))
+    keys = property(lambda self: self.buffers[0].lend(), lambda self, tensor: self.buffers[0].set(tensor))
+    values = property(lambda self: self.buffers[1].lend(), lambda self, tensor: self.buffers[1].set(tensor))
 
     @property
     def is_compileable(self) -> bool:  # type: ignore[override]
@@ -114,14 +140,16 @@ class BufferedLayer(DynamicLayer):
         return super().get_seq_length() if keys.memory is None else keys.end - keys.start
 
     def update(self, key_states: Tensor, value_states: Tensor, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
-        dtype, self.may_round_next = torch.float16 if self.may_round_next else None, False
+        caller, self.next_caller = self.next_caller, Caller.UNKNOWN
+        dtype = torch.float16 if caller is Caller.FUSED_ON_HALVES and not self.has_overflowed else None
         keys, values = self.buffers
         if cursor := self.cursor:
             self.cursor = cursor._replace(length_before=cursor.length_after)
             store((keys.memory, values.memory), (key_states, value_states), cursor.slots)
             return keys.memory.to(dtype or key_states.dtype), values.memory.to(dtype or value_states.dtype)
-        if torch.is_grad_enabled() or torch.compiler.is_compiling() or key_states.dim() != 4:
-            found = super().update(key_states, value_states, *args, **kwargs)  # autograd may have saved the memory
+        is_traced = torch.is_grad_enabled() or torch.compiler.is_compiling()  # Autograd may have saved the memory.
+        if is_traced or key_states.dim() != 4 or (caller is Caller.UNKNOWN and not _is_stock_update()):
+            found = super().update(key_states, value_states, *args, **kwargs)
             return found[0].to(key_states.dtype), found[1].to(value_states.dtype)
         if not self.is_initialized:
             self.lazy_initialization(key_states, value_states)
@@ -129,8 +157,14 @@ class BufferedLayer(DynamicLayer):
         for buffer, states in ((keys, key_states), (values, value_states)):
             buffer.reserve(count, states, dtype or states.dtype, self._least_capacity())
             targets.append(buffer.memory[:, :, buffer.end : buffer.end + count])
-            results.append(buffer.memory[:, :, self._first_visible(buffer) : buffer.end + count])
-        store(targets, (key_states, value_states), None)
+            results.append(buffer.memory[:, :, self.first_visible(buffer) : buffer.end + count])
+        try:
+            store(targets, (key_states, value_states), None)
+        except OverflowError:
+            self.has_overflowed, self.next_caller = True, caller
+            return self.update(key_states, value_states)
+        if caller is Caller.UNKNOWN:
+            keys.lent_until = values.lent_until = keys.end + count
         self.advance(count)
         return results[0], results[1]
 
@@ -152,24 +186,30 @@ class BufferedLayer(DynamicLayer):
         return super().get_mask_sizes(query_length)
 
     def reorder_cache(self, beam_idx: Any) -> None:
-        if any(buffer.memory is None or len(buffer.memory) != len(beam_idx) for buffer in self.buffers):
+        if any(each.memory is None or each.lent_until or len(each.memory) != len(beam_idx) for each in self.buffers):
             return super().reorder_cache(beam_idx)
-        for held in (self.keys, self.values):
+        for buffer in self.buffers:
+            held: Any = buffer.get()
             held.copy_(held.index_select(0, beam_idx.to(held.device)))
         return None
 
+    def crop(self, *args: Any, **kwargs: Any) -> None:
+        lent = [buffer.lent_until for buffer in self.buffers]
+        super().crop(*args, **kwargs)  # which reads the keys and values, and keeps none
+        for buffer, until in zip(self.buffers, lent, strict=True):
+            buffer.lent_until = until
+
     def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
-        state = {
-            name: value for name, value in vars(self).items() if name not in ("buffers", "cursor", "may_round_next")
-        }
-        for name, held in (("keys", self.keys), ("values", self.values)):
+        ours = "buffers", "cursor", "next_caller", "has_overflowed"
+        state = {name: value for name, value in vars(self).items() if name not in ours}
+        for name, held in zip(("keys", "values"), map(_Buffer.get, self.buffers), strict=True):
             state[name] = held if held is None else held.clone()
         return type(self).__bases__[-1], (state["sliding_window"],) if self.is_sliding else (), state
 
     def _least_capacity(self) -> int:
         return 0
 
-    def _first_visible(self, buffer: _Buffer) -> int:
+    def first_visible(self, buffer: _Buffer) -> int:
         return buffer.start
 
 
@@ -184,7 +224,7 @@ class BufferedWindowLayer(BufferedLayer, DynamicSlidingWindowLayer):
         super().advance(count)
         self.cumulative_length += count
         for buffer in () if self.record_past else self.buffers:
-            buffer.start = self._first_visible(buffer)
+            buffer.start = self.first_visible(buffer)
             if count > 1 and buffer.memory.shape[2] > capacity_for(2 * self.sliding_window):
                 buffer.move(0, None, None, self._least_capacity())  # Most of a long prompt is out of sight.
 
@@ -195,7 +235,7 @@ class BufferedWindowLayer(BufferedLayer, DynamicSlidingWindowLayer):
     def _least_capacity(self) -> int:
         return 2 * self.sliding_window if self.cumulative_length >= self.sliding_window else 0
 
-    def _first_visible(self, buffer: _Buffer) -> int:
+    def first_visible(self, buffer: _Buffer) -> int:
         return max(buffer.start, buffer.end - self.sliding_window + 1)
 
 

@@ -66,6 +66,25 @@ class PackedExperts(PickledByKey, nn.Module):
             hold(self, name, weight, scale)
             self.register_parameter(f"{name}_bias", None if bias is None else nn.Parameter(bias))
 
+    def __getattr__(self, name: str) -> Any:
+        place = self._place_of_activation() if name == "act_fn" else None
+        return getattr(*place) if place else super().__getattr__(name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        place = self._place_of_activation() if name == "act_fn" else None
+        setattr(*place, value) if place else super().__setattr__(name, value)
+
+    def _place_of_activation(self) -> tuple[nn.Module, str] | None:
+        """Where the stock class's `act_fn` is kept, so that it can be hooked or replaced under that name."""
+        glu = self._modules.get("glu")
+        return (
+            (glu, "activation")
+            if isinstance(glu, _Glu)
+            else (glu.stock, "act_fn")
+            if isinstance(glu, _StockGlu)
+            else None
+        )
+
     def forward(
         self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor, updates: Sequence[Update] = ()
     ) -> Tensor:

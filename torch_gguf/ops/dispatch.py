@@ -23,15 +23,15 @@ is_recording = contextvars.ContextVar("is_recording", default=False)
 
 def is_needed(*tensors: Tensor | None) -> bool:
     """Whether the profiler, or anything that traces, has to see a call."""
-    return is_traced(*tensors) or torch.autograd.profiler._is_profiler_enabled
+    return is_traced(*tensors) or (torch.autograd.profiler._is_profiler_enabled and not listener.get())
 
 
 def is_traced(*tensors: Tensor | None) -> bool:
     """Whether autograd, a compiler, a mode, a transform or a tensor subclass has to see a call."""
-    if torch.compiler.is_compiling() or _C._is_torch_function_mode_enabled() or forward_ad._current_level >= 0:
+    if torch.compiler.is_compiling() or forward_ad._current_level >= 0:
         return True
-    # A recording is a mode too, but it listens to the kernels themselves.
-    if _C._dispatch_tls_local_include_set().raw_repr() & ~_USUAL_KEYS and not listener.get():
+    has_mode = _C._is_torch_function_mode_enabled() or _C._dispatch_tls_local_include_set().raw_repr() & ~_USUAL_KEYS
+    if has_mode and not listener.get():  # A recording is a mode too, but it listens to the kernels themselves.
         return True
     for tensor in tensors:
         if tensor is not None and (

@@ -127,9 +127,13 @@ def rotate_each(inputs: Sequence[Tensor], cos: Tensor, sin: Tensor, half: int) -
 
 
 def store(caches: Sequence[Tensor], states: Sequence[Tensor], slots: Tensor | None) -> None:
-    """Writes each of `[batch, heads, tokens, size]` to these slots of its cache, or else to all of them."""
-    if kernels_for(states[0]) == "triton" and all(map(fits_kernels, states)) and not dispatch.is_needed(*states):
-        return layer_kernels("triton").store(caches, states, slots)
+    """Writes each of `[batch, heads, tokens, size]` to these slots of its cache, or else to all of them.
+
+    Raises:
+        OverflowError: on the CPU, if a float32 value is too large for a float16 cache.
+    """
+    if all(map(fits_kernels, states)) and not dispatch.is_traced(*states):
+        return kernels(states[0]).store(caches, states, slots)
     for cache, new in zip(caches, states, strict=True):
         if slots is None:
             cache.copy_(new)

@@ -10,6 +10,7 @@ FLOAT_DTYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
 
 Shape = Sequence[int]
 library = torch.library.Library("torch_gguf", "DEF")
+KERNELS: dict[Any, Callable[..., Any]] = {}  # by operator, for a recording that wants the calls inside one
 
 
 def define(schema: str, kernel: Callable[..., Any], fake: Callable[..., Any]) -> Any:
@@ -17,7 +18,8 @@ def define(schema: str, kernel: Callable[..., Any], fake: Callable[..., Any]) ->
     name = library.define(schema, tags=(torch.Tag.pt2_compliant_tag,))
     library.impl(name, kernel, "CompositeExplicitAutograd")
     torch.library.register_fake(f"torch_gguf::{name}", fake, lib=library)
-    return getattr(torch.ops.torch_gguf, name).default
+    KERNELS[op := getattr(torch.ops.torch_gguf, name).default] = kernel
+    return op
 
 
 def readable(tensor: Tensor) -> Tensor:

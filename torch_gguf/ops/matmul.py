@@ -52,8 +52,8 @@ def _ids_below(limit: int, ids: Tensor) -> Tensor:
     if not ids.numel():
         return ids.long()
     ids = readable(ids)
-    # Reading a GPU's ids would wait for it. There the kernels check them, as torch's own do.
-    if ids.is_cpu or not limit:
+    # Reading a GPU's ids would wait for it. There the kernels check them, as they do in a replayed step.
+    if (ids.is_cpu and not dispatch.is_recording.get()) or not limit:
         for extreme in map(int, torch.aminmax(ids)):
             if not 0 <= extreme < limit:
                 raise IndexError(f"index {extreme} is out of range for a packed weight of length {limit}")
@@ -225,7 +225,7 @@ def _check_experts(x: Tensor, blocks: Tensor, ids: Tensor, format: Format, backw
 def _experts(x: Tensor, blocks: Tensor, ids: Tensor, name: str, fast: bool) -> Tensor:
     format = held_format(name)
     shape = _check_experts(x, blocks, ids, format, backward=False)
-    # The native kernel for a few tokens checks the ids itself, which spares a recorded step from reading them.
+    # The native kernel for a few tokens checks the ids itself, which is quicker than reading them.
     is_checked_later = is_native(x) and blocks.numel() and ids.numel() <= native.EXACT_TOKENS * len(blocks)
     ids = readable(ids).long() if is_checked_later and ids.numel() else _ids_below(len(blocks), ids)
     if not (ids.numel() and blocks.numel()):

@@ -13,6 +13,7 @@ from helpers.generating import (
     DEVICE,
     GENERATING,
     KINDS,
+    LOOPING_EXPERTS,
     WITH_OWN_CACHES,
     assert_matches_eager,
     assert_replays_like_eager,
@@ -91,13 +92,14 @@ def test_changes_to_the_weights_are_seen(model):
     assert_matches_eager(model, random_ids(2, 5))
 
 
-def test_hooks_and_hidden_states_make_a_generation_eager(model):
+def test_global_hooks_and_hidden_states_make_a_generation_eager(model):
     calls = []
-    with model.model.norm.register_forward_hook(lambda *_: calls.append(1)), pytest.warns(match="hooks"):
+    hook = torch.nn.modules.module.register_module_forward_hook(lambda module, *_: calls.append(module))
+    with hook, pytest.warns(match="hook"):
         generate(model, random_ids(2, 5))
     with pytest.warns(match="hidden states"):
         result = generate(model, random_ids(2, 5), output_hidden_states=True)
-    assert len(calls) == len(result.hidden_states) == 8
+    assert calls.count(model.model.norm) == len(result.hidden_states) == 8
     assert_matches_eager(model, random_ids(2, 5))
 
 
@@ -236,24 +238,28 @@ def test_changes_to_the_config_and_to_memory_are_seen(tmp_path):
     assert_matches_eager(model, ids, logits_processor=[move_weights])
 
 
-def test_a_subclass_keeps_its_forward(path):
-    model = with_forward(path, lambda logits, positions: torch.tensor(1.0).add_(positions.sum().cpu()) - logits)
-    assert_matches_eager(model, random_ids(1, 5))
-
-
-@pytest.mark.skipif(DEVICE == "cuda", reason="test_cuda_graph.py has a capture's refusals")
 @pytest.mark.parametrize(
-    ("change", "reason"),
+    "change",
     [
-        (lambda logits, positions: logits.roll(int(positions.max()), -1), "reads a tensor's value"),
-        (lambda logits, positions: logits.roll(positions.tolist()[0][-1], -1), "cannot see"),
-        (lambda logits, positions: logits * logits[logits > 0].mean(), "depends on a tensor's values"),
+        lambda logits, positions: logits.roll(int(positions.max()), -1),
+        lambda logits, positions: logits.roll(positions.tolist()[0][-1], -1),
+        lambda logits, positions: logits * logits[logits > 0].mean(),
     ],
 )
-def test_what_cannot_be_recorded_runs_eagerly_with_one_warning(path, change, reason):
-    with pytest.warns(match=reason) as caught:
-        assert_matches_eager(with_forward(path, change), random_ids(1, 5))
-    assert len(caught) == 1
+def test_a_subclass_keeps_its_forward_over_a_replayed_base_model(path, eager_calls, change):
+    model = with_forward(path, change)
+    assert_matches_eager(model, random_ids(1, 5))
+    eager_calls.clear()
+    generate(model, random_ids(1, 5))
+    assert eager_calls.count(model.lm_head) == 8 and eager_calls.count(model.model.layers[0].mlp.down_proj) == 1
+
+
+def test_what_cannot_be_recorded_runs_eagerly_with_one_warning(tmp_path):
+    model = tg.compile(load(family_file(tmp_path, "qwen3_moe"), **LOOPING_EXPERTS))
+    for _ in range(2):
+        with pytest.warns(match="a tensor's value") as caught:
+            assert_matches_eager(model, random_ids(1, 5))
+        assert len(caught) == 1
 
 
 def test_a_cache_holds_no_other_conversation_and_is_not_kept_alive(model):

@@ -13,7 +13,8 @@ from torch_gguf.backends.triton.floats import INTERPRETED
 
 # The first thread asks for a run of bytes, whose address and length are multiples of 16.
 BULK_PREFETCH = tl.constexpr(
-    "{ .reg .pred first; mov.u32 $0, %tid.x; setp.eq.u32 first, $0, 0; @first cp.async.bulk.prefetch.L2.global [$1], $2; }"
+    "{ .reg .pred first; mov.u32 $0, %tid.x; setp.eq.u32 first, $0, 0; "
+    "@first cp.async.bulk.prefetch.L2.global [$1], $2; }"
 )
 
 

@@ -1,8 +1,9 @@
 """Puts the fused operators into a stock model, through subclasses of its own modules.
 
 A subclass has the stock name, parameters and hooks, and only another `forward`. That falls back to the stock one
-wherever our kernels do not serve. A class is fused only after its own code has agreed with ours on a small input,
-so no table of families is needed, and a change in transformers costs speed rather than correctness.
+wherever our kernels do not serve. A class is fused only while its code is transformers' own, and after that code has
+agreed with ours on a small input. So no table of families is needed, and a patch or a change in transformers costs
+speed rather than correctness.
 """
 
 import functools
@@ -12,10 +13,11 @@ from typing import Any
 import torch
 from torch import nn
 
-from torch_gguf.hf.fused import attention, loss, mlp, norm, recurrent
+from torch_gguf.hf.fused import attention, loss, mlp, norm, recurrent, rotation
+from torch_gguf.hf.stock import Code, code_of
 from torch_gguf.pickling import restore
 
-_RECIPES = (norm.fused_forward, mlp.fused_forward, attention.fused_forward, recurrent.fused_forward)
+_RECIPES = [recipe.fused_forward for recipe in (norm, mlp, rotation, attention, recurrent)]
 
 
 def fuse(model: nn.Module) -> None:
@@ -38,12 +40,15 @@ def _keep_activations_in_the_heap() -> None:
     torch.empty(31 << 20, dtype=torch.uint8, device="cpu")
 
 
-@functools.cache
 def _fused_class(stock: Any) -> Any:
-    if not stock.__module__.startswith("transformers.models."):
-        return stock
+    is_stock = stock.__module__.startswith("transformers.models.") and (code := code_of(stock, "forward")).is_stock
+    return _fused_over(stock, code) if is_stock else stock
+
+
+@functools.cache
+def _fused_over(stock: Any, code: Code) -> Any:
     with torch.no_grad(), torch.device("cpu"), torch.autocast("cpu", enabled=False):
-        forward = next(filter(None, (recipe(stock) for recipe in _RECIPES)), None)
+        forward = next(filter(None, (recipe(stock, code) for recipe in _RECIPES)), None)
     if forward is None:
         return stock
     forward.__signature__ = inspect.signature(stock.forward)

@@ -9,10 +9,11 @@ from torch import Tensor
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
-from torch_gguf.hf.fused.rebinding import Rebound, globals_used
+from torch_gguf.hf.fused.rebinding import globals_used, rebind
 from torch_gguf.hf.fused.rotation import fused_rotation
 from torch_gguf.hf.hooks import is_hooked
-from torch_gguf.hf.kv_cache import buffered, find_cache
+from torch_gguf.hf.kv_cache import Caller, buffered, find_cache
+from torch_gguf.hf.stock import Code
 from torch_gguf.nn.shared_input import SharedInput
 from torch_gguf.ops.layers import fits_kernels, runner
 from torch_gguf.tensor.matmul import is_autocast
@@ -22,27 +23,29 @@ _SHARING = ("q_proj", "k_proj", "v_proj")
 _PLAIN_KEYS = ("k_proj", "qkv_proj", "query_key_value", "c_attn")
 
 
-def fused_forward(stock: Any) -> Any:
+def fused_forward(stock: Any, code: Code) -> Any:
     used = globals_used(stock.forward)
     if "ALL_ATTENTION_FUNCTIONS" not in used:
         return None
     replacements = {"ALL_ATTENTION_FUNCTIONS": _Functions()}
     if rotation := used.get("apply_rotary_pos_emb"):
         replacements["apply_rotary_pos_emb"] = fused_rotation(rotation)
-    rebound = Rebound(stock, replacements)
+    fused = rebind(stock.forward, replacements)
 
     def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
         x = args[0] if args else kwargs.get("hidden_states")
-        if x is None or not fits_kernels(x) or is_autocast(x) or not rebound.is_current():
+        if x is None or not fits_kernels(x) or is_autocast(x) or not code.is_unchanged():
             return stock.forward(self, *args, **kwargs)
         if torch.compiler.is_compiling():
-            return rebound.forward(self, *args, **kwargs)
+            return fused(self, *args, **kwargs)
         children = self._modules
         if not torch.is_grad_enabled() and (layer := buffered(find_cache(kwargs), getattr(self, "layer_idx", None))):
             is_plain = not children.keys().isdisjoint(_PLAIN_KEYS)
-            layer.may_round_next = is_plain and x.dtype == torch.float32 and _is_replaceable(self, kwargs)
+            is_ours = _is_replaceable(self, kwargs)
+            rounds = is_ours and is_plain and x.dtype == torch.float32
+            layer.next_caller = Caller.FUSED_ON_HALVES if rounds else Caller.FUSED if is_ours else Caller.UNKNOWN
         with SharedInput(map(children.get, _SHARING)):
-            return rebound.forward(self, *args, **kwargs)
+            return fused(self, *args, **kwargs)
 
     return forward
 

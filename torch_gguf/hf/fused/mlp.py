@@ -9,6 +9,7 @@ from transformers.activations import ACT2FN
 from torch_gguf.backends.selection import kernels_for
 from torch_gguf.hf.fused.probing import agrees, sample, stand_in
 from torch_gguf.hf.hooks import has_global_hooks, is_hooked
+from torch_gguf.hf.stock import Code, code_of
 from torch_gguf.nn import QuantLinear
 from torch_gguf.nn.shared_input import SharedInput, operands
 from torch_gguf.ops import call_gated_linear
@@ -17,7 +18,7 @@ from torch_gguf.ops.layers import fits_kernels, runner
 _ACTIVATIONS = {type(ACT2FN["silu"]): "silu", nn.SiLU: "silu", type(ACT2FN["gelu_pytorch_tanh"]): "gelu_tanh"}
 
 
-def fused_forward(stock: Any) -> Any:
+def fused_forward(stock: Any, code: Code) -> Any:
     if not stock.__name__.endswith("MLP"):
         return None
     x = sample(2, 3, 8)
@@ -25,12 +26,12 @@ def fused_forward(stock: Any) -> Any:
     expected = down(torch.atan(gate(x)) * up(x))
     apart = stand_in(stock, gate_proj=gate, up_proj=up, down_proj=down, act_fn=torch.atan)
     if agrees(lambda: apart.forward(x), expected):
-        return _forward(stock, "act_fn", _project_apart)
+        return _forward(stock, code, "act_fn", _project_apart)
     joined = stand_in(
         stock, gate_up_proj=lambda x: torch.cat([gate(x), up(x)], -1), down_proj=down, activation_fn=torch.atan
     )
     if agrees(lambda: joined.forward(x), expected):
-        return _forward(stock, "activation_fn", lambda self, x: self.gate_up_proj(x).chunk(2, -1))
+        return _forward(stock, code, "activation_fn", lambda self, x: self.gate_up_proj(x).chunk(2, -1))
     return None
 
 
@@ -44,7 +45,7 @@ def _project_apart(self: Any, x: Tensor) -> tuple[Tensor, Tensor]:
 
 def _in_one_launch(self: Any, x: Tensor, activation: str) -> Tensor | None:
     """Gate, up and their product without a call of either layer, on a GPU, if nobody would see that call."""
-    if torch.compiler.is_compiling() or kernels_for(x) != "triton" or has_global_hooks():
+    if torch.compiler.is_compiling() or kernels_for(x) != "triton" or not code_of(QuantLinear, "forward").is_stock:
         return None
     gate, up = (
         type(layer) is QuantLinear and not is_hooked(layer) and operands(layer)
@@ -53,14 +54,16 @@ def _in_one_launch(self: Any, x: Tensor, activation: str) -> Tensor | None:
     return call_gated_linear(x, gate, up, activation) if gate and up else None
 
 
-def _forward(stock: Any, attribute: str, project: Any) -> Any:
-    probed = stock.forward
+def _forward(stock: Any, code: Code, attribute: str, project: Any) -> Any:
+    known = {kind: (name, own) for kind, name in _ACTIVATIONS.items() if (own := code_of(kind, "forward")).is_stock}
 
     def forward(self: Any, *args: Tensor, **kwargs: Any) -> Tensor:
-        if kwargs or len(args) != 1 or stock.forward is not probed:
+        if kwargs or len(args) != 1 or not code.is_unchanged():
             return stock.forward(self, *args, **kwargs)
         activation = getattr(self, attribute)
-        name = None if is_hooked(activation) else _ACTIVATIONS.get(type(activation))
+        name, own = known.get(type(activation), (None, None))
+        if own is None or not own.is_unchanged() or is_hooked(activation) or has_global_hooks():
+            name = None
         if name and project is _project_apart and (inner := _in_one_launch(self, args[0], name)) is not None:
             return self.down_proj(inner)
         gate, up = project(self, args[0])

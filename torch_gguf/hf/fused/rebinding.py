@@ -21,27 +21,16 @@ def globals_used(function: Any) -> dict[str, Any]:
     return {name: inner.__globals__[name] for name in _names(inner, set())}
 
 
-class Rebound:
-    """`owner.forward` with `replacements` for some of its globals."""
-
-    def __init__(self, owner: Any, replacements: Mapping[str, Any]) -> None:
-        self._owner, self._original = owner, owner.forward
-        self._module = inspect.unwrap(owner.forward).__globals__
-        self._originals = list(globals_used(owner.forward).items())
-        # Without the module's name, Dynamo looks in these globals and not in the module's.
-        scope = {name: value for name, value in self._module.items() if name != "__name__"}
-        for name, helper in globals_used(owner.forward).items():
-            if _is_in(self._module, helper) and not replacements.keys().isdisjoint(_names(plain(helper), set())):
-                scope[name] = _in_scope(plain(helper), scope)
-        scope.update(replacements)
-        self.forward = _in_scope(owner.forward, scope)
-
-    def is_current(self) -> bool:
-        """False once someone has patched the class or its helpers. Their code must then run instead."""
-        for name, original in self._originals:
-            if self._module[name] is not original:
-                return False
-        return self._owner.forward is self._original
+def rebind(function: Any, replacements: Mapping[str, Any]) -> Callable[..., Any]:
+    """A copy of `function` with `replacements` for some of its globals, also in the helpers that it calls."""
+    module = inspect.unwrap(function).__globals__
+    # Without the module's name, Dynamo looks in these globals and not in the module's.
+    scope = {name: value for name, value in module.items() if name != "__name__"}
+    for name, helper in globals_used(function).items():
+        if _is_in(module, helper) and not replacements.keys().isdisjoint(_names(plain(helper), set())):
+            scope[name] = _in_scope(plain(helper), scope)
+    scope.update(replacements)
+    return _in_scope(function, scope)
 
 
 def _names(function: Any, seen: set[str]) -> Iterator[str]:

@@ -1,4 +1,4 @@
-"""Recurrent modules: their own forward, over the fused convolution and delta rule."""
+"""Recurrent modules: their own forward, over the fused convolution, delta rule and selective scan."""
 
 from functools import partial
 from typing import Any
@@ -8,9 +8,11 @@ from torch import Tensor
 from transformers.utils.import_utils import is_flash_linear_attention_available
 
 from torch_gguf.backends import native_layers, reference_layers
+from torch_gguf.hf.fused import mamba
 from torch_gguf.hf.fused.probing import agrees, sample
-from torch_gguf.hf.fused.rebinding import Rebound, globals_used, plain
+from torch_gguf.hf.fused.rebinding import globals_used, plain, rebind
 from torch_gguf.hf.kv_cache import find_cache
+from torch_gguf.hf.stock import Code
 from torch_gguf.nn.shared_input import SharedInput
 from torch_gguf.ops import dispatch
 from torch_gguf.ops.layers import fits_kernels, kernels, runner
@@ -21,7 +23,7 @@ _SHARING = ("in_proj_qkv", "in_proj_z", "in_proj_b", "in_proj_a", "in_proj_qkvz"
 _ACTIVATIONS = (None, "silu", "swish")
 
 
-def fused_forward(stock: Any) -> Any:
+def fused_forward(stock: Any, code: Code) -> Any:
     used = globals_used(stock.forward)
     replacements = {
         name: partial(ours, used[name])
@@ -30,21 +32,22 @@ def fused_forward(stock: Any) -> Any:
     }
     if not replacements:
         return None
-    keeping = overwriting = Rebound(stock, replacements)
+    keeping = overwriting = rebind(stock.forward, replacements)
     if step := replacements.get("torch_recurrent_gated_delta_rule"):
-        overwriting = Rebound(stock, replacements | {"torch_recurrent_gated_delta_rule": partial(step, in_place=True)})
+        in_place = {"torch_recurrent_gated_delta_rule": partial(step, in_place=True)}
+        overwriting = rebind(stock.forward, replacements | in_place)
 
     def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
         x = args[0] if args else kwargs.get("hidden_states")
-        if x is None or not fits_kernels(x) or is_autocast(x) or not keeping.is_current():
+        if x is None or not fits_kernels(x) or is_autocast(x) or not code.is_unchanged():
             return stock.forward(self, *args, **kwargs)
         if torch.compiler.is_compiling():
-            return keeping.forward(self, *args, **kwargs)
+            return keeping(self, *args, **kwargs)
         # The cache's state is about to be replaced anyway, unless speculative decoding keeps its history.
         cache = find_cache(kwargs)
         may_overwrite = cache is not None and not getattr(cache.layers[self.layer_idx], "record_past", True)
         with SharedInput(map(self._modules.get, _SHARING)):
-            return (overwriting if may_overwrite else keeping).forward(self, *args, **kwargs)
+            return (overwriting if may_overwrite else keeping)(self, *args, **kwargs)
 
     return forward
 
@@ -128,4 +131,5 @@ _HELPERS: dict[str, tuple[Any, Any]] = {
     "causal_conv1d_update": (_convolve_step, _probe_convolution_step),
     "torch_chunk_gated_delta_rule": (_delta_rule, _probe_delta_rule),
     "torch_recurrent_gated_delta_rule": (_delta_rule, _probe_delta_rule),
+    **mamba.HELPERS,
 }

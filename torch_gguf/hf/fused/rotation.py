@@ -1,13 +1,43 @@
-"""Stand-ins for a family's `apply_rotary_pos_emb`."""
+"""Rotary position embedding: a family's angles, and its `apply_rotary_pos_emb` on the fused operator."""
 
 from functools import partial
 from typing import Any
 
+import torch
 from torch import Tensor
+from torch.overrides import TorchFunctionMode
 
 from torch_gguf.backends import reference_layers
+from torch_gguf.backends.selection import is_native
 from torch_gguf.hf.fused.probing import agrees, sample
+from torch_gguf.hf.stock import Code
+from torch_gguf.ops.dispatch import is_recording
 from torch_gguf.ops.layers import fits_kernels, rotate_each
+
+
+def fused_forward(stock: Any, code: Code) -> Any:
+    """The CPU kernels of a replayed step round cosines and sines correctly, and torch's are a bit off for one in 20.
+
+    Eager steps round as the kernels do, or the two would drift apart and choose other tokens.
+    """
+    if not stock.__name__.endswith("RotaryEmbedding"):
+        return None
+
+    def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
+        x = args[0] if args else None
+        if torch.compiler.is_compiling() or is_recording.get() or not (isinstance(x, Tensor) and is_native(x)):
+            return stock.forward(self, *args, **kwargs)
+        with _RoundedCorrectly():
+            return stock.forward(self, *args, **kwargs)
+
+    return forward
+
+
+class _RoundedCorrectly(TorchFunctionMode):
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func in (Tensor.cos, Tensor.sin) and args[0].dtype == torch.float32:
+            return func(args[0].double()).float()
+        return func(*args, **(kwargs or {}))
 
 
 def fused_rotation(stock: Any) -> Any:

@@ -1,16 +1,21 @@
-"""`compile`: makes `generate` replay a recording of the model's own decoding step."""
+"""Makes `generate` replay a recording of the model's own decoding step."""
 
-import contextlib
+import functools
 import warnings
 from collections import deque
 from functools import partial
 from typing import Any, TypeVar
 
 from torch import nn
-from transformers import PreTrainedModel
+from transformers import DynamicCache, EncoderDecoderCache, PreTrainedModel
 
-from torch_gguf.hf.generation.fingerprint import fingerprint
-from torch_gguf.hf.generation.generation import Generation, Recordings, device_obstacle
+from torch_gguf.hf.generation.generation import Generation, Recordings
+from torch_gguf.hf.generation.loop import decode
+from torch_gguf.hf.generation.segments import twin_of
+from torch_gguf.hf.generation.survey import code_of_module
+from torch_gguf.hf.hooks import is_hooked
+from torch_gguf.hf.kv_cache import find_cache
+from torch_gguf.hf.loading.origin import origin_of
 from torch_gguf.pickling import PickledByKey
 
 Model = TypeVar("Model", bound=nn.Module)
@@ -19,7 +24,8 @@ Model = TypeVar("Model", bound=nn.Module)
 def compile(model: Model) -> Model:
     """Makes `model.generate` decode faster, by recording one step of the model and replaying it for each token.
 
-    Prompts and plain forward calls run as before. What cannot be recorded runs eagerly, with a warning that says why.
+    A packed model with the default precision does this already. `compile` gives the same to dense and `exact` models.
+    After it, a generation that cannot be replayed also says why, in a warning.
 
     Args:
         model: a transformers model that can generate. It may be wrapped by PEFT.
@@ -32,7 +38,7 @@ def compile(model: Model) -> Model:
         ValueError: if it is spread over several devices, or is on neither the CPU nor a CUDA device.
 
     Example:
-        >>> model = tg.compile(tg.from_pretrained("model.gguf"))
+        >>> model = tg.compile(tg.from_pretrained("model.gguf", precision="exact"))
         >>> ids = model.generate(torch.tensor([[5, 6, 7]]), max_new_tokens=4)
     """
     inner = next((module for module in model.modules() if isinstance(module, PreTrainedModel)), None)
@@ -40,36 +46,72 @@ def compile(model: Model) -> Model:
         raise TypeError(f"compile takes a transformers model that can generate, not a {type(model).__name__}")
     if obstacle := device_obstacle(inner):
         raise ValueError(f"cannot compile this model's decoding: {obstacle}")
-    if not isinstance(vars(inner).setdefault("generate", CompiledGenerate(inner)), CompiledGenerate):
+    if isinstance(generate := vars(inner).setdefault("generate", CompiledGenerate(inner)), CompiledGenerate):
+        generate.warns = True
+    else:
         warnings.warn("this model is not compiled: its `generate` has been replaced", stacklevel=2)
     return model
 
 
-class CompiledGenerate(PickledByKey):
-    """Stands in for a model's `generate`."""
+def replay_by_default(model: Any) -> None:
+    vars(model)["generate"] = CompiledGenerate(model, warns=False)
 
-    def __init__(self, model: Any) -> None:
-        self.model = model
+
+def device_obstacle(model: Any) -> str | None:
+    if len(set(getattr(model, "hf_device_map", {}).values())) > 1:
+        return "it is spread over several devices"
+    if model.device.type not in ("cpu", "cuda"):
+        return f"it is on {model.device.type}, and only cpu and cuda are supported"
+    return None
+
+
+class CompiledGenerate(PickledByKey):
+    """Replaces a model's `generate`: calls transformers' own, over a replayed `forward` and our decoding loop.
+
+    Those belong to a twin of the model, so other threads and plain calls see nothing.
+    """
+
+    def __init__(self, model: Any, warns: bool = True) -> None:
+        self.model, self.warns = model, warns
         self._idle: deque[Recordings] = deque(maxlen=4)  # each running generation has its own
 
     def __call__(self, inputs: Any = None, generation_config: Any = None, *args: Any, **kwargs: Any) -> Any:
         model, generate = self.model, type(self.model).generate
-        settings = generation_config or model.generation_config
-        if kwargs.get("disable_compile", settings.disable_compile):
+
+        def setting(name: str) -> Any:
+            return kwargs.get(name, getattr(generation_config, name, None) or getattr(model.generation_config, name))
+
+        is_disabled = setting("disable_compile")
+        if obstacle := device_obstacle(model) or _cache_obstacle(setting("cache_implementation"), find_cache(kwargs)):
+            self._warn(None if is_disabled else obstacle)
             return generate(model, inputs, generation_config, *args, **kwargs)
-        recordings = self._borrow()
-        # A twin shares every module and hook. Only its `forward` differs, so other threads and plain calls see nothing.
-        twin = object.__new__(type(model))
-        vars(twin).update(vars(model), forward=(generation := Generation(model, recordings)))
-        # For a compiled step on CUDA, `generate` queues the next token before it reads whether this one was the last.
-        vars(twin)["_valid_auto_compile_criteria"] = lambda *_: not generation.is_eager
-        vars(twin)["get_compiled_call"] = lambda *_: twin
+        twin, recordings = twin_of(model, _with_our_loop(type(model))), self._borrow()
+        if not is_disabled:
+            self._warn(self._replace_forward(twin, recordings))
         try:
             return generate(twin, inputs, generation_config, *args, **kwargs)
         finally:
-            del vars(twin)["get_compiled_call"]  # The cycle would hold the cache until the next garbage collection.
-            recordings.release_cache()
+            recordings.release()
             self._idle.append(recordings)
+
+    def _replace_forward(self, twin: Any, recordings: Recordings) -> str | None:
+        """Replays the whole model, or else its base model under a forward of the user's. Returns why it cannot."""
+        model, base = self.model, self.model.base_model
+        if not (model._can_compile_fullgraph or origin_of(model).metadata):
+            return "transformers does not say that its class can run over a static cache"
+        if "forward" in vars(model) or vars(model).get("_compiled_call_impl"):
+            return "its forward has been replaced"
+        is_stock = code_of_module(type(model)).is_stock
+        if base is model or (is_stock and not is_hooked(base)):
+            vars(twin)["forward"] = Generation(model, recordings, self.warns)
+        else:
+            replayed = twin_of(base, forward=Generation(base, recordings, self.warns))
+            vars(twin)["_modules"] = model._modules | {model.base_model_prefix: replayed}
+        return None
+
+    def _warn(self, obstacle: str | None) -> None:
+        if obstacle and self.warns:
+            warnings.warn(f"this generation is not compiled: {obstacle}", stacklevel=3)
 
     @property
     def __wrapped__(self) -> Any:
@@ -77,18 +119,27 @@ class CompiledGenerate(PickledByKey):
         return partial(type(self.model).generate, self.model)
 
     def _borrow(self) -> Recordings:
-        current = fingerprint(self.model)
-        with contextlib.suppress(IndexError):
-            while (recordings := self._idle.pop()).fingerprint != current:
-                pass
-            return recordings
-        return Recordings(current)
+        try:
+            return self._idle.pop()
+        except IndexError:
+            return Recordings()
 
     def __getstate__(self) -> dict[str, Any]:
-        return {"model": self.model}
+        return {"model": self.model, "warns": self.warns}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        CompiledGenerate.__init__(self, state["model"])
+        CompiledGenerate.__init__(self, **state)
+
+
+def _cache_obstacle(implementation: str | None, cache: Any) -> str | None:
+    is_default = implementation in (None, "dynamic") and type(cache) in (type(None), DynamicCache, EncoderDecoderCache)
+    return None if is_default else "it does not use the default cache"
+
+
+@functools.cache
+def _with_our_loop(kind: type) -> type:
+    """`generate` takes its loop from the class. Its public `custom_generate` would not be given the tokenizer."""
+    return type(kind.__name__, (kind,), {"_sample": decode, "__module__": kind.__module__})
 
 
 class _FirstReleaseDecoder:

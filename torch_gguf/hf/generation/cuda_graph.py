@@ -1,51 +1,61 @@
-"""A step as a CUDA graph, so that a token costs the host one launch."""
+"""Turns a tape's calls into a CUDA graph, so that a token costs the host one launch."""
 
 import contextlib
 import functools
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
-from torch import Tensor
-from torch.utils._python_dispatch import TorchDispatchMode
 
-from torch_gguf.backends import extension
-from torch_gguf.hf.generation.recording import Unrecordable, refuse_reading_values
-
+_GRAPHED_DEVICES = {"cuda"}
 _capturing = threading.Lock()  # torch allows one capture at a time in a process
 
 
-class CudaGraph:
-    """A `Recording` for CUDA."""
+def is_graphed(device: torch.device) -> bool:
+    return device.type in _GRAPHED_DEVICES
 
-    def record(self, step: Callable[[], Any], cache: Sequence[Tensor], rewind: Callable[[], None]) -> Any:
-        step()  # builds the kernels, which a capture cannot
-        rewind()
-        self._graph, self._addresses = torch.cuda.CUDAGraph(), [tensor.data_ptr() for tensor in cache]
-        token = extension.listener.set(lambda call: None)  # The driver hears the kernels, so they skip the dispatcher.
+
+class Pool:
+    """The memory that a series of graphs allocates while they run. They run in turn, and leave nothing in it.
+
+    torch's pool lives as long as one of its graphs does, so this keeps the newest.
+    """
+
+    def __init__(self) -> None:
+        self.newest: Any = None
+
+
+class Graphed:
+    """Calls `run` once as it is, which compiles its kernels, and from then on through a graph.
+
+    If there is no memory for a graph, it goes on without one.
+    """
+
+    def __init__(self, run: Callable[[], Any], device: torch.device, pool: Pool) -> None:
+        self._run, self._device, self._pool = run, device, pool
+        self._calls, self._graph = 0, None
+
+    def __call__(self) -> None:
+        self._calls += 1
+        if self._calls == 2:
+            self._graph = self._capture()
+            if self._graph is None:
+                self._pool.newest = None
+                torch.cuda.empty_cache()  # During a capture, the allocator cannot do this for itself.
+                self._graph = self._capture()
+        with torch.cuda.device(self._device):
+            self._graph.replay() if self._graph else self._run()
+
+    def _capture(self) -> Any:
+        graph, newest = torch.cuda.CUDAGraph(), self._pool.newest
         try:
-            with _capture(self._graph, cache[0].device), _NoWaiting():
-                result = step()
+            with _capture(graph, self._device, newest and newest.pool()):
+                self._run()
         except torch.OutOfMemoryError:
-            raise
-        except RuntimeError as error:
-            raise Unrecordable(f"CUDA cannot capture its step ({error})") from error
-        finally:
-            extension.listener.reset(token)
-        self.replay()  # a capture runs nothing
-        return result
-
-    def attach(self, cache: Sequence[Tensor]) -> bool:
-        """A graph cannot move. `CacheMemory` brings a small cache to it, and a large one often comes back by itself."""
-        return [tensor.data_ptr() for tensor in cache] == self._addresses
-
-    def release(self) -> None:
-        """It holds only the cache's addresses."""
-
-    def replay(self) -> bool:
-        self._graph.replay()
-        return True
+            return None
+        self._pool.newest = graph
+        return graph
 
 
 @functools.cache
@@ -55,7 +65,7 @@ def _capture_stream(device: torch.device) -> torch.cuda.Stream:
 
 
 @contextlib.contextmanager
-def _capture(graph: torch.cuda.CUDAGraph, device: torch.device) -> Iterator[None]:
+def _capture(graph: torch.cuda.CUDAGraph, device: torch.device, pool: Any) -> Iterator[None]:
     """Like `torch.cuda.graph`, which would also wait for the whole device and empty every thread's allocator cache."""
     with _capturing, torch.cuda.device(device), torch.cuda.stream(_capture_stream(device)):
         # A capture in torch 2.11 claims the default generator's state, and other threads could then not sample.
@@ -63,23 +73,13 @@ def _capture(graph: torch.cuda.CUDAGraph, device: torch.device) -> Iterator[None
         state = generator.graphsafe_get_state()
         generator.graphsafe_set_state(generator.clone_state())
         try:
-            graph.capture_begin(capture_error_mode="thread_local")
+            graph.capture_begin(pool, capture_error_mode="thread_local")
         finally:
             generator.graphsafe_set_state(state)
         try:
             yield
         finally:
             graph.capture_end()
-
-
-class _NoWaiting(TorchDispatchMode):
-    """Stops a step before it waits for the GPU. CUDA would abort the capture, which torch does not clean up after."""
-
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if any(kind is not Tensor for kind in types):
-            return NotImplemented
-        with self:  # inference mode leaves operators such as `item` whole
-            if (result := func.decompose(*args, **(kwargs or {}))) is not NotImplemented:
-                return result
-        refuse_reading_values(func, args)
-        return func(*args, **(kwargs or {}))
+            # torch keeps a cuBLAS workspace for each stream. The next graph must not get this one, which lies in this
+            # graph's pool. Inductor's graph trees do the same.
+            torch._C._cuda_clearCublasWorkspaces()

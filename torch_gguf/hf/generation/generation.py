@@ -2,73 +2,130 @@
 
 import inspect
 import warnings
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.utils._pytree import tree_flatten
+from torch.utils._pytree import tree_leaves
 
-from torch_gguf.hf.generation.cache_memory import CacheMemory
-from torch_gguf.hf.generation.recording import Unrecordable
+from torch_gguf.errors import NotFiniteError
+from torch_gguf.hf.generation.cuda_graph import Pool
+from torch_gguf.hf.generation.recorder import OtherBranch, Unrecordable
 from torch_gguf.hf.generation.static_cache import StaticView
-from torch_gguf.hf.generation.step import RECORDINGS, Step
-from torch_gguf.hf.hooks import has_global_hooks, is_hooked
+from torch_gguf.hf.generation.step import Step
+from torch_gguf.hf.generation.survey import Survey
 from torch_gguf.hf.kv_cache import CACHE_NAMES
 
 _MOST_TOKENS = 32  # in a call that is worth recording, such as one that checks a draft
 _KEPT_STEPS = 16  # each holds its own temporaries
-# The share of the logits by which a replay may differ from the forward on its buffers, and on the usual cache. The
-# second sums in another order, which rounding to int8 or bfloat16 magnifies.
-_SAME_BUFFERS, _USUAL_CACHE = 1e-5, 0.1
+_CALLS_PER_CHANGE, _FREE_CHANGES = 16, 3  # A recording costs several eager steps, so the model must not change oftener.
 
 
 class Recordings:
-    """The recorded steps of a model, for as long as it has this fingerprint."""
+    """The recorded steps of a model, for as long as it fits their description."""
 
-    def __init__(self, fingerprint: Any) -> None:
-        self.fingerprint = fingerprint
+    def __init__(self) -> None:
+        self.description: Any = None
         self.steps: dict[Hashable, Step | None] = {}  # None for a shape that has been seen once; the oldest first
-        self.memory = CacheMemory()
+        self.pool = Pool()
 
     def keep(self, key: Hashable, step: Step | None) -> None:
         self.steps[key] = step
         if len(self.steps) > _KEPT_STEPS:
             del self.steps[next(iter(self.steps))]
 
-    def release_cache(self) -> None:
-        self.memory.send_away()
-        for step in filter(None, self.steps.values()):
-            step.recording.release()
+    def release(self, but: Step | None = None) -> None:
+        for step in self.steps.values():
+            if step and step is not but:
+                step.release()
 
 
 class Generation:
-    """Stands in for the model's `forward`."""
+    """Replaces a model's `forward` during `generate`: replays short calls, and passes prompts to the model.
 
-    def __init__(self, model: Any, recordings: Recordings) -> None:
-        self.__wrapped__ = self._forward = model.forward  # `generate` reads its signature
-        self._recordings, self._device = recordings, model.device
+    Args:
+        model: the module whose forward is replaced.
+        recordings: which no other running generation has.
+        warns: whether to say why the generation runs eagerly.
+    """
+
+    def __init__(self, model: Any, recordings: Recordings, warns: bool) -> None:
+        self.__wrapped__ = model.forward  # `generate` reads its signature
+        self._model, self._recordings, self._warns = model, recordings, warns
         self._prefix = "decoder_" if model.config.is_encoder_decoder else ""
-        self._takes_mask = f"{self._prefix}attention_mask" in inspect.signature(self._forward).parameters
+        self._takes_mask = f"{self._prefix}attention_mask" in inspect.signature(model.forward).parameters
+        self._survey: Survey | None = None
         self._view: StaticView | None = None
-        self.is_eager = False
-        if obstacle := device_obstacle(model) or _hook_obstacle(model):
-            self._give_up(obstacle)
+        self._last: Step | None = None  # if the last call was a replay of one token
+        self._tensors: list[Tensor] = []
+        self._calls = self._changes = 0
+        self._is_eager = False
 
     def __call__(self, *args: Any, **arguments: Any) -> Any:
-        ids = arguments.get(f"{self._prefix}input_ids")
-        if not (self.is_eager or args or ids is None or ids.shape[1] > _MOST_TOKENS or torch.is_grad_enabled()):
+        ids, self._last = arguments.get(f"{self._prefix}input_ids"), None
+        if not (self._is_eager or args or ids is None or ids.shape[1] > _MOST_TOKENS or torch.is_grad_enabled()):
             try:
                 if (output := self._replay(arguments, ids)) is not None:
                     return output
             except Unrecordable as obstacle:
                 self._give_up(str(obstacle))
-        return self._forward(*args, **arguments)
+        return self._model.forward(*args, **arguments)
+
+    @property
+    def runs_python(self) -> bool:
+        """Whether the last step called a user's code."""
+        return self._last is None or self._last.runs_python
+
+    @property
+    def has_states(self) -> bool:
+        """Whether a step overwrites part of the cache, so that it cannot be taken back."""
+        return bool(self._view and self._view.states)
+
+    def replay_next(self, ids: Tensor, finish: Callable[[Tensor], Any] | None) -> Step | None:
+        """Runs the last call again on the next token, with no call of `forward`. See `Step.replay_next`.
+
+        Returns None if that cannot be done. Otherwise the token joins the cache only when `commit` is called.
+        """
+        step, survey, view = self._last, self._survey, self._view
+        if not (step and survey and view and view.can_go_on() and survey.is_current() and step.reads_the_same(survey)):
+            return None
+        try:
+            step.replay_next(ids, finish)
+        except (OtherBranch, OverflowError) as error:
+            self._check_retry(error)
+            self._last = None
+            return None
+        self._calls += 1
+        return step
+
+    def commit(self) -> None:
+        assert self._view is not None
+        self._view.advance()
+
+    def _check_retry(self, error: Exception) -> None:
+        """An eager step moves the layer whose keys overflowed to float32, if this step has changed nothing yet."""
+        if isinstance(error, OverflowError) and (self.has_states or (self._survey and self._survey.foreign)):
+            raise NotFiniteError(f'{error}; load the model with precision="exact" or dtype=torch.bfloat16') from None
 
     def _give_up(self, obstacle: str) -> None:
-        self.is_eager = True
-        warnings.warn(f"this generation is not compiled: {obstacle}", stacklevel=1)
+        self._is_eager = True
+        if self._warns:
+            warnings.warn(f"this generation is not compiled: {obstacle}", stacklevel=1)
+
+    def _current_survey(self) -> Survey:
+        self._calls += 1
+        if self._survey is None or not self._survey.is_current():
+            self._changes += self._survey is not None
+            self._survey = Survey(self._model)
+            if self._survey.description != self._recordings.description:
+                self._recordings.description, self._recordings.steps = self._survey.description, {}
+        if self._changes > _FREE_CHANGES + self._calls // _CALLS_PER_CHANGE:
+            raise Unrecordable("the model keeps changing")
+        if self._survey.obstacle:
+            raise Unrecordable(self._survey.obstacle)
+        return self._survey
 
     def _replay(self, arguments: dict[str, Any], ids: Tensor) -> Any:
         """The output of the call, or None if it is to run as it is."""
@@ -80,52 +137,46 @@ class Generation:
             self._view = view = StaticView(arguments[cache_name])
         if view.is_empty:
             return None
-        cache_key, tensors = view.prepare(count)
+        survey, cache_key = self._current_survey(), view.prepare(count)
         unused = cache_name, "tokenizer"  # `generate` takes one for stop strings, and hands it on.
         used = {name: value for name, value in arguments.items() if name not in unused}
         if (kinds := used.get("mm_token_type_ids")) is not None:  # which in transformers 5.17 grows with the text
             used["mm_token_type_ids"] = kinds[:, -count:]
-        fixed = self._with_fixed_mask(used, ids, view)
-        if fixed is None:
+        if wanted := [name for name in ("attentions", "hidden_states") if used.get(f"output_{name}")]:
+            raise Unrecordable(f"it returns {wanted[0].replace('_', ' ')}")
+        if (fixed := self._with_fixed_mask(used, ids, view)) is None:
             return None
-        leaves, structure = tree_flatten((fixed, cache_name, view.positions(count)))
-        key = cache_key, tuple(fixed), *map(_as_key, leaves)
+        inputs = fixed, view.positions(count)
+        leaves = tree_leaves(inputs)
+        key = cache_key, cache_name, tuple(fixed), *map(_as_key, leaves)
 
         was_seen, step = key in self._recordings.steps, self._recordings.steps.pop(key, None)
-        self._recordings.memory.take_in(tensors)
-        if step and step.recording.attach(tensors) and self._run(step, leaves, view):
-            view.advance(count)
-            output = step.output(view)
-        elif count > 1 and not was_seen:  # probably the end of a prompt, which will not come again
-            step = output = None
-        else:
-            step = Step(self._forward, leaves, structure, self._device)
-            output = self._record(step, view, tensors, arguments)
-        self._recordings.keep(key, None if self.is_eager else step)
+        if step and not step.reads_the_same(survey):
+            step, self._changes = None, self._changes + 1
+        self._recordings.keep(key, step)
+        if list(map(id, view.tensors)) != list(map(id, self._tensors)):  # The cache has outgrown its memory.
+            self._recordings.release(but=step)
+            self._tensors = view.tensors
+        if step and step.obstacle:
+            raise Unrecordable(step.obstacle)
+        if not (step or was_seen or count == 1):  # probably the end of a prompt, which will not come again
+            return None
+        try:
+            if step:
+                step.attach(survey, view)
+                output = step.replay(leaves, view.cache)
+            else:
+                step = Step(inputs, cache_name, self._model.device, self._recordings.pool)
+                output = step.record(self._model, survey, view)
+                self._recordings.keep(key, step)
+                self._give_up(step.obstacle) if step.obstacle else step.attach(survey, view)
+        except (OtherBranch, OverflowError) as error:
+            self._check_retry(error)
+            self._recordings.keep(key, None)
+            return None
+        view.advance()
+        self._last = step if count == 1 and not step.obstacle else None
         return output
-
-    def _record(self, step: Step, view: StaticView, tensors: list[Tensor], arguments: dict[str, Any]) -> Any:
-        """Records a call, and checks that fixed buffers do not change its result."""
-        step.record(view, tensors)
-        output = self._forward(**arguments)
-        if not _is_close(step.output(view).logits, output.logits, _USUAL_CACHE):
-            self._give_up("its forward gives other logits over a static cache")
-        return output
-
-    def _run(self, step: Step, leaves: list[Any], view: StaticView) -> bool:
-        """Replays a call. The first replay, which has other inputs than the recorded call, is checked."""
-        step.load(leaves)
-        if step.is_checked:
-            return step.recording.replay()
-        with view.undone() as rewind:
-            expected = step.run_eagerly(view).logits
-        if not step.recording.replay():
-            return False
-        if not _is_close(step.output(view).logits, expected, _SAME_BUFFERS):
-            rewind()
-            raise Unrecordable("its forward depends on something that a recording cannot see, such as chance")
-        step.is_checked = True
-        return True
 
     def _with_fixed_mask(self, arguments: dict[str, Any], ids: Tensor, view: StaticView) -> dict[str, Any] | None:
         """The arguments with a padding mask as wide as the cache's memory. The causal mask hides the unwritten part."""
@@ -144,24 +195,3 @@ def _as_key(leaf: Any) -> Hashable:
     if not isinstance(leaf, bool | int | float | str | None):
         raise Unrecordable(f"its forward is given a {type(leaf).__name__}")
     return leaf
-
-
-def _is_close(actual: Tensor, expected: Tensor, share: float) -> bool:
-    """A model may rule tokens out with minus infinity."""
-    actual, expected = (each.float().nan_to_num(0, 0, 0) for each in (actual, expected))
-    return actual.shape == expected.shape and bool((actual - expected).norm() <= share * expected.norm())
-
-
-def device_obstacle(model: Any) -> str | None:
-    if len(set(getattr(model, "hf_device_map", {}).values())) > 1:
-        return "it is spread over several devices"
-    if model.device.type not in RECORDINGS:
-        return f"it is on {model.device.type}, and only {' and '.join(RECORDINGS)} are supported"
-    return None
-
-
-def _hook_obstacle(model: Any) -> str | None:
-    """The model's own hooks still run, around the replay."""
-    if has_global_hooks() or any(is_hooked(module) for module in model.modules() if module is not model):
-        return "a replay would skip the model's forward hooks"
-    return None

@@ -8,35 +8,15 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_leaves
 
-from torch_gguf.backends import extension
-
-aten = torch.ops.aten
-_ARITHMETIC = {aten.add.Tensor: "add", aten.mul.Tensor: "multiply"}
+from torch_gguf.backends.native_operators import as_kernels
+from torch_gguf.backends.selection import is_native
 
 
-def as_kernels(func: Any, args: Any, kwargs: dict[str, Any], out: Any) -> list[extension.Call] | None:
-    """Calls of our kernels that give the same bits, if there are any. They spare a return to Python."""
-    calls: list[extension.Call]
-    if func in _ARITHMETIC and not kwargs and all(getattr(arg, "dtype", None) == out.dtype for arg in args):
-        calls = [(_ARITHMETIC[func], out, *args)]
-    elif func is aten.copy_.default and isinstance(args[1], Tensor):
-        calls = [] if args[1] is args[0] else [("copy", out, args[1])]
-    elif func in (aten._to_copy.default, aten.clone.default):
-        calls = [("copy", out, args[0])]
-    elif func is aten.index_copy_.default and out.dim() == 4 and args[1] == 2:
-        calls = [("scatter", out, args[2], args[3])]
-    elif func is aten.cat.default and all(part.numel() for part in args[0]):
-        dim = args[1] if len(args) > 1 else 0
-        targets = out.split([part.shape[dim] for part in args[0]], dim)
-        calls = [("copy", target, part) for target, part in zip(targets, args[0], strict=True)]
-    else:
-        return None
-    try:  # The kernels know which tensors they take, and each of these calls may run twice.
-        for call in calls:
-            extension.run(*call)
-    except ValueError:
-        return None
-    return calls
+def entries_for(func: Any, target: Tensor, *others: Any) -> list[Any]:
+    """A tape's entries for an operator that works in place, which is not run now."""
+    has_kernels = is_native(target.new_empty(0, dtype=torch.float32))
+    calls = as_kernels(func, (target, *others), {}, target) if has_kernels else None
+    return [functools.partial(func, target, *others)] if calls is None else list(calls)
 
 
 def into(func: Any, args: Any, kwargs: dict[str, Any], outputs: list[Tensor]) -> Callable[[], Any]:

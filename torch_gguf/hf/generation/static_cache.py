@@ -1,15 +1,21 @@
 """A growing cache, seen for one step as tensors of fixed shapes."""
 
 import contextlib
-from collections.abc import Callable, Hashable, Iterator
+import operator
+import sys
+from collections.abc import Hashable, Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 from transformers.cache_utils import CacheLayerMixin, DynamicCache, EncoderDecoderCache
 
-from torch_gguf.hf.generation.recording import Unrecordable
-from torch_gguf.hf.kv_cache import BufferedLayer, Cursor, buffered
+from torch_gguf.hf.generation.recorder import Unrecordable
+from torch_gguf.hf.kv_cache import BufferedLayer, Cursor, buffered, is_stock_cache
+from torch_gguf.hf.stock import code_of
+
+_RECURRENT_METHODS = "update_conv_state", "update_recurrent_state"
+_END, _MEMORY = operator.attrgetter("end"), operator.attrgetter("memory")
 
 
 class StaticView:
@@ -20,6 +26,9 @@ class StaticView:
         self.cache, own = cache, cache.self_attention_cache if is_pair else cache
         if type(own) is not DynamicCache or own.offloading:
             raise Unrecordable("it does not use the default cache")
+        if not is_stock_cache(own):
+            raise Unrecordable("its cache has been patched")
+        self._own = own
         self.layers: list[BufferedLayer] = []
         self._others = [*cache.cross_attention_cache.layers] if is_pair else []
         for index, layer in enumerate(own.layers):
@@ -29,6 +38,8 @@ class StaticView:
                 raise Unrecordable(f"its cache has a {type(layer).__name__}")
             else:
                 self._others.append(layer)
+        if not all(code_of(type(layer), *_RECURRENT_METHODS).is_stock for layer in self._others):
+            raise Unrecordable("its cache has been patched")
         self.states: list[Tensor] = []
 
     @property
@@ -38,27 +49,55 @@ class StaticView:
             return not self.layers[0].length
         return not any(all(getattr(layer, "has_previous_state", {0: False}).values()) for layer in self._others)
 
-    def prepare(self, count: int) -> tuple[Hashable, list[Tensor]]:
-        """Makes room for `count` tokens. Returns all that a recording depends on, and the tensors that it may use."""
+    def prepare(self, count: int) -> Hashable:
+        """Makes room for `count` tokens, and lists the `tensors` that a step may use. Returns all that it relies on."""
         if any(getattr(layer, "record_past", False) for layer in self._others):
             raise Unrecordable("speculative decoding keeps a growing history of its recurrent states")
         self.filled = [layer for layer in self.layers if layer.length]  # a layer may borrow another's keys
-        description, tensors, ends = [], list[Tensor](), dict[int, int]()
+        description, ends = [], dict[int, int]()
         for layer in self.filled:
             layer.reserve(count)
-            keys, values = layer.buffers
-            tensors += keys.memory, values.memory
+            keys = layer.buffers[0]
             group = ends.setdefault(keys.end, len(ends))
             description.append((keys.memory.shape, keys.memory.dtype, layer.first_position, group))
-        self._ends = list(ends)
-        others, places = self.others()
-        states = [holder[name] for holder, name in places]
-        if len(states) == len(self.states):
-            self._keep_in_place(places, states)
-        self.states = [holder[name] for holder, name in places]
-        return (tuple(description), others), tensors + self.states
+        self._count, self._ends = count, list(ends)
+        self._buffers = [buffer for layer in self.filled for buffer in layer.buffers]
+        self.keep_states_in_place()
+        self._places = self._walk_others()[1]
+        self.states = [holder[name] for holder, name in self._places]
+        self.tensors: list[Tensor] = [*map(_MEMORY, self._buffers), *self.states]
+        self._room = min((buffer.memory.shape[2] - buffer.end for buffer in self._buffers), default=sys.maxsize)
+        self._lengths = [layer.length for layer in self.filled]
+        return tuple(description), self.describe_states()
 
-    def others(self) -> tuple[Hashable, list[tuple[dict[Any, Any], Any]]]:
+    def advance(self) -> None:
+        """Ends a step. Layers that Python has updated are there already."""
+        self._advance(range(len(self.filled)))
+        self._lengths = [length + self._count for length in self._lengths]
+        self._left_at, self._room = list(map(_END, self._buffers)), self._room - self._count
+
+    def _advance(self, indices: Iterable[int]) -> None:
+        for index in indices:
+            if (layer := self.filled[index]).length == self._lengths[index]:
+                layer.advance(self._count)
+
+    def can_go_on(self) -> bool:
+        """Whether there is room for the same step again, and nobody has touched the cache since `advance`."""
+        return (
+            self._room >= self._count
+            and list(map(_END, self._buffers)) == self._left_at
+            and all(map(operator.is_, map(_MEMORY, self._buffers), self.tensors))
+            and [layer.length for layer in self.filled] == self._lengths
+            and self.has_its_states()
+        )
+
+    def has_its_states(self) -> bool:
+        return all(holder.get(name) is state for (holder, name), state in zip(self._places, self.states, strict=True))
+
+    def describe_states(self) -> Hashable:
+        return self._walk_others()[0]
+
+    def _walk_others(self) -> tuple[Hashable, list[tuple[dict[Any, Any], Any]]]:
         """A description of the layers that hold no growing keys, and where each of their tensors is kept."""
         description, places, holders = [], [], [vars(layer) for layer in self._others]
         for holder in holders:
@@ -72,10 +111,11 @@ class StaticView:
                     description.append(len(value) if isinstance(value, list) else value)
         return tuple(description), places
 
-    def _keep_in_place(self, places: list[tuple[dict[Any, Any], Any]], states: list[Tensor]) -> None:
-        """Beam search gives a layer new tensors for each token. Their values go to the old ones instead."""
-        for (holder, name), new, old in zip(places, states, self.states, strict=True):
-            if new is not old and _geometry(new) == _geometry(old):
+    def keep_states_in_place(self) -> None:
+        """Beam search and some layers replace a state with a new tensor. Its values go to the old one instead."""
+        places = self._walk_others()[1]
+        for (holder, name), old in zip(places, self.states, strict=True) if len(places) == len(self.states) else ():
+            if (new := holder[name]) is not old and _geometry(new) == _geometry(old):
                 holder[name] = old.copy_(new)
 
     @property
@@ -102,29 +142,48 @@ class StaticView:
             for layer in self.layers:
                 layer.cursor = None
 
-    def advance(self, count: int) -> None:
-        for layer in self.filled:
-            layer.advance(count)
+    def written(self) -> list[int]:
+        """Which of the filled layers the step that is being recorded has updated so far."""
+        cursors = (layer.cursor for layer in self.filled)
+        return [index for index, at in enumerate(cursors) if at and at.length_before is at.length_after]
 
     @contextlib.contextmanager
-    def undone(self) -> Iterator[Callable[[], None]]:
-        """Whatever a step does to the cache meanwhile is taken back. Gives the function that does so."""
-        rewind = self.checkpoint()
+    def growing(self, written: Iterable[int]) -> Iterator[None]:
+        """Meanwhile the cache is as an eager step would have it, after it updated the `written` layers."""
+        cursors = [(layer, layer.cursor) for layer in self.layers if layer.cursor]
+        for layer, _ in cursors:
+            layer.cursor = None
+        self._advance(written)
         try:
-            yield rewind
+            yield
         finally:
-            rewind()
+            for layer, cursor in cursors:
+                has_grown = layer in self.filled and layer.length != self._lengths[self.filled.index(layer)]
+                layer.cursor = cursor._replace(length_before=cursor.length_after) if has_grown else cursor
 
-    def checkpoint(self) -> Callable[[], None]:
-        """A function that puts the states back as they are now. Keys and values are undone by not advancing."""
-        places = self.others()[1]
-        saved = [(holder, name, holder[name], holder[name].clone()) for holder, name in places]
+    def holds(self, tensor: Tensor) -> bool:
+        return any(tensor.untyped_storage() is own.untyped_storage() for own in self.tensors)
 
-        def rewind() -> None:
-            for holder, name, tensor, values in saved:
-                holder[name] = tensor.copy_(values)
+    def is_fixed_mask(self, mask: Any) -> bool:
+        """Whether a mask has a column for each slot of some layer's memory."""
+        is_mask = isinstance(mask, Tensor) and mask.dim() in (2, 4)
+        return is_mask and any(mask.shape[-1] == buffer.memory.shape[2] for buffer in self._buffers)
 
-        return rewind
+    def layer_for_mask(self, mask: Tensor, indices: Sequence[int | None]) -> int:
+        """Which of the filled layers a mask is for, in a module that has these of the cache's layers."""
+        own = [layer for index, layer in enumerate(self._own.layers) if index in indices]
+        is_recurrent = own and not any(layer in self.layers for layer in own)  # and so takes any mask
+        for index, layer in enumerate(self.filled):
+            if (is_recurrent or layer in own) and layer.buffers[0].memory.shape[2] == mask.shape[-1]:
+                return index
+        raise Unrecordable("a module with a hook or other code attends to the keys of another layer")
+
+    def true_mask(self, mask: Tensor, index: int) -> Tensor:
+        """The columns of a fixed mask for the keys that a filled layer would return in this step."""
+        layer = self.filled[index]
+        keys = layer.buffers[0]
+        end = keys.end + self._lengths[index] + self._count - layer.length
+        return mask[..., layer.first_visible(keys) : end]
 
 
 def _geometry(tensor: Tensor) -> Hashable:

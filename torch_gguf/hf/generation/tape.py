@@ -1,158 +1,119 @@
-"""A step as a tape of calls: the CPU's counterpart of a CUDA graph.
+"""A recorded step, which repeats its calls on fixed buffers. Views and allocations then cost nothing.
 
-The tape keeps every tensor of one run, and repeats the calls on that memory. Views and allocations then cost nothing,
-and each run of our own kernels is a single call into C++.
+On the CPU, a run of our own kernels is a single call into C++. On a GPU, a run of any calls is a CUDA graph.
 """
 
 import functools
+import heapq
 import itertools
-import operator
+from collections import defaultdict
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
-from torch import Tensor, UntypedStorage
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
+from torch import UntypedStorage
 
 from torch_gguf.backends import extension
-from torch_gguf.backends.selection import is_native
-from torch_gguf.hf.generation import lowering
-from torch_gguf.hf.generation.recording import Unrecordable, refuse_reading_values
+from torch_gguf.hf.generation import cuda_graph
+from torch_gguf.hf.generation.merging import MERGED_ENTRIES, merge_launches
+from torch_gguf.hf.generation.recorder import Branch, Buffer, Recorder
+from torch_gguf.hf.generation.segments import Segment
 
-aten = torch.ops.aten
-_ALLOCATIONS = {aten.empty, aten.empty_like, aten.empty_strided, aten.new_empty, aten.new_empty_strided}
-
-
-class _OtherBranch(Exception):
-    pass
-
-
-class _CacheView(NamedTuple):
-    tensor: Tensor
-    owner: int  # which of the cache's tensors has its memory
-    geometry: tuple[Any, ...]
+_KEPT = type(extension.kernels.keep()) if extension.unavailable_reason is None else ()
 
 
 class Tape:
-    """A `Recording` for the CPU."""
+    """Owns the step's temporaries and constants. It holds the weights and the cache only while it is attached.
 
-    def record(self, step: Callable[[], Any], cache: Sequence[Tensor], rewind: Callable[[], None]) -> Any:
-        recorder = _Recorder(cache)
-        token = extension.listener.set(recorder.add_kernel if recorder.has_kernels else None)
-        try:
-            with recorder:
-                result = step()
-        finally:
-            extension.listener.reset(token)
-        self._entries, self._cache_views = recorder.entries, recorder.cache_views
-        self._borrowed = list(recorder.borrowed)
-        self._cache, self._addresses = list(cache), list[int]()
-        return result
+    Args:
+        recorder: one that has finished.
+        outside: the memory of the model and of the cache.
+    """
 
-    def attach(self, cache: Sequence[Tensor]) -> bool:
-        if not (self._cache and all(map(operator.is_, cache, self._cache))):
-            with torch.inference_mode():
-                for view, owner, geometry in self._cache_views:
-                    view.set_(cache[owner].untyped_storage(), *geometry)
-            self._cache, self._addresses = list(cache), []
-        return True
+    def __init__(self, recorder: Recorder, outside: Sequence[UntypedStorage], device: torch.device) -> None:
+        self._device, entries, aliases = device, list(recorder.entries), dict[Buffer, Buffer]()
+        for cloned, copied_back, clone, state in recorder.round_trips:
+            if clone.last_use == copied_back:
+                entries[cloned], entries[copied_back], aliases[clone] = None, None, state
+        places = {storage: index for index, storage in enumerate(outside)}
+        own = _share_memory([each for each in recorder.buffers.values() if each.is_temporary and each not in aliases])
+        self._borrowed = []
+        for tensor, buffer, geometry in recorder.views.values():
+            buffer = aliases.get(buffer, buffer)
+            if buffer.storage in places:
+                self._borrowed.append((tensor, places[buffer.storage], geometry))
+            else:
+                tensor.set_(own.get(buffer, buffer.storage), *geometry)
+        self._entries = [entry for entry in entries if entry is not None]
+        self._linked: list[Any] = []
+
+    def attach(self, outside: Sequence[UntypedStorage]) -> None:
+        """Prepares to run on this memory, which is laid out as the recorded one was."""
+        for tensor, place, geometry in self._borrowed:
+            tensor.set_(outside[place], *geometry)
+        self._linked = _join_kernels(merge_launches(self._entries))
 
     def release(self) -> None:
-        if self._cache:
-            with torch.inference_mode():
-                for view, _, _ in self._cache_views:
-                    view.set_(UntypedStorage())
-            self._cache = []
+        if self._linked:
+            nothing = {device: UntypedStorage(device=device) for device in (self._device, torch.device("cpu"))}
+            for tensor, _, _ in self._borrowed:
+                tensor.set_(nothing[tensor.device], 0, (0,), (1,))
+            self._linked = []
 
-    def replay(self) -> bool:
-        # Memory can move under a tensor, as with `share_memory_`, and C++ holds only addresses.
-        addresses = [*map(UntypedStorage.data_ptr, self._borrowed), *map(Tensor.data_ptr, self._cache)]
-        if addresses != self._addresses:
-            self._calls, self._addresses = _link(self._entries), addresses
-        try:
-            with torch.inference_mode(), torch.autocast("cpu", enabled=False):
-                for call in self._calls:
-                    call()
-        except _OtherBranch:
-            return False
-        return True
-
-
-def _link(entries: list[Any]) -> list[Callable[[], Any]]:
-    calls: list[Callable[[], Any]] = []
-    for is_kernel, run in itertools.groupby(entries, lambda entry: isinstance(entry, tuple)):
-        items = list(run)
-        calls += [functools.partial(extension.kernels.replay, extension.kernels.keep(*items))] if is_kernel else items
-    return calls
+    def program(
+        self, pool: cuda_graph.Pool, before: Sequence[Any] = (), after: Sequence[Any] = ()
+    ) -> Callable[[], Any]:
+        """A function that replays the step between these other entries, until the tape is attached again."""
+        calls: list[Callable[[], Any]] = []
+        entries = _join_kernels([*before, *self._linked, *after])
+        for is_python, group in itertools.groupby(entries, lambda entry: isinstance(entry, Branch | Segment)):
+            run = list(group)
+            is_graphed = cuda_graph.is_graphed(self._device)
+            if is_python or (not is_graphed and all(isinstance(entry, _KEPT) for entry in run)):
+                calls += map(as_call, run)
+            else:
+                replay = functools.partial(_without_autocast, self._device.type, list(map(as_call, run)))
+                calls.append(cuda_graph.Graphed(replay, self._device, pool) if is_graphed else replay)
+        return calls[0] if len(calls) == 1 else functools.partial(_call_each, calls)
 
 
-def _expect(flag: Tensor, value: bool) -> None:
-    if flag.item() != value:
-        raise _OtherBranch
+def as_call(entry: Any) -> Callable[[], Any]:
+    if isinstance(entry, _KEPT):
+        return functools.partial(extension.kernels.replay, entry)
+    if isinstance(entry, tuple):
+        return functools.partial(extension.run, *entry) if isinstance(entry[0], str) else functools.partial(*entry)
+    return entry
 
 
-class _Recorder(TorchDispatchMode):
-    def __init__(self, cache: Sequence[Tensor]) -> None:
-        super().__init__()
-        self.has_kernels = is_native(torch.empty(0, dtype=torch.float32, device="cpu"))
-        self.entries: list[Any] = []  # calls of our kernels, as tuples, and other callables
-        self.cache_views: list[_CacheView] = []
-        self.borrowed: set[UntypedStorage] = set()  # the memory that existed before, such as the weights'
-        self._allocated: set[UntypedStorage] = set()
-        self._owners = {tensor.untyped_storage(): index for index, tensor in enumerate(cache)}
+def _call_each(calls: list[Callable[[], Any]]) -> None:
+    for call in calls:
+        call()
 
-    def add_kernel(self, call: extension.Call) -> None:
-        with torch._C._DisableTorchDispatch():
-            self.entries.append(self._frozen(call))
 
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
-        if any(kind is not Tensor for kind in types):
-            return NotImplemented  # a packed tensor turns this into calls on plain ones, which come back here
-        if func is aten.lift_fresh.default:  # a literal, which the step may go on to overwrite
-            func = aten.clone.default
-        with self:  # inference mode leaves operators such as `reshape` whole
-            if (result := func.decompose(*args, **kwargs)) is not NotImplemented:
-                return result
-        token = extension.listener.set(None)  # whatever the operator calls is part of it
-        try:
-            result = func(*args, **kwargs)
-            if not (func.is_view or func is aten._unsafe_view.default or torch.Tag.inplace_view in func.tags):
-                self._add(func, args, kwargs, result)
-        finally:
-            extension.listener.reset(token)
-        return result
+def _without_autocast(device: str, calls: list[Callable[[], Any]]) -> None:
+    with torch.autocast(device, enabled=False):  # Its casts are on the tape.
+        _call_each(calls)
 
-    def _add(self, func: Any, args: Any, kwargs: dict[str, Any], result: Any) -> None:
-        outputs = [result] if isinstance(result, Tensor) else [leaf for leaf in tree_leaves(result) if leaf is not None]
-        # A flag may choose a branch, as long as a replay can still stop there without having changed anything.
-        if func is aten._local_scalar_dense.default and isinstance(result, bool) and not self.cache_views:
-            self.entries.append(functools.partial(_expect, self._frozen(args[0]), result))
-            return
-        refuse_reading_values(func, args)
-        if not all(isinstance(output, Tensor) for output in outputs):
-            raise Unrecordable(f"its forward calls {func}, which returns more than tensors")
-        if not func._schema.is_mutable:
-            self._allocated.update(output.untyped_storage() for output in outputs)
-        if func.overloadpacket in _ALLOCATIONS:
-            return
-        if self.has_kernels and (calls := lowering.as_kernels(func, args, kwargs, result)) is not None:
-            self.entries += self._frozen(calls)
-        else:
-            named = dict(zip(kwargs, self._frozen(list(kwargs.values())), strict=True))
-            self.entries.append(lowering.into(func, self._frozen(args), named, self._frozen(outputs)))
 
-    def _frozen(self, value: Any) -> Any:
-        """`value`, with a view of our own for each tensor. The step may reshape its own in place."""
-        if isinstance(value, list | tuple):
-            return (list if isinstance(value, list) else tuple)(map(self._frozen, value))
-        if not isinstance(value, Tensor):
-            return value
-        storage, geometry = value.untyped_storage(), (value.storage_offset(), value.shape, value.stride())
-        view = value.new_empty(0).set_(storage, *geometry)
-        if storage in self._owners:
-            self.cache_views.append(_CacheView(view, self._owners[storage], geometry))
-        elif storage not in self._allocated:
-            self.borrowed.add(storage)
-        return view
+def _join_kernels(entries: list[Any]) -> list[Any]:
+    def is_native(entry: Any) -> bool:
+        return isinstance(entry[0], str) if isinstance(entry, tuple) else isinstance(entry, _KEPT)
+
+    joined: list[Any] = []
+    for are_native, group in itertools.groupby(entries, is_native):
+        run = list(group)
+        joined += [extension.kernels.keep(*run)] if are_native else run
+    return joined
+
+
+def _share_memory(buffers: list[Buffer]) -> dict[Buffer, UntypedStorage]:
+    """Gives each temporary the memory of an earlier one of its size that is no longer read, so that it stays cached."""
+    found: dict[Buffer, UntypedStorage] = {}
+    idle_from: dict[Any, list[tuple[int, int, UntypedStorage]]] = defaultdict(list)
+    for number, buffer in enumerate(buffers):
+        size, device = buffer.storage.nbytes(), buffer.storage.device
+        alike = idle_from[size, device]
+        is_idle = alike and alike[0][0] <= buffer.first_use
+        found[buffer] = heapq.heappop(alike)[2] if is_idle else UntypedStorage(size, device=device)
+        heapq.heappush(alike, (buffer.last_use + MERGED_ENTRIES, number, found[buffer]))
+    return found

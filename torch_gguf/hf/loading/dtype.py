@@ -49,11 +49,17 @@ def keep_halves_mapped(tensors: Mapping[str, Tensor], dtype: torch.dtype, precis
 
 
 class OverflowGuard(PickledByKey):
-    """A forward hook for a model that runs in float16 although nobody asked for that. It does not wait for a GPU."""
+    """A forward hook for a model that runs in float16 although nobody asked for that."""
 
     def __call__(self, model: nn.Module, inputs: Any, output: Any) -> None:
         first = None if torch.compiler.is_compiling() else output[0]
-        if isinstance(first, Tensor) and first.is_cpu and first.dim() > 1 and first[:, -1].isnan().any():
+        if (
+            not isinstance(first, Tensor)
+            or first.is_meta
+            or (first.is_cuda and torch.cuda.is_current_stream_capturing())
+        ):
+            return
+        if first.dim() > 1 and first[:, -1].isnan().any():
             raise FloatingPointError(
                 "the model's output is NaN. If float16 overflowed, load it with dtype=torch.float32 or torch.bfloat16"
             )

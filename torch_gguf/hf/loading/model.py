@@ -16,6 +16,7 @@ from torch_gguf.hf.architectures import architecture_of_file, architectures_name
 from torch_gguf.hf.architectures.settings import Contents, Settings
 from torch_gguf.hf.dialects import translate
 from torch_gguf.hf.fused import fuse
+from torch_gguf.hf.generation.compile import replay_by_default
 from torch_gguf.hf.loading import projections
 from torch_gguf.hf.loading.config import read_config, skip_config
 from torch_gguf.hf.loading.dtype import (
@@ -69,7 +70,8 @@ def from_pretrained(
         model_class: replaces the class that the file calls for, say with the base model that has no head. A
             classifier's head starts fresh, as in transformers.
         precision: "fast" lets kernels round activations to int8 and the KV cache to float16, as llama.cpp does, and
-            runs fused layers. "exact" computes what the stock model does with the dequantized weights.
+            runs fused layers, which `generate` replays. "exact" computes what the stock model does with the
+            dequantized weights.
         dequantize: unpacks every weight, which gives an ordinary dense model.
         mmproj: gives the multimodal class. True finds the projector beside the model, in its repository or inside its
             blob. A path, a link or a file's name names one.
@@ -152,6 +154,8 @@ def from_pretrained(
     remember(model, origin)
     if precision == "fast" and is_packed and "distributed_config" not in options:  # the kernels take no DTensor
         fuse(model)
+        if model.can_generate():
+            replay_by_default(model)
     if dtype == torch.float16 and asked in UNSAID:
         model.register_forward_hook(OverflowGuard())
     if model.can_generate():

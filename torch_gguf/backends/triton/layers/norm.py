@@ -27,7 +27,7 @@ def rms_norm_kernel(
     epsilon: tl.tensor,
     offset: tl.tensor,
     count: tl.tensor,
-    adds: tl.tensor,  # whether to normalize `x + residual`, and to store that sum in `total`
+    adds: tl.tensor,  # 1 to normalize `x + residual`, and to store that sum in `total`
     layout: tl.tuple,
     WIDTH: tl.constexpr,
     ROWS: tl.constexpr,
@@ -41,7 +41,7 @@ def rms_norm_kernel(
     for start in tl.static_range(0, WIDTH, COLUMNS):
         column = start + tl.arange(0, COLUMNS)[None, :]
         values = tl.load(x + column, column < WIDTH, 0.0)
-        added = tl.load(residual + column, (column < WIDTH) & (adds != 0), 0.0)
+        added = tl.load(residual + column, column < WIDTH * adds, 0.0)
         values = tl.where(adds != 0, narrow(values.to(tl.float32) + added.to(tl.float32), DTYPE), values)
         parts += [(values, load_gain(weight, offset, column, WIDTH))]
         squares += values.to(tl.float32) * values.to(tl.float32)
@@ -49,7 +49,7 @@ def rms_norm_kernel(
     for i in tl.static_range(len(parts)):
         values, gain = parts[i]
         column = i * COLUMNS + tl.arange(0, COLUMNS)[None, :]
-        tl.store(total + first + column, values, (column < WIDTH) & (adds != 0))
+        tl.store(total + first + column, values, column < WIDTH * adds)
         tl.store(out + first + column, narrow(values.to(tl.float32) * scale * gain, DTYPE), column < WIDTH)
 
 

@@ -2,13 +2,13 @@
 
 namespace tg {
 
-void half_linear(const Machine& machine, const Tensor& out, const Tensor& x, const Tensor& weights, const Tensor& bias,
-                 const Tensor& ids) {
+void dense_linear(const Machine& machine, const Tensor& out, const Tensor& x, const Tensor& weights, const Tensor& bias,
+                  const Tensor& ids) {
   constexpr int64_t kTaskRows = 2 * kDotRows;  // They stay in the cache while each token passes over them.
   const int64_t slots = out.shape[2], rows = out.width(), inputs = x.shape[2], columns = x.width();
   const int64_t matrices = weights.shape[1];
   require(out.as_rows().rows() == slots && x.as_rows().rows() == inputs && slots % inputs == 0 &&
-              weights.as_rows().shape == Shape{1, matrices, rows, columns} && size_of(weights.dtype) == 2,
+              weights.as_rows().shape == Shape{1, matrices, rows, columns},
           "the tensors of a matmul do not fit together");
   require(!ids || (ids.dtype == Dtype::kInt64 && ids.is_contiguous() && ids.rows() * ids.width() == slots),
           "each output needs an expert");

@@ -1,4 +1,4 @@
-// Dot products with float16 or bfloat16 weights, which are converted in registers.
+// Dot products with weights that are not quantized. Those of 16 bits are converted in registers.
 #pragma once
 
 #include "layers/rows.h"
@@ -18,6 +18,7 @@ TG_INLINE void dot_rows_of(float* sums, Row x, char* const* rows, int64_t count)
 }
 
 inline void dot_rows(float* sums, Row x, char* const* rows, Dtype weights, int64_t count) {
+  if (weights == Dtype::kFloat32) return dot_rows_of<Dtype::kFloat32>(sums, x, rows, count);
   if (weights == Dtype::kFloat16) return dot_rows_of<Dtype::kFloat16>(sums, x, rows, count);
   dot_rows_of<Dtype::kBfloat16>(sums, x, rows, count);
 }
