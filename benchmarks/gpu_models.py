@@ -132,7 +132,7 @@ def _ids(model: Any, tokens: int) -> Tensor:
 
 
 def decode_rate(model: Any, context: int, **options: Any) -> tuple[float, float]:
-    """Of a whole call of `generate` after `context` tokens, less a call that makes one token, and that one's seconds."""
+    """Of a whole `generate` after `context` tokens, less a call that makes one token, and that call's seconds."""
     ids = _ids(model, context)
     generate = functools.partial(model.generate, ids, attention_mask=torch.ones_like(ids), **options)
     first = _seconds(functools.partial(generate, max_new_tokens=1))

@@ -13,7 +13,7 @@ TG_INLINE Quad nibbles(In in) {
 
 template <int Start, class In>
 TG_INLINE Quad fifth_bits(In in) {
-  return sequence<1, 4>(number<2>(in, PER_GROUP(Start + 2 * g)));
+  return sequence<1, 4>(number<4>(in, PER_GROUP(Start)) >> constant(in, PER_GROUP(16 * g)));  // one gather for both
 }
 
 template <int Start, class In>

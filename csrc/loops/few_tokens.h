@@ -64,11 +64,11 @@ TG_INLINE void for_each_unpacked(Unpacking& source, const uint8_t* strip, int64_
 }
 
 // One loop serves every count of tokens but one. A copy for each count would be most of the time that a build takes.
-template <int MostTokens, class Body>
+template <class Body>
 TG_INLINE void for_each_token(int tokens, Body body) {
-  if constexpr (MostTokens == 1 || kSumsInRegisters) {
+  if constexpr (kSumsInRegisters) {
     TG_UNROLL
-    for (int token = 0; token < MostTokens; ++token) {
+    for (int token = 0; token < kFewTokens; ++token) {
       if (token < 2 || token < tokens) body(token);
     }
   } else {
@@ -77,14 +77,13 @@ TG_INLINE void for_each_token(int tokens, Body body) {
 }
 
 // Adds to `out`, and meanwhile prefetches as many bytes as it reads from `upcoming` on. Returns where those end.
-template <class F, int MostTokens>
-TG_NOINLINE const void* add_columns(const Tile& tile, const Strip* x, int count, float* __restrict out,
-                                    const void* upcoming) {
-  const int tokens = MostTokens == 1 ? 1 : count;
+template <class F>
+TG_NOINLINE const void* add_columns_of_few(const Tile& tile, const Strip* x, int tokens, float* __restrict out,
+                                           const void* upcoming) {
   SourceInOrder<F> source(tile);
   for (int row = 0; row < tile.rows; ++row) {
-    Floats sums[MostTokens];
-    for_each_token<MostTokens>(kSumsInRegisters ? MostTokens : tokens, [&](int token) { sums[token] = 0.0f; });
+    Floats sums[kFewTokens];
+    for_each_token(kSumsInRegisters ? kFewTokens : tokens, [&](int token) { sums[token] = 0.0f; });
     const uint8_t* strip = tile.blocks + row * tile.row_bytes;
     const Strip* activations = x;
     for (int64_t left = tile.columns / kGroupSize; left > 0;
@@ -94,13 +93,49 @@ TG_NOINLINE const void* add_columns(const Tile& tile, const Strip* x, int count,
       const bool ends_early = F::block_size < kStripSize && left < kGroups;
       upcoming = ahead(upcoming, ends_early ? left * kStripBytes<F> / kGroups : kStripBytes<F>);
       for_each_unpacked<F>(source, strip, left, [&](const auto& weights, int first) TG_INLINE_LAMBDA {
-        for_each_token<MostTokens>(tokens, [&](int token) TG_INLINE_LAMBDA {
+        for_each_token(tokens, [&](int token) TG_INLINE_LAMBDA {
           sums[token] = add_products<F::coding>(weights, activations[token], first, sums[token]);
         });
       });
     }
-    for_each_token<MostTokens>(tokens, [&](int token) { out[token * kTileRows + row] += sum_lanes(sums[token]); });
+    for_each_token(tokens, [&](int token) { out[token * kTileRows + row] += sum_lanes(sums[token]); });
   }
+  return upcoming;
+}
+
+// The same for one token, with the same bits. Short rows would wait for their own sums, so those come afterwards.
+template <class F>
+TG_NOINLINE const void* add_columns_of_one(const Tile& tile, const Strip* x, int, float* __restrict out,
+                                           const void* upcoming) {
+  SourceInOrder<F> source(tile);
+  const int64_t strips = tile.columns / kStripSize, rest = tile.columns % kStripSize / kGroupSize;
+  const int64_t row_bytes = tile.row_bytes, rest_bytes = rest * kStripBytes<F> / kGroups;
+  const int rows = tile.rows;
+  const uint8_t* blocks = tile.blocks;
+  Floats sums[kTileRows];
+  const auto add = [&](const uint8_t* strip, const Strip& activations, int64_t left, Floats sum) TG_INLINE_LAMBDA {
+    for_each_unpacked<F>(source, strip, left, [&](const auto& weights, int first) TG_INLINE_LAMBDA {
+      sum = add_products<F::coding>(weights, activations, first, sum);
+    });
+    return sum;
+  };
+  for (int row = 0; row < rows; ++row) {
+    Floats sum = 0.0f;
+    for (int64_t i = 0; i < strips; ++i) {
+      TG_UNROLL
+      for (int line = 0; line < kStripBytes<F>; line += kCacheLine) prefetch_to_l2(ahead(upcoming, line));
+      upcoming = ahead(upcoming, kStripBytes<F>);
+      sum = add(blocks + row * row_bytes + i * kStripBytes<F>, x[i], kGroups, sum);
+    }
+    sums[row] = sum;
+    for (int64_t line = 0; line < rest_bytes; line += kCacheLine) prefetch_to_l2(ahead(upcoming, line));
+    upcoming = ahead(upcoming, rest_bytes);
+  }
+  if constexpr (F::block_size < kStripSize) {
+    for (int row = 0; rest && row < rows; ++row)
+      sums[row] = add(blocks + row * row_bytes + strips * kStripBytes<F>, x[strips], rest, sums[row]);
+  }
+  for (int row = 0; row < rows; ++row) out[row] += sum_lanes(sums[row]);
   return upcoming;
 }
 
@@ -115,7 +150,7 @@ void multiply_few(const Tile& tile, const Strip* x, int tokens, float* out) {
     Tile part = tile;
     part.blocks += strip * kStripBytes<F>;
     part.columns = at_most(tile.columns - strip * kStripSize, static_cast<int>(step) * kStripSize);
-    const auto add = tokens == 1 ? add_columns<F, 1> : add_columns<F, kFewTokens>;
+    const auto add = tokens == 1 ? add_columns_of_one<F> : add_columns_of_few<F>;
     upcoming = add(part, x + strip * tokens, tokens, out, upcoming);
   }
 }

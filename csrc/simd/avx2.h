@@ -222,7 +222,26 @@ namespace tg::TG_ISA {
 
 template <int Extent, int First, class Source>
 TG_INLINE Words gather(const uint8_t* from, Constant<First> first, Source source) {
-  return gather_by_shuffles<Extent>(from, first, source);
+  constexpr auto at = [](int lane, int i) { return Source{}(group_at(First + lane), i); };
+  // Which bytes of a lane are wanted, if each lane's lie in one word of its own. Otherwise zero.
+  constexpr uint32_t kWanted = [=] {
+    uint32_t wanted = 0;
+    for (int i = 0; i < 4; ++i) wanted |= at(0, i) == kNoByte ? 0 : 0xffu << 8 * i;
+    for (int n = 0; n < 4 * kLanes; ++n) {
+      const int start = at(n / 4, 0), expected = wanted >> 8 * (n % 4) & 1 ? start + n % 4 : kNoByte;
+      if (start == kNoByte || start + 4 > Extent || at(n / 4, n % 4) != expected) return 0u;
+    }
+    return wanted;
+  }();
+  if constexpr (kWanted && at(3, 0) - at(0, 0) > 32) {
+    // Words that are far apart would take a shuffle each, while a broadcast is only a load.
+    const auto word = [=](int lane) { return _mm256_set1_epi32(read<int32_t>(from + at(lane, 0))); };
+    const auto pair = [=](int lane) { return _mm256_blend_epi32(word(lane), word(lane + 1), 0xaa); };
+    const auto four = [=](int lane) { return _mm256_blend_epi32(pair(lane), pair(lane + 2), 0xcc); };
+    return Words(_mm256_blend_epi32(four(0), four(4), 0xf0)) & kWanted;
+  } else {
+    return gather_by_shuffles<Extent>(from, first, source);
+  }
 }
 
 template <int Extent, int First, class Start>

@@ -1,6 +1,7 @@
 """The forward calls of one generation: each short one is replayed from a recording, and the rest run as they are."""
 
 import inspect
+import time
 import warnings
 from collections.abc import Callable, Hashable
 from typing import Any
@@ -19,6 +20,7 @@ from torch_gguf.hf.generation.survey import Survey
 from torch_gguf.hf.kv_cache import CACHE_NAMES
 
 _MOST_TOKENS = 32  # in a call that is worth recording, such as one that checks a draft
+_CHECK_SECONDS = 0.05  # how soon a change by another thread takes effect
 _KEPT_STEPS = 16  # each holds its own temporaries
 _CALLS_PER_CHANGE, _FREE_CHANGES = 16, 3  # A recording costs several eager steps, so the model must not change oftener.
 
@@ -61,6 +63,7 @@ class Generation:
         self._last: Step | None = None  # if the last call was a replay of one token
         self._tensors: list[Tensor] = []
         self._calls = self._changes = 0
+        self._next_check = 0.0
         self._is_eager = False
 
     def __call__(self, *args: Any, **arguments: Any) -> Any:
@@ -83,14 +86,19 @@ class Generation:
         """Whether a step overwrites part of the cache, so that it cannot be taken back."""
         return bool(self._view and self._view.states)
 
-    def replay_next(self, ids: Tensor, finish: Callable[[Tensor], Any] | None) -> Step | None:
+    def replay_next(self, ids: Tensor, finish: Callable[[Tensor], Any] | None, may_have_changed: bool) -> Step | None:
         """Runs the last call again on the next token, with no call of `forward`. See `Step.replay_next`.
 
         Returns None if that cannot be done. Otherwise the token joins the cache only when `commit` is called.
+        `may_have_changed` says whether a user's code has run since the last step.
         """
         step, survey, view = self._last, self._survey, self._view
-        if not (step and survey and view and view.can_go_on() and survey.is_current() and step.reads_the_same(survey)):
+        if not (step and survey and view and view.has_room()):
             return None
+        if may_have_changed or step.runs_python or time.monotonic() > self._next_check:
+            if not (view.is_as_left() and survey.is_current() and step.reads_the_same(survey)):
+                return None
+            self._next_check = time.monotonic() + _CHECK_SECONDS
         try:
             step.replay_next(ids, finish)
         except (OtherBranch, OverflowError) as error:

@@ -91,7 +91,11 @@ class _Loop:
     def run(self) -> Any:
         is_first = not self._config.is_assistant
         self._take(self._model._prefill(self._prompt, self._config, self._inputs, is_first_iteration=is_first))
-        may_run_ahead = self._may_run_ahead()
+        is_quiet = self._streamer is None or code_of(type(self._streamer), "put").is_stock
+        self._calls_user = not (is_quiet and all(map(is_stock_call, self._stopping.others)))
+        # A GPU starts on the next token before the host has seen this one, unless Python has a say between them.
+        is_fused = not (self._stopping.others or self.sampler.in_python or self.scores or self._logits)
+        may_run_ahead = cuda_graph.is_graphed(self._model.device) and is_quiet and is_fused
         while True:
             length = self.sampler.length
             is_ahead = (
@@ -110,12 +114,6 @@ class _Loop:
             else:
                 self._call_forward()
 
-    def _may_run_ahead(self) -> bool:
-        """Whether a GPU may start on the next token before the host has seen this one. No user's code runs between."""
-        is_quiet = self._streamer is None or code_of(type(self._streamer), "put").is_stock
-        is_fused = not (self._stopping.others or self.sampler.in_python or self.scores or self._logits)
-        return cuda_graph.is_graphed(self._model.device) and is_quiet and is_fused
-
     def _can_be_dropped(self) -> bool:
         """Whether a step after the last token would leave no trace."""
         if self._generation is None or self._generation.runs_python:
@@ -130,7 +128,8 @@ class _Loop:
         sampler = self.sampler
         sampler.prepare()
         is_fused = not sampler.in_python and self.scores is self._logits is None
-        step = self._generation.replay_next(sampler.state.next_ids, sampler.call_on if is_fused else None)
+        finish, calls_user = sampler.call_on if is_fused else None, self._calls_user or bool(sampler.in_python)
+        step = self._generation.replay_next(sampler.state.next_ids, finish, calls_user)
         if step:
             sampler.note_appended() if is_fused else self._choose(step.logits)
         return step is not None

@@ -67,27 +67,33 @@ class StaticView:
         self.states = [holder[name] for holder, name in self._places]
         self.tensors: list[Tensor] = [*map(_MEMORY, self._buffers), *self.states]
         self._room = min((buffer.memory.shape[2] - buffer.end for buffer in self._buffers), default=sys.maxsize)
-        self._lengths = [layer.length for layer in self.filled]
+        self._left_at: list[int] = list(map(_END, self._buffers))
         return tuple(description), self.describe_states()
 
     def advance(self) -> None:
         """Ends a step. Layers that Python has updated are there already."""
         self._advance(range(len(self.filled)))
-        self._lengths = [length + self._count for length in self._lengths]
         self._left_at, self._room = list(map(_END, self._buffers)), self._room - self._count
 
     def _advance(self, indices: Iterable[int]) -> None:
         for index in indices:
-            if (layer := self.filled[index]).length == self._lengths[index]:
-                layer.advance(self._count)
+            if not self._has_grown(index):
+                self.filled[index].advance(self._count)
 
-    def can_go_on(self) -> bool:
-        """Whether there is room for the same step again, and nobody has touched the cache since `advance`."""
+    def _has_grown(self, index: int) -> bool:
+        """Whether a filled layer holds this step's tokens. One that has moved to new memory does."""
+        keys = self._buffers[2 * index]
+        return keys.end != self._left_at[2 * index] or keys.memory is not self.tensors[2 * index]
+
+    def has_room(self) -> bool:
+        """For the same step again."""
+        return self._room >= self._count
+
+    def is_as_left(self) -> bool:
+        """Whether nobody has touched the cache since `advance`."""
         return (
-            self._room >= self._count
-            and list(map(_END, self._buffers)) == self._left_at
+            list(map(_END, self._buffers)) == self._left_at
             and all(map(operator.is_, map(_MEMORY, self._buffers), self.tensors))
-            and [layer.length for layer in self.filled] == self._lengths
             and self.has_its_states()
         )
 
@@ -158,7 +164,7 @@ class StaticView:
             yield
         finally:
             for layer, cursor in cursors:
-                has_grown = layer in self.filled and layer.length != self._lengths[self.filled.index(layer)]
+                has_grown = layer in self.filled and self._has_grown(self.filled.index(layer))
                 layer.cursor = cursor._replace(length_before=cursor.length_after) if has_grown else cursor
 
     def holds(self, tensor: Tensor) -> bool:
@@ -181,9 +187,7 @@ class StaticView:
     def true_mask(self, mask: Tensor, index: int) -> Tensor:
         """The columns of a fixed mask for the keys that a filled layer would return in this step."""
         layer = self.filled[index]
-        keys = layer.buffers[0]
-        end = keys.end + self._lengths[index] + self._count - layer.length
-        return mask[..., layer.first_visible(keys) : end]
+        return mask[..., layer.first_visible(layer.buffers[0]) : self._left_at[2 * index] + self._count]
 
 
 def _geometry(tensor: Tensor) -> Hashable:

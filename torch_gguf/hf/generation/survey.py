@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, UntypedStorage, nn
 from torch._C._dynamo.guards import dict_version
+from torch.utils.hooks import RemovableHandle
 from transformers import PreTrainedConfig, PreTrainedModel
 
 from torch_gguf.hf.hooks import has_global_hooks, is_hooked
@@ -17,6 +18,7 @@ from torch_gguf.tensor import GGUFTensor
 
 _BOOKKEEPING = vars(nn.Module()).keys() - {"training"}
 _PLAIN = frozenset({bool, int, float, str, type(None), torch.dtype, torch.device})
+_KNOWN = _PLAIN | {Tensor, nn.Parameter, GGUFTensor}
 _ATTENTIONS = (None, "sdpa", "eager")
 
 
@@ -61,7 +63,7 @@ class Survey:
         self._marks = self._current_marks()
 
     def is_current(self) -> bool:
-        """Whether nothing has been assigned, hooked or patched since. This is cheap enough for every token."""
+        """Whether nothing has been assigned, hooked or patched since. It takes about a microsecond for each module."""
         return (
             self._marks == self._current_marks()
             and self._settings == self._current_settings()
@@ -70,7 +72,8 @@ class Survey:
         )
 
     def _current_marks(self) -> list[Any]:
-        return [*map(dict_version, self._dicts), *map(Tensor.data_ptr, self._tensors), *map(type, self._typed)]
+        versions, addresses = map(dict_version, self._dicts), map(Tensor.data_ptr, self._tensors)
+        return [RemovableHandle.next_id, *versions, *addresses, *map(type, self._typed)]  # Each new hook takes an id.
 
     def _current_settings(self) -> tuple[Any, ...]:
         kind = self._device.type
@@ -86,37 +89,25 @@ class Survey:
         is_hidden = code.kernel_packages - replaced or kind.__module__.startswith("transformers.integrations.")
         return code.is_stock and not is_hidden
 
-    def _is_foreign(self, module: nn.Module) -> bool:
-        if is_hooked(module) or not self._has_stock_code(module):
-            return True
-        for value in (*vars(module).values(), *module._parameters.values(), *module._buffers.values()):
-            if isinstance(value, Tensor):
-                if package_of(value) not in ("torch", "torch_gguf", "transformers"):
-                    return True
-            elif callable(value) and not Code(value).is_stock:
-                return True
-        return False
-
     def _describe_module(self, module: nn.Module, path: str) -> Any:
-        if path and self._is_foreign(module):
+        own, children = vars(module), module._modules
+        attributes = {name: own[name] for name in own.keys() - _BOOKKEEPING}
+        tensors = module._parameters | module._buffers
+        others = [value for value in (*attributes.values(), *tensors.values()) if type(value) not in _KNOWN]
+        if path and (is_hooked(module) or not self._has_stock_code(module) or any(map(_is_foreign_value, others))):
             self.foreign[path[1:]] = module
             if isinstance(module, PreTrainedModel | nn.ModuleList | nn.ModuleDict):
                 self.obstacle = f"its {path[1:]} has a hook, or code that is not transformers'"
             return weakref.ref(module)
-        own, children = vars(module), module._modules
-        self._dicts += own, children, module._forward_hooks, module._forward_pre_hooks
+        self._dicts += filter(None, (own, children, module._parameters, module._buffers))
         self._typed.append(module)
-        return (
-            weakref.ref(module),
-            self._codes[type(module)],
-            {name: self._describe(own[name]) for name in own.keys() - _BOOKKEEPING},
-            self._describe(module._parameters),
-            self._describe(module._buffers),
-            [
-                (name, child if child is None else self._describe_module(child, f"{path}.{name}"))
-                for name, child in children.items()
-            ],
-        )
+        for name, value in (attributes | tensors).items():
+            attributes[name] = value if type(value) in _PLAIN else self._describe(value)
+        inner = [
+            (name, child if child is None else self._describe_module(child, f"{path}.{name}"))
+            for name, child in children.items()
+        ]
+        return weakref.ref(module), self._codes[type(module)], attributes, inner
 
     def _describe(self, value: Any) -> Any:
         """An attribute's value as plain data, with weak references. From now on `is_current` watches it."""
@@ -142,6 +133,12 @@ class Survey:
                 self.obstacle = f"its attention is {value._attn_implementation}, and not sdpa or eager"
             return self._describe(vars(value))
         return _Identity(value)
+
+
+def _is_foreign_value(value: Any) -> bool:
+    if isinstance(value, Tensor):  # A subclass sees every operator.
+        return package_of(value) not in ("torch", "torch_gguf", "transformers")
+    return callable(value) and not Code(value).is_stock
 
 
 def describe_leaf(value: Any) -> Any:

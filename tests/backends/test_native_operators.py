@@ -1,0 +1,150 @@
+"""Each rule that turns one of torch's operators into kernel calls, against that operator."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+from torch_gguf.backends import extension, native
+from torch_gguf.backends.native_operators import as_kernels
+
+pytestmark = pytest.mark.skipif(bool(native.unavailable_reason()), reason="needs the CPU kernels")
+
+
+class Comparing(TorchDispatchMode):
+    """Runs each operator in torch, and again through the kernels into spoiled memory."""
+
+    def __init__(self):
+        super().__init__()
+        self.lowered, self.left = [], []
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        kwargs = kwargs or {}
+        if func.is_view or "_unsafe_view" in func.__name__:
+            return func(*args, **kwargs)
+        before = args[0].clone() if func._schema.is_mutable else None
+        result = func(*args, **kwargs)
+        expected = tree_leaves(tree_map_only(torch.Tensor, torch.clone, result))
+        calls = as_kernels(func, args, kwargs, result)
+        (self.left if calls is None else self.lowered).append(func)
+        if calls is not None:
+            outputs = tree_leaves(result)[: 1 if "layer_norm" in func.__name__ else None]
+            for output in outputs:
+                output.fill_(77) if before is None else output.copy_(before)
+            extension.kernels.replay(extension.kernels.keep(*calls))
+            for output, wanted in zip(outputs, expected, strict=False):
+                torch.testing.assert_close(output, wanted, equal_nan=True)
+        return result
+
+
+def ids(*shape, below=5):
+    return torch.arange(torch.Size(shape).numel()).mul(3).remainder(below).view(shape)
+
+
+IDS, ROWS, COLUMNS = ids(3, 2), ids(2, 1, 1, 1, below=2), ids(1, 1, 1, 9) - 2
+SPECIAL = torch.tensor(
+    [0.0, -0.0, 1e-20, 1e-3, -0.24, 0.26, 21, -30, 88.5, 100, -100, torch.inf, -torch.inf, torch.nan]
+)
+
+# Each takes two floating-point tensors of [3, 5, 37], of which the second is not contiguous.
+CASES = {
+    "curves": lambda a, b: (a.exp(), b.sigmoid(), F.silu(a), F.gelu(b, approximate="tanh"), a.tanh(), F.softplus(b)),
+    "roots": lambda a, b: (a.log(), b.sqrt(), a.rsqrt(), (b * 4000).cos(), a.sin(), a.reciprocal(), -b, a.relu()),
+    "powers": lambda a, b: (a**2, b**3, a**0.5, b**-0.5),
+    "arithmetic": lambda a, b: (a + b, a - b[0], a * b[:, :1], a / b[..., :1], 2 - a, a * 0.1, b / 3, a + IDS[0, 1]),
+    "in place": lambda a, b: (a.add_(b), b.mul_(2), a.sigmoid_(), a[:, 1].zero_(), b[0].fill_(3), a[1].copy_(b[2, 0])),
+    "limits": lambda a, b: (a.clamp(-1, 0.5), b.clamp(max=0), a.clamp_min(0.1), a.maximum(b), a.minimum(b)),
+    "flags": lambda a, b: (~(a < b) & (a >= 0.3), (a > 0) | (b <= 0), a == a, a != 0, (a > 0).logical_not()),
+    "choices": lambda a, b: (torch.where(a > 0, a, b), a.masked_fill(b[0] < 0, -torch.inf), torch.where(b > 0, 1.0, a)),
+    "integers": lambda a, b: (IDS + (1 << 40), IDS * IDS - 1, IDS / 2, IDS * 0.5, IDS < 2.5, IDS[:, :1] <= IDS),
+    "casts": lambda a, b: (a.half(), b.bfloat16(), b.float(), a.long(), b.bool(), IDS.to(a), IDS.bool().to(a)),
+    "constants": lambda a, b: (torch.arange(3, 9), torch.ones_like(b), a.new_zeros(4), torch.full((2, 3), 1.5)),
+    "joins": lambda a, b: (torch.cat([a, a[:, :0], b], 1), torch.stack([a, b], -1), a.repeat(2, 1, 1, 2), b.clone()),
+    "padding": lambda a, b: (F.pad(a, (2, 1)), F.pad(b, (-3, 1, 0, 2), value=2)),
+    "five dimensions": lambda a, b: a[:, None, :, None].expand(3, 2, 5, 1, 37) * b[:, None, :, None],
+    "sums": lambda a, b: (a.sum(1), b.sum(-1, keepdim=True), a.mean(-1), b.mean(0), a.amax(-1), b.amax(1, True)),
+    "long rows": lambda a, b: (a.view(1, -1).mean(-1), a.view(-1).softmax(0), a.view(-1).repeat(90).tanh()),
+    "softmax": lambda a, b: (a.softmax(-1), b.softmax(-1, dtype=torch.float32)),
+    "top-k": lambda a, b: (
+        a.topk(4),
+        b.topk(8, sorted=False),
+        a.view(-1).topk(2),
+        b.topk(2, 1),
+        a.long().to(a).topk(9),
+    ),
+    "layer norm": lambda a, b: (F.layer_norm(a, (37,), a[0, 0], a[0, 1]), F.layer_norm(b, (37,))),
+    "gather": lambda a, b: (a.gather(2, IDS[..., None]), b[0].gather(0, IDS), b.index_select(1, IDS[0])),
+    "index": lambda a, b: (a[0][IDS], b[:, IDS - 5], b[..., IDS[0]], a[0][ROWS, COLUMNS], F.embedding(IDS, a[0])),
+    "scatter": lambda a, b: (
+        a[0].scatter(1, IDS, 1.0),
+        a[1].scatter_(1, IDS, b[0]),
+        b.index_copy_(1, IDS[0], a[:, :2]),
+    ),
+    "matmul": lambda a, b: (F.linear(a[0], a[1]), F.linear(a[0], a[1], a[0, 0, :5]), a[0] @ a[1, 0, :, None]),
+    "batches": lambda a, b: (a[..., :1] @ b[:, :1], a @ a.mT),
+}
+
+
+def compare(case, a, b):
+    with Comparing() as mode:
+        case(a, b)
+    return mode
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16], ids=str)
+@pytest.mark.parametrize("name", CASES)
+def test_the_kernels_give_torchs_results(isa, name, dtype):
+    torch.manual_seed(0)
+    mode = compare(CASES[name], torch.randn(3, 5, 37, dtype=dtype), torch.randn(37, 3, 5, dtype=dtype).permute(1, 2, 0))
+    assert mode.lowered and not mode.left
+
+
+@pytest.mark.parametrize("name", ["curves", "roots", "powers", "limits", "flags", "choices"])
+def test_nan_infinity_and_extremes(isa, name):
+    assert not compare(CASES[name], SPECIAL.expand(3, -1).contiguous(), SPECIAL.flip(0).expand(3, -1)).left
+
+
+@pytest.mark.parametrize(
+    "case",
+    [
+        lambda a, b: torch.add(a, b, alpha=2),
+        lambda a, b: torch.div(a, b, rounding_mode="floor"),
+        lambda a, b: F.gelu(a),
+        lambda a, b: F.softplus(a, beta=2),
+        lambda a, b: a.softmax(0),
+        lambda a, b: a.sum((0, 1)),
+        lambda a, b: a.topk(2, largest=False),
+        lambda a, b: a**1.5,
+        lambda a, b: a.double(),
+        lambda a, b: IDS & IDS,
+        lambda a, b: IDS.sum(0),
+        lambda a, b: a @ b,
+    ],
+)
+def test_other_cases_are_left_to_torch(case):
+    mode = compare(case, torch.randn(4, 4), torch.randn(4, 4))
+    assert mode.left and not mode.lowered
+
+
+def test_an_index_that_is_out_of_range_ends_a_replay_on_every_thread():
+    x, index = torch.randn(5, 40_000), torch.tensor([1])
+    calls = as_kernels(torch.ops.aten.index_select.default, (x, 0, index), {}, torch.empty(1, 40_000))
+    kept = extension.kernels.keep(*as_kernels(torch.ops.aten.mul_.Tensor, (x, 1.0), {}, x), *calls)
+    index.fill_(5)
+    with pytest.raises(IndexError, match="index 5"):
+        extension.kernels.replay(kept)
+
+
+@pytest.mark.parametrize("threads", [1, 2, 7])
+def test_each_call_of_a_replay_sees_all_of_the_last(threads):
+    """Seven threads are more than the cores of most machines that run this."""
+    x, flipped, before = torch.arange(1 << 17).float().view(2, -1), torch.empty(2, 1 << 16), torch.get_num_threads()
+    expected, add = x + 400, torch.ops.aten.add.Tensor
+    calls = as_kernels(add, (x.view(-1, 2).T, 1.0), {}, flipped) + as_kernels(add, (flipped.T, 1.0), {}, x.view(-1, 2))
+    torch.set_num_threads(threads)
+    try:
+        extension.kernels.replay(extension.kernels.keep(*calls * 200))
+    finally:
+        torch.set_num_threads(before)
+    assert torch.equal(x, expected)
