@@ -105,12 +105,14 @@ int64_t choose(const LayerKernels& kernels, const Sampling& p, std::span<float> 
 
 void sample(const Machine& machine, const Sampling& p) {
   const auto next_ids = integers(p.next_ids), sequences = integers(p.sequences), finished = integers(p.finished);
+  const auto unpenalized = integers(p.unpenalized);
   const auto draws = integers(p.draws), bans = integers(p.bans), ends = integers(p.ends);
   const int64_t batch = std::ssize(next_ids), vocabulary = p.logits.width(), capacity = p.sequences.width();
   int64_t& length = integers(p.length)[0];
   require(p.logits.as_rows().shape == Shape{1, 1, batch, vocabulary} && p.sequences.rows() == batch &&
               std::ssize(finished) == batch && p.draws.width() == batch && (!p.bans || p.bans.width() == 2) &&
-              length >= 0 && length < capacity && p.top_k >= 0,
+              (!p.unpenalized || std::ssize(unpenalized) == batch) && length >= 0 && length < capacity &&
+              p.top_k >= 0,
           "the tensors of a sampler do not fit together");
 
   const LayerKernels& kernels = *machine.set.layers;
@@ -122,7 +124,8 @@ void sample(const Machine& machine, const Sampling& p) {
     int64_t token = p.padding;
     if (!finished[row]) {
       kernels.copy({reinterpret_cast<char*>(scores.data()), Dtype::kFloat32}, p.logits.row(0, 0, row), vocabulary);
-      if (p.penalty != 1) penalize(scores, sequence.first(length), p.penalty);
+      const int64_t skipped = p.unpenalized ? std::clamp<int64_t>(unpenalized[row], 0, length) : 0;
+      if (p.penalty != 1) penalize(scores, sequence.first(length).subspan(skipped), p.penalty);
       for (size_t i = 0; i < bans.size(); i += 2) {
         if (bans[i] >= 0 && bans[i] < vocabulary && length < bans[i + 1]) scores[bans[i]] = -HUGE_VALF;
       }

@@ -7,7 +7,7 @@ namespace tg {
 
 struct Sampling {
   Tensor next_ids, sequences, length, finished;  // These are written.
-  Tensor logits, draws, bans, ends;
+  Tensor logits, draws, unpenalized, bans, ends;
   int64_t padding;
   float penalty, temperature;
   int64_t top_k;

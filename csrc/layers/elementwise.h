@@ -25,7 +25,8 @@ struct Gate {
       : linear(activation == Activation::kSilu ? 1 : 1.59576912f),  // 2 * sqrt(2 / pi)
         cubic(activation == Activation::kSilu ? 0 : 0.044715f * linear) {}
 
-  TG_INLINE Floats opening(Floats x) const { return sigmoid(cubic == 0 ? x : x * multiply_add(x * cubic, x, linear)); }
+  TG_INLINE Floats argument(Floats x) const { return cubic == 0 ? x : x * multiply_add(x * cubic, x, linear); }
+  TG_INLINE Floats opening(Floats x) const { return sigmoid(argument(x)); }
   TG_INLINE Floats inner_slope(Floats x) const { return multiply_add(x * (3 * cubic), x, linear); }
 };
 
@@ -37,16 +38,21 @@ TG_INLINE Floats hyperbolic_tangent(Floats x) {
   return blend(square < Floats(0.0625f), series * x, soft_capped(x, 1));
 }
 
+// e^x, which overflows where it should.
+TG_INLINE Floats unlimited_exponential(Floats x) {
+  constexpr float kExp44 = 1.28516001e19f;
+  const Mask is_large = Floats(88.0f) < x;
+  return exponential(blend(is_large, x - 44.0f, x)) * blend(is_large, kExp44, 1.0f);
+}
+
 inline void curve(Row out, Row x, int64_t count, Curve kind) {
   const Gate gate(kind == Curve::kGeluTanh ? Activation::kGeluTanh : Activation::kSilu);
   for_each_vector(count, [=](Lanes at) {
     const Floats values = at.of(x);
-    if (kind == Curve::kExp) {
-      const Floats beyond = exponential(values - 44.0f) * 1.28516001e19f;  // e^44, so that it can overflow
-      return at.set(out, blend(Floats(88.0f) < values, beyond, exponential(values)));
-    }
+    if (kind == Curve::kExp) return at.set(out, unlimited_exponential(values));
     if (kind == Curve::kTanh) return at.set(out, hyperbolic_tangent(values));
-    at.set(out, kind == Curve::kSigmoid ? sigmoid(values) : values * gate.opening(values));
+    const Floats divisor = unlimited_exponential(Floats(0.0f) - gate.argument(values)) + 1.0f;
+    at.set(out, (kind == Curve::kSigmoid ? Floats(1.0f) : values) / divisor);
   });
 }
 

@@ -122,8 +122,8 @@ Call prepare(std::string_view name, Arguments in) {
   if (name == "put") return with(put, std::tuple{out, in.tensor(), in.tensor()});
   if (name == "sample")
     return with(sample, std::tuple{Sampling{out, in.tensor(), in.tensor(), in.tensor(), in.tensor(), in.tensor(),
-                                            in.optional(), in.optional(), in.integer(), in.number(), in.number(),
-                                            in.integer(), in.number(), in.number()}});
+                                            in.optional(), in.optional(), in.optional(), in.integer(), in.number(),
+                                            in.number(), in.integer(), in.number(), in.number()}});
   if (name == "store") return with(store, std::tuple{out, in.optional(), in.tensor()});
   if (name == "dense_linear")
     return with(dense_linear, std::tuple{out, in.tensor(), in.tensor(), in.optional(), in.optional()});

@@ -37,7 +37,11 @@ def new_state(batch):
 
 
 def stock_scores(rules, logits):
-    processors = [hf.RepetitionPenaltyLogitsProcessor(rules.penalty)]
+    processors = [
+        hf.RepetitionPenaltyLogitsProcessor(
+            rules.penalty, None if rules.unpenalized is None else int(rules.unpenalized)
+        )
+    ]
     processors += [
         hf.MinLengthLogitsProcessor(n, token) for token, n in ([] if rules.bans is None else rules.bans.tolist())
     ]
@@ -48,7 +52,7 @@ def stock_scores(rules, logits):
 
 def some_logits(kind):
     logits = torch.randn(1, 1003, generator=torch.Generator().manual_seed(0)) * (0.05 if kind == "flat" else 3)
-    logits[0, SEEN] = logits.max() * torch.tensor([1, 0.95, 1, -0.1])
+    logits[0, SEEN] = logits.max() * torch.tensor([0.99, 0.95, 0.99, -0.1])
     if kind == "sparse":
         logits[0, 12:] = -torch.inf
     return logits.round().bfloat16() if kind == "tied" else logits
@@ -86,7 +90,9 @@ def test_draws_follow_transformers_distribution(append, rules, kind):
 
 
 @pytest.mark.parametrize("kind", ["peaked", "tied"])
-@pytest.mark.parametrize("rules", [Rules(), Rules(penalty=1.5), Rules(bans=torch.tensor([[3, 5]]))])
+@pytest.mark.parametrize(
+    "rules", [Rules(), Rules(penalty=1.5), Rules(1.5, torch.tensor([2])), Rules(bans=torch.tensor([[3, 5]]))]
+)
 def test_without_a_temperature_the_first_likeliest_token_wins(append, rules, kind):
     logits, state = some_logits(kind), new_state(1)
     append(state, rules, logits)

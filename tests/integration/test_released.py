@@ -110,11 +110,9 @@ def test_a_layer_opens_with_weights_only():
 
 
 @pytest.mark.filterwarnings("error:this generation is not compiled")
-def test_a_model_that_was_stored_compiled_still_replays_its_step(release, monkeypatch):
+def test_a_model_that_was_stored_compiled_still_replays_its_step(release, eager_calls):
     model = pickle.loads(pickle.dumps(torch.load(release / "compiled.pt", weights_only=False)))
     options = {"max_new_tokens": 12, "eos_token_id": None}
-    calls, forward = [], tg.QuantLinear.forward
-    monkeypatch.setattr(tg.QuantLinear, "forward", lambda self, x: calls.append(self) or forward(self, x))
     tokens = model.generate(IDS, **options)
-    assert calls.count(model.lm_head) < 5
+    assert eager_calls.count(model.lm_head) < 5
     assert torch.equal(tokens, model.generate(IDS, disable_compile=True, **options))

@@ -6,7 +6,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from torch_gguf.backends import Layer, extension, panels
+from torch_gguf.backends import Layer, extension, native_layers, panels
 from torch_gguf.backends.extension import kernels, run
 from torch_gguf.formats import Format, codebook
 
@@ -76,6 +76,14 @@ def linears(x: Tensor, layers: Sequence[Layer], fast: bool) -> list[Tensor]:
         arguments += _loaded(format), blocks, out, bias
     run("linear", x, fast, *arguments)
     return outputs
+
+
+def gated_linear(x: Tensor, gate: Layer, up: Layer, activation: str) -> Tensor:
+    """The fast `activation(gate(x)) * up(x)`."""
+    opened, passed = linears(x, (gate, up), True)
+    if opened.shape != passed.shape:
+        raise ValueError("the gate and the up projection differ in width")
+    return native_layers.gated(opened, passed, activation)
 
 
 def linear_backward(grad: Tensor, blocks: Tensor, format: Format, fast: bool) -> Tensor:

@@ -29,7 +29,10 @@ class _Unsupported(Exception):
 
 
 def as_kernels(func: Any, args: Sequence[Any], kwargs: dict[str, Any], result: Any) -> Calls:
-    """Calls that leave what `func(*args, **kwargs)` gave in the memory of its `result`, or None. They are not run."""
+    """Calls that leave what `func(*args, **kwargs)` gave in the memory of its `result`, or None. They are not run.
+
+    An operator that works in place need not have run either.
+    """
     rule = _rule_for(func)
     if rule is None:
         return None
@@ -248,10 +251,23 @@ def _matmul(out: Tensor, a: Tensor, b: Tensor, bias: Tensor | None = None) -> Ca
     return [("dense_linear", out, a, b.T, bias, None)]
 
 
-_FILLS = "full", "full_like", "new_full", "ones", "ones_like", "new_ones", "zeros", "zeros_like", "new_zeros", "zero"
+_FILLS = (
+    "full",
+    "full_like",
+    "new_full",
+    "ones",
+    "ones_like",
+    "new_ones",
+    "zeros",
+    "zeros_like",
+    "new_zeros",
+    "scalar_tensor",
+)
 _RULES: dict[str, Callable[..., Calls]] = {
     **{name: _plain(name) for name in (*_UNARY, *_BINARY)},
-    **dict.fromkeys((*_FILLS, "scalar_tensor", "fill.Scalar"), _fill),
+    **dict.fromkeys(_FILLS, _fill),
+    "fill.Scalar": lambda out, x, value: _copy(out, value),
+    "zero": lambda out, x: _copy(out, 0),
     "gt": _plain("lt", swaps=True),
     "ge": _plain("le", swaps=True),
     "rsub": _plain("sub", swaps=True),

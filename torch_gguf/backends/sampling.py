@@ -31,6 +31,7 @@ class Rules(NamedTuple):
     """What is done to the logits, in this order. The defaults do nothing, and take the most likely token."""
 
     penalty: float = 1.0  # for each token in the sequence
+    unpenalized: Tensor | None = None  # [batch]: how many of a row's first tokens do not count, such as padding
     bans: Tensor | None = None  # [any, 2]: a token, and the length from which it is allowed
     temperature: float = 0.0
     top_k: int = 0
@@ -45,7 +46,7 @@ def sampling_call(state: State, rules: Rules, logits: Tensor) -> Any:
     if not is_native(logits) or logits.stride(1) != 1:
         return functools.partial(sample, state, rules, logits)
     numbers = rules.padding, rules.penalty, rules.temperature, rules.top_k, rules.top_p, rules.min_p
-    return "sample", *state[:4], logits, state.draws, rules.bans, rules.ends, *numbers
+    return "sample", *state[:4], logits, state.draws, rules.unpenalized, rules.bans, rules.ends, *numbers
 
 
 def sample(state: State, rules: Rules, logits: Tensor) -> None:
@@ -73,6 +74,8 @@ def _penalized(state: State, rules: Rules, scores: Tensor) -> Tensor:
     last = scores.shape[1] - 1
     if rules.penalty != 1:
         seen = (state.sequences + 1).clamp(0, last)
+        if rules.unpenalized is not None:
+            seen = seen * (torch.arange(seen.shape[1], device=seen.device) >= rules.unpenalized[:, None])
         found = scores.gather(1, seen)
         scores.scatter_(1, seen, torch.where(found < 0, found * rules.penalty, found / rules.penalty))
     if rules.bans is not None:

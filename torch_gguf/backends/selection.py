@@ -18,17 +18,25 @@ _MODULES = {"native": "native", "triton": "triton", "compiled": "inductor", "ref
 _KERNEL_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 _PREFERRED = {"cpu": "native", "cuda": "triton"}
 _OLDEST_TRITON = "3.6"
+_VARIABLE = "TORCH_GGUF_BACKEND"
+_ENCODED_VARIABLE = os.environ.encodekey(_VARIABLE)
+
+
+def forced_backend() -> str | None:
+    """The value of TORCH_GGUF_BACKEND. A layer asks twenty times, and `os.environ.get` is slow to say no."""
+    may_be_set = torch.compiler.is_compiling() or _ENCODED_VARIABLE in os.environ._data  # type: ignore[attr-defined]
+    return os.environ.get(_VARIABLE) if may_be_set else None
 
 
 def backend_for(device: torch.device, dtype: torch.dtype) -> Backend:
-    return _backend(device, dtype, os.environ.get("TORCH_GGUF_BACKEND"))
+    return _backend(device, dtype, forced_backend())
 
 
 def kernels_for(tensor: torch.Tensor) -> str | None:
     """Which back end with kernels of our own serves this tensor: "native", "triton" or neither. Dynamo can trace it."""
     if tensor.dtype not in _KERNEL_DTYPES:
         return None
-    name = os.environ.get("TORCH_GGUF_BACKEND") or ("native" if tensor.is_cpu else "triton" if tensor.is_cuda else None)
+    name = forced_backend() or ("native" if tensor.is_cpu else "triton" if tensor.is_cuda else None)
     if name == "native":
         return name if tensor.is_cpu and extension.unavailable_reason is None else None
     # A compiled graph calls the operator, which asks again.
@@ -47,7 +55,7 @@ def layer_kernels(name: str) -> Any:
 
 
 def describe_backend(device: torch.device | str) -> str:
-    name = _choose(torch.device(device).type, torch.float32, os.environ.get("TORCH_GGUF_BACKEND"))
+    name = _choose(torch.device(device).type, torch.float32, forced_backend())
     return f"native ({_load(name).instruction_set()})" if name == "native" else name
 
 

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from torch_gguf.backends import Backend, Layer, halves, native
 from torch_gguf.backends.selection import backend_for, is_native, kernels_for
-from torch_gguf.formats import HALVES, Format, held_format
+from torch_gguf.formats import FORMATS, HALVES, Format, held_format
 from torch_gguf.ops import dispatch
 from torch_gguf.ops.library import FLOAT_DTYPES, Shape, define, library, readable
 from torch_gguf.ops.linear_map import LinearMap
@@ -161,12 +161,13 @@ Operands = tuple[Tensor, Tensor | None, str]  # a layer's blocks, bias and forma
 
 def _for_kernels(x: Tensor, layers: Sequence[Operands]) -> list[Layer] | None:
     """The layers as the native and Triton kernels take them, if those may be called directly."""
-    if not (kernels_for(x) and x.dim() and x.numel()) or any(name in HALVES for _, _, name in layers):
+    all_blocks, biases, names = zip(*layers, strict=True)
+    if not (kernels_for(x) and x.dim() and x.numel() and HALVES.keys().isdisjoint(names)):
         return None
-    if dispatch.is_needed(x, *(tensor for layer in layers for tensor in layer[:2])):
+    if dispatch.is_needed(x, *all_blocks, *biases):
         return None
     return [
-        (readable(blocks), bias if bias is None else readable(bias), held_format(name)) for blocks, bias, name in layers
+        (readable(blocks), bias if bias is None else readable(bias), FORMATS[name]) for blocks, bias, name in layers
     ]
 
 
@@ -179,7 +180,7 @@ def call_fast_linears(x: Tensor, layers: Sequence[Operands]) -> Sequence[Tensor]
 
 
 def call_gated_linear(x: Tensor, gate: Operands, up: Operands, activation: str) -> Tensor | None:
-    """`activation(gate(x)) * up(x)` for a tensor that Triton serves, in one launch. None if they must run apart."""
+    """`activation(gate(x)) * up(x)` in one call of a back end. None if they must run apart."""
     if checked := _for_kernels(x, (gate, up)):
         with contextlib.suppress(ValueError):
             return cast(Any, backend_for(x.device, x.dtype)).gated_linear(readable(x), *checked, activation)

@@ -49,7 +49,7 @@ def test_only_the_prompt_goes_through_the_modules(model, eager_calls):
     generate(model, random_ids(2, 5))
     eager_calls.clear()
     generate(model, random_ids(2, 5))
-    assert len(eager_calls) == len(set(eager_calls)) == 15
+    assert len(eager_calls) == len(set(eager_calls)) == (15 if model.lm_head.weight.precision == "exact" else 11)
 
 
 def test_a_recording_serves_every_length_until_the_cache_grows(model, monkeypatch):
@@ -172,9 +172,10 @@ def test_beam_search(tmp_path, eager_calls, family):
     assert len(eager_calls) - in_eager < in_eager / 2
 
 
-@pytest.mark.parametrize("family", ["llama", "gemma3", "qwen3_5"])
-def test_a_conversation_on_one_cache(tmp_path, family):
-    model, found = tg.compile(load(family_file(tmp_path, family), "fast")), []
+@pytest.mark.parametrize(("family", "precision"), [("llama", "fast"), ("gemma3", "fast"), ("qwen3_5", "exact")])
+def test_a_conversation_on_one_cache(tmp_path, family, precision):
+    """Qwen3.5's gates are torch's in an eager step and ours in a replay, and int8 would magnify their last bits."""
+    model, found = tg.compile(load(family_file(tmp_path, family), precision)), []
     for disabled in (False, True):
         result = generate(model, random_ids(1, 7), disable_compile=disabled)
         for length in (3, 3, 225, 600):  # the fourth turn outgrows the memory while it decodes
@@ -182,6 +183,15 @@ def test_a_conversation_on_one_cache(tmp_path, family):
             result = generate(model, ids, disable_compile=disabled, **cache_of(result))
         found.append(result)
     assert_same(*found)
+
+
+@pytest.mark.parametrize("family", KINDS)
+def test_the_call_that_records_gives_the_bits_of_later_ones(tmp_path, family):
+    model, ids = load(family_file(tmp_path, family), "fast"), random_ids(2, 5).repeat(1, 2)
+    first, later = (
+        torch.stack(generate(model, ids, prefill_chunk_size=None if family == "t5" else 3).logits) for _ in range(2)
+    )
+    assert torch.equal(first, later)
 
 
 def test_a_window_moves_on_while_decoding(tmp_path):

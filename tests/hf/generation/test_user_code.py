@@ -60,7 +60,7 @@ PATCHES = {
     "activation": (SiLUActivation, "forward", scaled),
     "torch's activation": (F, "silu", scaled),
     "torch's attention": (F, "scaled_dot_product_attention", scaled),
-    "helper": (llama, "rotate_half", functools.partial(scaled, factor=8.0)),
+    "helper": (llama, "rotate_half", scaled),
     "every call": (torch.nn.Module, "__call__", lambda stock: lambda self, *a, **k: _negated_norm(stock, self, a, k)),
     "cache": (DynamicLayer, "update", lambda stock: lambda self, keys, values, *a, **k: stock(self, keys, -values)),
 }

@@ -57,7 +57,7 @@ def test_fused_layers_match_the_original(files, name, tmp_path):
 def test_compiled_generation_replays_the_steps_after_an_image(files, name, precision, eager_calls):
     model, inputs = tg.from_pretrained(files(name), mmproj=True, precision=precision), inputs_for(name, files(name))
     settings = {"max_new_tokens": 12, "min_new_tokens": 12, "output_logits": True, "return_dict_in_generate": True}
-    expected, calls = model.generate(**inputs, **settings), len(eager_calls)
+    expected, calls = model.generate(**inputs, **settings, disable_compile=True), len(eager_calls)
     actual = tg.compile(model).generate(**inputs, **settings)
     assert torch.equal(actual.sequences, expected.sequences)
     assert relative_error(torch.cat(actual.logits), torch.cat(expected.logits)) < (

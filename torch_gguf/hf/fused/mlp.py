@@ -6,7 +6,6 @@ import torch
 from torch import Tensor, nn
 from transformers.activations import ACT2FN
 
-from torch_gguf.backends.selection import kernels_for
 from torch_gguf.hf.fused.probing import agrees, sample, stand_in
 from torch_gguf.hf.hooks import has_global_hooks, is_hooked
 from torch_gguf.hf.stock import Code, code_of
@@ -43,14 +42,12 @@ def _project_apart(self: Any, x: Tensor) -> tuple[Tensor, Tensor]:
         return gate(x), up(x)
 
 
-def _in_one_launch(self: Any, x: Tensor, activation: str) -> Tensor | None:
-    """Gate, up and their product without a call of either layer, on a GPU, if nobody would see that call."""
-    if torch.compiler.is_compiling() or kernels_for(x) != "triton" or not code_of(QuantLinear, "forward").is_stock:
+def _in_one_call(self: Any, x: Tensor, activation: str) -> Tensor | None:
+    """Gate, up and their product without a call of either layer, if nobody would see that call."""
+    if torch.compiler.is_compiling() or not code_of(QuantLinear, "forward", "__call__").is_stock:
         return None
-    gate, up = (
-        type(layer) is QuantLinear and not is_hooked(layer) and operands(layer)
-        for layer in (self.gate_proj, self.up_proj)
-    )
+    layers = self._modules.get("gate_proj"), self._modules.get("up_proj")
+    gate, up = (type(layer) is QuantLinear and not is_hooked(layer) and operands(layer) for layer in layers)
     return call_gated_linear(x, gate, up, activation) if gate and up else None
 
 
@@ -64,7 +61,7 @@ def _forward(stock: Any, code: Code, attribute: str, project: Any) -> Any:
         name, own = known.get(type(activation), (None, None))
         if own is None or not own.is_unchanged() or is_hooked(activation) or has_global_hooks():
             name = None
-        if name and project is _project_apart and (inner := _in_one_launch(self, args[0], name)) is not None:
+        if name and project is _project_apart and (inner := _in_one_call(self, args[0], name)) is not None:
             return self.down_proj(inner)
         gate, up = project(self, args[0])
         if not (name and fits_kernels(gate) and gate.dtype == up.dtype):

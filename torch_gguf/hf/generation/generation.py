@@ -30,17 +30,17 @@ class Recordings:
 
     def __init__(self) -> None:
         self.description: Any = None
-        self.steps: dict[Hashable, Step | None] = {}  # None for a shape that has been seen once; the oldest first
+        self.steps: dict[Hashable, Step] = {}  # the one that was used longest ago comes first
         self.pool = Pool()
 
-    def keep(self, key: Hashable, step: Step | None) -> None:
+    def keep(self, key: Hashable, step: Step) -> None:
         self.steps[key] = step
         if len(self.steps) > _KEPT_STEPS:
             del self.steps[next(iter(self.steps))]
 
     def release(self, but: Step | None = None) -> None:
         for step in self.steps.values():
-            if step and step is not but:
+            if step is not but:
                 step.release()
 
 
@@ -62,6 +62,7 @@ class Generation:
         self._view: StaticView | None = None
         self._last: Step | None = None  # if the last call was a replay of one token
         self._tensors: list[Tensor] = []
+        self._seen: set[Hashable] = set()
         self._calls = self._changes = 0
         self._next_check = 0.0
         self._is_eager = False
@@ -158,17 +159,19 @@ class Generation:
         leaves = tree_leaves(inputs)
         key = cache_key, cache_name, tuple(fixed), *map(_as_key, leaves)
 
-        was_seen, step = key in self._recordings.steps, self._recordings.steps.pop(key, None)
+        if count > 1 and key not in self._seen:  # probably the end of a prompt, which will not come again
+            self._seen.add(key)
+            return None
+        step = self._recordings.steps.pop(key, None)
         if step and not step.reads_the_same(survey):
             step, self._changes = None, self._changes + 1
-        self._recordings.keep(key, step)
+        if step:
+            self._recordings.keep(key, step)
         if list(map(id, view.tensors)) != list(map(id, self._tensors)):  # The cache has outgrown its memory.
             self._recordings.release(but=step)
             self._tensors = view.tensors
         if step and step.obstacle:
             raise Unrecordable(step.obstacle)
-        if not (step or was_seen or count == 1):  # probably the end of a prompt, which will not come again
-            return None
         try:
             if step:
                 step.attach(survey, view)
@@ -180,7 +183,7 @@ class Generation:
                 self._give_up(step.obstacle) if step.obstacle else step.attach(survey, view)
         except (OtherBranch, OverflowError) as error:
             self._check_retry(error)
-            self._recordings.keep(key, None)
+            self._recordings.steps.pop(key, None)
             return None
         view.advance()
         self._last = step if count == 1 and not step.obstacle else None

@@ -123,32 +123,35 @@ class Recorder(TorchDispatchMode):
                 return parts(*args, **kwargs)
         token = extension.listener.set(None)  # whatever the operator calls is part of it
         try:
-            result = func(*args, **kwargs)
-            if not (_is_view(func) or self.obstacle):
-                self._add_operator(func, args, kwargs, result)
+            return func(*args, **kwargs) if _is_view(func) or self.obstacle else self._run_operator(func, args, kwargs)
         finally:
             extension.listener.reset(token)
-        return result
 
-    def _add_operator(self, func: Any, args: Any, kwargs: dict[str, Any], result: Any) -> None:
+    def _run_operator(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        """The kernels of the replay also make this run's values, so that every call gives the same bits."""
+        is_native, in_place = self._backend == "native", func._schema.is_mutable
+        calls = as_kernels(func, args, kwargs, args[0]) if is_native and in_place else None
+        result = func(*args, **kwargs) if calls is None else args[0]
+        outputs = [result] if isinstance(result, Tensor) else [leaf for leaf in tree_leaves(result) if leaf is not None]
         # A flag may choose a branch, as long as a replay can still stop there without having changed anything.
         if func is aten._local_scalar_dense.default and isinstance(result, bool) and self._may_branch:
-            return self.entries.append(Branch(self.frozen(args[0]), result))
-        outputs = [result] if isinstance(result, Tensor) else [leaf for leaf in tree_leaves(result) if leaf is not None]
-        if obstacle := _obstacle(func, args, outputs):
-            return self.refuse(obstacle)
-        if not func._schema.is_mutable:
+            self.entries.append(Branch(self.frozen(args[0]), result))
+        elif obstacle := _obstacle(func, args, outputs):
+            self.refuse(obstacle)
+        elif func.overloadpacket in _ALLOCATIONS:
             self.add_temporaries(outputs)
-        if func.overloadpacket in _ALLOCATIONS:
-            return None
-        self._note_round_trip(func, args, result)
-        if self._backend == "native" and (calls := as_kernels(func, args, kwargs, result)) is not None:
-            for call in calls:
-                self.entries.append(self.frozen(call))
         else:
-            named = dict(zip(kwargs, self.frozen(list(kwargs.values())), strict=True))
-            self.entries.append(lowering.into(func, self.frozen(args), named, self.frozen(outputs)))
-        return None
+            if not in_place:
+                self.add_temporaries(outputs)
+                calls = as_kernels(func, args, kwargs, result) if is_native else None
+            self._note_round_trip(func, args, result)
+            for call in calls or ():
+                extension.run(*call)
+                self.entries.append(self.frozen(call))
+            if calls is None:
+                named = dict(zip(kwargs, self.frozen(list(kwargs.values())), strict=True))
+                self.entries.append(lowering.into(func, self.frozen(args), named, self.frozen(outputs)))
+        return result
 
     def _note_round_trip(self, func: Any, args: Any, result: Any) -> None:
         """Recurrent layers clone their state, update the clone and copy it back, which a replay can do in place."""

@@ -22,10 +22,7 @@ _GROWTH = 2048  # tokens
 
 # The rule that each known processor sets, and its value. It is None for settings that the sampler lacks.
 _RULES: dict[type, tuple[str, Callable[[Any], Any]]] = {
-    transformers.RepetitionPenaltyLogitsProcessor: (
-        "penalty",
-        lambda p: p.penalty if p.prompt_ignore_length is None else None,
-    ),
+    transformers.RepetitionPenaltyLogitsProcessor: ("penalty", lambda p: p.penalty),
     transformers.MinLengthLogitsProcessor: ("bans", lambda p: _bans(p.eos_token_id, p.min_length)),
     transformers.MinNewTokensLengthLogitsProcessor: (
         "bans",
@@ -59,6 +56,8 @@ def split_processors(processors: Sequence[Any]) -> tuple[list[Any], dict[str, An
         if name not in order or (value := read(left[-1])) is None:
             break
         rules[name] = rules.get(name, []) + value if name == "bans" else value
+        if name == "penalty" and (skipped := left[-1].prompt_ignore_length) is not None:
+            rules["unpenalized"] = torch.as_tensor(skipped, dtype=torch.int64)
         order = order[: order.index(name) + (name == "bans")]
         left.pop()
     return left, rules
@@ -108,6 +107,10 @@ class Sampler:
             self.in_python, rules = (self._processors, {}) if self._keeps_scores else split_processors(self._processors)
             temperature = rules.get("temperature", 1.0) if self._draws else 0.0
             rules |= {"temperature": temperature, "bans": self._tensor(rules.get("bans"))}
+            if "unpenalized" in rules:
+                rules["unpenalized"] = (
+                    rules["unpenalized"].to(self._device).expand(len(self.state.finished)).contiguous()
+                )
             self.call_on = functools.partial(sampling_call, self.state, Rules(**rules, **self._ending))
             self._versions, self._host = versions, self.state.sequences.numpy() if self._device.type == "cpu" else None
         if self._draws and self.length == self._drawn_until:

@@ -15,6 +15,7 @@ from torch_gguf.hf.kv_cache import BufferedLayer, Cursor, buffered, is_stock_cac
 from torch_gguf.hf.stock import code_of
 
 _RECURRENT_METHODS = "update_conv_state", "update_recurrent_state"
+_PATCHED = "its cache has been patched"
 _END, _MEMORY = operator.attrgetter("end"), operator.attrgetter("memory")
 
 
@@ -27,7 +28,7 @@ class StaticView:
         if type(own) is not DynamicCache or own.offloading:
             raise Unrecordable("it does not use the default cache")
         if not is_stock_cache(own):
-            raise Unrecordable("its cache has been patched")
+            raise Unrecordable(_PATCHED)
         self._own = own
         self.layers: list[BufferedLayer] = []
         self._others = [*cache.cross_attention_cache.layers] if is_pair else []
@@ -38,8 +39,6 @@ class StaticView:
                 raise Unrecordable(f"its cache has a {type(layer).__name__}")
             else:
                 self._others.append(layer)
-        if not all(code_of(type(layer), *_RECURRENT_METHODS).is_stock for layer in self._others):
-            raise Unrecordable("its cache has been patched")
         self.states: list[Tensor] = []
 
     @property
@@ -51,6 +50,8 @@ class StaticView:
 
     def prepare(self, count: int) -> Hashable:
         """Makes room for `count` tokens, and lists the `tensors` that a step may use. Returns all that it relies on."""
+        if not self._is_stock():
+            raise Unrecordable(_PATCHED)
         if any(getattr(layer, "record_past", False) for layer in self._others):
             raise Unrecordable("speculative decoding keeps a growing history of its recurrent states")
         self.filled = [layer for layer in self.layers if layer.length]  # a layer may borrow another's keys
@@ -95,7 +96,12 @@ class StaticView:
             list(map(_END, self._buffers)) == self._left_at
             and all(map(operator.is_, map(_MEMORY, self._buffers), self.tensors))
             and self.has_its_states()
+            and self._is_stock()
         )
+
+    def _is_stock(self) -> bool:
+        kinds = set(map(type, self._others))
+        return is_stock_cache(self._own) and all(code_of(kind, *_RECURRENT_METHODS).is_stock for kind in kinds)
 
     def has_its_states(self) -> bool:
         return all(holder.get(name) is state for (holder, name), state in zip(self._places, self.states, strict=True))

@@ -1,7 +1,6 @@
 """Finds which of a model's modules run a user's code, and what a recording of its step relies on."""
 
 import operator
-import os
 import weakref
 from itertools import repeat
 from typing import Any
@@ -12,6 +11,7 @@ from torch._C._dynamo.guards import dict_version
 from torch.utils.hooks import RemovableHandle
 from transformers import PreTrainedConfig, PreTrainedModel
 
+from torch_gguf.backends.selection import forced_backend
 from torch_gguf.hf.hooks import has_global_hooks, is_hooked
 from torch_gguf.hf.stock import Code, code_of, package_of
 from torch_gguf.tensor import GGUFTensor
@@ -79,7 +79,7 @@ class Survey:
         kind = self._device.type
         autocast = torch.is_autocast_enabled(kind) and torch.get_autocast_dtype(kind)
         stream = torch.cuda.current_stream(self._device) if kind == "cuda" else None
-        return autocast, stream, has_global_hooks(), os.environ.get("TORCH_GGUF_BACKEND")
+        return autocast, stream, has_global_hooks(), forced_backend()
 
     def _has_stock_code(self, module: nn.Module) -> bool:
         kind = type(module)
@@ -132,6 +132,8 @@ class Survey:
             if value._attn_implementation not in _ATTENTIONS:
                 self.obstacle = f"its attention is {value._attn_implementation}, and not sdpa or eager"
             return self._describe(vars(value))
+        if isinstance(value, nn.Module) and is_hooked(value):  # such as the helpers that `kernelize` replaces
+            self.obstacle = f"its {type(value).__name__} has a hook, or code that is not transformers'"
         return _Identity(value)
 
 
