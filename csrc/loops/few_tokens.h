@@ -128,12 +128,13 @@ TG_NOINLINE const void* add_columns_of_one(const Tile& tile, const Strip* x, int
       sum = add(blocks + row * row_bytes + i * kStripBytes<F>, x[i], kGroups, sum);
     }
     sums[row] = sum;
-    for (int64_t line = 0; line < rest_bytes; line += kCacheLine) prefetch_to_l2(ahead(upcoming, line));
-    upcoming = ahead(upcoming, rest_bytes);
   }
   if constexpr (F::block_size < kStripSize) {
-    for (int row = 0; rest && row < rows; ++row)
+    for (int row = 0; rest && row < rows; ++row) {
+      for (int64_t line = 0; line < rest_bytes; line += kCacheLine) prefetch_to_l2(ahead(upcoming, line));
+      upcoming = ahead(upcoming, rest_bytes);
       sums[row] = add(blocks + row * row_bytes + strips * kStripBytes<F>, x[strips], rest, sums[row]);
+    }
   }
   for (int row = 0; row < rows; ++row) out[row] += sum_lanes(sums[row]);
   return upcoming;

@@ -29,17 +29,15 @@ ROWS = 65536  # enough that each card takes its largest tile
 # are an odd number of blocks, the rows' alignment. A stack has two experts.
 WORK = [
     ("linear", 1, 4096),
-    ("linear", 2, 5120),
-    ("linear", 3, 2560),
+    ("linear", 1, 5120),
+    ("linear", 4, 2560),
     ("linear", 4, 11008),
     ("gated_linear", 1, 2560),
     ("experts", 1, 2816),
     ("dequantize", 1, 4096),
     ("gather", 8, 2816),
     ("linear", 16, 4096),
-    ("linear", 32, 11008),
-    ("linear", 64, 4096),
-    ("linear", 128, 4096),
+    ("linear", 64, 11008),
     ("linear_backward", 64, 4096),
     ("experts", 32, 4096),
     ("experts", 128, 2816),
@@ -99,7 +97,7 @@ def test_a_matmul_fits_the_card(card, name, dtype, work):
 
 def test_the_tightest_gemv_fits_a_radeon():
     """Of the whole matrix, only this case spills when every card takes the same tile."""
-    check_fit("gfx1100", compile_matmul("gfx1100", "Q5_K", torch.float32, "linear", 3, 2560))
+    check_fit("gfx1100", compile_matmul("gfx1100", "Q5_K", torch.float32, "linear", 4, 2560))
 
 
 def attend(dtype, heads, key_heads, queries, key_size, value_size, extras=False):

@@ -17,6 +17,7 @@ PARTS = [
     ("backends/test_triton_kernels.py", "experts"),
     ("backends/test_triton_kernels.py", "not gemv and not experts"),
     ("backends/test_triton_layers.py", ""),
+    ("backends/test_triton_proving.py", ""),
     ("hf/test_on_triton.py", ""),
 ]
 

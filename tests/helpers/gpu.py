@@ -6,6 +6,8 @@ import os
 import pytest
 import torch
 
+from torch_gguf.backends import selection
+
 DEVICE = "cpu" if os.environ.get("TRITON_INTERPRET") == "1" else "cuda"
 needs_gpu = pytest.mark.skipif(DEVICE != "cuda", reason="needs a GPU")
 
@@ -34,9 +36,15 @@ def with_large_tiles():
 @pytest.fixture
 def on_triton(monkeypatch):
     monkeypatch.setenv("TORCH_GGUF_BACKEND", "triton")
+    monkeypatch.setattr(selection, "triton_fault", None)
     torch.manual_seed(0)
     if DEVICE == "cpu":
         quicken_interpreter(monkeypatch.setattr)
+        from torch_gguf.backends.triton import launch
+
+        launch.launched.clear()  # The interpreter has one kernel for all shapes, and each test is to meet its proof.
+    yield
+    selection._backend.cache_clear(), selection._runs_triton.cache_clear(), selection._warn_once.cache_clear()
 
 
 @pytest.fixture(params=["sm_75", "gfx1100"])

@@ -11,7 +11,7 @@ from unittest import mock
 import triton
 from triton.backends.compiler import GPUTarget
 
-from torch_gguf.backends.triton import card, launch
+from torch_gguf.backends.triton import card, launch, proving
 from torch_gguf.backends.triton.card import Card
 
 # Each card, and the shared memory that one program may have.
@@ -84,6 +84,7 @@ def compiling_for(name, current_stream=lambda device: 0):
         standing_in_for(stand_in),
         mock.patch.object(triton.runtime.driver, "_active", driver),
         mock.patch.object(triton.compiler.CompiledKernel, "_init_handles", lambda self: self._run or _load(self)),
+        mock.patch.object(proving, "_passes", lambda *arguments: True),  # Nothing runs.
         listening([]) as launches,
     ):
         yield launches

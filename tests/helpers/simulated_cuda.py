@@ -95,7 +95,9 @@ def _captured(function, name_of):
 def install(monkeypatch):
     graphs, is_real = [], torch.cuda.is_available()
     kind = torch.cuda.CUDAGraph if is_real else Graph
-    monkeypatch.setattr(torch.cuda, "CUDAGraph", lambda: graphs.append(kind()) or graphs[-1])
+    # A class, since libraries that are imported meanwhile use it in annotations.
+    noting = type("CUDAGraph", (), {"__new__": lambda _: graphs.append(kind()) or graphs[-1]})
+    monkeypatch.setattr(torch.cuda, "CUDAGraph", noting)
     if is_real:
         return graphs
 

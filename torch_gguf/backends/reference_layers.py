@@ -1,5 +1,7 @@
 """The fused layer operations in plain torch: their definitions, for other devices and for gradients."""
 
+from collections.abc import Sequence
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -74,6 +76,12 @@ def attention(
 def _as_cached(x: Tensor) -> Tensor:
     """Rounds the values and not their gradient, which float16 would flush to zero. Those that overflow stay."""
     return x + (x.half() - x).detach().nan_to_num(0, 0, 0) if x.dtype == torch.float32 else x
+
+
+def store(caches: Sequence[Tensor], states: Sequence[Tensor], slots: Tensor | None) -> None:
+    """Writes each of `[batch, heads, tokens, size]` to these slots of its cache, or else to all of them."""
+    for cache, new in zip(caches, states, strict=True):
+        cache.copy_(new) if slots is None else cache.index_copy_(2, slots, new.to(cache.dtype))
 
 
 def cross_entropy(logits: Tensor, labels: Tensor, ignored: int) -> Tensor:

@@ -18,14 +18,27 @@ _MODULES = {"native": "native", "triton": "triton", "compiled": "inductor", "ref
 _KERNEL_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 _PREFERRED = {"cpu": "native", "cuda": "triton"}
 _OLDEST_TRITON = "3.6"
-_VARIABLE = "TORCH_GGUF_BACKEND"
-_ENCODED_VARIABLE = os.environ.encodekey(_VARIABLE)
+VARIABLE = "TORCH_GGUF_BACKEND"
+_ENCODED_VARIABLE = os.environ.encodekey(VARIABLE)
+
+triton_fault: str | None = None  # set once a kernel has failed its proof
+
+
+def give_up_triton(fault: str) -> None:
+    global triton_fault
+    triton_fault = fault
+    _backend.cache_clear()
+    _runs_triton.cache_clear()
+    _warn_once(
+        f"torch_gguf is using its much slower reference back end, since Triton's failed: {fault}. Please report this, "
+        "with the output of `torch-gguf info --check`"
+    )
 
 
 def forced_backend() -> str | None:
     """The value of TORCH_GGUF_BACKEND. A layer asks twenty times, and `os.environ.get` is slow to say no."""
     may_be_set = torch.compiler.is_compiling() or _ENCODED_VARIABLE in os.environ._data  # type: ignore[attr-defined]
-    return os.environ.get(_VARIABLE) if may_be_set else None
+    return os.environ.get(VARIABLE) if may_be_set else None
 
 
 def backend_for(device: torch.device, dtype: torch.dtype) -> Backend:
@@ -66,7 +79,7 @@ def _backend(device: torch.device, dtype: torch.dtype, forced: str | None) -> Ba
 
 @functools.cache
 def _runs_triton(device: torch.device) -> bool:
-    return _triton_obstacle(device.type) is None
+    return triton_fault is None and _triton_obstacle(device.type) is None
 
 
 def _load(name: str) -> Any:
@@ -74,6 +87,8 @@ def _load(name: str) -> Any:
 
 
 def _choose(device_type: str, dtype: torch.dtype, forced: str | None) -> str:
+    if triton_fault and (forced or _PREFERRED.get(device_type)) == "triton":
+        return "reference"
     if forced:
         if forced not in _MODULES:
             raise ValueError(f"TORCH_GGUF_BACKEND is {forced!r}; it must be one of {', '.join(_MODULES)}")

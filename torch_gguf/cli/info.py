@@ -5,14 +5,15 @@ import importlib.metadata
 import platform
 
 import torch
+from tqdm import tqdm
 
-from torch_gguf.ops import describe_backend
+from torch_gguf.ops import checking, describe_backend
 
 _PACKAGES = ("torch-gguf", "torch", "transformers", "triton", "gguf", "accelerate", "peft")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    """It takes none."""
+    parser.add_argument("--check", action="store_true", help="run every kernel on each device, against the reference")
 
 
 def run(options: argparse.Namespace) -> None:
@@ -26,6 +27,24 @@ def run(options: argparse.Namespace) -> None:
         print(f"{f'cuda:{index}':<14}{describe_backend('cuda')} on {torch.cuda.get_device_name(index)}")
     if torch.backends.mps.is_available():
         print(f"{'mps':<14}{describe_backend('mps')}")
+    if options.check:
+        gpus = [f"cuda:{index}" for index in range(torch.cuda.device_count())]
+        if failed := [
+            name for name in ("cpu", *gpus, *["mps"] * torch.backends.mps.is_available()) if not _passes(name)
+        ]:
+            raise RuntimeError(f"some kernels are wrong on {' and '.join(failed)}; please report the output above")
+
+
+def _passes(device: str) -> bool:
+    faults = {}
+    for name in tqdm(checking.NAMES, f"checking {device}", leave=False, disable=None):
+        if fault := checking.check(name, torch.device(device)):
+            faults[name] = fault
+    count = len(checking.NAMES)
+    print(f"{device:<14}{count - len(faults)} of {count} formats and fused operators are right")
+    for name, fault in faults.items():
+        print(f"{'':<14}{name}: {fault}")
+    return not faults
 
 
 def _version(package: str) -> str:

@@ -134,9 +134,4 @@ def store(caches: Sequence[Tensor], states: Sequence[Tensor], slots: Tensor | No
     """
     if all(map(fits_kernels, states)) and not dispatch.is_traced(*states):
         return kernels(states[0]).store(caches, states, slots)
-    for cache, new in zip(caches, states, strict=True):
-        if slots is None:
-            cache.copy_(new)
-        else:
-            cache.index_copy_(2, slots, new.to(cache.dtype))
-    return None
+    return reference_layers.store(caches, states, slots)

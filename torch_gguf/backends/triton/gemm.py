@@ -41,6 +41,7 @@ def gemm_kernel(
     order: tl.tensor,
     bounds: tl.tensor,
     out: tl.tensor,
+    parts: tl.tensor,  # float32, for each program's share of the sums if they are split
     experts: tl.tensor,
     tokens: tl.tensor,
     token_tiles: tl.tensor,
@@ -91,22 +92,23 @@ def gemm_kernel(
         total = dot(weights.trans() if BACKWARD else weights, activations, total, PRECISION)
 
     if bias is not None:
-        total += tl.load(bias + output, output < outputs).to(tl.float32)[:, None]
-    out += (tl.program_id(1).to(tl.int64) * tokens + token[None, :]) * outputs + output[:, None]
-    tl.store(out, narrow(total, out.dtype.element_ty), live[None, :] & (output < outputs)[:, None])
+        biased = tl.where(tl.program_id(1) == 0, outputs, 0)  # Only one share of a sum takes it.
+        total += tl.load(bias + output, output < biased, 0.0).to(tl.float32)[:, None]
+    at = (tl.program_id(1).to(tl.int64) * tokens + token[None, :]) * outputs + output[:, None]
+    inside = live[None, :] & (output < outputs)[:, None]
+    if tl.num_programs(1) == 1:
+        tl.store(out + at, narrow(total, out.dtype.element_ty), inside)
+    else:
+        tl.store(parts + at, total, inside)
 
 
 @triton.jit(do_not_specialize=["splits"])
-def sum_splits_kernel(
-    parts: tl.tensor, bias: tl.tensor, out: tl.tensor, splits: tl.tensor, size: tl.tensor, outputs: tl.tensor
-) -> None:
+def sum_splits_kernel(parts: tl.tensor, out: tl.tensor, splits: tl.tensor, size: tl.tensor) -> None:
     """Adds in a fixed order, which atomics would not."""
     index = tl.program_id(0) * 512 + tl.arange(0, 512)
     total = tl.zeros((512,), tl.float32)
     for split in range(splits):
         total += tl.load(parts + split * size + index, index < size)
-    if bias is not None:
-        total += tl.load(bias + index % outputs).to(tl.float32)
     tl.store(out + index, narrow(total, out.dtype.element_ty), index < size)
 
 
@@ -121,16 +123,14 @@ class Tile(NamedTuple):
 
 
 def choose_tile(card: Card, tokens: int, dtype: torch.dtype, routed: bool, backward: bool) -> Tile:
-    """Each width takes seconds to compile, so rare work has few."""
-    width = 64 if backward or (routed and tokens > 16) else max(16, next_power_of_2(tokens))
+    """Each width takes seconds to compile, so there are two."""
+    width = 64 if backward or tokens > 16 else 16
     if dtype == torch.float32:
         return Tile(min(width, 32), 64, 64, 4, 1)
     if card.is_rdna:
         return Tile(min(width, 32 if routed and backward else 64), 64, 64, 4, 2)
-    if width <= 64:
-        is_tight = card.architecture == 120 and routed and width == 64 and not backward  # where 128 would spill
-        return Tile(width, 64, 64 if is_tight else 128, 4, 2, registers=168 if width == 16 else 255)
-    return Tile(128, 128, 64, 8, 2, 1)
+    is_tight = card.architecture == 120 and routed and width == 64 and not backward  # where 128 would spill
+    return Tile(width, 64, 64 if is_tight else 128, 4, 2, registers=168 if width == 16 else 255)
 
 
 class Plan:
@@ -163,19 +163,16 @@ class Plan:
             maxnreg=tile.registers,
         )
         size = tokens * outputs
-        self._new_parts = allocator((splits, size), torch.float32, x.device) if splits > 1 else None
-        self._sum_splits = Launch(sum_splits_kernel, (cdiv(size, 512),), x.device, splits, size, outputs)
+        self._new_parts = allocator((splits, size) if splits > 1 else (1,), torch.float32, x.device)
+        self._sum_splits = Launch(sum_splits_kernel, (cdiv(size, 512),), x.device, splits, size) if splits > 1 else None
 
     def __call__(
         self, x: Tensor, blocks: tuple[Tensor, ...], biases: tuple[Tensor | None, ...], ids: Tensor | None
     ) -> tuple[Tensor, ...]:
         out, routing = self._new_out(), (None, None) if ids is None else _sorted_slots(ids, len(blocks[0]))
-        if self._new_parts is None:
-            self._launch(x, blocks[0], self._table, biases[0], *routing, out)
-        else:
-            parts = self._new_parts()
-            self._launch(x, blocks[0], self._table, None, *routing, parts)
-            self._sum_splits(parts, biases[0], out)
+        self._launch(x, blocks[0], self._table, biases[0], *routing, out, parts := self._new_parts())
+        if self._sum_splits:
+            self._sum_splits(parts, out)
         return (out,)
 
 

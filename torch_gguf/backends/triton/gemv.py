@@ -7,7 +7,6 @@ import operator
 from collections.abc import Sequence
 from typing import Any
 
-import torch
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -134,7 +133,8 @@ def gemv_kernel(
     ROWS: tl.constexpr,
     UNITS: tl.constexpr,
 ) -> None:
-    first_token = start_of(tl.program_id(1), TOKENS, tokens)
+    passes = tl.cdiv(tokens, TOKENS)  # Neighbours in the grid share their weights, through L2.
+    first_token = start_of(tl.program_id(0) % passes, TOKENS, tokens)
     x += first_token // SLOTS_PER_INPUT * (ROW_UNITS * 32)
     expert = 0
     if ids is not None:
@@ -145,7 +145,7 @@ def gemv_kernel(
         expert = tl.where(known, expert, 0)
 
     # The matrices' tiles follow each other in the grid. With an activation, a tile has rows of both.
-    tile = tl.program_id(0)
+    tile = tl.program_id(0) // passes
     for i in tl.static_range(len(outs)):
         if (tile >= 0) & (tile < tl.cdiv(rows[i], ROWS)):
             first_row = start_of(tile, ROWS, rows[i])
@@ -206,7 +206,9 @@ class Plan:
         if activation and len(blocks[0]) != len(blocks[1]):
             raise ValueError("the gate and the up projection differ in width")
         card, row_units, inputs = card_of(x.device), x.shape[-1] // UNIT, x.shape[:-1].numel()
-        tokens, at_once = (inputs, min(inputs, MOST_TOKENS)) if ids is None else (ids.numel(), 1)
+        tokens = inputs if ids is None else ids.numel()
+        # Each count is another kernel to compile, so only cards that have no other one for small batches take several.
+        at_once = MOST_TOKENS if ids is None and tokens >= MOST_TOKENS and not card.has_tensor_cores(x.dtype) else 1
         rows, passes = tuple(matrix.shape[-2] for matrix in blocks), cdiv(tokens, at_once)
         widths = rows[:1] if activation else rows
         leading = x.shape[:-1] if ids is None else ids.shape
@@ -216,14 +218,15 @@ class Plan:
         units = units_at_once(row_units)
         threads = max(units, card.lanes)
         # More rows share the work on a token's values, if they fit in registers and leave enough warps.
-        has_many_rows = sum(rows) * passes * units >= 8 * BUSY_WARPS * card.multiprocessors * card.lanes
+        all_rows = sum(rows) * (1 if ids is None else passes)  # The same for any tokens, so that one kernel serves.
+        has_many_rows = all_rows * units >= 8 * BUSY_WARPS * card.multiprocessors * card.lanes
         rows_per_thread = 8 if at_once == 1 and has_many_rows and not activation else 4
-        if card.is_rdna and at_once > 1 and x.dtype == torch.float32:  # Four would spill beside several wide tokens.
+        if card.is_rdna and at_once > 1:  # Four would spill beside several wide tokens.
             rows_per_thread = 2
         tile_rows = min(rows_per_thread * threads // units, 1 << (min(rows).bit_length() - 1))
         self._launch = Launch(
             gemv_kernel,
-            (sum(cdiv(width, tile_rows) for width in widths), passes),
+            (sum(cdiv(width, tile_rows) for width in widths) * passes,),
             x.device,
             *(rows, len(blocks[0]), tokens, tuple(map(unpacker_for, blocks, formats))),
             *(activation, fast and not card.is_amd, tokens // inputs, row_units, at_once, tile_rows, units),

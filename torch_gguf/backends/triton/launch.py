@@ -1,6 +1,9 @@
 """Launches kernels from plans that are made once, since Python would otherwise take longer than the GPU."""
 
 import functools
+import math
+import subprocess
+import threading
 from collections.abc import Callable, Hashable
 from typing import Any
 
@@ -8,6 +11,7 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_leaves
 from triton import knobs
+from triton.errors import TritonError
 from triton.runtime import driver
 
 from torch_gguf.backends.extension import listener
@@ -17,6 +21,18 @@ Plan = Callable[..., Any]
 
 _KEPT_PLANS = 4096  # Eager attention makes one for each length of the cache.
 plans: dict[Hashable, Plan] = {}  # They hold no tensor of a caller, so weights of one geometry share theirs.
+launched: dict[int, Any] = {}  # the compiled kernels that have run
+
+
+class CompileError(Exception):
+    """Triton could not compile a kernel or launch it."""
+
+
+class _Thread(threading.local):
+    has_new_kernel = False  # It has run one that `proving` has yet to check.
+
+
+thread = _Thread()
 
 
 # Triton's own two are meant for kernels, and take microseconds to call.
@@ -61,8 +77,17 @@ class Launch:
     def _run(self, arguments: tuple[Any, ...]) -> None:
         if self._direct and not _has_hooks():
             self._direct(arguments + self.settings)
-        elif compiled := self.kernel[self._grid](*arguments, *self.settings, **self._options):  # not if interpreted
+            return
+        try:
+            compiled = self.kernel[self._grid](*arguments, *self.settings, **self._options)
+        except torch.OutOfMemoryError:
+            raise
+        except (RuntimeError, TritonError, subprocess.CalledProcessError) as error:
+            raise CompileError(str(error).strip().rpartition("\n")[2] or type(error).__name__) from error
+        if compiled:  # not if interpreted
             self._direct = _direct_launcher(compiled, self._grid)
+        if id(binary := compiled or self.kernel) not in launched:
+            launched[id(binary)], thread.has_new_kernel = binary, True
 
 
 def _has_hooks() -> bool:
@@ -87,7 +112,9 @@ def allocator(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) 
     """
     guards: Any = torch._C._dynamo.guards
     empty = guards._empty_strided_cuda if device.type == "cuda" else guards._empty_strided_cpu
-    return functools.partial(empty, shape, torch.empty(shape, device="meta").stride(), dtype)
+    strides = tuple(math.prod(shape[dim + 1 :]) for dim in range(len(shape)))
+    # A recording has to see the allocation, or it would take the memory for a constant and never share it.
+    return lambda: torch.empty(shape, dtype=dtype, device=device) if listener.get() else empty(shape, strides, dtype)
 
 
 def geometry(tensor: Tensor) -> Hashable:

@@ -186,6 +186,7 @@ class Generation:
             self._recordings.steps.pop(key, None)
             return None
         view.advance()
+        self._next_check = 0.0
         self._last = step if count == 1 and not step.obstacle else None
         return output
 

@@ -34,20 +34,18 @@ def _layout(x: Tensor) -> tuple[Any, ...]:
 
 
 def _add_and_normalize(addition: Any, norm: tuple[Any, ...]) -> Any:
-    from torch_gguf.backends.triton.layers.norm import launch_norm
+    from torch_gguf.backends.triton.layers import add_and_normalize
 
     if getattr(addition, "func", None) is not torch.ops.aten.add.out or addition.keywords.keys() != {"out"}:
         return None
     total, (_, out, _, x, _, *settings) = addition.keywords["out"], norm
     if not all(isinstance(term, Tensor) and _layout(term) == _layout(out) for term in (*addition.args, total)):
         return None
-    return (
-        functools.partial(launch_norm, out, total, *addition.args, *settings, adds=True) if _is_same(x, total) else None
-    )
+    return functools.partial(add_and_normalize, out, total, *addition.args, *settings) if _is_same(x, total) else None
 
 
 def _rotate_and_store(rotation: Any, store: tuple[Any, ...]) -> Any:
-    from torch_gguf.backends.triton.layers.kv_cache import rotate_and_store
+    from torch_gguf.backends.triton.layers import rotate_and_store
 
     if _kernel_name(rotation) != "rotate_kernel":
         return None
@@ -56,7 +54,7 @@ def _rotate_and_store(rotation: Any, store: tuple[Any, ...]) -> Any:
         return None
     if any(values.untyped_storage() is out.untyped_storage() for out in outs):
         return None
-    return functools.partial(rotate_and_store, outs, *inputs, caches, values, slots, rotation=launch.settings[-1])
+    return functools.partial(rotate_and_store, outs, *inputs, caches, values, slots, launch.settings[-1])
 
 
 _MERGES = {"rms_norm_kernel": _add_and_normalize, "store_kernel": _rotate_and_store}

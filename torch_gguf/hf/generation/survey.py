@@ -11,7 +11,7 @@ from torch._C._dynamo.guards import dict_version
 from torch.utils.hooks import RemovableHandle
 from transformers import PreTrainedConfig, PreTrainedModel
 
-from torch_gguf.backends.selection import forced_backend
+from torch_gguf.backends import selection
 from torch_gguf.hf.hooks import has_global_hooks, is_hooked
 from torch_gguf.hf.stock import Code, code_of, package_of
 from torch_gguf.tensor import GGUFTensor
@@ -79,7 +79,7 @@ class Survey:
         kind = self._device.type
         autocast = torch.is_autocast_enabled(kind) and torch.get_autocast_dtype(kind)
         stream = torch.cuda.current_stream(self._device) if kind == "cuda" else None
-        return autocast, stream, has_global_hooks(), forced_backend()
+        return autocast, stream, has_global_hooks(), selection.forced_backend(), selection.triton_fault
 
     def _has_stock_code(self, module: nn.Module) -> bool:
         kind = type(module)

@@ -1,6 +1,7 @@
 """Writes keys and values to their cache in one launch, which may also rotate the queries and the keys."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import triton
 import triton.language as tl
@@ -105,7 +106,7 @@ def _launch(caches: tuple[Tensor, ...], states: tuple[Tensor, ...], slots: Tenso
 
 
 @planned
-def rotate_and_store(
+def _launch_with_rotation(
     outs: tuple[Tensor, Tensor],
     inputs: tuple[Tensor, Tensor],
     cos: Tensor,
@@ -128,6 +129,11 @@ def rotate_and_store(
         *(*tile, rotation),
         overlaps=True,
     )
+
+
+def rotate_and_store(*arguments: Any) -> None:
+    """Takes the arguments of `rotate_and_store_kernel` up to the slots, and then the `Rotation`."""
+    _launch_with_rotation(*arguments[:-1], rotation=arguments[-1])
 
 
 def store(caches: Sequence[Tensor], states: Sequence[Tensor], slots: Tensor | None) -> None:

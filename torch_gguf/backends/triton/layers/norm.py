@@ -98,7 +98,7 @@ def _plan(kernel: Any, x: Tensor, weight: Tensor | None, *settings: Any, **optio
 
 
 @planned
-def launch_norm(
+def _launch(
     out: Tensor, total: Tensor, x: Tensor, residual: Tensor, weight: Tensor | None, *numbers: float, adds: bool
 ) -> Launch:
     """`residual` is laid out as `x`. Unless the kernel `adds`, it touches neither that nor `total`."""
@@ -112,8 +112,13 @@ def _launch_backward(out: Tensor, grad: Tensor, x: Tensor, weight: Tensor | None
 
 def rms_norm(x: Tensor, weight: Tensor | None, epsilon: float, offset: float) -> Tensor:
     out, x, weight = x.new_empty(x.shape), with_rows(x), weight if weight is None else with_rows(weight)
-    launch_norm(out, out, x, x, weight, float(epsilon), float(offset), adds=False)
+    _launch(out, out, x, x, weight, float(epsilon), float(offset), adds=False)
     return out
+
+
+def add_and_normalize(out: Tensor, total: Tensor, x: Tensor, residual: Tensor, *settings: Any) -> None:
+    """Writes `x + residual` to `total`, and its `rms_norm` to `out`. All four are laid out alike."""
+    _launch(out, total, x, residual, *settings, adds=True)
 
 
 def rms_norm_backward(grad: Tensor, x: Tensor, weight: Tensor | None, epsilon: float, offset: float) -> tuple[Tensor]:

@@ -1,0 +1,99 @@
+"""Runs every format and fused operator on a device, against the reference in float64 on the CPU."""
+
+import contextlib
+import os
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+from torch_gguf.backends import reference, selection
+from torch_gguf.formats import FORMATS, Format
+from torch_gguf.ops import layers, matmul
+
+TOLERANCE = 0.025  # of the result's norm. `fast` may round a gradient by 2%.
+
+Case = tuple[Callable[..., Any], tuple[Any, ...]]  # an operator and its arguments
+Random = Callable[..., Tensor]
+
+LAYERS: dict[str, Callable[[Random], list[Case]]] = {
+    "RMS norm": lambda new: [(layers.rms_norm, (new(3, 200), new(200), 1e-6, 1.0))],
+    "gated activation": lambda new: [
+        (layers.gated, (new(3, 200), new(3, 200), name)) for name in ("silu", "gelu_tanh")
+    ],
+    "rotation": lambda new: [(layers.rotate, (new(1, 4, 3, 64), new(1, 1, 3, 32), new(1, 1, 3, 32), 16, False))],
+    "attention": lambda new: [
+        (layers.attention, (new(1, 4, 1, 64), *new(2, 1, 2, 300, 64), new(1, 1, 1, 300) > 0, new(4), 0.1, 30.0, False)),
+        (layers.attention, (new(1, 4, 20, 64), *new(2, 1, 2, 20, 64), None, None, 0.1, 0.0, True)),
+    ],
+    "convolution": lambda new: [(layers.causal_conv, (new(2, 70, 9), new(70, 4), new(70), True))],
+    "delta rule": lambda new: [
+        (layers.delta_rule, (*new(3, 1, 5, 2, 32), -new(1, 5, 2).abs(), new(1, 5, 2) / 4, None))
+    ],
+    "cross-entropy": lambda new: [(layers.cross_entropy, (new(3, 500), torch.tensor([7, -100, 499]), -100))],
+}
+NAMES = *FORMATS, *LAYERS
+
+
+def check(name: str, device: torch.device) -> str | None:
+    """What is wrong with one of `NAMES` on this device, or None."""
+    fault_before, error = selection.triton_fault, largest_error(name, device)
+    if selection.triton_fault != fault_before:
+        return selection.triton_fault
+    return None if error < TOLERANCE else f"it differs from the reference by {error:.1%}"
+
+
+def largest_error(name: str, device: torch.device) -> float:
+    """Of the results and the gradients, in the dtype that a model has there by default."""
+    generator = torch.Generator().manual_seed(0)
+    has_bfloat16 = device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
+    dtype = torch.bfloat16 if has_bfloat16 else torch.float16 if device.type == "cuda" else torch.float32
+
+    def new(*shape: int) -> Tensor:
+        return torch.randn(shape, generator=generator).to(dtype)
+
+    errors = []
+    for operator, arguments in LAYERS[name](new) if name in LAYERS else _matmuls(FORMATS[name], new, generator):
+        found = _run(operator, tree_map_only(Tensor, lambda x: x.to(device), arguments))
+        expected = _run(operator, tree_map_only(Tensor, _widened, arguments), on_reference=True)
+        errors += [(ours.cpu() - theirs).norm() / theirs.norm() for ours, theirs in zip(found, expected, strict=True)]
+    return float(torch.stack(errors).max())
+
+
+@contextlib.contextmanager
+def _unforced() -> Iterator[None]:
+    """float64 runs on the reference, unless another back end is forced."""
+    forced = os.environ.pop(selection.VARIABLE, None)
+    try:
+        yield
+    finally:
+        os.environ.update({} if forced is None else {selection.VARIABLE: forced})
+
+
+def _widened(x: Tensor) -> Tensor:
+    return x.double() if x.is_floating_point() else x
+
+
+def _run(operator: Callable[..., Any], arguments: tuple[Any, ...], on_reference: bool = False) -> list[Tensor]:
+    first = arguments[0].detach().requires_grad_(arguments[0].is_floating_point())
+    rest = [torch.float64 if on_reference and isinstance(each, torch.dtype) else each for each in arguments[1:]]
+    with _unforced() if on_reference else contextlib.nullcontext():
+        results = tree_leaves(operator(first, *rest))
+        if first.requires_grad:
+            grad = torch.arange(results[0].numel()).sin().view(results[0].shape).to(results[0])
+            results += torch.autograd.grad(results[0], first, grad)
+    return [result.detach() for result in results]
+
+
+def _matmuls(format: Format, new: Random, generator: torch.Generator) -> Iterator[Case]:
+    """One token, a few and a prompt each take another kernel."""
+    drawn = torch.randint(256, (1 << 13, format.block_bytes), dtype=torch.uint8, generator=generator)
+    largest = reference.dequantize(drawn, format, torch.float32).abs().amax(1)
+    usable = drawn[(largest > 0.05) & (largest < 4)]
+    stack = usable[torch.randint(len(usable), (2, 64, 512 // format.block_size), generator=generator)].flatten(2)
+    yield matmul.embedding, (torch.tensor([63, 0, 5]), stack[0], format.name, new(1).dtype)
+    for tokens in (1, 40, 130):
+        yield matmul.linear, (new(tokens, 512), stack[0], None, format.name, True)
+    yield matmul.experts, (new(1, 2, 512), stack, torch.tensor([[1, 0]]), format.name, True)
