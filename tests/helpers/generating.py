@@ -38,7 +38,8 @@ def cache_of(result):
 
 
 LOOPING_EXPERTS = {"dequantize": True, "experts_implementation": "eager"}  # stock code that reads the routing
-WITH_OWN_CACHES = ["glm_dsa", "glm5_next", "deepseek_v4", "qwen4_exp", "inkling2_loop"]
+WITH_OWN_CACHES = ["inkling2_loop"]
+COMPRESSED = ["glm_dsa", "glm5_next", "deepseek_v4", "qwen4_exp"]
 GENERATING = [name for name, (kind, _) in FAMILIES.items() if kind.endswith(("LM", "LMHeadModel", "Generation"))]
 GENERATING = [name for name in GENERATING if name not in WITH_OWN_CACHES]
 KINDS = ["llama", "gemma3", "qwen3_5", "qwen3_moe", "mamba", "t5"]  # full, windowed, hybrid, routed, recurrent, paired
@@ -46,7 +47,9 @@ KINDS = ["llama", "gemma3", "qwen3_5", "qwen3_moe", "mamba", "t5"]  # full, wind
 
 def assert_replays_like_eager(model, eager_calls, precision):
     """With `fast`, sums in another order may round an activation the other way, so the tokens are held the same."""
-    ids = torch.randint(3, model.config.vocab_size, (2, 9), generator=torch.Generator().manual_seed(0))
+    ids = torch.randint(
+        3, model.config.get_text_config().vocab_size, (2, 9), generator=torch.Generator().manual_seed(0)
+    )
     options = {"attention_mask": torch.tensor([[1] * 9, [0] * 3 + [1] * 6]), "tokens": 12}
     expected = generate(model, ids, disable_compile=True, **options)
     options["prefix_allowed_tokens_fn"] = lambda row, so_far: [int(expected.sequences[row, len(so_far)])]

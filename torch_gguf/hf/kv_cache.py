@@ -9,12 +9,17 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from transformers import cache_utils
 from transformers.cache_utils import DynamicCache, DynamicLayer, DynamicSlidingWindowLayer
 
 from torch_gguf.hf.stock import code_of
 from torch_gguf.ops.layers import store
 
 CACHE_NAMES = ("cache", "past_key_values", "cache_params", "layer_past")  # the argument's, by family and release
+# Layers that also keep compressed keys, as DeepSeek V4's do. transformers 5.17 has none.
+_COMPRESSED = "DynamicCompressedLayer", "DynamicSlidingWindowCompressedLayer"
+COMPRESSED_LAYERS = tuple(getattr(cache_utils, name) for name in _COMPRESSED if hasattr(cache_utils, name))
+OWN_ATTRIBUTES = "buffers", "cursor", "next_caller", "has_overflowed"  # of a `BufferedLayer`
 
 
 def find_cache(arguments: Mapping[str, Any]) -> Any:
@@ -89,7 +94,7 @@ class _Buffer:
 
     def move(self, count: int, like: Tensor | None, dtype: torch.dtype | None, least: int) -> None:
         held = self.get()
-        length = held.shape[2] if held is not None and held.numel() else 0
+        length = held.shape[2] if held is not None and held.dim() == 4 else 0
         source: Any = held if length else like
         batch, heads, _, size = source.shape
         # Zeros, since a masked slot would still spread a NaN. A later call may run outside inference mode.
@@ -168,10 +173,10 @@ class BufferedLayer(DynamicLayer):
         self.advance(count)
         return results[0], results[1]
 
-    def reserve(self, count: int) -> None:
-        """Makes room for `count` more tokens in a layer that holds some."""
+    def reserve(self, count: int, moves: bool = False) -> None:
+        """Makes room for `count` more tokens in a layer that holds some. If it `moves`, that is in new memory."""
         for buffer in self.buffers:
-            buffer.reserve(count, None, None, self._least_capacity())
+            (buffer.move if moves else buffer.reserve)(count, None, None, self._least_capacity())
 
     def advance(self, count: int) -> None:
         for buffer in self.buffers:
@@ -200,8 +205,7 @@ class BufferedLayer(DynamicLayer):
             buffer.lent_until = until
 
     def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
-        ours = "buffers", "cursor", "next_caller", "has_overflowed"
-        state = {name: value for name, value in vars(self).items() if name not in ours}
+        state = {name: value for name, value in vars(self).items() if name not in OWN_ATTRIBUTES}
         for name, held in zip(("keys", "values"), map(_Buffer.get, self.buffers), strict=True):
             state[name] = held if held is None else held.clone()
         return type(self).__bases__[-1], (state["sliding_window"],) if self.is_sliding else (), state
@@ -243,4 +247,11 @@ def _shares_memory(a: Tensor, b: Tensor) -> bool:
     return not torch.compiler.is_compiling() and a.dtype == b.dtype and a.untyped_storage() is b.untyped_storage()
 
 
+def _buffered_kind(stock: Any) -> type:
+    """For a layer that has other states too, which only its own `reorder_cache` moves."""
+    ours = BufferedWindowLayer if issubclass(stock, DynamicSlidingWindowLayer) else BufferedLayer
+    return type(f"Buffered{stock.__name__}", (ours, stock), {"reorder_cache": stock.reorder_cache})
+
+
 _BUFFERED: dict[type, type] = {DynamicLayer: BufferedLayer, DynamicSlidingWindowLayer: BufferedWindowLayer}
+_BUFFERED |= {kind: _buffered_kind(kind) for kind in COMPRESSED_LAYERS}

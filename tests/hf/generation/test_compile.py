@@ -8,8 +8,10 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
+import transformers
 from helpers.families import family_file, family_model, require_transformers, rope
 from helpers.generating import (
+    COMPRESSED,
     DEVICE,
     GENERATING,
     KINDS,
@@ -144,6 +146,40 @@ def test_each_family(tmp_path, eager_calls, family, precision):
     if family == "gemma3n":
         require_transformers("5.27")  # The oldest reads a value into Python, and so runs eagerly.
     assert_replays_like_eager(tg.compile(load(family_file(tmp_path, family), precision)), eager_calls, precision)
+
+
+@pytest.mark.parametrize("family", COMPRESSED)
+def test_compressed_keys_while_the_cache_grows_and_afterwards(tmp_path, family):
+    model, found = tg.compile(load(family_file(tmp_path, family))), []
+    for disabled in (False, True):
+        first = generate(model, random_ids(1, 247), 20, disable_compile=disabled)
+        ids = torch.cat([first.sequences.cpu(), random_ids(1, 3)], 1)
+        found.append([first, generate(model, ids, disable_compile=True, **cache_of(first))])
+    for actual, expected in zip(*found, strict=True):
+        assert_same(actual, expected)
+    assert_matches_eager(model, random_ids(1, 9), tokens=6, num_beams=2)
+
+
+@pytest.mark.parametrize("family", ["llama", "gemma3"])
+def test_a_layer_whose_keys_are_held_stays_in_line_with_the_others(tmp_path, family):
+    model, held = load(family_file(tmp_path, family), "fast"), []
+
+    def hold(module, args, options):
+        cache = next(each for each in options.values() if isinstance(each, transformers.Cache))
+        if cache.get_seq_length() == 22:
+            held.append((cache.layers[0].keys, cache.layers[0].keys.clone()))
+
+    model.register_forward_pre_hook(hold, with_kwargs=True)
+    assert_matches_eager(model, random_ids(1, 20), num_beams=2)
+    assert len(held) == 2 and all(torch.equal(*pair) for pair in held)
+
+
+@pytest.mark.parametrize("family", COMPRESSED)
+def test_a_hook_on_a_layer_with_compressed_keys_runs_eagerly(tmp_path, family):
+    model = tg.compile(load(family_file(tmp_path, family)))
+    model.get_decoder().layers[-1].register_forward_hook(lambda *_: None)
+    with pytest.warns(match="has a hook"):
+        assert_matches_eager(model, random_ids(1, 9))
 
 
 @pytest.mark.parametrize("family", WITH_OWN_CACHES)

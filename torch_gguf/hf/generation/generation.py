@@ -21,8 +21,9 @@ from torch_gguf.hf.kv_cache import CACHE_NAMES
 
 _MOST_TOKENS = 32  # in a call that is worth recording, such as one that checks a draft
 _CHECK_SECONDS = 0.05  # how soon a change by another thread takes effect
+_MOST_RESHAPES = 2  # in a row
 _KEPT_STEPS = 16  # each holds its own temporaries
-_CALLS_PER_CHANGE, _FREE_CHANGES = 16, 3  # A recording costs several eager steps, so the model must not change oftener.
+_CALLS_PER_CHANGE, _FREE_CHANGES = 16, 6  # A recording costs several eager steps, so the model must not change oftener.
 
 
 class Recordings:
@@ -63,7 +64,7 @@ class Generation:
         self._last: Step | None = None  # if the last call was a replay of one token
         self._tensors: list[Tensor] = []
         self._seen: set[Hashable] = set()
-        self._calls = self._changes = 0
+        self._calls = self._changes = self._reshapes = 0
         self._next_check = 0.0
         self._is_eager = False
 
@@ -125,13 +126,14 @@ class Generation:
 
     def _current_survey(self) -> Survey:
         self._calls += 1
-        if self._survey is None or not self._survey.is_current():
-            self._changes += self._survey is not None
+        self._has_changed = self._survey is not None and not self._survey.is_current()
+        if self._survey is None or self._has_changed:
+            self._changes += self._has_changed
             self._survey = Survey(self._model)
             if self._survey.description != self._recordings.description:
                 self._recordings.description, self._recordings.steps = self._survey.description, {}
         if self._changes > _FREE_CHANGES + self._calls // _CALLS_PER_CHANGE:
-            raise Unrecordable("the model keeps changing")
+            raise Unrecordable("the model or its cache keeps changing")
         if self._survey.obstacle:
             raise Unrecordable(self._survey.obstacle)
         return self._survey
@@ -164,7 +166,7 @@ class Generation:
             return None
         step = self._recordings.steps.pop(key, None)
         if step and not step.reads_the_same(survey):
-            step, self._changes = None, self._changes + 1
+            step = None
         if step:
             self._recordings.keep(key, step)
         if list(map(id, view.tensors)) != list(map(id, self._tensors)):  # The cache has outgrown its memory.
@@ -177,10 +179,10 @@ class Generation:
                 step.attach(survey, view)
                 output = step.replay(leaves, view.cache)
             else:
+                self._changes += count == 1 and not self._has_changed  # The cache may keep changing too.
                 step = Step(inputs, cache_name, self._model.device, self._recordings.pool)
                 output = step.record(self._model, survey, view)
-                self._recordings.keep(key, step)
-                self._give_up(step.obstacle) if step.obstacle else step.attach(survey, view)
+                self._adopt(key, step, survey, view)
         except (OtherBranch, OverflowError) as error:
             self._check_retry(error)
             self._recordings.steps.pop(key, None)
@@ -189,6 +191,14 @@ class Generation:
         self._next_check = 0.0
         self._last = step if count == 1 and not step.obstacle else None
         return output
+
+    def _adopt(self, key: Hashable, step: Step, survey: Survey, view: StaticView) -> None:
+        """Keeps a new recording. A step may first have to grow the cache's states to their fixed size."""
+        self._reshapes = self._reshapes + 1 if step.has_reshaped_cache else 0
+        if 0 < self._reshapes <= _MOST_RESHAPES:
+            return
+        self._recordings.keep(key, step)
+        self._give_up(step.obstacle) if step.obstacle else step.attach(survey, view)
 
     def _with_fixed_mask(self, arguments: dict[str, Any], ids: Tensor, view: StaticView) -> dict[str, Any] | None:
         """The arguments with a padding mask as wide as the cache's memory. The causal mask hides the unwritten part."""

@@ -85,7 +85,7 @@ class Segment:
         for index in self._cache_places:
             self._leaves[index] = None
         has_dict = any(isinstance(value, Mapping) for value in (*args, *kwargs.values()))  # which it may write to
-        if has_dict or not all(map(self._can_pass, self._leaves)):
+        if has_dict or (self._cache_places and view.is_compressed) or not all(map(self._can_pass, self._leaves)):
             raise Unrecordable(f"its {path} has a hook or other code, and takes more than tensors")
 
         own = [getattr(module, "layer_idx", None) for module in scene.modules[path].modules()]

@@ -3,6 +3,7 @@
 import contextlib
 import operator
 import sys
+from collections import defaultdict
 from collections.abc import Hashable, Iterable, Iterator, Sequence
 from typing import Any
 
@@ -11,10 +12,11 @@ from torch import Tensor
 from transformers.cache_utils import CacheLayerMixin, DynamicCache, EncoderDecoderCache
 
 from torch_gguf.hf.generation.recorder import Unrecordable
-from torch_gguf.hf.kv_cache import BufferedLayer, Cursor, buffered, is_stock_cache
+from torch_gguf.hf.kv_cache import COMPRESSED_LAYERS, OWN_ATTRIBUTES, BufferedLayer, Cursor, buffered, is_stock_cache
 from torch_gguf.hf.stock import code_of
 
-_RECURRENT_METHODS = "update_conv_state", "update_recurrent_state"
+_STATE_METHODS = "update_conv_state", "update_recurrent_state", "update_compressed_states"
+_OF_KEYS = {*OWN_ATTRIBUTES, "cumulative_length", "_sliding_window_tensor"}  # attributes that are no state
 _PATCHED = "its cache has been patched"
 _END, _MEMORY = operator.attrgetter("end"), operator.attrgetter("memory")
 
@@ -35,11 +37,17 @@ class StaticView:
         for index, layer in enumerate(own.layers):
             if upgraded := buffered(own, index):
                 self.layers.append(upgraded)
+                self._others += [upgraded] if isinstance(upgraded, COMPRESSED_LAYERS) else []
             elif isinstance(layer, CacheLayerMixin):
                 raise Unrecordable(f"its cache has a {type(layer).__name__}")
             else:
                 self._others.append(layer)
         self.states: list[Tensor] = []
+
+    @property
+    def is_compressed(self) -> bool:
+        """Whether the model's masks have other widths than its layers' memory, so that `true_mask` cannot cut them."""
+        return any(isinstance(layer, COMPRESSED_LAYERS) for layer in self.layers)
 
     @property
     def is_empty(self) -> bool:
@@ -56,8 +64,8 @@ class StaticView:
             raise Unrecordable("speculative decoding keeps a growing history of its recurrent states")
         self.filled = [layer for layer in self.layers if layer.length]  # a layer may borrow another's keys
         description, ends = [], dict[int, int]()
+        self._reserve(count)
         for layer in self.filled:
-            layer.reserve(count)
             keys = layer.buffers[0]
             group = ends.setdefault(keys.end, len(ends))
             description.append((keys.memory.shape, keys.memory.dtype, layer.first_position, group))
@@ -70,6 +78,19 @@ class StaticView:
         self._room = min((buffer.memory.shape[2] - buffer.end for buffer in self._buffers), default=sys.maxsize)
         self._left_at: list[int] = list(map(_END, self._buffers))
         return tuple(description), self.describe_states()
+
+    def _reserve(self, count: int) -> None:
+        """Layers of one kind share a mask, so each position must have the same slot in all of them."""
+        kinds = defaultdict(list)
+        for layer in self.filled:
+            layer.reserve(count)
+            kinds[getattr(layer, "sliding_window", None)].append(layer)
+        for layers in kinds.values():
+            if not _are_aligned(layers):  # One has moved, since a caller holds its keys or they overflowed.
+                for layer in layers:
+                    layer.reserve(count, moves=True)
+                if not _are_aligned(layers):
+                    raise Unrecordable("the layers of its cache differ in length")
 
     def advance(self) -> None:
         """Ends a step. Layers that Python has updated are there already."""
@@ -101,7 +122,7 @@ class StaticView:
 
     def _is_stock(self) -> bool:
         kinds = set(map(type, self._others))
-        return is_stock_cache(self._own) and all(code_of(kind, *_RECURRENT_METHODS).is_stock for kind in kinds)
+        return is_stock_cache(self._own) and all(code_of(kind, *_STATE_METHODS).is_stock for kind in kinds)
 
     def has_its_states(self) -> bool:
         return all(holder.get(name) is state for (holder, name), state in zip(self._places, self.states, strict=True))
@@ -114,6 +135,8 @@ class StaticView:
         description, places, holders = [], [], [vars(layer) for layer in self._others]
         for holder in holders:
             for name, value in holder.items():
+                if name in _OF_KEYS:
+                    continue
                 if isinstance(value, dict):
                     holders.append(value)
                 elif isinstance(value, Tensor):
@@ -194,6 +217,10 @@ class StaticView:
         """The columns of a fixed mask for the keys that a filled layer would return in this step."""
         layer = self.filled[index]
         return mask[..., layer.first_visible(layer.buffers[0]) : self._left_at[2 * index] + self._count]
+
+
+def _are_aligned(layers: list[BufferedLayer]) -> bool:
+    return len({(layer.length, each.end, each.memory.shape[2]) for layer in layers for each in layer.buffers}) == 1
 
 
 def _geometry(tensor: Tensor) -> Hashable:

@@ -60,7 +60,8 @@ class Step:
             output = with_replaced(model, holders).forward(**self._arguments, **{self._cache_name: view.cache})
             view.keep_states_in_place()
         fields = {name: value for name, value in output.items() if value is not view.cache}
-        if view.describe_states() != before or not view.has_its_states():
+        self.has_reshaped_cache = view.describe_states() != before or not view.has_its_states()
+        if self.has_reshaped_cache:
             recorder.refuse("its forward replaces the cache's tensors instead of writing to them")
         if others := [name for name, value in fields.items() if not isinstance(value, Tensor)]:
             recorder.refuse(f"it returns {others[0].replace('_', ' ')}")
