@@ -16,11 +16,12 @@ from typing import Any
 
 import torch
 import transformers
-from llama_cpp import Peer, Test
-from measuring import SAMPLED, in_fresh_process, memory, seconds
+from measuring import in_fresh_process, memory, seconds
 from transformers.generation import BaseStreamer
 
 from torch_gguf import from_pretrained
+from torch_gguf.cli.bench import SAMPLED
+from torch_gguf.cli.llama_bench import Peer, Test
 from torch_gguf.ops import describe_backend
 
 NEW_TOKENS, PROMPT, LONG = 128, 512, 4096

@@ -1,6 +1,6 @@
 """Times each format's CPU kernels against llama.cpp at its best settings, on models that hold only that format.
 
-For one token, llama.cpp's step stands beside our linear layers alone, and beside compiled `generate`, whose fixed cost
+For one token, llama.cpp's step stands beside our linear layers alone, and beside `generate`, whose fixed cost
 weighs more in a model of few layers. The prompt is one forward pass. A ratio above 1 means that torch_gguf is faster.
 The two take turns, since a machine's speed drifts, and each rate is that of the fastest run.
 """
@@ -12,11 +12,11 @@ from typing import NamedTuple
 
 import torch
 import transformers
-from llama_cpp import Peer, Test
 from measuring import seconds
 
 import torch_gguf
 from torch_gguf.backends import native
+from torch_gguf.cli.llama_bench import Peer, Test
 
 PROMPT_TOKENS = 256
 DECODED_TOKENS = 32
@@ -42,7 +42,7 @@ def best_seconds(work: Callable[[], object]) -> float:
 
 @torch.inference_mode()
 def compare(peer: Peer, path: Path, rounds: int) -> list[str]:
-    model = torch_gguf.compile(torch_gguf.from_pretrained(path))
+    model = torch_gguf.from_pretrained(path)
     layers = [module for module in model.modules() if isinstance(module, torch_gguf.QuantLinear)]
     inputs = [torch.randn(1, 1, layer.in_features) for layer in layers]
     prompt = torch.randint(model.config.vocab_size, (1, PROMPT_TOKENS))

@@ -16,7 +16,16 @@ import time
 from pathlib import Path
 
 # The parts of gpu_parts.py, and the share of the remaining time that each may take.
-PARTS = {"headline": 0.35, "gemv": 0.2, "lora": 0.25, "gemm": 0.25, "k_quants": 0.35, "formats": 0.4, "tests": 1.0}
+PARTS = {
+    "headline": 0.35,
+    "gemv": 0.2,
+    "lora": 0.25,
+    "soak": 0.15,
+    "gemm": 0.25,
+    "k_quants": 0.35,
+    "formats": 0.4,
+    "tests": 1.0,
+}
 
 
 def run_part(name: str, limit: float) -> bool:

@@ -161,3 +161,23 @@ def lora_step(model: Any) -> tuple[float, int]:
     gc.collect()  # the last model
     torch.cuda.reset_peak_memory_stats()
     return _seconds(step), torch.cuda.max_memory_allocated()
+
+
+def recapture_with_lora(model: Any) -> tuple[int, int]:
+    """Generates with batches of several sizes, so that graphs with cuBLAS calls come and go.
+
+    Returns how many generations gave their first result again, and how much memory the later half of them took.
+    """
+    import peft
+
+    config = peft.LoraConfig(r=8, target_modules=["q_proj"] if TINY else "all-linear", init_lora_weights=False)
+    model, rounds = peft.get_peft_model(model, config).eval(), 2 if TINY else 40
+    prompts, expected, reserved = [_ids(model, 4).repeat(batch, 1) for batch in ((1,) if TINY else (1, 3, 8))], {}, []
+    for _ in range(rounds):
+        for ids in prompts:
+            found = model.generate(input_ids=ids, attention_mask=torch.ones_like(ids), max_new_tokens=4 if TINY else 16)
+            if not torch.equal(found, expected.setdefault(len(ids), found)):
+                raise ArithmeticError("a new graph gave other tokens")
+        reserved.append(torch.cuda.memory_reserved())
+        torch.cuda.empty_cache()  # so that a graph which reads freed memory fails
+    return rounds * len(prompts), reserved[-1] - reserved[rounds // 2]

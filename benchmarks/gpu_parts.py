@@ -13,10 +13,10 @@ import torch
 import transformers
 import triton
 from gpu_timing import DEVICE, TINY, copy_bandwidth, random_blocks, rotation, seconds
-from measuring import SAMPLED
 
 from torch_gguf import ops
 from torch_gguf.backends import reference
+from torch_gguf.cli.bench import SAMPLED
 from torch_gguf.formats import FORMATS
 
 ROWS, COLUMNS = (32, 256) if TINY else (14336, 4096)
@@ -25,6 +25,7 @@ MAIN_FORMATS = ("Q4_0",) if TINY else ("Q4_0", "Q4_K", "Q6_K", "Q8_0")
 OTHER_FORMATS = ("IQ4_NL",) if TINY else tuple(name for name in FORMATS if name not in MAIN_FORMATS)
 TOKENS = (2, 16) if TINY else (2, 4, 8, 16, 32, 64, 128, 512)
 TESTS = ["backends/test_triton_kernels.py", "backends/test_triton_layers.py", "hf/test_on_triton.py"]
+TESTS += ["backends/test_triton_proving.py", "backends/test_sampling.py", "hf/generation/test_loop.py"]
 TESTS += ["hf/generation/test_cuda_graph.py", "hf/loading/test_gpu_placement.py"]
 
 Figures = tuple[str, str]  # ours, and what to set beside it
@@ -83,6 +84,19 @@ def lora() -> Rows:
 
     yield f"7B Q4_0, a LoRA step on {models.LORA_TOKENS:,} tokens", partial(step, False)
     yield "The same step over dense bfloat16", partial(step, True)
+
+
+def soak() -> Rows:
+    def measure() -> Figures:
+        generations, growth = models.recapture_with_lora(
+            models.load(models.LLAMA_2_7B._replace(layers=1), models.q4_0)[0]
+        )
+        return (
+            f"{generations} generations are right",
+            f"reserved memory grew by {growth / 1e6:.0f} MB in the second half",
+        )
+
+    yield "New graphs over a LoRA, while the last ones are freed", measure
 
 
 def product_seconds(name: str, tokens: int) -> float:

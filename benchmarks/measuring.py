@@ -8,9 +8,6 @@ from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from typing import Any
 
-# What model cards commonly ask for.
-SAMPLED = {"do_sample": True, "temperature": 0.7, "top_k": 20, "top_p": 0.8, "min_p": 0.05, "repetition_penalty": 1.05}
-
 
 def seconds(function: Callable[[], Any]) -> float:
     start = time.perf_counter()

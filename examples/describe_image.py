@@ -22,7 +22,7 @@ if not options.model.exists():  # This writes mmproj-smolvlm.gguf too.
     original = transformers.AutoModelForImageTextToText.from_pretrained(CHECKPOINT)
     tg.save_model(original, options.model, transformers.AutoProcessor.from_pretrained(CHECKPOINT), "Q8_0")
 
-model = tg.compile(tg.from_pretrained(options.model, mmproj=True))
+model = tg.from_pretrained(options.model, mmproj=True)
 processor = tg.load_processor(options.model, do_image_splitting=False)  # Its 16 tiles would add detail, and time.
 
 content = [{"type": "image", "path": options.image}, {"type": "text", "text": options.question}]

@@ -1,4 +1,5 @@
 import io
+import json
 import re
 import subprocess
 import sys
@@ -15,12 +16,13 @@ from helpers.sisters import save_checkpoint
 from helpers.support import random_blocks, relative_error
 
 import torch_gguf as tg
+from torch_gguf.backends import native_layers
 from torch_gguf.cli import main
 from torch_gguf.errors import printable
 from torch_gguf.formats import FORMATS
 from torch_gguf.hf.generation import prompting
 from torch_gguf.hf.generation.prompting import encode_prompt
-from torch_gguf.ops import describe_backend
+from torch_gguf.ops import checking, describe_backend
 
 
 @pytest.fixture(scope="module")
@@ -305,6 +307,26 @@ def test_perplexity_names_what_it_cannot_measure(command, path, text, tmp_path):
 def test_info(command):
     output = command("info").out
     assert torch.__version__.split("+")[0] in output and describe_backend("cpu") in output
+
+
+def test_info_checks_every_kernel_and_names_a_wrong_one(command, monkeypatch, capsys):
+    assert "34 of 34 formats and fused operators are right" in command("info", "--check").out
+    monkeypatch.setitem(native_layers.ACTIVATIONS, "silu", native_layers.ACTIVATIONS["gelu_tanh"])
+    monkeypatch.setattr(checking, "NAMES", ("Q4_0", "gated activation"))
+    assert main(["info", "--check"]) == 1
+    assert "gated activation: it differs" in capsys.readouterr().out
+
+
+def test_bench_takes_turns_with_llama_bench(command, path, tmp_path):
+    runs = [{"repack": 1, "flash_attn": flash, "samples_ts": [rate]} for flash, rate in ((True, 40.0), (False, 50.0))]
+    (program := tmp_path / "llama-bench").write_text(f"#!/bin/sh\necho '{json.dumps(runs)}'\n")
+    program.chmod(0o755)
+    sizes = "--prompt", "8", "--tokens", "4", "--runs", "1"
+    result = json.loads(command("bench", path, *sizes, "--llama-bench", program, "--json").out)
+    for row in (result["prompt"], result["decoding"]):
+        assert row["llama_cpp"] == 50 and row["ratio"] == pytest.approx(row["rate"] / 50)
+    assert 0 < result["share_of_bandwidth"] < 1 and result["peak_bytes"] > path.stat().st_size
+    assert "| Decoding, 4 tokens |" in command("bench", path, *sizes).out
 
 
 def test_errors_take_one_line(command, path, tmp_path):

@@ -21,7 +21,7 @@ def check(*options):
 
 def test_every_part_runs_in_the_interpreter():
     status, rows = check("--tiny", "--seconds", "1500")
-    assert status == 0 and len(rows) == 20, rows
+    assert status == 0 and len(rows) == 22, rows
     assert rows[1][0].startswith("7B Q4_0, decoding") and rows[1][1].endswith("tokens/s")
 
 

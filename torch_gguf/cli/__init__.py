@@ -7,7 +7,7 @@ import traceback
 import warnings
 from collections.abc import Sequence
 
-from torch_gguf.cli import chat, compare, convert, generate, info, inspect, perplexity, run, serve
+from torch_gguf.cli import bench, chat, compare, convert, generate, info, inspect, perplexity, run, serve
 from torch_gguf.errors import printable
 
 _COMMANDS = {
@@ -17,6 +17,7 @@ _COMMANDS = {
     "run": run,
     "perplexity": perplexity,
     "compare": compare,
+    "bench": bench,
     "inspect": inspect,
     "convert": convert,
     "info": info,

@@ -232,7 +232,8 @@ class Plan:
             *(activation, fast and not card.is_amd, tokens // inputs, row_units, at_once, tile_rows, units),
             num_warps=threads // card.lanes,
             num_stages=1,
-            maxnreg=None if at_once == 1 else 255,  # Given no limit, ptxas spills a few to fit one more program.
+            # Given no limit, ptxas fits more programs, but for that it makes the largest kernels spill a few.
+            maxnreg=None if at_once == 1 and units >= card.lanes else 255,
             debug=ids is not None,
             overlaps=True,
         )

@@ -85,7 +85,7 @@ class CompiledGenerate(PickledByKey):
         if obstacle := device_obstacle(model) or _cache_obstacle(setting("cache_implementation"), find_cache(kwargs)):
             self._warn(None if is_disabled else obstacle)
             return generate(model, inputs, generation_config, *args, **kwargs)
-        twin, recordings = twin_of(model, _with_our_loop(type(model))), self._borrow()
+        twin, recordings = twin_of(model, _with_our_loop(model.__class__)), self._borrow()
         if not is_disabled:
             self._warn(self._replace_forward(twin, recordings))
         try:
@@ -137,7 +137,7 @@ def _cache_obstacle(implementation: str | None, cache: Any) -> str | None:
 
 
 @functools.cache
-def _with_our_loop(kind: type) -> type:
+def _with_our_loop(kind: Any) -> type:
     """`generate` takes its loop from the class. Its public `custom_generate` would not be given the tokenizer."""
     return type(kind.__name__, (kind,), {"_sample": decode, "__module__": kind.__module__})
 

@@ -1,6 +1,7 @@
 """The loop of greedy and sampled decoding, in place of transformers' own, which takes milliseconds for each token."""
 
 import dataclasses
+import inspect
 from typing import Any
 
 import torch
@@ -17,6 +18,8 @@ from torch_gguf.hf.loading.dtype import OverflowGuard
 from torch_gguf.hf.stock import code_of, package_of
 
 _INPUT_METHODS = "prepare_inputs_for_generation", "_update_model_kwargs_for_generation"
+# A family's own version of those cannot look at the text's length, as Phi-3's does, if it uses only these names.
+_PASSING_ON = {"super", *_INPUT_METHODS, "config", "num_logits_to_keep"}
 _CACHE_FIELD = next(field.name for field in dataclasses.fields(GenerateDecoderOnlyOutput) if field.name in CACHE_NAMES)
 
 
@@ -85,7 +88,7 @@ class _Loop:
         self._generation = _repeatable_generation(model)
         self._skipped = 0  # tokens for which `inputs` have not been updated
 
-    def ids(self, length: int) -> Tensor:
+    def ids(self, length: int) -> Any:
         return self.sampler.state.sequences[:, :length].to(self._prompt.device, self._prompt.dtype, copy=True)
 
     def run(self) -> Any:
@@ -172,8 +175,10 @@ class _Loop:
 def _repeatable_generation(model: Any) -> Generation | None:
     """The model's `Generation`, if each token's inputs are the last one's with the positions moved on."""
     for name in _INPUT_METHODS:
-        method = getattr(getattr(model, name), "__func__", None)
-        if method is not getattr(GenerationMixin, name) or package_of(method) != "transformers":
+        methods = [vars(kind)[name] for kind in type(model).__mro__ if name in vars(kind)]
+        if name in vars(model) or any(package_of(method) != "transformers" for method in methods):
+            return None
+        if not all(_PASSING_ON.issuperset(inspect.unwrap(method).__code__.co_names) for method in methods[:-1]):
             return None
     forward = vars(model).get("forward")
     return forward if isinstance(forward, Generation) else None

@@ -85,7 +85,7 @@ class Sampler:
     ) -> None:
         self._processors, self._draws, self._keeps_scores = processors, draws, keeps_scores
         (batch, self.length), self._device = prompt.shape, prompt.device
-        self._ending = {"ends": self._tensor(ends), "padding": padding}
+        self._ending: dict[str, Any] = {"ends": self._tensor(ends), "padding": padding}
         zeros = functools.partial(torch.zeros, dtype=torch.int64, device=self._device)
         sequences = F.pad(prompt.long(), (0, _GROWTH), value=-1).contiguous()
         self.state = State(

@@ -81,7 +81,12 @@ def as_call(entry: Any) -> Callable[[], Any]:
     if isinstance(entry, _KEPT):
         return functools.partial(extension.kernels.replay, entry)
     if isinstance(entry, tuple):
-        return functools.partial(extension.run, *entry) if isinstance(entry[0], str) else functools.partial(*entry)
+        kernel, *arguments = entry
+        return (
+            functools.partial(extension.run, *entry)
+            if isinstance(kernel, str)
+            else functools.partial(kernel, *arguments)
+        )
     return entry
 
 

@@ -48,10 +48,10 @@ def _attends(out: Tensor, query: Tensor, key: Tensor, value: Tensor, mask: Any, 
     scale, softcap, causal = settings
     seen = slice(query.shape[2] if causal else None)
     mask = mask if mask is None else mask[(None,) * (4 - mask.dim())][:1, :, -1:, seen]
-    inputs = (x.float() for x in (query[:1, :, -1:], key[:1, :, seen], value[:1, :, seen]))
+    query, key, value = query[:1, :, -1:].float(), key[:1, :, seen].float(), value[:1, :, seen].float()
     if mask is not None and mask.is_floating_point():
         mask = mask.float().masked_fill(mask <= torch.finfo(mask.dtype).min, -torch.inf)
-    return is_close(out[:1, -1:], reference.attention(*inputs, mask, sinks, scale, softcap, False))
+    return is_close(out[:1, -1:], reference.attention(query, key, value, mask, sinks, scale, softcap, False))
 
 
 def _is_stored(_: None, caches: Sequence[Tensor], states: Sequence[Tensor], slots: Tensor | None) -> bool:

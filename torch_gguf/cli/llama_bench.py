@@ -1,4 +1,4 @@
-"""llama.cpp's speed at its best settings, for the benchmarks to compare with."""
+"""llama.cpp's speed at its best settings, to compare ours with."""
 
 import json
 import subprocess
