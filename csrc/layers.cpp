@@ -38,7 +38,10 @@ bool is_dense_float32(const Tensor& tensor, const Shape& shape) {
 bool fits_float16(Row row, int64_t count) {
   const auto* values = reinterpret_cast<const float*>(row.data);
   int32_t overflows = 0;
-  for (int64_t i = 0; i < count; ++i) overflows |= (std::abs(values[i]) >= 65520) & (std::abs(values[i]) < HUGE_VALF);
+  for (int64_t i = 0; i < count; ++i) {
+    const int32_t is_large = std::abs(values[i]) >= 65520, is_finite = std::abs(values[i]) < HUGE_VALF;
+    overflows |= is_large & is_finite;  // with no branch, so that the loop is vectorized
+  }
   return !overflows;
 }
 

@@ -39,7 +39,8 @@ std::vector<int64_t> keep_top_k(std::span<float> scores, const std::vector<float
   const float bound = kth_largest(block_tops, k);
   for (int64_t block = 0; block < std::ssize(block_tops); ++block) {
     if (block_tops[block] < bound) continue;
-    for (int64_t id = block * kScoreBlock; id < std::min(std::ssize(scores), (block + 1) * kScoreBlock); ++id) {
+    const int64_t end = std::min<int64_t>(std::ssize(scores), (block + 1) * kScoreBlock);
+    for (int64_t id = block * kScoreBlock; id < end; ++id) {
       if (scores[id] >= bound && scores[id] > -HUGE_VALF) ids.push_back(id), values.push_back(scores[id]);
     }
   }
@@ -73,7 +74,7 @@ int64_t draw(std::span<const float> weights, double fraction) {
   std::vector<double> sums(divide_up(std::ssize(weights), kScoreBlock));
   for (size_t block = 0; block < sums.size(); ++block) {
     const auto part = weights.subspan(block * kScoreBlock);
-    sums[block] = std::reduce(part.begin(), part.begin() + std::min(kScoreBlock, std::ssize(part)), 0.0);
+    sums[block] = std::reduce(part.begin(), part.begin() + std::min<int64_t>(kScoreBlock, std::ssize(part)), 0.0);
   }
   double left = fraction * std::accumulate(sums.begin(), sums.end(), 0.0);
   int64_t index = 0;

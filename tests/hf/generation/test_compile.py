@@ -225,7 +225,8 @@ def test_a_conversation_on_one_cache(tmp_path, family, precision):
 def test_the_call_that_records_gives_the_bits_of_later_ones(tmp_path, family):
     model, ids = load(family_file(tmp_path, family), "fast"), random_ids(2, 5).repeat(1, 2)
     first, later = (
-        torch.stack(generate(model, ids, prefill_chunk_size=None if family == "t5" else 3).logits) for _ in range(2)
+        torch.stack(generate(model, ids, prefill_chunk_size=None if family in ("t5", "mamba") else 3).logits)
+        for _ in range(2)
     )
     assert torch.equal(first, later)
 
