@@ -5,14 +5,20 @@ from unittest import mock
 
 import pytest
 import torch
+from helpers.families import family_file
+from helpers.generating import load
+from helpers.models import random_ids
 from torch.utils._pytree import tree_map_only
 
+from torch_gguf.backends import selection
 from torch_gguf.formats import FORMATS
+from torch_gguf.hf.generation import sampler
 
 pytest.importorskip("triton")
 
 from helpers import offline
 from triton import knobs
+from triton.runtime import JITFunction
 
 from torch_gguf.backends import triton as backend
 from torch_gguf.backends.triton import launch, layers
@@ -85,3 +91,23 @@ def test_a_plan_runs_on_its_own_device(current, monkeypatch):
         plan = launch.keep("key", torch.device("cuda:1"), lambda argument: (argument, selected[-1]))
         assert plan("x") == launch.plans["key"]("x") == ("x", 1)
     assert selected == [current]
+
+
+def test_no_length_or_batch_needs_a_kernel_of_its_own(tmp_path, monkeypatch):
+    model, kernels = load(family_file(tmp_path, "llama"), "fast", torch.bfloat16), set()
+    monkeypatch.setenv("TORCH_GGUF_BACKEND", "triton")
+    monkeypatch.setattr(selection, "_triton_obstacle", lambda device: None)
+    monkeypatch.setattr(selection, "_runs_triton", lambda device: True)
+    monkeypatch.setattr(selection, "_backend", selection._backend.__wrapped__)
+    monkeypatch.setattr(JITFunction, "_do_compile", lambda self, key, *_: kernels.add((self.fn.__name__, key)))
+    monkeypatch.setattr(sampler, "FAILED", None)  # Nothing is compiled or run, so the logits are whatever memory held.
+
+    def count_after(*shapes):
+        for shape in shapes:
+            model.generate(random_ids(*shape), max_new_tokens=3)
+        return len(kernels)
+
+    with offline.compiling_for("sm_89"):
+        usual = count_after((1, 21), (1, 6), (1, 300))
+        assert count_after(*((1, n) for n in (1, 2, 3, 4, 16, 32, 40, 64, 128, 255)), (2, 21), (3, 1), (8, 21)) == usual
+    assert 8 < usual <= 25

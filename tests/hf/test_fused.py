@@ -190,3 +190,13 @@ def test_the_fused_loss_is_the_stock_one(options):
         assert any("torch_gguf::cross_entropy" in event.name for event in profile.events()) == (model is not stock)
         found.append((loss, *torch.autograd.grad(loss, model.model.layers[0].self_attn.k_proj.weight)))
     assert max(map(relative_error, *found)) < ROUNDING
+
+
+@pytest.mark.parametrize("family", ["mamba", "falcon_mamba", "mamba2", "granite_hybrid", "nemotron_h"])
+def test_mambas_scan_runs_on_the_kernel_for_the_prompt_and_each_token(isa, monkeypatch, family):
+    from torch_gguf.backends import native_layers
+
+    (fused, stock), lengths, scan = twins(family), [], native_layers.selective_scan
+    monkeypatch.setattr(native_layers, "selective_scan", lambda x, *rest: lengths.append(x.shape[1]) or scan(x, *rest))
+    actual, expected = (torch.stack(generated(model).logits) for model in (fused, stock))
+    assert set(lengths) == {IDS.shape[1], 1} and relative_error(actual, expected) < ROUNDING

@@ -57,6 +57,7 @@ OPTIONS = {
     "in Python": lambda plain: {"no_repeat_ngram_size": 1, "logits_processor": [lambda ids, s: s.roll(len(ids[0]), 1)]},
     "criterion": lambda plain: {"stopping_criteria": hf.StoppingCriteriaList([stop_the_first_row]), "eos_token_id": 1},
     "criterion, no end": lambda plain: {"stopping_criteria": hf.StoppingCriteriaList([stop_the_first_row])},
+    "guidance": lambda plain: {"guidance_scale": 2.0, "negative_prompt_ids": plain[:, 3:8]},
     "one token to draw": lambda plain: SAMPLED | {"top_k": 1},
 }
 

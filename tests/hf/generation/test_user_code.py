@@ -2,6 +2,7 @@
 
 import functools
 import gc
+import itertools
 import types
 import warnings
 import weakref
@@ -170,22 +171,20 @@ def test_a_hook_sees_what_it_would_in_an_eager_step(tmp_path, family, index):
     torch.testing.assert_close(seen[:8], seen[8:], rtol=1e-3, atol=1e-4)
 
 
-def test_a_streamer_may_change_the_model(path):
-    class Streamer(list):
-        def put(self, tokens):
-            self.append(tokens)
-            len(self) == 6 and CHANGES["data"](model)
+@pytest.mark.parametrize("kind", ["streamer", "criterion"])
+def test_a_callback_may_change_the_model(path, kind):
+    def tokens(**options):
+        model, calls = load(path, "fast"), itertools.count()
 
-        def end(self):
-            pass
+        def callback(*arguments):
+            next(calls) == 5 and CHANGES["data"](model)
+            return torch.zeros(1, dtype=torch.bool, device=DEVICE)
 
-    results = []
-    for disabled in (False, True):
-        model = load(path, "fast")
-        results.append(
-            model.generate(PROMPT.to(DEVICE), max_new_tokens=9, streamer=Streamer(), disable_compile=disabled)
-        )
-    assert torch.equal(*results)
+        streamer = types.SimpleNamespace(put=callback, end=lambda: None)
+        options |= {"streamer": streamer} if kind == "streamer" else {"stopping_criteria": [callback]}
+        return model.generate(PROMPT.to(DEVICE), max_new_tokens=9, **options)
+
+    assert torch.equal(tokens(), tokens(disable_compile=True))
 
 
 def test_a_model_that_changes_at_every_token_runs_eagerly(path):

@@ -66,7 +66,7 @@ class Generation:
         self._seen: set[Hashable] = set()
         self._calls = self._changes = self._reshapes = 0
         self._next_check = 0.0
-        self._is_eager = False
+        self._is_eager = self._has_changed = False
 
     def __call__(self, *args: Any, **arguments: Any) -> Any:
         ids, self._last = arguments.get(f"{self._prefix}input_ids"), None
@@ -88,14 +88,18 @@ class Generation:
         """Whether a step overwrites part of the cache, so that it cannot be taken back."""
         return bool(self._view and self._view.states)
 
-    def replay_next(self, ids: Tensor, finish: Callable[[Tensor], Any] | None, may_have_changed: bool) -> Step | None:
+    def replay_next(
+        self, cache: Any, ids: Tensor, finish: Callable[[Tensor], Any] | None, may_have_changed: bool
+    ) -> Step | None:
         """Runs the last call again on the next token, with no call of `forward`. See `Step.replay_next`.
+
+        That call must have been on `cache`. A processor may have made its own since, as guidance does.
 
         Returns None if that cannot be done. Otherwise the token joins the cache only when `commit` is called.
         `may_have_changed` says whether a user's code has run since the last step.
         """
         step, survey, view = self._last, self._survey, self._view
-        if not (step and survey and view and view.has_room()):
+        if not (step and survey and view and view.cache is cache and view.has_room()):
             return None
         if may_have_changed or step.runs_python or time.monotonic() > self._next_check:
             if not (view.is_as_left() and survey.is_current() and step.reads_the_same(survey)):

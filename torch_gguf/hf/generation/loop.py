@@ -86,6 +86,7 @@ class _Loop:
         ends = self._stopping.ends
         self.sampler = Sampler(prompt.to(model.device), processors, config.do_sample, keeps_scores, ends, padding)
         self._generation = _repeatable_generation(model)
+        self._calls_user = bool(self._stopping.others) or not _is_plain(streamer)
         self._skipped = 0  # tokens for which `inputs` have not been updated
 
     def ids(self, length: int) -> Any:
@@ -94,27 +95,22 @@ class _Loop:
     def run(self) -> Any:
         is_first = not self._config.is_assistant
         self._take(self._model._prefill(self._prompt, self._config, self._inputs, is_first_iteration=is_first))
-        is_quiet = self._streamer is None or code_of(type(self._streamer), "put").is_stock
-        self._calls_user = not (is_quiet and all(map(is_stock_call, self._stopping.others)))
         # A GPU starts on the next token before the host has seen this one, unless Python has a say between them.
-        is_fused = not (self._stopping.others or self.sampler.in_python or self.scores or self._logits)
-        may_run_ahead = cuda_graph.is_graphed(self._model.device) and is_quiet and is_fused
+        is_fused = not (self._calls_user or self.sampler.in_python or self.scores or self._logits)
+        may_run_ahead = cuda_graph.is_graphed(self._model.device) and is_fused
         while True:
             length = self.sampler.length
-            is_ahead = (
-                may_run_ahead and self._can_be_dropped() and length < self._stopping.max_length and self._repeat()
-            )
+            wants_more = may_run_ahead and length < self._stopping.max_length and self._can_be_dropped()
+            is_ahead = wants_more and self._repeat(commits=False)
             tokens = self.sampler.read()
             is_over = self._stopping.is_over(tokens, length, self)
             if self._streamer is not None:
                 self._streamer.put(torch.tensor(tokens, device="cpu"))
             if is_over:
                 return self._result(length)
-            if is_ahead or self._repeat():
-                assert self._generation is not None
-                self._generation.commit()
-                self._skipped += 1
-            else:
+            if is_ahead:
+                self._commit()
+            elif not self._repeat(commits=True):
                 self._call_forward()
 
     def _can_be_dropped(self) -> bool:
@@ -124,7 +120,7 @@ class _Loop:
         is_seen = self._config.return_dict_in_generate or getattr(find_cache(self._inputs), "_is_user_defined", False)
         return not (self._generation.has_states and is_seen and self._stopping.ends)
 
-    def _repeat(self) -> bool:
+    def _repeat(self, commits: bool) -> bool:
         """Makes the next token by replaying the last step, if nothing has changed."""
         if self._generation is None or has_hooks(self._model, besides=OverflowGuard):  # The sampler sees NaN too.
             return False
@@ -132,10 +128,18 @@ class _Loop:
         sampler.prepare()
         is_fused = not sampler.in_python and self.scores is self._logits is None
         finish, calls_user = sampler.call_on if is_fused else None, self._calls_user or bool(sampler.in_python)
-        step = self._generation.replay_next(sampler.state.next_ids, finish, calls_user)
-        if step:
-            sampler.note_appended() if is_fused else self._choose(step.logits)
-        return step is not None
+        step = self._generation.replay_next(find_cache(self._inputs), sampler.state.next_ids, finish, calls_user)
+        if step is None:
+            return False
+        if commits:
+            self._commit()
+        sampler.note_appended() if is_fused else self._choose(step.logits)
+        return True
+
+    def _commit(self) -> None:
+        assert self._generation is not None
+        self._generation.commit()
+        self._skipped += 1
 
     def _call_forward(self) -> None:
         model = self._model
@@ -170,6 +174,13 @@ class _Loop:
             return sequences
         cache = {_CACHE_FIELD: find_cache(self._inputs)}
         return GenerateDecoderOnlyOutput(sequences=sequences, scores=self.scores, logits=self._logits, **cache)
+
+
+def _is_plain(streamer: Any) -> bool:
+    """Whether a streamer runs no code of the user's."""
+    is_text = type(streamer) in (transformers.TextStreamer, transformers.TextIteratorStreamer)
+    is_stock = is_text and code_of(type(streamer), "put").is_stock and "put" not in vars(streamer)
+    return streamer is None or (is_stock and "on_finalized_text" not in vars(streamer))
 
 
 def _repeatable_generation(model: Any) -> Generation | None:
