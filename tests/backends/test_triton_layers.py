@@ -173,7 +173,7 @@ def test_delta_rule(dtype, tokens, key_size, value_size):
         expected = reference_layers.delta_rule(*map(widened, (*inputs, initial)))
         assert relative_error(out, expected[0]) < ERROR[dtype] and relative_error(last, expected[1]) < 3e-6
     state = moved(state)
-    assert torch.equal(kernels.delta_rule(*map(moved, inputs), state, in_place=True)[0], out)
+    assert torch.equal(kernels.delta_rule(*map(moved, inputs), state, True)[0], out)  # in place
     assert torch.equal(state, last)
 
 
