@@ -29,7 +29,7 @@ class Pool:
 class Graphed:
     """Calls `run` once as it is, which compiles its kernels, and from then on through a graph.
 
-    If there is no memory for a graph, it goes on without one.
+    If a capture fails twice, as for lack of memory, it goes on without a graph.
     """
 
     def __init__(self, run: Callable[[], Any], device: torch.device, pool: Pool) -> None:
@@ -52,7 +52,7 @@ class Graphed:
         try:
             with _capture(graph, self._device, newest and newest.pool()):
                 self._run()
-        except torch.OutOfMemoryError:
+        except RuntimeError:  # The same calls have just run, so the fault is the capture's.
             return None
         self._pool.newest = graph
         return graph

@@ -47,4 +47,5 @@ def _call_and_copy(call: Callable[[], Any], outputs: list[Tensor]) -> None:
     result = call()
     values = [result] if isinstance(result, Tensor) else [leaf for leaf in tree_leaves(result) if leaf is not None]
     for output, value in zip(outputs, values, strict=True):
-        output.copy_(value)
+        if output.device == value.device:  # During a capture, attention moves its unused random seeds to the GPU.
+            output.copy_(value)
