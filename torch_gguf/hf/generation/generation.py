@@ -20,7 +20,7 @@ from torch_gguf.hf.generation.survey import Survey
 from torch_gguf.hf.kv_cache import CACHE_NAMES
 
 _MOST_TOKENS = 32  # in a call that is worth recording, such as one that checks a draft
-_CHECK_SECONDS = 0.05  # how soon a change by another thread takes effect
+_CHECK_SECONDS = 0.25  # how soon a change by another thread takes effect
 _MOST_RESHAPES = 2  # in a row
 _KEPT_STEPS = 16  # each holds its own temporaries
 _CALLS_PER_CHANGE, _FREE_CHANGES = 16, 6  # A recording costs several eager steps, so the model must not change oftener.
