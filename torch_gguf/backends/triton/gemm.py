@@ -17,6 +17,8 @@ from torch_gguf.backends.triton.floats import dot, narrow
 from torch_gguf.backends.triton.launch import Launch, allocator, cdiv, next_power_of_2
 from torch_gguf.backends.triton.unpacker import decode_tile, table_on, unpacker_for
 
+WAVES = 4  # the programs for each multiprocessor, up to which sums are split
+
 
 @triton.jit
 def find_expert(
@@ -118,7 +120,6 @@ class Tile(NamedTuple):
     depth: int
     warps: int
     stages: int
-    waves: int = 4  # programs per multiprocessor
     registers: int = 255  # Given no limit, ptxas spills a few to fit one more program.
 
 
@@ -150,7 +151,7 @@ class Plan:
         # With experts, the most that any routing needs, so that the host never has to look.
         token_tiles = cdiv(tokens, tile.tokens) + min(experts, tokens) - 1
         programs = token_tiles * cdiv(outputs, tile.outputs)
-        splits = max(1, min(tile.waves * card.multiprocessors // programs, inputs // (4 * tile.depth)))
+        splits = max(1, min(WAVES * card.multiprocessors // programs, inputs // (4 * tile.depth)))
         self._launch = Launch(
             gemm_kernel,
             (programs, splits),

@@ -92,12 +92,16 @@ class _Loop:
     def ids(self, length: int) -> Any:
         return self.sampler.state.sequences[:, :length].to(self._prompt.device, self._prompt.dtype, copy=True)
 
+    @property
+    def _reads_logits(self) -> bool:
+        """Whether Python processes or keeps each token's logits, so that sampling cannot end the replayed step."""
+        return bool(self.sampler.in_python) or self.scores is not None or self._logits is not None
+
     def run(self) -> Any:
         is_first = not self._config.is_assistant
         self._take(self._model._prefill(self._prompt, self._config, self._inputs, is_first_iteration=is_first))
         # A GPU starts on the next token before the host has seen this one, unless Python has a say between them.
-        is_fused = not (self._calls_user or self.sampler.in_python or self.scores or self._logits)
-        may_run_ahead = cuda_graph.is_graphed(self._model.device) and is_fused
+        may_run_ahead = cuda_graph.is_graphed(self._model.device) and not (self._calls_user or self._reads_logits)
         while True:
             length = self.sampler.length
             wants_more = may_run_ahead and length < self._stopping.max_length and self._can_be_dropped()
@@ -126,7 +130,7 @@ class _Loop:
             return False
         sampler = self.sampler
         sampler.prepare()
-        is_fused = not sampler.in_python and self.scores is self._logits is None
+        is_fused = not self._reads_logits
         finish, calls_user = sampler.call_on if is_fused else None, self._calls_user or bool(sampler.in_python)
         step = self._generation.replay_next(find_cache(self._inputs), sampler.state.next_ids, finish, calls_user)
         if step is None:
@@ -158,7 +162,7 @@ class _Loop:
 
     def _choose(self, logits: Tensor) -> None:
         sampler = self.sampler
-        if sampler.in_python or self.scores is not None or self._logits is not None:
+        if self._reads_logits:
             raw = logits.to(self._prompt.device, torch.float32, copy=True)
             processors = self._processors or transformers.LogitsProcessorList(sampler.in_python)
             logits = processors(self.ids(sampler.length), raw)
