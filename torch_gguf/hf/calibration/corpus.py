@@ -9,6 +9,8 @@ from tqdm.auto import tqdm
 from transformers import GenerationConfig
 
 from torch_gguf.hf.calibration.importance import chunks_of
+from torch_gguf.hf.calibration.statistics import Statistics
+from torch_gguf.hf.calibration.storage import load_tensors, save_tensors
 from torch_gguf.hf.generation.prompting import encode_prompt
 
 _CONTEXT = 512
@@ -24,16 +26,38 @@ def chunk_count(config: Any) -> int:
     return max(2, min(_TOKENS_PER_WIDTH * config.hidden_size, _MOST_TOKENS) // _context(config))
 
 
-def corpus(model: Any, tokenizer: Any, text: str | None, turn: int) -> Tensor:
-    """`[chunks, context]` ids. Those of a long text are spread over it, and turns 0 and 1 have none in common."""
+def kept_corpus(statistics: Statistics, model: Any, tokenizer: Any, text: str | None, turn: int) -> Tensor:
+    """The `corpus` of a folder of statistics, made on first use. The folder's text need not be given again."""
+    path, picked = (statistics.folder / f"{name}.safetensors" for name in (f"chunks-{turn}", "excerpts"))
+    if path.exists():
+        return load_tensors(path)["ids"]
+    if text is not None and not picked.exists():
+        turns = enumerate(excerpts(model.config.get_text_config(), tokenizer, text))
+        save_tensors(picked, {f"{n}/{i:06}": torch.tensor(ids) for n, own in turns for i, ids in enumerate(own)})
+    if statistics.text is not None and not picked.exists():
+        if turn == 0:
+            raise ValueError(f"the statistics in {statistics.folder} are unfinished; give their calibration text again")
+        return corpus(model, tokenizer, [], turn)  # Not kept, or a later run with the text would tune without it.
+    tensors = load_tensors(picked) if picked.exists() else {}
+    own = [tensors[name].tolist() for name in sorted(tensors) if name.startswith(f"{turn}/")]
+    save_tensors(path, {"ids": (ids := corpus(model, tokenizer, own, turn))})
+    return ids
+
+
+def excerpts(config: Any, tokenizer: Any, text: str) -> list[list[list[int]]]:
+    """A text's chunks for turns 0 and 1, which have none in common. Those of a long text are spread over it."""
+    chunks, wanted = chunks_of(tokenizer, text, _context(config)), round(chunk_count(config) * _SHARE_OF_TEXT)
+    if len(chunks) <= 2 * wanted:
+        return [chunks[:wanted], chunks[wanted:]]
+    spread = [chunks[index * (len(chunks) - 1) // (2 * wanted)] for index in range(2 * wanted)]
+    return [spread[::2], spread[1::2]]
+
+
+def corpus(model: Any, tokenizer: Any, own: list[list[int]], turn: int) -> Tensor:
+    """`[chunks, context]` ids: a text's `own` chunks, and as many of the model's samples as they leave room for."""
     config = model.config.get_text_config()
     count, context = chunk_count(config), _context(config)
-    own = [] if text is None else chunks_of(tokenizer, text, context)
-    wanted = round(count * _SHARE_OF_TEXT)
-    if len(own) > 2 * wanted:
-        own = [own[(2 * index + turn) * (len(own) - 1) // (2 * wanted)] for index in range(wanted)]
-    else:
-        own = own[turn * wanted :][:wanted]
+    own = excerpts(config, tokenizer, own)[turn] if isinstance(own, str) else own or []  # UNWIRED
     whole = [chunk for chunk in own if len(chunk) == context]
     starts = [chunk for chunk in own if len(chunk) < context]  # the end of the text, which the model carries on
     with (

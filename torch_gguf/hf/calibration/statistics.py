@@ -1,8 +1,13 @@
 """A model's curvatures in a folder, from which any number of files can be written.
 
-`manifest.json` has the layout's version, and digests of the model and of the text. `chunks-0.safetensors` has the ids
-that were measured on, and `chunks-1.safetensors` those to tune on. `N.safetensors` has `NAME/columns`, and `NAME/rows`
-or `NAME/diagonal`, for each matrix of stage N. The first two are symmetric, and hold their lower triangles, row by row.
+| File | Holds |
+|---|---|
+| `manifest.json` | The layout's version, and digests of the weights, the text and each of the model's settings |
+| `excerpts.safetensors` | The ids that were picked from the text, as `TURN/INDEX` |
+| `chunks-TURN.safetensors` | Those and the model's own samples. Turn 0 is measured on, and turn 1 tuned on. |
+| `N.safetensors` | `NAME/columns`, and `NAME/rows` or `NAME/diagonal`, for each matrix of stage N |
+
+Columns and rows are symmetric, and hold their lower triangles, row by row. Version 1 has no settings and no excerpts.
 """
 
 import functools
@@ -18,28 +23,37 @@ from torch_gguf.hf.architectures.regrouping import fused_parts
 from torch_gguf.hf.calibration.storage import load_tensors, names_in, save_tensors
 from torch_gguf.quantization.curvature import Curvature
 
-_VERSION = 1
+_VERSION = 2
 
 
 class Statistics:
-    def __init__(self, folder: Path, model: str, text: str | None) -> None:
-        """Opens or starts those of a model and a text, by their digests. With no text, those of any text will do."""
+    def __init__(self, folder: Path, weights: str, text: str | None, settings: Mapping[str, str] = {}) -> None:
+        """Opens or starts the statistics of a `Subject`. With no text, those of any text will do."""
         self.folder, manifest = folder, folder / "manifest.json"
         if not manifest.exists():
             if folder.exists() and any(folder.iterdir()):
                 raise ValueError(f"{folder} holds other files than statistics; name a new or empty folder")
             folder.mkdir(parents=True, exist_ok=True)
-            manifest.write_text(json.dumps({"version": _VERSION, "model": model, "text": text}), "utf-8")
+            first = {"version": _VERSION, "model": weights, "text": text, "settings": dict(settings)}
+            manifest.write_text(json.dumps(first), "utf-8")
         try:
             found = dict(json.loads(manifest.read_bytes()))
+            recorded = dict(found.get("settings", settings))
         except (ValueError, TypeError):
             raise ValueError(f"{manifest} is damaged; delete its folder, and it is made anew") from None
-        if found.get("version") != _VERSION:
+        if found.get("version") not in (1, _VERSION):
             raise ValueError(f"{folder} holds no statistics that this torch_gguf reads; upgrade, or name a new folder")
-        if found.get("model") != model or text not in (None, found.get("text")):
-            other = "model" if found.get("model") != model else "text"
-            raise ValueError(f"the statistics in {folder} are of another {other}; name a new folder")
         self.text: str | None = found.get("text")
+
+        if found.get("model") != weights:
+            other = "another model"
+        elif changed := sorted(key for key in {*recorded, *settings} if recorded.get(key) != settings.get(key)):
+            other = f"these weights under another config or tokenizer, in which {changed[0]!r:.100} differs"
+        elif text not in (None, self.text):
+            other = "another text" if self.text else "the model's own samples, and not of a text"
+        else:
+            return
+        raise ValueError(f"the statistics in {folder} are of {other}; name a new folder")
 
     def has_stage(self, stage: int) -> bool:
         return self._path(stage).exists()

@@ -11,8 +11,11 @@ from torch import Tensor
 
 def save_tensors(path: Path, tensors: Mapping[str, Tensor]) -> None:
     unfinished = path.with_name(f".{path.name}.part")
-    safetensors.torch.save_file({name: tensor.cpu().contiguous() for name, tensor in tensors.items()}, unfinished)
-    os.replace(unfinished, path)
+    try:
+        safetensors.torch.save_file({name: tensor.cpu().contiguous() for name, tensor in tensors.items()}, unfinished)
+        os.replace(unfinished, path)
+    finally:
+        unfinished.unlink(missing_ok=True)
 
 
 def names_in(path: Path) -> list[str]:
