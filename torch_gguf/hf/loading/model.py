@@ -32,7 +32,7 @@ from torch_gguf.hf.loading.parameters import Weights
 from torch_gguf.hf.loading.projector import ProjectorFile
 from torch_gguf.hf.loading.projector_source import find_projector
 from torch_gguf.hf.loading.registration import PackedConfig, untie
-from torch_gguf.hf.loading.sampling import read_sampling
+from torch_gguf.hf.loading.sampling import read_end_tokens, read_sampling
 from torch_gguf.hf.loading.source import HUB_OPTIONS, find_file
 from torch_gguf.hf.tokenizer.vocabulary import PREFIX
 from torch_gguf.tensor import GGUFTensor
@@ -161,6 +161,7 @@ def from_pretrained(
     if model.can_generate():
         with naming(file.path):
             read_sampling(metadata, model.generation_config)
+            read_end_tokens(metadata, model)
         model.generation_config.suppress_tokens = suppressed or None
     model.name_or_path = model.config.name_or_path = os.fspath(source)
     return (model, report) if wants_report else model
