@@ -31,7 +31,7 @@ constexpr Kernels kernels(const char* name) {
   return {
       .geometry = {name, F::block_size, F::block_bytes, F::codebook_entries, F::codes_per_entry},
       .dequantize = [](const Tile& tile, Dtype dtype, void* out) { dequantize(unpacker<F>, tile, dtype, out); },
-      .quantize = quantize<for_rounding(F::coding)>,
+      .quantize = quantize<for_rounding(F::coding), kReadsInOrder<F>>,
       .multiply = multiply<F>,
       .multiply_exact = [](const Tile& tile, const float* x, int tokens,
                            float* out) { multiply_exact(unpacker<F>, tile, x, tokens, out); },

@@ -77,8 +77,8 @@ struct Kernels {
   Geometry geometry;
   // Writes the tile's values to `out[rows][columns]`.
   void (*dequantize)(const Tile& tile, Dtype dtype, void* out);
-  // Rounds one token to int8, in strips that lie `stride` apart.
-  void (*quantize)(const void* x, Dtype dtype, int64_t columns, Strip* out, int64_t stride);
+  // Rounds one of `tokens` tokens to int8, as `multiply` takes it: in strips that lie `tokens` apart.
+  void (*quantize)(const void* x, Dtype dtype, int64_t columns, Strip* out, int64_t tokens);
   // From `x[strips][tokens]` to `out[tokens][kTileRows]`.
   void (*multiply)(const Tile& tile, const Strip* x, int tokens, float* out);
   // From `x[tokens][columns]` to `out[tokens][kTileRows]`.

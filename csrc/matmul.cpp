@@ -10,8 +10,9 @@
 namespace tg {
 namespace {
 
-constexpr int kShortTileRows = 16;         // so that even a small matrix has work for every thread
-constexpr int kBatchTokens = 258;          // tokens that pass over one unpacking of the weights
+constexpr int kShortTileRows = 16;                          // so that even a small matrix has work for every thread
+constexpr int kTileWeights = 1 << 17, kTilesPerThread = 8;  // for one token: at most, and at least
+constexpr int kBatchTokens = 258;                           // tokens that pass over one unpacking of the weights
 constexpr int64_t kRoundValues = 1 << 24;  // activations prepared at a time, which bounds the scratch memory
 
 void check_ids(std::span<const int64_t> ids, int64_t count) {
@@ -145,6 +146,18 @@ struct Matmul {
     return prepared;
   }
 
+  int choose_tile_rows(const Weights& weights, int64_t batches, int most_tokens) const {
+    if (!input.fast) return kShortTileRows;
+    if (most_tokens > 1) return most_tokens > machine.set.few_tokens ? kTileRows : kShortTileRows;
+    // Taller tiles spread the cost of starting one, but the threads end up to a tile apart.
+    int rows = kTileRows;
+    while (rows > kShortTileRows && (rows * weights.columns > kTileWeights ||
+                                     batches * weights.rows < kTilesPerThread * machine.threads.count * rows)) {
+      rows /= 2;
+    }
+    return rows;
+  }
+
   void run_round(std::span<const Batch> batches) const {
     const int64_t first = batches.front().first, entries = batches.back().first + batches.back().tokens - first;
     int most_tokens = 0;
@@ -161,7 +174,7 @@ struct Matmul {
       });
       const char* x =
           alike != parts.end() ? alike->x : prepared.emplace_back(prepare(batches, entries, kernels)).data();
-      const int tile_rows = input.fast && most_tokens > machine.set.few_tokens ? kTileRows : kShortTileRows;
+      const int tile_rows = choose_tile_rows(projection.weights, std::ssize(batches), most_tokens);
       const int64_t tiles = divide_up(projection.weights.rows, tile_rows);
       parts.push_back({projection, kernels, tile_rows, Tiles(projection.weights, tile_rows), tasks, tiles, x});
       tasks += std::ssize(batches) * tiles, rows += projection.weights.rows;
@@ -188,7 +201,7 @@ struct Matmul {
     } else {
       part.kernels.multiply_exact(tile, reinterpret_cast<const float*>(x), batch.tokens, sums);
     }
-    float float_bias[kTileRows] = {};
+    float float_bias[kTileRows];
     if (bias)
       machine.set.to_floats(static_cast<const char*>(bias) + row * size_of(input.dtype), input.dtype, rows, float_bias);
     for (int token = 0; token < batch.tokens; ++token) {

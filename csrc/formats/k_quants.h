@@ -49,6 +49,7 @@ struct Q2_K : Format<256> {
 struct Q3_K : Format<256> {
   static constexpr int hmask = 0, qs = hmask + 32, scales = qs + 64, d = scales + 12, block_bytes = d + 2;
   static constexpr Coding coding{.largest = 7, .zero = 4, .scale_span = 16, .activation_span = 128};
+  static constexpr bool has_runs_of_32 = true;
   static TG_INLINE Groups unpack(auto in) {
     const Words low = field<4, scales>(in, PER_GROUP(g % 8 * 2 + g / 8));
     const Words top = field<2, scales + 8>(in, PER_GROUP(g % 4 * 4 + g / 4));
@@ -65,6 +66,7 @@ struct Q4_K : Format<256> {
 struct Q5_K : Format<256> {
   static constexpr int d = 0, dmin = d + 2, scales = dmin + 2, qh = scales + 12, qs = qh + 32, block_bytes = qs + 128;
   static constexpr Coding coding{.largest = 31, .has_offset = true, .scale_span = 32, .activation_span = 128};
+  static constexpr bool has_runs_of_32 = true;
   static TG_INLINE Groups unpack(auto in) {
     return with_six_bit_scales<Q5_K>(in, nibble_planes<qs, 32>(in) | one_bit_planes<qh, 4>(in));
   }
@@ -73,6 +75,7 @@ struct Q5_K : Format<256> {
 struct Q6_K : Format<256> {
   static constexpr int ql = 0, qh = ql + 128, scales = qh + 64, d = scales + 16, block_bytes = d + 2;
   static constexpr Coding coding{.largest = 63, .zero = 32, .scale_span = 16, .activation_span = 128};
+  static constexpr bool has_runs_of_32 = true;
   static TG_INLINE Groups unpack(auto in) {
     const Words scale = pick(in, PER_BYTE(i == 3 ? scales + g : kNoByte));  // in the top byte, which keeps its sign
     return {nibble_planes<ql, 64>(in) | two_bit_planes<qh, 4>(in), float16<d>(in) * 0x1p-24f * to_floats(scale)};

@@ -37,6 +37,7 @@ struct Groups {
 template <int BlockSize, int CodebookEntries = 0, int CodesPerEntry = 0>
 struct Format {
   static constexpr int block_size = BlockSize, codebook_entries = CodebookEntries, codes_per_entry = CodesPerEntry;
+  static constexpr bool has_runs_of_32 = false;  // true where loops/in_order.h can read it, and is faster
 };
 
 template <class F>

@@ -68,18 +68,21 @@ struct Q8_0 : Format<32> {
   static constexpr int d = 0, qs = d + 2, block_bytes = qs + 32;
   static constexpr Coding coding{
       .largest = kFullRange, .zero = kFullRangeZero, .scale_span = 32, .activation_span = 32};
+  static constexpr bool has_runs_of_32 = true;
   static TG_INLINE Groups unpack(auto in) { return {signed_bytes<qs>(in), float16<d>(in)}; }
 };
 
 struct Q8_1 : Format<32> {
   static constexpr int d = 0, sum = d + 2, qs = sum + 2, block_bytes = qs + 32;
   static constexpr Coding coding = Q8_0::coding;
+  static constexpr bool has_runs_of_32 = true;
   static TG_INLINE Groups unpack(auto in) { return {signed_bytes<qs>(in), float16<d>(in)}; }
 };
 
 struct Q8_K : Format<256> {
   static constexpr int d = 0, qs = d + 4, sums = qs + 256, block_bytes = sums + 32;
   static constexpr Coding coding = Q8_0::coding;
+  static constexpr bool has_runs_of_32 = true;
   static TG_INLINE Groups unpack(auto in) { return {signed_bytes<qs>(in), read<float>(in.strip + d)}; }
 };
 

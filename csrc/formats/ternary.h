@@ -14,7 +14,7 @@ TG_INLINE Words leading_trits(Words packed, Words power) {
 // Runs of 32, 16 and 4 bytes hold five, five and four planes of digits.
 struct TQ1_0 : Format<256> {
   static constexpr int qs = 0, qh = qs + 48, d = qh + 4, block_bytes = d + 2;
-  static constexpr Coding coding{.largest = 2, .zero = 1, .scale_span = 32, .activation_span = 128};
+  static constexpr Coding coding{.largest = 2, .zero = 1, .scale_span = 128, .activation_span = 128};
   static constexpr uint32_t power(int digit) { return digit ? 3 * power(digit - 1) : 0x00010001; }
 
   template <int Step>
@@ -29,7 +29,8 @@ struct TQ1_0 : Format<256> {
 
 struct TQ2_0 : Format<256> {
   static constexpr int qs = 0, d = qs + 64, block_bytes = d + 2;
-  static constexpr Coding coding{.largest = 3, .zero = 1, .scale_span = 32, .activation_span = 128};
+  static constexpr Coding coding{.largest = 3, .zero = 1, .scale_span = 128, .activation_span = 128};
+  static constexpr bool has_runs_of_32 = true;
   static TG_INLINE Groups unpack(auto in) { return {two_bit_planes<qs>(in), float16<d>(in)}; }
 };
 

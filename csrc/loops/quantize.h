@@ -24,7 +24,7 @@ TG_INLINE float round_span(const float* values, int8_t* codes) {
 }
 
 template <int Span>
-TG_NOINLINE void round_strip(const float* values, Strip& out) {
+TG_NOINLINE void round_strip(const float* values, bool keeps_order, Strip& out) {
   alignas(kCacheLine) int8_t codes[kStripSize];
   for (int start = 0; start < kStripSize; start += Span) {
     const float scale = round_span<Span>(values + start, codes + start);
@@ -40,6 +40,7 @@ TG_NOINLINE void round_strip(const float* values, Strip& out) {
     }
     store(out.offsets + first, sum.result());
   }
+  if (keeps_order) std::memcpy(out.codes, codes, kStripSize);
 }
 
 // Groups that share a scale share an offset too, so the first of them takes the sum of all, and the rest take zero.
@@ -58,15 +59,16 @@ TG_INLINE void fold_sums(Strip& strip) {
   }
 }
 
-template <Coding coding>
-void quantize(const void* x, Dtype dtype, int64_t columns, Strip* out, int64_t stride) {
+template <Coding coding, bool ReadsInOrder>
+void quantize(const void* x, Dtype dtype, int64_t columns, Strip* out, int64_t tokens) {
   for (int64_t column = 0; column < columns; column += kStripSize) {
     const int count = at_most(columns - column, kStripSize);
     alignas(kCacheLine) float values[kStripSize];
     to_floats(static_cast<const uint8_t*>(x) + column * item_size(dtype), dtype, count, values);
-    if (count < kStripSize) std::memset(values + count, 0, sizeof(float) * (kStripSize - count));
-    Strip& strip = out[column / kStripSize * stride];
-    round_strip<coding.activation_span>(values, strip);
+    // A partial strip repeats, so that several rows' tails can meet it at once.
+    for (int i = count; i < kStripSize; i += kLanes) store(values + i, load_floats(values + i - count));
+    Strip& strip = out[column / kStripSize * tokens];
+    round_strip<coding.activation_span>(values, ReadsInOrder && tokens == 1, strip);
     fold_sums<coding>(strip);
   }
 }

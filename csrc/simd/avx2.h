@@ -54,6 +54,8 @@ TG_INLINE void store_segments(Words a, Address address) {
   store_128(address(0), low(a));
   store_128(address(1), high(a));
 }
+TG_INLINE Words low_segments(Words a, Words b) { return _mm256_inserti128_si256(a.v, low(b), 1); }
+TG_INLINE Words high_segments(Words a, Words b) { return _mm256_permute2x128_si256(a.v, b.v, 0x31); }
 TG_INLINE Quad transpose(Quad q) {
   const __m256i a = _mm256_unpacklo_epi32(q[0].v, q[1].v), b = _mm256_unpacklo_epi32(q[2].v, q[3].v);
   const __m256i c = _mm256_unpackhi_epi32(q[0].v, q[1].v), d = _mm256_unpackhi_epi32(q[2].v, q[3].v);
@@ -104,9 +106,9 @@ struct RunIndices {
 // The runs of Size bytes that the halves of each lane choose from `table`, as Size / 2 steps.
 template <int Size>
 TG_INLINE Array<Words, Size / 2> load_runs(const int8_t* table, const RunIndices& indices) {
-  const volatile uint16_t* at = indices.halves;  // a load is cheaper than taking a half out of a register
   const auto run = [=](int lane, int half) TG_INLINE_LAMBDA {
-    const int8_t* from = table + Size * size_t{at[2 * lane + half]};
+    const uint32_t both = read<uint32_t>(indices.halves + 2 * lane);
+    const int8_t* from = table + Size * size_t{half ? both >> 16 : both & 0xffff};
     return Size == 8 ? _mm256_set1_epi64x(read<int64_t>(from)) : _mm256_set1_epi32(read<int32_t>(from));
   };
   Array<Words, Size / 2> steps;
@@ -144,7 +146,9 @@ TG_INLINE Words spread(Words a) {
   if constexpr (Width == 1) {
     static constexpr auto source = tabulate<uint8_t, 32>([](int i) { return i % 16 / 4 * 4 + First / 8; });
     const Words bits = 0x08040201u << (First % 8);
-    return Words(_mm256_cmpeq_epi8((lookup(a, load_words(&source)) & bits).v, bits.v)) & field_mask(1, To);
+    const Words found = lookup(a, load_words(&source)) & bits, one = field_mask(1, To);
+    static_assert(To <= 4);
+    return First % 8 ? _mm256_min_epu8(found.v, one.v) : _mm256_sign_epi8(one.v, found.v);
   } else {
     static constexpr auto source =
         tabulate<uint8_t, 32>([](int i) { return i % 2 ? 0x80 : i % 16 / 4 * 4 + (First + i % 4 * Width) / 8; });
@@ -173,6 +177,13 @@ TG_INLINE Words summed(Words sum) {
   return sum;
 }
 
+// Multiplies bytes, and adds neighbours into 16 bits.
+template <int Largest>
+TG_INLINE Words multiply_pairs(Words codes, Words x) {
+  return Largest == kFullRange ? _mm256_maddubs_epi16(_mm256_abs_epi8(codes.v), _mm256_sign_epi8(x.v, codes.v))
+                               : _mm256_maddubs_epi16(codes.v, x.v);
+}
+
 // `maddubs` saturates at 16 bits, so sums stay that narrow only for as many steps as the largest code allows.
 template <int Largest>
 struct Dot {
@@ -181,9 +192,7 @@ struct Dot {
   int steps = 0;  // known at compile time once the caller's loop is unrolled
 
   TG_INLINE void add(Words codes, Words x) {
-    const __m256i pairs = Largest == kFullRange
-                              ? _mm256_maddubs_epi16(_mm256_abs_epi8(codes.v), _mm256_sign_epi8(x.v, codes.v))
-                              : _mm256_maddubs_epi16(codes.v, x.v);
+    const __m256i pairs = multiply_pairs<Largest>(codes, x).v;
     narrow = summed(steps ? _mm256_add_epi16(narrow.v, pairs) : pairs);
     if (++steps == kNarrowSteps) sum = summed(result()), steps = 0;
   }
@@ -209,6 +218,16 @@ TG_INLINE float sum_lanes(Floats a) {
   __m128 v = _mm_add_ps(_mm256_castps256_ps128(a.v), _mm256_extractf128_ps(a.v, 1));
   v = _mm_add_ps(v, _mm_movehl_ps(v, v));
   return _mm_cvtss_f32(_mm_add_ss(v, _mm_movehdup_ps(v)));
+}
+TG_INLINE Floats sum_lanes_of_each(const Floats* vectors) {
+  Quad halves;
+  TG_UNROLL
+  for (int i = 0; i < 4; ++i) {
+    const Words a = as_words(vectors[i]), b = as_words(vectors[i + 4]);
+    halves[i] = as_words(as_floats(low_segments(a, b)) + as_floats(high_segments(a, b)));
+  }
+  const Quad lanes = transpose(halves);
+  return (as_floats(lanes[0]) + as_floats(lanes[2])) + (as_floats(lanes[1]) + as_floats(lanes[3]));
 }
 TG_INLINE Floats from_float16(Words a) { return _mm256_cvtph_ps(to_halves(a)); }
 TG_INLINE Floats repeat_float16(const void* from) { return _mm256_cvtph_ps(_mm_set1_epi16(read<int16_t>(from))); }

@@ -29,6 +29,15 @@ TG_INLINE Quad lookup(const Table& table, Quad q) {
 TG_INLINE Floats load_floats(const void* from) { return as_floats(load_words(from)); }
 TG_INLINE void store(void* to, Floats values) { store(to, as_words(values)); }
 
+#if !defined(TG_ISA_avx2) && !defined(TG_ISA_avx2_vnni)
+// Lane n is `sum_lanes(vectors[n])`.
+TG_INLINE Floats sum_lanes_of_each(const Floats* vectors) {
+  float sums[kLanes];
+  for (int i = 0; i < kLanes; ++i) sums[i] = sum_lanes(vectors[i]);
+  return load_floats(sums);
+}
+#endif
+
 // The widest range of codes whose `Dot` is the same code as that of `largest`. Formats then share compiled loops.
 constexpr int widest_alike([[maybe_unused]] int largest) {
 #if defined(TG_ISA_avx2)

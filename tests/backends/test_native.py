@@ -116,14 +116,24 @@ def test_fast_product_is_exact_when_rounding_loses_nothing(isa, format, tokens, 
 
 
 @each_format
-@pytest.mark.parametrize("tokens", [2, 36])
+@pytest.mark.parametrize("tokens", [1, 2, 36])
 def test_extreme_codes_do_not_saturate(isa, format, tokens):
     blocks = random_blocks(format.name, 256, format.block_size)
     for field in format.fields.keys() & {"qs", "ql", "qh", "hmask"}:
         blocks[:, format.fields[field]] = torch.arange(256, dtype=torch.uint8)[:, None]
-    x = torch.tensor([[1.0], [-1.0]]).repeat(tokens // 2, format.block_size)
-    expected = x.double() @ dense(blocks, format).T
-    assert relative_error(native.linear(x, blocks, None, format, True), expected) < 1e-5
+    for x in torch.tensor([[1.0], [-1.0]]).repeat(tokens, format.block_size).split(tokens):
+        expected = x.double() @ dense(blocks, format).T
+        assert relative_error(native.linear(x, blocks, None, format, True), expected) < 1e-5
+
+
+@each_format
+def test_one_token_gets_the_product_that_it_would_among_two(isa, format):
+    """One token has its own loops: for tall tiles, for weights read in order, and for rows that share their tails."""
+    for rows, columns in [(5, 64), (7, 128), (1203, 576), (67, 640), (9, 448), (2051, 256), (3, 17152)]:
+        if columns % format.block_size == 0:
+            blocks, x = random_blocks(format.name, rows, columns), randn(2, columns)
+            among_two = native.linear(x, blocks, None, format, True)[:1]
+            assert relative_error(native.linear(x[:1], blocks, None, format, True), among_two) < 1e-5
 
 
 @each_kind

@@ -1,0 +1,65 @@
+// The int8 products of one strip of weights and one token, as the matmuls for one token and for a few compute them.
+#pragma once
+
+#include "formats/reader.h"
+
+namespace tg::TG_ISA {
+
+// On Zen 5, 8 KB reads Q4_K about as fast as a bare loop reads memory; 2 KB is a fifth slower.
+constexpr int kPrefetchDistance = 8192;
+
+// Prefetches `size` bytes, and returns where they end.
+TG_INLINE const void* prefetch_on(const void* from, int64_t size) {
+  for (int64_t line = 0; line < size; line += kCacheLine) prefetch_to_l2(ahead(from, line));
+  return ahead(from, size);
+}
+
+// The vectors of groups whose products are summed before they are scaled, since they share their scales.
+template <class F>
+constexpr int kJoined = kEvenThenOdd && F::coding.scale_span > kGroupSize ? 2 : 1;
+
+// Scales each lane's dot product and adds it to `sum`.
+template <Coding coding>
+TG_INLINE Floats add_scaled(Words dots, const Groups& weights, const Strip& x, int first, Floats sum) {
+  const Floats values = to_floats(dots);
+  const Floats product = coding.has_offset
+                             ? multiply_add(values, weights.scale, weights.offset * load_floats(x.offsets + first))
+                             : values * weights.scale;
+  return multiply_add(product, load_floats(x.scales + first), sum);
+}
+
+// Adds each group's product with one token's activations to that group's lane.
+template <Coding coding, int Parts>
+TG_INLINE Floats add_products(const Array<Groups, Parts>& weights, const Strip& x, int first, Floats sum) {
+  Dot<coding.largest> dot{coding.zero ? load_words(x.offsets + first) : Words(0)};
+  TG_UNROLL
+  for (int i = 0; i < Parts * kSteps; ++i) {
+    const int part = i / kSteps, step = i % kSteps;
+    dot.add(weights[part].codes[step], load_words(x.codes[step] + first + part * kLanes));
+  }
+  return add_scaled<coding>(dot.result(), weights[0], x, first, sum);
+}
+
+// Zeroes the scales past a row's last `left` groups. Those lanes hold the next row, whose scales need not be finite.
+template <class F, class First>
+TG_INLINE void cut_off(Groups& weights, First first, int64_t left) {
+  if (F::block_size == kStripSize || left >= kGroups) return;
+  const Words live = Words(0) - ((per_lane(first, PER_GROUP(g)) - static_cast<uint32_t>(left)) >> 31);
+  weights.scale = as_floats(as_words(weights.scale) & live);
+  weights.offset = as_floats(as_words(weights.offset) & live);
+}
+
+// Calls `body(weights, first)` for each part of a strip, in a row that has `left` more groups.
+template <class F, class Unpacking, class Body>
+TG_INLINE void for_each_unpacked(Unpacking& source, const uint8_t* strip, int64_t left, Body body) {
+  for_each_part([&](auto first) TG_INLINE_LAMBDA {
+    if ((kJoined<F> == 2 && first != 0) || (F::block_size < kStripSize && group_at(first) >= left)) return;
+    Array<Groups, kJoined<F>> weights;
+    weights[0] = source.unpack(strip, first);
+    if constexpr (kJoined<F> == 2) weights[1] = source.unpack(strip, Constant<kLanes>{});
+    cut_off<F>(weights[0], first, left);
+    body(weights, first);
+  });
+}
+
+}  // namespace tg::TG_ISA
