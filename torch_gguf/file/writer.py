@@ -3,7 +3,6 @@
 import hashlib
 import math
 import os
-import secrets
 import shutil
 import stat
 import struct
@@ -17,6 +16,7 @@ import torch
 from torch_gguf.errors import GGUFError
 from torch_gguf.file.header import ALIGNMENT_KEY, MAGIC, align, alignment_of, parse_header, stored_bytes
 from torch_gguf.file.reader import DIGEST_KEY, SPLIT_KEYS, shard_names, shard_stem
+from torch_gguf.file.temporaries import temporaries_for
 from torch_gguf.file.values import ValueType, element_type_of, type_of
 from torch_gguf.formats import Format, PlainType
 
@@ -46,14 +46,16 @@ def write_shards(
     names = shard_names(f"{_stem(path)}-00001-of-{len(groups):05}.gguf") if is_split else [path.name]
     digest, digest_places = hashlib.sha256(), {}
     temporaries: dict[Path, Path] = {}  # None takes an old file's place until all are complete.
-    try:
+    for name in names:
+        check_target(path.with_name(name))
+    with temporaries_for(path) as new:
         for index, (name, group) in enumerate(zip(names, groups, strict=True)):
             keys = metadata if index == 0 else {key: metadata[key] for key in metadata.keys() & {ALIGNMENT_KEY}}
             if is_split:
                 place = np.uint16(index), np.uint16(len(groups)), np.int32(len(tensors))
                 keys = keys | dict(zip(SPLIT_KEYS, place, strict=True)) | {DIGEST_KEY: _NO_DIGEST}
             header = _encode_header(keys, group, alignment_of(keys))
-            temporary = temporaries[path.with_name(name)] = _temporary_for(path.with_name(name))
+            temporary = temporaries[path.with_name(name)] = new.file(_mode_for(path.with_name(name)))
             with temporary.open("r+b") as file:
                 for piece in _contents(header, group, alignment_of(keys)):
                     file.write(piece)
@@ -73,9 +75,6 @@ def write_shards(
         except KeyboardInterrupt:  # To stop half way would leave neither model.
             _move_into_place(temporaries)
             raise
-    finally:
-        for temporary in temporaries.values():
-            temporary.unlink(missing_ok=True)
     return list(temporaries)
 
 
@@ -96,10 +95,15 @@ def _own_keys(metadata: Mapping[str, Any]) -> dict[str, Any]:
 
 def remove_superseded(path: Path, kept: Collection[Path]) -> None:
     """Deletes what earlier saves to `path` left, except `kept`: a whole file, or shards of any count."""
-    for other in path.parent.iterdir():
-        is_of_this_name = other.name == path.name or shard_stem(other.name) == _stem(path)
-        if is_of_this_name and other.is_file() and not any(map(other.samefile, kept)):
+    for other in earlier_saves(path):
+        if not any(map(other.samefile, kept)):
             other.unlink()
+
+
+def earlier_saves(path: Path) -> list[Path]:
+    """The files that a save to `path` may have written."""
+    named = (each for each in path.parent.iterdir() if each.name == path.name or shard_stem(each.name) == _stem(path))
+    return [each for each in named if each.is_file()]
 
 
 def _stem(path: Path) -> str:
@@ -137,12 +141,9 @@ def check_target(path: Path) -> None:
         raise FileNotFoundError(f"cannot write {path}: there is no folder {path.parent}")
 
 
-def _temporary_for(path: Path) -> Path:
-    check_target(path)
-    temporary = path.with_name(f".{path.name[:50]}.{secrets.token_hex(4)}.part")
-    # As private as the old file from the start, yet writable.
-    temporary.touch(path.stat().st_mode | stat.S_IRUSR | stat.S_IWUSR if path.exists() else 0o666, exist_ok=False)
-    return temporary
+def _mode_for(path: Path) -> int:
+    """As private as the old file from the start, yet writable."""
+    return path.stat().st_mode | stat.S_IRUSR | stat.S_IWUSR if path.exists() else 0o666
 
 
 def _move_into_place(temporaries: Mapping[Path, Path]) -> None:
