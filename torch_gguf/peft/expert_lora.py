@@ -8,6 +8,7 @@ from peft.tuners.tuners_utils import check_adapters_to_merge
 from torch import Tensor, nn
 
 from torch_gguf.nn.experts import PackedExperts, Update, holds_inputs_first
+from torch_gguf.peft.merge import remember_base
 from torch_gguf.pickling import PickledByKey
 
 
@@ -65,4 +66,5 @@ class ParamWrapper(PickledByKey, lora.ParamWrapper):  # PEFT knows its wrappers 
         values = self.experts.stock_values(self.parameter_name) + sign * self.get_delta_weight(adapter)
         if check and not values.isfinite().all():
             raise ValueError(f"merging the adapter {adapter!r} would give weights that are not finite")
+        remember_base(self.experts)
         self.experts.set_stock_values(self.parameter_name, values)

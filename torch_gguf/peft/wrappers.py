@@ -14,9 +14,11 @@ from torch_gguf.nn.assembled import AssembledLinear
 from torch_gguf.nn.experts import PackedExperts
 from torch_gguf.nn.first_use import on_first_packed_module
 from torch_gguf.nn.unpacking import unpack
+from torch_gguf.peft.merge import remember_base
 from torch_gguf.pickling import Bound
 from torch_gguf.tensor import GGUFTensor
 from torch_gguf.tensor.movement import holds
+from torch_gguf.versions import require
 
 # Where PEFT saves the weight under a wrapper along with the adapter.
 _SAVED_LAYERS = ("embed_tokens.", "lm_head.")
@@ -26,23 +28,30 @@ def _on_new_child(parent: Any, name: str, child: nn.Module | None) -> None:
     if child is None:
         return
     if name == "base_layer" and type(parent).__name__ == "TrainableTokensLayer":  # it trains a copy of some rows
-        unpack(child)
+        _unpack(child)
     elif name == "base_layer" and hasattr(type(parent), "merge"):
         _adjust_wrapper(parent, child.get_base_layer() if hasattr(child, "get_base_layer") else child)  # type: ignore[operator]
     elif name == "modules_to_save" and type(parent).__module__.startswith("peft."):
         vars(child)["_trains_its_members"] = True
     elif "_trains_its_members" in vars(parent):
-        unpack(child)
+        _unpack(child)
+
+
+def _unpack(module: nn.Module) -> None:
+    remember_base(module)
+    unpack(module)
 
 
 def _adjust_wrapper(wrapper: nn.Module, layer: Any) -> None:
     if isinstance(layer, PackedExperts):
+        require("peft")
         from torch_gguf.peft.expert_lora import take_over  # which imports PEFT
 
         take_over(wrapper, layer)
     elif isinstance(layer, AssembledLinear) or any(
         isinstance(weight, GGUFTensor) for weight in layer.parameters(recurse=False)
     ):
+        require("peft")
         vars(wrapper).update({method: Bound(_rewrite, wrapper, method) for method in ("merge", "unmerge")})
         wrapper.register_state_dict_post_hook(Bound(_dequantize_saved_layer))
         wrapper.register_load_state_dict_pre_hook(Bound(_take_saved_layer))
@@ -50,7 +59,7 @@ def _adjust_wrapper(wrapper: nn.Module, layer: Any) -> None:
 
 def _rewrite(wrapper: Any, method: str, *args: Any, **kwargs: Any) -> None:
     layer = wrapper.get_base_layer()
-    unpack(layer)
+    _unpack(layer)
     with layer.editing() if isinstance(layer, AssembledLinear) else contextlib.nullcontext():
         getattr(type(wrapper), method)(wrapper, *args, **kwargs)
 
@@ -71,7 +80,7 @@ def _take_saved_layer(wrapper: Any, state: dict[str, Tensor], prefix: str, *rest
     values, layer = state.get(f"{prefix}base_layer.weight"), wrapper.base_layer
     is_dense = values is not None and not isinstance(values, GGUFTensor)
     if is_dense and isinstance(layer.weight, GGUFTensor) and not holds(layer.weight, values):  # type: ignore[arg-type]
-        unpack(layer)
+        _unpack(layer)
 
 
 on_first_packed_module(lambda: torch.nn.modules.module.register_module_module_registration_hook(_on_new_child))

@@ -6,8 +6,9 @@ from collections.abc import Callable, Iterator
 import torch
 from torch import Tensor
 
+from torch_gguf import ops
 from torch_gguf.backends import native
-from torch_gguf.formats import HALVES, PLAIN_TYPES, Format
+from torch_gguf.formats import HALVES, PLAIN_TYPES, Format, PlainType
 from torch_gguf.quantization import symmetric
 from torch_gguf.quantization.checks import check_range, checked_importance
 from torch_gguf.tensor import GGUFTensor
@@ -39,6 +40,13 @@ def encode(dense: Tensor, format: Format, importance: Tensor | None = None) -> T
         check_range(values, source, format)
         target.copy_(encoder(values, format, weights).view(target.shape))
     return blocks
+
+
+def rounded(values: Tensor, format: Format | PlainType) -> Tensor:
+    """The values as a format holds them, in float32."""
+    if isinstance(format, PlainType):
+        return values.to(format.dtype).float()
+    return ops.dequantize(encode(values, format), format.name, torch.float32)
 
 
 def _encoder(format: Format, weighted: bool) -> _Encoder:
