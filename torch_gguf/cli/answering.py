@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 import torch_gguf
-from torch_gguf.cli.arguments import load_model, number, text
+from torch_gguf.cli.arguments import add_lora_argument, load_model, number, open_lora, text
 from torch_gguf.errors import naming, printable
 
 if TYPE_CHECKING:
@@ -27,7 +27,7 @@ def add_answer_arguments(parser: argparse.ArgumentParser) -> None:
     add("--min-p", type=number(float, 0, 1), metavar="P", help="when sampling, as a share of the likeliest token's")
     add("--repetition-penalty", type=number(float, 0.01), metavar="R", help="above 1, discourages repeated tokens")
     add("--seed", type=int, help="makes sampling repeatable")
-    add("--lora", type=Path, metavar="ADAPTER", help="a GGUF adapter, or a folder that PEFT saved")
+    add_lora_argument(parser)
     add(
         "--image",
         type=Path,
@@ -56,16 +56,16 @@ def without_collection() -> Iterator[None]:
 def load_answerer(options: argparse.Namespace) -> tuple[Any, Any, "Images | None"]:
     """The model, its tokenizer, and the images that it is shown."""
     # Importing transformers would slow every other command by seconds.
-    from torch_gguf.hf.generation.compile import device_obstacle
+    from torch_gguf.hf.generation.generation import device_obstacle
     from torch_gguf.hf.generation.images import Images, read_image
     from torch_gguf.hf.loading.origin import origin_of
     from torch_gguf.hf.progress import hide_progress_unless_watched
     from torch_gguf.hf.tokenizer import read_tokenizer
 
     hide_progress_unless_watched()
-    if options.lora and not options.lora.exists():
-        raise FileNotFoundError(f"no such file or folder: {options.lora}")
-    pictures, mmproj = [read_image(path) for path in options.image], _projector_for(options)
+    adapter = open_lora(options)
+    pictures = [read_image(path) for path in options.image]
+    mmproj = options.mmproj or bool(pictures) or (adapter is not None and adapter.changes_towers)
     model = load_model(options, mmproj)
     if pictures:
         images = Images(torch_gguf.load_processor(options.model, mmproj=mmproj), pictures)
@@ -73,10 +73,10 @@ def load_answerer(options: argparse.Namespace) -> tuple[Any, Any, "Images | None
     else:
         with naming(options.model):  # parsing a large vocabulary again would take half a second
             images, tokenizer = None, read_tokenizer(origin_of(model).metadata)
-    if options.lora and options.lora.is_dir():
-        model.load_adapter(str(options.lora))
-    elif options.lora:
-        torch_gguf.load_adapter(model, options.lora)  # which puts its layers into the model
+    if adapter is not None:
+        from torch_gguf.hf.adapters.applying import apply_adapter
+
+        tokenizer = apply_adapter(model, adapter).tokenizer or tokenizer
     if options.compile or (options.compile is None and model.can_generate() and not device_obstacle(model)):
         torch_gguf.compile(model)
     elif options.compile is False and model.can_generate():
@@ -84,19 +84,6 @@ def load_answerer(options: argparse.Namespace) -> tuple[Any, Any, "Images | None
     if options.seed is not None:
         torch.manual_seed(options.seed)
     return model, tokenizer, images
-
-
-def _projector_for(options: argparse.Namespace) -> bool | str:
-    """The value of `mmproj`. An adapter that PEFT saved fits only the class that it was made over."""
-    mmproj = options.mmproj or bool(options.image)
-    if options.lora and options.lora.is_dir():
-        from torch_gguf.hf.adapters.merging import is_for_multimodal
-
-        if is_for_multimodal(options.lora):
-            return mmproj or True
-        if mmproj:
-            raise ValueError(f"{options.lora} has the text model's names; write it as GGUF with save_adapter first")
-    return mmproj
 
 
 def generation_settings(options: argparse.Namespace) -> dict[str, Any]:

@@ -8,11 +8,15 @@ import math
 import sys
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 
 import torch_gguf
+from torch_gguf.hf.calibration.records import text_in
+
+if TYPE_CHECKING:
+    from torch_gguf.hf.adapters.applying import Adapter
 
 
 def add_model_arguments(parser: argparse.ArgumentParser) -> None:
@@ -25,9 +29,21 @@ def add_model_arguments(parser: argparse.ArgumentParser) -> None:
 
 def add_text_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("text", metavar="TEXT", type=Path, help="a UTF-8 file")
+    add("text", metavar="TEXT", type=Path, help="a UTF-8 text, or a data set as JSON or JSONL")
     add("-c", "--context", type=number(int, 4), metavar="N", help="the tokens in a chunk; default: 512")
     add("--chunks", type=number(int, 1), metavar="N", help="the most chunks to read; default: all")
+
+
+def add_lora_argument(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--lora", type=Path, metavar="ADAPTER", help="a GGUF adapter, or a folder that PEFT saved")
+
+
+def open_lora(options: argparse.Namespace) -> "Adapter | None":
+    if options.lora is None:
+        return None
+    from torch_gguf.hf.adapters.applying import open_adapter  # PEFT is optional.
+
+    return open_adapter(options.lora)
 
 
 def load_model(options: argparse.Namespace, mmproj: bool | str = False) -> Any:
@@ -49,7 +65,7 @@ def number(kind: type, low: float, high: float = math.inf) -> Callable[[str], fl
 
 def read_text(path: Path) -> str:
     with path.open(encoding="utf-8-sig") as file, _decoding(path):
-        return file.read()
+        return text_in(file.read(), path)
 
 
 def read_standard_input() -> str:

@@ -3,7 +3,10 @@
 import importlib.util
 from typing import TYPE_CHECKING
 
+from torch_gguf.versions import require
+
 if TYPE_CHECKING or importlib.util.find_spec("peft"):
+    require("peft")
     from torch_gguf.hf.adapters.loading import load_adapter
     from torch_gguf.hf.adapters.saving import save_adapter
 else:  # PEFT is optional, and `from torch_gguf import *` has to work without it

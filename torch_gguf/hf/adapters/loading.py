@@ -20,6 +20,7 @@ from torch_gguf.hf.adapters.low_rank import ALPHA_KEY, EMBEDDING, TYPE_KEY
 from torch_gguf.hf.architectures.regrouping import fused_parts
 from torch_gguf.hf.architectures.settings import Settings
 from torch_gguf.hf.architectures.sisters import architecture_of_whole
+from torch_gguf.hf.architectures.table import Architecture
 from torch_gguf.hf.loading.origin import origin_of
 from torch_gguf.hf.loading.parameters import Plan, plan
 from torch_gguf.nn.assembled import dense
@@ -53,7 +54,7 @@ def load_adapter(model: PreTrainedModel, path: str | os.PathLike[str], *, is_tra
     if type(model).__name__ != architecture.model_class and not is_headless:
         raise TypeError(f"a {architecture.name} adapter is for {architecture.model_class}, not {type(model).__name__}")
     with naming(file.path):
-        alpha = _read_alpha(file.metadata, architecture.name)
+        alpha = _read_alpha(file.metadata, architecture)
         stored = _read_pairs(map_tensors(file), alpha)
         layout = plan(architecture, model.config, {*stored, *origin_of(model).names & {"output.weight"}})
         updates = _by_parameter(stored, layout, model.config.get_text_config())
@@ -73,12 +74,12 @@ def load_adapter(model: PreTrainedModel, path: str | os.PathLike[str], *, is_tra
     return tuned.train(model.training and is_trainable)  # type: ignore[return-value]
 
 
-def _read_alpha(metadata: Mapping[str, Any], architecture: str) -> float:
+def _read_alpha(metadata: Mapping[str, Any], architecture: Architecture) -> float:
     keys = Settings(metadata, "")
     if keys.optional(TYPE_KEY, str) != "lora":
         raise GGUFError("this is not a LoRA adapter")
-    if (theirs := keys.get("general.architecture", str)) != architecture:
-        raise GGUFError(f"the adapter is for the architecture {theirs!r:.50}, but the model is {architecture!r}")
+    if (theirs := keys.get("general.architecture", str)) not in (architecture.name, architecture.stands_for):
+        raise GGUFError(f"the adapter is for the architecture {theirs!r:.50}, but the model is {architecture.name!r}")
     if "adapter.alora.invocation_tokens" in keys:
         raise GGUFError("this is an activated LoRA, which is not supported")
     return keys.get(ALPHA_KEY, float, 0.0)

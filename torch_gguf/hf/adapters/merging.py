@@ -1,46 +1,57 @@
 """Merges an adapter into a model that is too large to hold dense."""
 
-import re
 import tempfile
+import warnings
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-import peft
 import torch
 from peft.tuners.tuners_utils import BaseTunerLayer
+from peft.utils.other import AuxiliaryTrainingWrapper
+from torch import nn
 
-from torch_gguf.hf.adapters.loading import load_adapter
+from torch_gguf.hf.adapters.peft_folder import untie_head
 from torch_gguf.tensor import GGUFTensor
 
 
-def merged(model: Any, adapter: Path, scratch: Path) -> Any:
-    """The model with a GGUF adapter, or one that PEFT saved, in its weights. Those are then mapped from `scratch`."""
-    tuned = _with_saved_adapter(model, adapter) if adapter.is_dir() else load_adapter(model, adapter)
-    for layer in tuned.modules():
-        if isinstance(layer, BaseTunerLayer):
-            layer.merge()
-            for weight in layer.get_base_layer().parameters():
-                if weight.dim() > 1 and weight.numel() and not isinstance(weight, GGUFTensor):
-                    with tempfile.NamedTemporaryFile(dir=scratch, delete=False) as file:
-                        pass
-                    mapped = torch.from_file(file.name, shared=True, size=weight.numel(), dtype=weight.dtype)
-                    weight.data = mapped.view(weight.shape).copy_(weight.detach())
-    return tuned.unload()
+def merged(tuned: Any, scratch: Path) -> Any:
+    """The base of a `PeftModel`, with all that was tuned in its weights. Merged ones are mapped from `scratch`."""
+    model = tuned.get_base_model()
+    ends = model.get_input_embeddings(), model.get_output_embeddings()
+    if any(isinstance(end, BaseTunerLayer) for end in ends):  # In training, each end had only its own update.
+        untie_head(model)
+    for layer in _tuner_layers(model):
+        layer.merge()
+        _move_to_disk(layer.get_base_layer(), scratch)
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", ".*(already merged|tie_word_embeddings)", module="peft")
+        model = tuned.merge_and_unload()  # for the modules and the tokens that were trained whole
+    _tie_if_equal(model)
+    return model
 
 
-def is_for_multimodal(adapter: Path) -> bool:
-    """Whether PEFT saved this over a multimodal class, whose names differ from the text model's."""
-    if not (adapter / "adapter_config.json").is_file():
-        return False
-    names = peft.load_peft_weights(str(adapter), device="cpu")
-    return any(re.search(r"\.(language_model|text_model|visual|vision_\w+|audio_tower)\.", name) for name in names)
+def _tuner_layers(module: nn.Module) -> Iterator[Any]:
+    if isinstance(module, BaseTunerLayer):
+        yield module
+    if not isinstance(module, AuxiliaryTrainingWrapper):
+        for child in module.children():
+            yield from _tuner_layers(child)
 
 
-def _with_saved_adapter(model: Any, folder: Path) -> Any:
-    if not (folder / "adapter_config.json").is_file():
-        raise FileNotFoundError(f"{folder} holds no adapter_config.json, so it is no adapter that PEFT saved")
-    tuned: Any = peft.get_peft_model(model, peft.PeftConfig.from_pretrained(str(folder)))
-    report = tuned.load_adapter(str(folder), "default", torch_device="cpu")
-    if unmatched := [*report.missing_keys, *report.unexpected_keys]:
-        raise ValueError(f"the adapter in {folder} is for another model: only one of them has {unmatched[0]}")
-    return tuned
+def _move_to_disk(layer: nn.Module, scratch: Path) -> None:
+    for weight in layer.parameters():
+        if weight.dim() > 1 and weight.numel() and not isinstance(weight, GGUFTensor):
+            with tempfile.NamedTemporaryFile(dir=scratch, delete=False) as file:
+                pass
+            mapped = torch.from_file(file.name, shared=True, size=weight.numel(), dtype=weight.dtype)
+            weight.data = mapped.view(weight.shape).copy_(weight.detach())
+
+
+def _tie_if_equal(model: Any) -> None:
+    """A file then holds the matrix once, as its base did."""
+    head, embedding = model.get_output_embeddings(), model.get_input_embeddings()
+    if head is None or any(isinstance(end.weight, GGUFTensor) for end in (head, embedding)):
+        return
+    if "lm_head.weight" in model.all_tied_weights_keys and torch.equal(head.weight, embedding.weight):
+        head.weight, model.config.tie_word_embeddings = embedding.weight, True

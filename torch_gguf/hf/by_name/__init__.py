@@ -16,6 +16,8 @@ _HOOKS = {
     "transformers.models.auto.modeling_auto:AutoModelForMultimodalLM.from_pretrained": "auto:multimodal",
     "transformers.utils.hub:cached_files": "auto:side_files",
     "sentence_transformers.base.model:BaseModel.__init__": "sentences:construct",
+    "sentence_transformers:SentenceTransformer.__init__": "releases:sentence_transformers",
+    "sentence_transformers:CrossEncoder.__init__": "releases:sentence_transformers",
     "accelerate.utils.modeling:compute_module_sizes": "sizes:module_sizes",
     "accelerate.utils:compute_module_sizes": "sizes:module_sizes",
 }

@@ -9,7 +9,9 @@ from typing import Any
 import transformers
 
 from torch_gguf.hf.architectures.projectors import PROJECTORS
+from torch_gguf.hf.loading.methods import load_adapter
 from torch_gguf.hf.loading.model import from_pretrained, load_config, open_projector
+from torch_gguf.hf.loading.origin import name_of
 from torch_gguf.hf.loading.source import HUB_OPTIONS, is_gguf_source, is_no_repository
 from torch_gguf.hf.processor import load_processor
 from torch_gguf.hf.tokenizer import load_tokenizer
@@ -35,7 +37,7 @@ def model(stock: Stock, cls: Any, /, pretrained_model_name_or_path: Any, *args: 
     built = loaded[0] if options.get("output_loading_info") else loaded
     built.name_or_path = built.config.name_or_path = _full_name(source, options.get("gguf_file"))
     if folder := adapter.pop("_adapter_model_path", None):  # The name was that of an adapter over this file.
-        built.load_adapter(folder, adapter_name=adapter_name, adapter_kwargs=adapter)
+        load_adapter(built, folder, adapter_name=adapter_name, adapter_kwargs=adapter)
     return loaded
 
 
@@ -109,4 +111,4 @@ def _meaningful(options: dict[str, Any]) -> dict[str, Any]:
 
 def _full_name(source: Any, gguf_file: str | None) -> str:
     """A name that is enough to load the model again, as TRL and PEFT do."""
-    return f"{os.fspath(source)}/{gguf_file}" if gguf_file else os.fspath(source)
+    return f"{name_of(source)}/{gguf_file}" if gguf_file else name_of(source)

@@ -1,14 +1,16 @@
 """The methods of a transformers model that work in another way once its weights are packed."""
 
+import copy
 import os
 import warnings
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from huggingface_hub.serialization._base import parse_size_to_int
 
 from torch_gguf.hf.loading.dequantizing import make_dense
-from torch_gguf.hf.loading.origin import origin_of
+from torch_gguf.hf.loading.origin import has_outgrown_tokenizer, origin_of, remember
 from torch_gguf.nn.installing import report_packed_size
 from torch_gguf.pickling import Bound
 
@@ -16,12 +18,13 @@ FILE_NAME = "model.gguf"
 
 
 def override(model: Any) -> None:
-    vars(model).update({method.__name__: Bound(method, model) for method in (save_pretrained, resize_token_embeddings)})
+    methods = save_pretrained, resize_token_embeddings, load_adapter
+    vars(model).update({method.__name__: Bound(method, model) for method in methods})
     report_packed_size(model)
 
 
 def restore(model: Any) -> None:
-    for name in ("save_pretrained", "resize_token_embeddings", "get_memory_footprint"):
+    for name in ("save_pretrained", "resize_token_embeddings", "load_adapter", "get_memory_footprint"):
         vars(model).pop(name, None)
 
 
@@ -34,6 +37,17 @@ def resize_token_embeddings(
         return embedding
     make_dense(model, [embedding] if head is None else [embedding, head])
     return type(model).resize_token_embeddings(model, new_num_tokens, pad_to_multiple_of, *args, **kwargs)
+
+
+def load_adapter(model: Any, *args: Any, **options: Any) -> Any:
+    """Loads an adapter as transformers does, but raises unless all its weights fit. transformers only logs that."""
+    before = set(getattr(model, "peft_config", ()))
+    report = type(model).load_adapter(model, *args, **options)
+    if unmatched := sorted({*report.missing_keys, *report.unexpected_keys}):
+        for name in set(model.peft_config) - before:
+            model.delete_adapter(name)
+        raise ValueError(f"the adapter is for another model: only one of them has {unmatched[0]}")
+    return report
 
 
 def save_pretrained(
@@ -53,20 +67,25 @@ def save_pretrained(
         raise FileExistsError(f"{folder} holds {others[0]}, which would be loaded instead; save to another folder")
     folder.mkdir(parents=True, exist_ok=True)
     limit = parse_size_to_int(limit) if isinstance(limit, str) else limit
-    save_model(model, folder / FILE_NAME, options.get("tokenizer") or _outgrown_tokenizer(model), max_shard_size=limit)
+    saved, tokenizer = model, options.get("tokenizer")
+    if tokenizer is None and has_outgrown_tokenizer(model):  # To raise would end a training at its first checkpoint.
+        saved = _without_tokenizer(model)
+        warnings.warn(
+            f"{FILE_NAME} gets no tokenizer, since the old one lacks the new tokens. Pass tokenizer=, or save yours "
+            "in this folder and run `torch-gguf convert` on it.",
+            stacklevel=2,
+        )
+    save_model(saved, folder / FILE_NAME, tokenizer, max_shard_size=limit, torch_only=options.get("torch_only", False))
     if options.get("push_to_hub"):
         hub = {name: options[name] for name in ("commit_message", "private", "token") if name in options}
         model.push_to_hub(options.get("repo_id", folder.name), max_shard_size=limit, **hub)
     return None
 
 
-def _outgrown_tokenizer(model: Any) -> Any:
-    """The file's tokenizer, if the embedding has been resized since. A trainer saves the right one beside the model."""
-    from torch_gguf.hf.tokenizer import read_tokenizer
-
+def _without_tokenizer(model: Any) -> Any:
+    """A shallow copy of the model, which has forgotten its file's tokenizer, all but the special tokens' ids."""
     origin = origin_of(model)
-    size, tokens = model.config.get_text_config().vocab_size, origin.metadata.get("tokenizer.ggml.tokens")
-    if not tokens or origin.config is None or size in (origin.config.get_text_config().vocab_size, len(tokens)):
-        return None
-    warnings.warn(f"the tokenizer inside {FILE_NAME} lacks the new tokens; pass tokenizer= to add them", stacklevel=3)
-    return read_tokenizer(origin.metadata)
+    kept = [key for key in origin.metadata if not key.startswith("tokenizer.") or key.endswith("_token_id")]
+    metadata = {key: origin.metadata[key] for key in kept}
+    remember(twin := copy.copy(model), replace(origin, metadata=metadata))
+    return twin

@@ -27,7 +27,7 @@ from torch_gguf.hf.loading.dtype import (
     is_quantized,
     keep_halves_mapped,
 )
-from torch_gguf.hf.loading.origin import Origin, remember
+from torch_gguf.hf.loading.origin import Origin, name_of, remember
 from torch_gguf.hf.loading.parameters import Weights
 from torch_gguf.hf.loading.projector import ProjectorFile
 from torch_gguf.hf.loading.projector_source import find_projector
@@ -101,7 +101,7 @@ def from_pretrained(
         own_dtype = None if mmproj or is_quantized(tensors) else commonest_dtype(tensors)
         dtype = choose_dtype(asked, device_map, own_dtype, architecture)
         contents = Contents(metadata, architecture.name, tensors)
-        is_foreign = config is not None and config.name_or_path != os.fspath(source)
+        is_foreign = config is not None and name_of(config.name_or_path) != name_of(source)
         if is_foreign:
             skip_config(architecture, contents)
         recorded = None if is_foreign else read_config(architecture, metadata, contents)
@@ -163,7 +163,7 @@ def from_pretrained(
             read_sampling(metadata, model.generation_config)
             read_end_tokens(metadata, model)
         model.generation_config.suppress_tokens = suppressed or None
-    model.name_or_path = model.config.name_or_path = os.fspath(source)
+    model.name_or_path = model.config.name_or_path = name_of(source)
     return (model, report) if wants_report else model
 
 
@@ -177,7 +177,7 @@ def open_in_float32(source: str | os.PathLike[str], device: torch.device | str =
 def load_config(source: str | os.PathLike[str], gguf_file: str | None = None, **hub: Any) -> PreTrainedConfig:
     """The config that a file describes."""
     config = _read_text_model(source, gguf_file, **hub)[2]
-    config.name_or_path = os.fspath(source)
+    config.name_or_path = name_of(source)
     return config
 
 

@@ -1,5 +1,6 @@
 """What a loaded model remembers of its file: an adapter must name that file's tensors, and saving keeps the rest."""
 
+import os
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -32,3 +33,19 @@ def remember(model: nn.Module, origin: Origin) -> None:
 def origin_of(model: nn.Module) -> Origin:
     """What a model remembers of its file. Empty for a model that did not come from a GGUF file."""
     return vars(model).get("_gguf_origin") or Origin()
+
+
+def has_outgrown_tokenizer(model: Any) -> bool:
+    """Whether the embedding has been resized, so that the tokenizer in the model's file no longer goes with it."""
+    origin, size = origin_of(model), model.config.get_text_config().vocab_size
+    if not (tokens := origin.metadata.get("tokenizer.ggml.tokens")):
+        return False
+    recorded = origin.metadata.get(f"{origin.metadata.get('general.architecture')}.vocab_size")
+    return size not in (len(tokens), origin.config.get_text_config().vocab_size if origin.config else recorded)
+
+
+def name_of(source: str | os.PathLike[str]) -> str:
+    """A model's `name_or_path`. PEFT looks on the Hub for any that could be a repository's, which `./name` cannot."""
+    name = os.fspath(source)
+    is_local = os.path.exists(name) or os.path.exists(name.rpartition(":")[0])  # It may have a tag.
+    return f"./{name}" if is_local and not os.path.isabs(name) and not name.startswith(".") else name
