@@ -26,7 +26,8 @@ from helpers.support import relative_error
 from helpers.tuning import tuned
 
 import torch_gguf as tg
-from torch_gguf.hf.export import plan_model
+from torch_gguf.hf.export.planning import plan_export
+from torch_gguf.hf.export.reading import Input
 from torch_gguf.hf.export.recipe import Recipe
 from torch_gguf.quantization.presets import PRESETS
 
@@ -87,7 +88,7 @@ def test_the_mixes_are_llama_quantizes(tmp_path, family):
     dense = tg.save_model(model, tmp_path / "dense.gguf", preset="F16")
     unfit = set() if family in ("llama", "falcon") else {"Q1_0"}  # llama-quantize has no fallback for its rows
     for preset in PRESETS.keys() - {"F32", "F16", "BF16", *unfit}:
-        chosen = plan_model(model, dense, None, Recipe(preset)).formats
+        chosen = plan_export(Input(model), dense, Recipe(preset)).text.formats
         report = subprocess.run(
             [program, "--dry-run", dense, preset], capture_output=True, text=True, check=True
         ).stderr

@@ -2,9 +2,8 @@
 
 import contextlib
 import functools
-import hashlib
 import shutil
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -12,15 +11,15 @@ import torch
 from torch import Tensor
 from tqdm.auto import tqdm
 
-from torch_gguf.checkpoint.tensors import load_file, stored
 from torch_gguf.file.header import align, alignment_of, stored_bytes
 from torch_gguf.formats import Format, PlainType
 from torch_gguf.hf.architectures.sisters import as_saved
 from torch_gguf.hf.calibration import fisher
-from torch_gguf.hf.calibration.corpus import corpus
+from torch_gguf.hf.calibration.corpus import kept_corpus
 from torch_gguf.hf.calibration.perplexity import is_causal
 from torch_gguf.hf.calibration.statistics import Statistics
 from torch_gguf.hf.calibration.storage import load_tensors, save_tensors
+from torch_gguf.hf.calibration.subject import digest_of, subject_of
 from torch_gguf.hf.calibration.tuning import tune
 from torch_gguf.hf.export.metadata import file_contents
 from torch_gguf.hf.export.recipe import Recipe
@@ -35,57 +34,66 @@ from torch_gguf.quantization.feedback import encode_with_feedback
 from torch_gguf.quantization.presets import fitting_format, is_quantizable
 
 
-@contextlib.contextmanager
-def workspace(path: Path) -> Iterator[Path]:
-    """A hidden folder beside the output. It outlives a run that was stopped, but not one that was refused."""
-    folder = path.with_name(f".{path.name}.work")
-    try:
-        yield folder
-    except ValueError:
-        shutil.rmtree(folder, ignore_errors=True)
-        raise
-    shutil.rmtree(folder, ignore_errors=True)
+def check_calibration(model: Any, plan: Plan, undecided: list[str], recipe: Recipe) -> None:
+    """Raises if the model cannot be measured as the recipe asks, or cannot meet its size."""
+    if recipe.calibration is not None and "tokenizer.ggml.tokens" not in plan.metadata:
+        raise ValueError("calibrating on a text needs the model's tokenizer")
+    if recipe.uses_gradients and (plan.changed() or undecided or recipe.statistics) and not is_causal(model):
+        raise ValueError(f"a {type(model).__name__} is no causal model, so it takes only a preset and the quick effort")
+    if recipe.size:
+        formats = {name: [plan.formats[name], *candidates(plan.sources[name].shape[-1])] for name in undecided}
+        smallest = sum(min(_bytes_of(plan, name, each) for each in own) for name, own in formats.items())
+        if (least := _fixed_bytes(plan, undecided) + smallest) > recipe.size:
+            raise ValueError(
+                f"the smallest file of this model takes {least:,} bytes, which is more than {recipe.size:,}"
+            )
 
 
 class Calibration:
-    """Measures a model once it is first asked about a tensor.
+    """Measures a model once it is first asked about a tensor. A context manager, which deletes its work at the end.
 
     What it runs is a Q8_0 copy. That lies in a memory map, has the file's layout whatever class the model had, and is
     several times as fast as float32 on a CPU.
+
+    Each model and text has a job folder under `.NAME.work`, beside the output. It is kept after an interrupt, so that
+    the run can resume, and no run touches another's.
     """
 
-    def __init__(self, unchanged: Plan, recipe: Recipe, folder: Path) -> None:
-        self._unchanged, self._recipe, self._folder = unchanged, recipe, folder
+    def __init__(self, unchanged: Plan, recipe: Recipe, output: Path, scratch: Path) -> None:
+        self._unchanged, self._recipe, self._scratch = unchanged, recipe, scratch
         self._device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
-        has_tokenizer = "tokenizer.ggml.tokens" in unchanged.metadata
-        if recipe.calibration is not None and not has_tokenizer:
-            raise ValueError("calibrating on a text needs the model's tokenizer")
-        self._tokenizer = read_tokenizer(unchanged.metadata) if has_tokenizer else None
+        self._jobs = output.with_name(f".{output.name}.work")
+        self._job: Path | None = None
+        self._is_resumed = self._is_kept = False
 
-    def choose(self, plan: Plan, free: list[str], size: int) -> dict[str, Format | PlainType]:
-        """The formats of the `free` tensors that give the least KL, if the whole file is to fit `size`."""
-        alignment = alignment_of(plan.metadata)
+    def __enter__(self) -> "Calibration":
+        return self
 
-        def bytes_of(name: str, format: Format | PlainType) -> int:
-            return align(stored_bytes(format, tuple(plan.sources[name].shape)), alignment)
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        is_worthless = isinstance(error, ValueError) and not self._is_resumed  # The model itself is at fault.
+        if self._job and (is_worthless or (error is None and not self._is_kept)):
+            shutil.rmtree(self._job, ignore_errors=True)
+        with contextlib.suppress(OSError):  # if it holds a job
+            self._jobs.rmdir()
 
-        formats = {name: candidates(plan.sources[name].shape[-1]) for name in free}
-        left = size - plan.size() + sum(bytes_of(name, plan.formats[name]) for name in free)
-        own = {name: Option(bytes_of(name, plan.sources[name].format), 0, plan.sources[name].format) for name in free}
-        sizes = {name: [bytes_of(name, format) for format in formats[name]] for name in free}
-        least = size - left + sum(min(own[name].size, *sizes[name]) for name in free)
-        if least > size:
-            raise ValueError(f"the smallest file of this model takes {least:,} bytes, which is more than {size:,}")
+    def keep(self) -> Path | None:
+        """Leaves the measurements for a later run, and returns their folder if any were taken."""
+        self._is_kept = self._recipe.statistics is None or self._is_resumed
+        return self._job and (self._recipe.statistics or self._jobs)
 
+    def choose(self, plan: Plan, free: list[str]) -> dict[str, Format | PlainType]:
+        """The formats of the `free` tensors that give the least KL, if the whole file is to fit the recipe's size."""
+        assert self._recipe.size
         options, statistics = {}, self._statistics
         for name in tqdm(free, desc="Choosing", unit=" tensors", disable=None):
+            source, formats = plan.sources[name], candidates(plan.sources[name].shape[-1])
             if curvature := self._curvature(statistics, name):
-                read = row_reader(plan.sources[name])
-                losses = estimate_losses(read, formats[name], curvature, self._recipe.effort != "quick")
+                losses = estimate_losses(row_reader(source), formats, curvature, self._recipe.effort != "quick")
             else:  # Nothing is known of it, so it is among the first to get the bits of Q8_0, and the last to get more.
-                losses = [4.0 ** (-8 * each.block_bytes / each.block_size) for each in formats[name]]
-            options[name] = [own[name], *map(Option, sizes[name], losses, formats[name])]
-        return allocate(options, left)
+                losses = [4.0 ** (-8 * each.block_bytes / each.block_size) for each in formats]
+            choices = zip([0.0, *losses], [source.format, *formats], strict=True)
+            options[name] = [Option(_bytes_of(plan, name, format), loss, format) for loss, format in choices]
+        return allocate(options, self._recipe.size - _fixed_bytes(plan, free))
 
     def prepare(self, plan: Plan) -> Plan:
         """Does all that comes before the writing. At the highest effort, the new plan's tensors are finished."""
@@ -95,31 +103,29 @@ class Calibration:
 
     @functools.cached_property
     def _statistics(self) -> Statistics:
-        recipe, sources, copy = self._recipe, self._unchanged.sources, self._folder / "copy.gguf"
-        self._folder.mkdir(exist_ok=True)
+        recipe, sources, copy = self._recipe, self._unchanged.sources, self._scratch / "copy.gguf"
         formats = {name: _format_of_copy(name, source) for name, source in sources.items()}
         self._unchanged._replace(formats=formats).write(copy, "Copying", nearest)
-        if not is_causal(model := open_in_float32(copy, self._device)):
-            raise ValueError(
-                f"a {type(model).__name__} is no causal model, so it takes only a preset and the quick effort"
-            )
-        digests = _digest(load_file(copy)), recipe.calibration and _digest_of_text(recipe.calibration)
-        statistics = recipe.statistics and Statistics(recipe.statistics, *digests)
-        job = f"job-{_digest_of_text(repr((digests, statistics and (statistics.text, statistics.folder.resolve()))))}"
-        for other in self._folder.glob("job-*"):
-            if other.name != job:
-                shutil.rmtree(other)
-        self._job = self._folder / job
-        self._job.mkdir(exist_ok=True)
-        statistics = statistics or Statistics(self._job / "statistics", *digests)
+        subject = subject_of(copy, recipe.calibration)
+        statistics = recipe.statistics and Statistics(recipe.statistics, *subject)
+        job = f"job-{digest_of(repr((subject, statistics and (statistics.text, statistics.folder.resolve()))))}"
+        self._job = self._jobs / job
+        self._is_resumed = self._job.exists()
+        self._job.mkdir(parents=True, exist_ok=True)
+        statistics = statistics or Statistics(self._job / "statistics", *subject)
         if not statistics.has_stage(0):
+            model = open_in_float32(copy, self._device)
             fisher.collect(model, self._chunks(model, statistics, turn=0), statistics, self._job)
         return statistics
 
+    def _in_job(self, name: str) -> Path:
+        assert self._job is not None
+        return self._job / name
+
     def _chunks(self, model: Any, statistics: Statistics, turn: int) -> Tensor:
-        if not (path := statistics.folder / f"chunks-{turn}.safetensors").exists():
-            save_tensors(path, {"ids": corpus(model, self._tokenizer, self._recipe.calibration, turn)})
-        return load_tensors(path)["ids"]
+        keys = self._unchanged.metadata
+        tokenizer = read_tokenizer(keys) if "tokenizer.ggml.tokens" in keys else None
+        return kept_corpus(statistics, model, tokenizer, self._recipe.calibration, turn)
 
     def _curvature(self, statistics: Statistics, name: str) -> Curvature | None:
         """None for a tensor that no module multiplies by as the file holds it, or that never ran."""
@@ -130,7 +136,7 @@ class Calibration:
         if isinstance(format, PlainType):
             return nearest(name, source, format)
         statistics = self._statistics
-        if (kept := self._job / f"{name}.{format.name}.{self._recipe.effort != 'quick'}").exists():
+        if (kept := self._in_job(f"{name}.{format.name}.{self._recipe.effort != 'quick'}")).exists():
             return load_tensors(kept)["blocks"]
         if not (curvature := self._curvature(statistics, name)):
             return nearest(name, source, format)
@@ -140,15 +146,25 @@ class Calibration:
         return blocks
 
     def _tuned(self, plan: Plan) -> Mapping[str, Source]:
-        student, teacher, copy = (self._folder / f"{name}.gguf" for name in ("student", "teacher", "copy"))
+        student, teacher, copy = (self._scratch / f"{name}.gguf" for name in ("student", "teacher", "copy"))
         plan.write(student, "Rounding", self.convert)
         chunks = self._chunks(open_in_float32(copy, self._device), self._statistics, turn=1)
         self._unchanged.write(teacher, "Copying", nearest)
-        state = self._job / f"tuning-{_digest_of_text(repr(plan.formats))}"
+        state = self._in_job(f"tuning-{digest_of(repr(plan.formats))}")
         tune(model := open_in_float32(student, self._device), open_in_float32(teacher, self._device), chunks, state)
         architecture = as_saved(model)[0]
         tuned = file_contents(architecture, model, sources_of(architecture, model), None)[1]
         return {name: tuned[name] for name in plan.sources}
+
+
+def _bytes_of(plan: Plan, name: str, format: Format | PlainType) -> int:
+    return align(stored_bytes(format, tuple(plan.sources[name].shape)), alignment_of(plan.metadata))
+
+
+def _fixed_bytes(plan: Plan, free: list[str]) -> int:
+    """The size of the file without the `free` tensors."""
+    typed = plan._replace(metadata=plan.metadata | {"general.file_type": 0, "general.quantization_version": 0})
+    return typed.size() - sum(_bytes_of(plan, name, plan.formats[name]) for name in free)
 
 
 def _format_of_copy(name: str, source: Source) -> Format | PlainType:
@@ -168,15 +184,3 @@ def _with_feedback(source: Source, format: Format, curvature: Curvature) -> Tens
             [encode_with_feedback(each, rows, format, its) for each, its in zip(readers, own, strict=True)]
         )
     return blocks.view(*experts, rows, -1)
-
-
-def _digest(tensors: Mapping[str, Tensor]) -> str:
-    digest = hashlib.sha256()
-    for name, tensor in sorted(tensors.items()):
-        digest.update(name.encode())
-        digest.update(stored(tensor).flatten().view(torch.uint8).numpy().data)
-    return digest.hexdigest()
-
-
-def _digest_of_text(text: str) -> str:
-    return hashlib.sha256(text.encode()).hexdigest()[:32]

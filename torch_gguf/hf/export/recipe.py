@@ -18,15 +18,21 @@ class Recipe:
     importance: Importance | None = None
     max_shard_size: int | None = None
     calibration: str | None = None
-    effort: str = "quick"
+    effort: str | None = None
     size: int | None = None
     statistics: Path | None = None
+    torch_only: bool = False
+    projector_format: str | None = None
 
     def __post_init__(self) -> None:
         if self.preset is not None:
             if (name := str(self.preset).upper()) not in PRESETS.keys() | ALIASES.keys():
                 raise ValueError(f"unknown preset {self.preset!r}; the presets are {', '.join(PRESETS)}")
             self.preset = ALIASES.get(name, name)
+        if self.projector_format is not None:
+            if (name := str(self.projector_format).upper()) not in TYPES:
+                raise ValueError(f"unknown format {name!r} for the projector; the formats are {', '.join(TYPES)}")
+            self.projector_format = name
         for pattern, format in self.formats.items():
             if format.upper() not in TYPES:
                 raise ValueError(f"unknown format {format!r} for {pattern!r}; the formats are {', '.join(TYPES)}")
@@ -37,7 +43,7 @@ class Recipe:
         for name in ("max_shard_size", "size"):
             if (size := getattr(self, name)) is not None and not (isinstance(size, int) and size > 0):
                 raise ValueError(f"{name} must be a positive number of bytes, not {size!r}")
-        if self.effort not in EFFORTS:
+        if self.effort not in (None, *EFFORTS):
             raise ValueError(f"unknown effort {self.effort!r}; the efforts are {', '.join(EFFORTS)}")
         if self.calibration is not None and not isinstance(self.calibration, str):
             raise TypeError(f"calibration must be the text itself, not a {type(self.calibration).__name__}")
@@ -48,4 +54,4 @@ class Recipe:
 
     @property
     def uses_gradients(self) -> bool:
-        return self.effort != "quick" or self.size is not None or self.statistics is not None
+        return self.effort not in (None, "quick") or self.size is not None or self.statistics is not None

@@ -29,6 +29,9 @@ class Plan(NamedTuple):
     sources: Mapping[str, Source]
     formats: Mapping[str, Format | PlainType]
 
+    def shapes(self) -> dict[str, torch.Size]:
+        return {name: source.shape for name, source in self.sources.items()}
+
     def size(self) -> int:
         return file_size(self.metadata, self._pending(lambda name, source, format: source.like))
 

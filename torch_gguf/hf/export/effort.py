@@ -1,0 +1,59 @@
+"""Chooses the effort where the caller named none: the least that keeps a fine-tuning."""
+
+import warnings
+from dataclasses import replace
+from typing import Any
+
+import torch
+
+from torch_gguf.formats import Format, PlainType
+from torch_gguf.hf.calibration.corpus import chunk_count
+from torch_gguf.hf.calibration.perplexity import is_causal
+from torch_gguf.hf.export.merge_loss import TOLERATED_LOSS, formats_of_base, merge_loss
+from torch_gguf.hf.export.recipe import Recipe
+from torch_gguf.hf.export.writing import Plan
+
+# From SmolLM2-135M, which takes 4.8 minutes on two cores.
+_PRODUCTS_PER_CORE_SECOND = 4.3e9  # weights times tokens
+_DISK_BYTES_PER_WEIGHT = 7
+_CHUNK_TOKENS = 512
+_ACCEPT = 'effort="quick" (--effort quick)'
+
+
+def with_effort(recipe: Recipe, model: Any, plan: Plan) -> Recipe:
+    """The recipe with an effort. Raises if none was named, and none keeps the tuning in the formats of `plan`."""
+    if recipe.effort not in (None, "quick"):  # Those keep an update's effect, rather than each of its values.
+        return recipe
+    if recipe.size:  # The formats are not chosen yet, and may well be the base's.
+        plan = plan._replace(formats={**plan.formats, **formats_of_base(model, plan)})
+    in_blocks, in_floats = merge_loss(model, plan, Format), merge_loss(model, plan, PlainType)
+    if max(in_blocks, in_floats) <= TOLERATED_LOSS:
+        return replace(recipe, effort="quick")
+
+    loss = f"plain rounding would erase {in_blocks + in_floats:.0%} of the tuning, which is finer than these formats"
+    can_calibrate = in_floats <= TOLERATED_LOSS and is_causal(model)
+    if recipe.effort == "quick":
+        advice = "Name no effort" if can_calibrate else "Choose a finer preset"
+        warnings.warn(f"{loss}. {advice} to keep it.", stacklevel=7)
+        return recipe
+    if not can_calibrate:
+        finer = "Q8_0 or F16" if in_floats <= TOLERATED_LOSS else "F32"
+        raise ValueError(
+            f"{loss}. Choose a finer preset, such as {finer}, ship the adapter, or accept the loss with {_ACCEPT}"
+        )
+    unused = ", in place of the importance matrix" if recipe.importance is not None else ""
+    warnings.warn(
+        f'{loss}, so the effort is "high"{unused}. That takes {_cost(model, plan)}, and resumes if it is stopped. '
+        f"A finer preset is written at once, and {_ACCEPT} accepts the loss.",
+        stacklevel=7,
+    )
+    return replace(recipe, effort="high", importance=None)
+
+
+def _cost(model: Any, plan: Plan) -> str:
+    weights, cores = sum(source.shape.numel() for source in plan.sources.values()), torch.get_num_threads()
+    tokens = chunk_count(model.config.get_text_config()) * _CHUNK_TOKENS
+    minutes = max(1, round(weights * tokens / _PRODUCTS_PER_CORE_SECOND / cores / 60))
+    time = f"{minutes} min" if minutes < 100 else f"{minutes / 60:.0f} hours"
+    place = f"{cores} CPU core{'s' * (cores > 1)}{', less on this GPU,' * torch.cuda.is_available()}"
+    return f"about {time} on {place} and {max(0.1, weights * _DISK_BYTES_PER_WEIGHT / 1e9):.1f} GB of disk"

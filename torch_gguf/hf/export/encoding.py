@@ -1,0 +1,34 @@
+"""The third step of an export: measures the model if the recipe asks for that, and gives the way to each tensor's bytes."""
+
+from typing import NamedTuple
+
+from torch_gguf.hf.calibration.importance import Importance
+from torch_gguf.hf.export.calibrated import Calibration
+from torch_gguf.hf.export.planning import Export, warn_of_requantizing, with_formats
+from torch_gguf.hf.export.writing import Converter, Plan, nearest
+from torch_gguf.hf.tokenizer import read_tokenizer
+
+
+class Encoded(NamedTuple):
+    """The text model's file. Its tensors are converted as they are written, so that one at a time is in memory."""
+
+    plan: Plan
+    convert: Converter
+
+
+def fit_size(export: Export, calibration: Calibration) -> Export:
+    """The export with a format for every matrix."""
+    if not export.undecided:
+        return export
+    return with_formats(export, calibration.choose(export.text, export.undecided))
+
+
+def encode(export: Export, calibration: Calibration) -> Encoded:
+    plan, recipe, importance = fit_size(export, calibration).text, export.recipe, export.importance
+    warn_of_requantizing(plan)
+    if recipe.uses_gradients:
+        return Encoded(calibration.prepare(plan), calibration.convert)
+    if recipe.calibration is not None:
+        tokenizer = export.input.tokenizer or read_tokenizer(plan.metadata)
+        importance = Importance.collect(export.input.model, tokenizer, recipe.calibration).of_tensors(plan.shapes())
+    return Encoded(plan, lambda name, source, format: nearest(name, source, format, importance.get(name)))

@@ -1,0 +1,115 @@
+"""The first step of an export: a model in memory, a checkpoint or a GGUF file as one `Input`, with its adapter merged."""
+
+import contextlib
+import copy
+import re
+import warnings
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from transformers import PreTrainedModel, PreTrainedTokenizerFast, ProcessorMixin
+
+from torch_gguf.errors import GGUFError
+from torch_gguf.file import GGUFFile
+from torch_gguf.file.reader import shard_names
+from torch_gguf.hf.dialects.ollama import OTHER_PARTS
+from torch_gguf.hf.dialects.projectors import holds_towers
+from torch_gguf.hf.export.checkpoint import open_checkpoint
+from torch_gguf.hf.export.checkpoint_files import files_of
+from torch_gguf.hf.loading.model import from_pretrained, open_in_float32, open_projector
+from torch_gguf.hf.loading.origin import origin_of
+from torch_gguf.hf.loading.source import find_file, names_gguf
+from torch_gguf.hf.tokenizer.export import checkpoint_tokenizer
+from torch_gguf.tensor import GGUFTensor
+
+if TYPE_CHECKING:
+    from torch_gguf.hf.adapters.applying import Adapter
+
+
+class Input(NamedTuple):
+    model: PreTrainedModel
+    tokenizer: PreTrainedTokenizerFast | None = None  # None keeps that of the model's file
+    images: Mapping[str, Any] = {}  # the settings of the image processor
+    towers: PreTrainedModel | None = None  # the multimodal model, if `model` is only its tuned text model
+    formats: Mapping[str, str] = {}  # patterns for the tensors that were trained in a format, which beats any preset
+    left_out: Sequence[str] = ()  # the parts of the source that no file holds
+    files: Sequence[Path] = ()  # those that the export must not replace
+
+
+def read_model(model: PreTrainedModel, tokenizer: Any) -> Input:
+    """A model in memory. It may be saved over its own GGUF file, but not over its checkpoint."""
+    if not isinstance(model, PreTrainedModel) or any(hasattr(module, "base_layer") for module in model.modules()):
+        raise TypeError("save_model takes a transformers model with no adapter; call merge_and_unload() on a PeftModel")
+    files = files_of(Path(model.name_or_path)) if model.name_or_path else []
+    if not isinstance(tokenizer, ProcessorMixin):
+        return Input(model, tokenizer, files=files)
+    processor: Any = tokenizer
+    own = copy.copy(processor.tokenizer)
+    own.chat_template = processor.chat_template or own.chat_template  # which knows images
+    return Input(model, own, processor.image_processor.to_dict(), files=files)
+
+
+def read_source(source: str, lora: Path | None, others: Sequence[Path], scratch: Path) -> Input:
+    """What `torch-gguf convert` was given. `others` are the files that its options name."""
+    adapter = None
+    if lora is not None:
+        from torch_gguf.hf.adapters.applying import open_adapter  # PEFT is optional.
+
+        adapter = open_adapter(lora)
+        others = [*others, *(files_of(lora) if lora.is_dir() else [lora])]
+    given = _read_gguf(source) if names_gguf(source) else _read_checkpoint(source, scratch)
+    given = given._replace(files=[*given.files, *others])
+    return given if adapter is None else _with_adapter(given, source, adapter, scratch)
+
+
+def _read_gguf(source: str) -> Input:
+    model, first = from_pretrained(source), find_file(source)
+    names = GGUFFile(first).tensors
+    prefixes = {found[1] for name in names if (found := re.fullmatch(OTHER_PARTS, name))}
+    if holds_towers(names):
+        try:
+            model, prefixes = from_pretrained(source, mmproj=True), prefixes & {"mtp"}
+        except GGUFError as error:
+            warnings.warn(f"only the text model is written, without a projector: {error}", stacklevel=1)
+    left_out = [f"the tensors `{prefix}.*`" for prefix in sorted(prefixes)]
+    given = Input(model, left_out=left_out, files=_shards(first))
+    if "tokenizer.ggml.tokens" in origin_of(model).metadata or not (first.parent / "tokenizer.json").is_file():
+        return given
+    # `save_pretrained` after adding tokens leaves the tokenizer to the trainer, which saves it beside the file.
+    beside = [*given.files, *first.parent.glob("tokenizer*.json"), *first.parent.glob("chat_template.*")]
+    return given._replace(tokenizer=checkpoint_tokenizer(first.parent), files=beside)
+
+
+def _shards(file: Path) -> list[Path]:
+    return [path for name in shard_names(file.name) if (path := file.with_name(name)).exists()]
+
+
+def _read_checkpoint(source: str, scratch: Path) -> Input:
+    model, tokenizer, left_out, images, files = open_checkpoint(source, scratch)
+    is_mxfp4 = any(isinstance(weight, GGUFTensor) for weight in model.parameters())
+    formats = {r"_exps\.weight": "MXFP4"} if is_mxfp4 else {}
+    return Input(model, tokenizer, images, formats=formats, left_out=left_out, files=files)
+
+
+def _with_adapter(given: Input, source: str, adapter: "Adapter", scratch: Path) -> Input:
+    from torch_gguf.hf.adapters.applying import apply_adapter
+    from torch_gguf.hf.adapters.merging import merged
+    from torch_gguf.hf.export import save_model
+
+    base: str | Path = source
+    if given.tokenizer is not None:  # A checkpoint's weights are offloaded, and only a file's can be replaced singly.
+        base = save_model(given.model, scratch / "base.gguf", given.tokenizer, torch_only=True)
+    elif adapter.saved and adapter.saved.is_for_multimodal:
+        given = _with_projector(given, source)
+    tuned = apply_adapter(open_in_float32(base, mmproj=adapter.changes_towers), adapter)
+    towers = None if adapter.changes_towers else given.model
+    return given._replace(model=merged(tuned.wrapper, scratch), tokenizer=tuned.tokenizer, towers=towers)
+
+
+def _with_projector(given: Input, source: str) -> Input:
+    """A GGUF model with its towers, if their file is at hand."""
+    with contextlib.suppress(FileNotFoundError, GGUFError):
+        files = [*given.files, *_shards(open_projector(source, None, True, {})[0].path)]
+        return given._replace(model=from_pretrained(source, mmproj=True), files=files)
+    return given
