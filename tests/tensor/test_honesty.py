@@ -1,7 +1,9 @@
 """Under every kind of derivative, and every way of sharing memory, a packed tensor acts as its dense twin or raises."""
 
+import copy
 import functools
 import inspect
+import itertools
 import subprocess
 import sys
 import warnings
@@ -118,6 +120,64 @@ def test_a_copy_that_was_asked_for_is_one(copy):
 def test_dlpack_is_refused(view, share):
     with pytest.raises((BufferError, RuntimeError)):
         share(view(weight()))
+
+
+VIEWS = {
+    "whole": lambda w: w,
+    "transposed": lambda w: w.T,
+    "rows": lambda w: w[8:24],
+    "detached rows": lambda w: w.split(16)[1].detach(),
+    "every other row": lambda w: w[::2],
+    "blocks of columns": lambda w: w[:, 32:],
+    "columns": lambda w: w[:, 3:9],
+    "columns of rows": lambda w: w[8:][:, 3:9],
+    "columns of every other row": lambda w: w[::2][:, 3:9],
+    "permuted": lambda w: w.view(4, 8, 64).transpose(0, 1),
+    "copy of rows": lambda w: copy.deepcopy(w[8:24].clone()),
+}
+
+
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+@pytest.mark.parametrize("name", VIEWS)
+def test_as_strided_reads_what_the_dense_twin_has_there_or_raises(name, mode):
+    with mode():
+        view, twin = VIEWS[name](weight()), VIEWS[name](weight().dequantize())
+        layouts = [((2, 5), (64, 1)), ((3, 3), (33, 2)), (twin.shape, twin.stride())]
+        for layout, offset, call in itertools.product(
+            layouts, (None, 0, 70), (torch.as_strided, torch.as_strided_copy)
+        ):
+            if offset and layout[0] == twin.shape:  # which would run past the end
+                continue
+            try:
+                found = call(view, *layout, offset)
+            except RuntimeError as error:
+                assert "dequantize()" in str(error) and name not in ("whole", "transposed", "columns", "copy of rows")
+                assert offset is not None or name != "rows"
+            else:
+                assert torch.equal(found.dequantize(), call(twin, *layout, offset))
+
+
+@pytest.mark.parametrize("view", [lambda w: w, lambda w: w[8:], lambda w: w[:, :3]])
+@pytest.mark.parametrize(
+    "use",
+    [
+        lambda storage: torch.empty(0).set_(storage),
+        lambda storage: torch.empty(0).set_(storage, 0, (4, 3), (64, 1)),
+        lambda storage: storage.fill_(0),
+        lambda storage: storage.tolist(),
+        lambda storage: storage.cpu(),
+        lambda storage: storage.data_ptr(),
+    ],
+)
+def test_the_storage_cannot_be_used(view, use):
+    with pytest.raises(RuntimeError):
+        use(view(weight()).untyped_storage())
+
+
+def test_a_tensor_whose_storage_was_asked_for_is_still_copied():
+    storage = (w := weight()).untyped_storage()
+    twin = copy.deepcopy(w)
+    assert torch.equal(twin.blocks, w.blocks) and twin.untyped_storage() is not storage is w.untyped_storage()
 
 
 def test_a_dense_parameter_refuses_packed_data_and_keeps_its_own():

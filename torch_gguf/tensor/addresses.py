@@ -9,8 +9,24 @@ from torch import Tensor
 _ADVICE = "use .dequantize() for its values, or .blocks for its bytes"
 
 
+class _NoStorage(torch.UntypedStorage):
+    """A storage on the meta device, which no tensor with memory accepts. Unlike others there, it refuses every use."""
+
+    def _refuse(self, *args: Any, **kwargs: Any) -> NoReturn:
+        raise RuntimeError(f"a packed tensor has no storage of values; {_ADVICE}")
+
+    data_ptr = clone = copy_ = fill_ = resize_ = share_memory_ = __getitem__ = __setitem__ = __reduce__ = _refuse
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "_NoStorage":  # with the attributes of its tensor
+        return _NoStorage(self.nbytes(), device="meta")
+
+
 class NoAddress(Tensor):
     """A base for wrappers, which refuses the ways of sharing memory that go around torch's dispatcher."""
+
+    # Whether this is cut out of a larger tensor. Its dense twin would then begin somewhere inside that one's memory.
+    _is_part = False
+    _is_moved = False  # whether its strides are those of a decoded copy, and not the dense twin's
 
     def __dlpack__(self, *args: Any, **kwargs: Any) -> NoReturn:
         raise BufferError(f"DLPack cannot share a packed tensor; {_ADVICE}")
@@ -24,6 +40,15 @@ class NoAddress(Tensor):
             "a packed tensor has no storage of values, so safetensors cannot hold it. Save with "
             f"safe_serialization=False, torch.save or torch_gguf.save_file; or {_ADVICE}"
         )
+
+    def untyped_storage(self) -> torch.UntypedStorage:
+        """A stand-in for the wrapper's storage, whose null pointer `set_` would give to a plain tensor unchecked."""
+        own = super().untyped_storage()
+        if not isinstance(own.nbytes(), int):  # while it is traced with symbolic sizes
+            return own
+        if "_stand_in" not in vars(own):  # torch tells aliases by the identity of their storages
+            vars(own)["_stand_in"] = _NoStorage(own.nbytes(), device="meta")
+        return vars(own)["_stand_in"]
 
     def as_subclass(self, cls: Any) -> NoReturn:
         raise TypeError(f"a packed tensor cannot become a {cls.__name__}; {_ADVICE}")

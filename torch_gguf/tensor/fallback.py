@@ -11,6 +11,7 @@ from torch import Tensor
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from torch_gguf.tensor.addresses import NoAddress, without_memory
+from torch_gguf.tensor.strides import check_addressing, mark_decoded_view
 
 _warned: set[str] = set()
 
@@ -74,12 +75,16 @@ def run(func: Any, args: Any, kwargs: dict[str, Any], packed: type[Tensor] | Non
                 raise refuse_write(func)
             is_view = True
 
+    given = args
     if packed:
         warn_once(str(func.overloadpacket))
         args, kwargs = tree_map_only(packed, lambda tensor: tensor.dequantize(), (args, kwargs))
     args, kwargs = tree_map_only(DequantizedView, lambda view: view.dense, (args, kwargs))
+    check_addressing(func, given, kwargs, args)
     result = func(*args, **kwargs)
-    return tree_map_only(Tensor, DequantizedView, result) if is_view else result
+    if not is_view:
+        return result
+    return tree_map_only(Tensor, lambda view: mark_decoded_view(DequantizedView(view), given[0], args[0]), result)
 
 
 class DequantizedView(NoAddress):

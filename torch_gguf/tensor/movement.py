@@ -123,7 +123,7 @@ def _set_data(func: Any, target: GGUFTensor, source: Tensor) -> None:
     if not isinstance(source, GGUFTensor):
         raise refuse_write("assigning a plain tensor to .data")
     func(target, source)
-    target.blocks, target._encoding = source.blocks, source._encoding
+    target.blocks, target._encoding, target._is_part = source.blocks, source._encoding, source._is_part
 
 
 @implements(Tensor.requires_grad_, Tensor.requires_grad.__set__)  # type: ignore[attr-defined]
@@ -278,5 +278,6 @@ def _more_rows(
 
 @implements(aten.as_strided.default)
 def _same_layout(func: Any, w: GGUFTensor, shape: list[int], strides: list[int], offset: int | None = None) -> Any:
-    is_same = w.shape == tuple(shape) and not offset and w.stride() == tuple(strides)
+    is_at_start = offset is None or (offset == 0 and not w._is_part)
+    is_same = is_at_start and w.shape == tuple(shape) and w.stride() == tuple(strides)
     return _on_blocks(aten.alias.default, w) if is_same else NotImplemented

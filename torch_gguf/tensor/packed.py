@@ -13,6 +13,7 @@ from torch_gguf import ops
 from torch_gguf.formats import Format, get_format, held_format
 from torch_gguf.tensor import fallback, sharding
 from torch_gguf.tensor.addresses import NoAddress, without_memory
+from torch_gguf.tensor.strides import mark_packed_views
 
 Precision = Literal["exact", "fast"]
 Handler = Callable[..., Any]
@@ -159,7 +160,11 @@ class GGUFTensor(NoAddress):
         kwargs = kwargs or {}
         with fallback.mode_of_result(func, args):
             result = _handlers[func](func, *args, **kwargs) if func in _handlers else NotImplemented
-            return fallback.run(func, args, kwargs, GGUFTensor) if result is NotImplemented else result
+            if result is NotImplemented:
+                return fallback.run(func, args, kwargs, GGUFTensor)
+            if func.is_view:
+                mark_packed_views(func, args[0], result)
+            return result
 
     def __tensor_flatten__(self) -> tuple[list[str], Encoding]:
         return ["blocks"], self._encoding
@@ -192,7 +197,7 @@ class GGUFTensor(NoAddress):
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
         twin = wrap(self.blocks.clone(), self._encoding)
-        attributes = {name: value for name, value in vars(self).items() if name not in vars(twin)}
+        attributes = {name: value for name, value in vars(self).items() if name not in (*vars(twin), "_is_part")}
         vars(twin).update(copy.deepcopy(attributes, memo))
         return twin.requires_grad_(self.requires_grad)
 
