@@ -190,7 +190,7 @@ def family_model(name, **changes):
 
 
 def family_file(folder, name, **changes):
-    tg.save_model(family_model(name, **changes), folder / f"{name}.gguf", None, "Q8_0")
+    tg.save_model(family_model(name, **changes), folder / f"{name}.gguf", None, "Q8_0", torch_only=True)
     return folder / f"{name}.gguf"
 
 

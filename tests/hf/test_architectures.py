@@ -211,7 +211,7 @@ def test_deepseek_v3_keeps_the_groups_that_its_first_files_left_out(tmp_path):
 
 
 def test_t5s_own_head_stays_its_own(tmp_path):
-    path = edited(family_file(tmp_path, "t5"), tensors={"output.weight": torch.randn(448, 64)})
+    path = edited(family_file(tmp_path, "t5"), {"t5.torch_gguf.form": None}, {"output.weight": torch.randn(448, 64)})
     for model in (exact(path), exact(path, dequantize=True)):
         before = output(model, IDS)
         model.tie_weights()

@@ -20,7 +20,7 @@ IDS = random_ids(2, 20)
 def mixed(folder, family, half="F16"):
     """All its matrices have 16 bits but one kind."""
     formats = {"(attn_output|ssm_out)": "Q8_0"}
-    return tg.save_model(family_model(family), folder / "a.gguf", None, half, formats=formats)
+    return tg.save_model(family_model(family), folder / "a.gguf", None, half, formats=formats, torch_only=True)
 
 
 @pytest.mark.parametrize("half", ["F16", "BF16"])

@@ -34,6 +34,7 @@ from torch_gguf.hf.architectures.text import (
 from torch_gguf.hf.loading.origin import origin_of
 
 _FAMILIES = (
+    hybrid,  # It has forms of two of `llama`'s architectures, which must come first.
     llama,
     llama4,
     llama_like,
@@ -48,7 +49,6 @@ _FAMILIES = (
     indexed,
     inkling,
     recurrent,
-    hybrid,
     bert,
     t5,
 )
@@ -56,15 +56,21 @@ ARCHITECTURES: tuple[Architecture, ...] = tuple(each for family in _FAMILIES for
 
 _NOT_MODELS = {"adapter": "a LoRA adapter", "imatrix": "an importance matrix", "mmproj": "a multimodal projector"}
 _OLD_KINDS = {"clip": "mmproj", "imatrix": "imatrix"}  # by architecture, from before general.type said so
+_ANY_FILE = (
+    "torch_gguf.load_file reads the tensors of any file, and torch_gguf.load_into puts them into a module of your own."
+)
 
 
 def architecture_of_file(metadata: Mapping[str, Any], tensors: Mapping[str, Tensor]) -> Architecture:
     named = architectures_named_by(metadata)
-    return next(each for each in named if each.applies(Contents(metadata, each.name, tensors)))
+    for architecture in named:
+        if architecture.applies(Contents(metadata, architecture.name, tensors)):
+            return architecture
+    raise GGUFError(f"the architecture {named[0].name!r} is supported only as torch_gguf writes it. {_ANY_FILE}")
 
 
 def architectures_named_by(metadata: Mapping[str, Any]) -> list[Architecture]:
-    """The architectures that a file with these keys may be. The last applies to any."""
+    """The architectures that a file with these keys may be."""
     general = Settings(metadata, "general.")
     kind = _OLD_KINDS.get(general.get("architecture", str, "")) or general.optional("type", str)
     if kind in _NOT_MODELS or (kind := "adapter" if "adapter.type" in metadata else None):
@@ -76,23 +82,30 @@ def architectures_named_by(metadata: Mapping[str, Any]) -> list[Architecture]:
     if named := [architecture for architecture in ARCHITECTURES if architecture.name == name]:
         return named
     supported = ", ".join(sorted({architecture.name for architecture in ARCHITECTURES}))
-    raise GGUFError(
-        f"the architecture {name!r:.50} is not supported, only {supported}. torch_gguf.load_file reads the tensors of "
-        "any file, and torch_gguf.load_into puts them into a module of your own."
-    )
+    raise GGUFError(f"the architecture {name!r:.50} is not supported, only {supported}. {_ANY_FILE}")
 
 
 def architecture_of_model(model: Any, config: transformers.PreTrainedConfig | None = None) -> Architecture:
-    """The architecture that a model is saved as: that of its file, if it came from one and has kept its class.
+    """A model's architecture: that of its file, if it came from one and has kept its class.
 
     Of a multimodal model, `config` is the text model's.
     """
-    by_config, origin = architecture_of_config(config or model.config, type(model).__name__), origin_of(model)
-    if origin.names:
-        own = architecture_of_file(origin.metadata, dict.fromkeys(origin.names, torch.empty(0)))
-        if own.model_class == by_config.model_class:
-            return own
-    return by_config
+    by_config, own = architecture_of_config(config or model.config, type(model).__name__), architecture_of_origin(model)
+    return own if own and own.model_class == by_config.model_class else by_config
+
+
+def architecture_of_origin(model: Any) -> Architecture | None:
+    """The architecture of the file that a model came from, if it did."""
+    if not (origin := origin_of(model)).names:
+        return None
+    return architecture_of_file(origin.metadata, dict.fromkeys(origin.names, torch.empty(0)))
+
+
+def architecture_to_save(model: Any, config: transformers.PreTrainedConfig | None = None) -> Architecture:
+    """As `architecture_of_model`, unless llama.cpp needs the model in another form than its file's."""
+    own = architecture_of_model(model, config)
+    by_config = architecture_of_config(config or model.config, type(model).__name__)
+    return by_config if own.stands_for or by_config.stands_for == own.name else own
 
 
 def architecture_of_config(config: transformers.PreTrainedConfig, class_name: str | None = None) -> Architecture:

@@ -10,6 +10,8 @@ from torch_gguf.hf.architectures.table import Layout, Table, in_layers, stored_a
 from torch_gguf.hf.architectures.transforms import Config, Cut
 
 _MOST_HEADS = 2**16
+_WHOLE_CONTEXT = "torch_gguf.context_length"
+SHORTEST_CONTEXT = 256  # that llama.cpp makes
 
 
 class _PlausibleHeads:
@@ -25,8 +27,31 @@ class _PlausibleHeads:
         """A model that exists is plausible."""
 
 
+class _Context(Key):
+    def read(self, file: Contents, config: Config) -> None:
+        super().read(file, config)
+        config.max_position_embeddings = file.positive(_WHOLE_CONTEXT, int, config.max_position_embeddings)
+
+
+def window_hides(config: Config) -> bool:
+    """Whether the window is shorter than the longest text."""
+    return 0 < (config.sliding_window or 0) < config.max_position_embeddings
+
+
+class _WindowAsContext:
+    """Where llama.cpp ignores a window, it is right only on texts that fit in it. So it is told of no longer ones."""
+
+    def read(self, file: Contents, config: Config) -> None:
+        """`CONTEXT` has done so."""
+
+    def write(self, config: Config, file: Draft) -> None:
+        if window_hides(config) and config.sliding_window >= SHORTEST_CONTEXT:
+            file.keys.update({CONTEXT.name: config.sliding_window, _WHOLE_CONTEXT: config.max_position_embeddings})
+
+
 WIDTH = Key("embedding_length", "hidden_size")
-CONTEXT = Key("context_length", "max_position_embeddings")
+CONTEXT = _Context("context_length", "max_position_embeddings")
+WINDOW_AS_CONTEXT = _WindowAsContext()
 FEED_FORWARD = Key("feed_forward_length", "intermediate_size")
 HEADS = Key("attention.head_count", "num_attention_heads")
 KV_HEADS = Key("attention.head_count_kv", "num_key_value_heads", default=lambda c: c.num_attention_heads)

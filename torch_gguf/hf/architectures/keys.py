@@ -158,10 +158,7 @@ class Revealed:
 
 @dataclass(frozen=True)
 class LayerCount(Key):
-    """The number of layers.
-
-    Some files count their multi-token-prediction layers too, which transformers does not run.
-    """
+    """The number of layers. Some files count their multi-token-prediction layers too, which are not loaded."""
 
     name: str = "block_count"
     attribute: str = "num_hidden_layers"
@@ -226,4 +223,6 @@ class LayerPattern:
         setattr(config, self.attribute, [self.usual if flag else self.unusual for flag in flags])
 
     def write(self, config: Config, file: Draft) -> None:
-        file.keys[self.name] = [kind == self.usual for kind in getattr(config, self.attribute)]
+        file.keys[self.name] = [
+            kind == self.usual for kind in getattr(config, self.attribute)[: config.num_hidden_layers]
+        ]

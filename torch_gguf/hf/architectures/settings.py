@@ -70,11 +70,22 @@ class Settings:
         return isinstance(self._values.get(key), list)
 
     def per_layer(self, key: str, layers: int, default: int | None = None) -> list[int]:
-        """One integer or flag for each layer. A file may give one for all, or go on to its prediction layers."""
+        """One integer or flag for each layer. A file may give one for all."""
         values = self.list_of(key, int) if self.is_list(key) else [self.get(key, int, default)] * layers
+        return [int(value) for value in self.of_layers(key, values, layers)]
+
+    def of_layers(self, key: str, values: list[T], layers: int) -> list[T]:
+        """The values of a key's list for the first `layers`. The list may not be longer than the file is deep."""
+        problem = f"has {len(values)} values for {layers} layers"
         if len(values) < layers:
-            raise self.error(key, f"has {len(values)} values for {layers} layers")
-        return [int(value) for value in values[:layers]]
+            raise self.error(key, problem)
+        if len(values) > max(layers, self.get("block_count", int, 0)) and len(set(values)) > 1:
+            raise self.error(
+                key,
+                f"{problem}, so it does not say which is whose. If layers were pruned, drop their values too: "
+                "torch_gguf.save_file writes the tensors of torch_gguf.load_file with other metadata",
+            )
+        return values[:layers]
 
     def skip(self, key: str) -> None:
         self._read.add(key)

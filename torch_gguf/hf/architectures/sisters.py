@@ -10,9 +10,10 @@ import transformers
 from accelerate.utils import align_module_device
 from torch import nn
 
-from torch_gguf.hf.architectures import ARCHITECTURES, architecture_of_model, model_class_of
+from torch_gguf.hf.architectures import ARCHITECTURES, architecture_of_model, architecture_to_save, model_class_of
 from torch_gguf.hf.architectures.projectors import projector_of_config
 from torch_gguf.hf.architectures.table import Architecture
+from torch_gguf.hf.loading import projections
 from torch_gguf.hf.loading.origin import origin_of, remember
 
 
@@ -27,6 +28,8 @@ class _Sister(NamedTuple):
 def _text_modules(model: Any) -> dict[str, nn.Module]:
     projector = projector_of_config(model.config)
     path = projector.text_path if projector else "model.language_model"
+    if model.base_model is model:
+        return {"model": model.get_submodule(path.removeprefix("model."))}
     return {"model": model.get_submodule(path), "lm_head": model.lm_head}
 
 
@@ -107,14 +110,17 @@ def _architecture_of(sister: _Sister) -> Architecture:
 def as_saved(model: Any) -> tuple[Architecture, Any]:
     """A model's architecture, and a model of that one's class. It shares the modules, and is not meant to run."""
     if projector_of_config(model.config) and not is_sister(model.config):
-        architecture = _text_architecture(model)
+        architecture = architecture_to_save(model, model.config.text_config)
         return architecture, _twin(
             architecture, copy.deepcopy(model.config.text_config), model, _text_modules(model), {}
         )
     if not is_sister(model.config):
-        architecture = architecture_of_model(model)
-        is_bare = architecture.name == "gemma-embedding"  # which the class with a head can be configured as too
-        return architecture, model.base_model if is_bare else model
+        architecture = architecture_to_save(model)
+        if architecture.name == "gemma-embedding":  # which the class with a head can be configured as too
+            return architecture, model.base_model
+        is_bare = model.base_model is model and not (model.can_generate() or model.config.is_encoder_decoder)
+        needs_head = is_bare and model_class_of(architecture).can_generate()
+        return architecture, _in_class_with_head(architecture, model) if needs_head else model
 
     sister = _SISTERS[model.config.model_type]
     if sister is _ROBERTA and _classifies(model):
@@ -133,15 +139,27 @@ def as_saved(model: Any) -> tuple[Architecture, Any]:
     return architecture, _twin(architecture, config, model, sister.modules(model), keys)
 
 
+def _in_class_with_head(architecture: Architecture, model: Any) -> Any:
+    """A base model such as `Qwen3Model` inside the class that files describe, but still without a head."""
+    inner = copy.copy(model)
+    after_pooling = {name: module for name, module in model.named_children() if name in projections.NAMES}
+    inner._modules = {name: module for name, module in model.named_children() if name not in after_pooling}
+    modules = {model.base_model_prefix: inner, **after_pooling}
+    return _twin(architecture, copy.deepcopy(model.config), model, modules, {})
+
+
 def _twin(architecture: Architecture, config: Any, model: Any, modules: dict[str, nn.Module], keys: dict) -> Any:
-    if hasattr(model.config, "text_config"):
-        config.tie_word_embeddings = "lm_head.weight" in model.all_tied_weights_keys
+    is_headless = model.base_model is model and model_class_of(architecture).can_generate() and not model.can_generate()
+    if is_headless or hasattr(model.config, "text_config"):
+        config.tie_word_embeddings = is_headless or "lm_head.weight" in model.all_tied_weights_keys
     with torch.device("meta"):
         twin = model_class_of(architecture)(config, **architecture.arguments)
     for path, module in modules.items():
         twin.set_submodule(path, module)
     twin.name_or_path = model.name_or_path
-    if twin.can_generate():
+    if is_headless:
+        twin.set_output_embeddings(None)
+    elif twin.can_generate():
         twin.generation_config = model.generation_config
     origin = origin_of(model)
     own = {key.replace("{}", architecture.name): value for key, value in (origin.metadata | keys).items()}

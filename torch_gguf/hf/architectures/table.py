@@ -8,9 +8,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torch_gguf.hf.architectures.keys import Setting
+from torch_gguf.hf.architectures.keys import Idle, Setting
 from torch_gguf.hf.architectures.settings import Contents
 from torch_gguf.hf.architectures.transforms import Config, Cut, Reordered, Transform
+
+_FORM = "torch_gguf.form"
 
 
 @dataclass(frozen=True)
@@ -77,6 +79,8 @@ class Architecture:
     modules_by_config: Callable[[Config], Table] = lambda config: {}  # more entries, whose names depend on it
     # For a class whose config holds the text model's beside others: the smallest of those, which `adjust` removes.
     other_configs: Mapping[str, Any] = field(default_factory=dict)
+    # For a form that llama.cpp runs rightly: the name under which converters write the same model. Their adapters fit.
+    stands_for: str | None = None
     spare: tuple[str, ...] = ()  # tensors that some files hold although the model never reads them
     unadapted: tuple[str, ...] = ()  # stems of the matrices for which llama.cpp ignores an adapter
     arguments: Mapping[str, Any] = field(default_factory=dict)  # of the class, besides the config
@@ -99,6 +103,16 @@ class Architecture:
         if suffix == "bias":  # it follows the weight's rows, and is otherwise stored as it is
             return replace(layout, transforms=tuple(filter(reorders_rows, layout.transforms)))
         return layout
+
+
+def marked(architecture: Architecture, form: str, **changes: Any) -> Architecture:
+    """A form of our own, which a key that llama.cpp ignores tells from the others of its name."""
+    changed = replace(architecture, **changes)
+    return replace(
+        changed,
+        settings=(*changed.settings, Idle(_FORM, form)),
+        applies=lambda file: file.optional(_FORM, str) == form,
+    )
 
 
 def reorders_rows(transform: Transform) -> bool:

@@ -66,7 +66,7 @@ class Recoded:
 
 @dataclass(frozen=True)
 class Padded:
-    """A matrix of which the file holds more rows, that nothing reads. A packed one stays packed."""
+    """A matrix of which the file holds more rows, which repeat the first. A packed one stays packed."""
 
     used: str  # the config's attributes for the two numbers of rows
     held: str
@@ -76,7 +76,7 @@ class Padded:
 
     def to_file(self, tensor: Tensor, config: Config) -> Tensor:
         rows = torch.arange(getattr(config, self.held), device=tensor.device)
-        return tensor.index_select(0, rows.clamp(max=len(tensor) - 1))
+        return tensor.index_select(0, rows.where(rows < len(tensor), 0))
 
 
 class Indices:

@@ -1,5 +1,7 @@
 """The keys of a file that is being written: the source's, with whatever has changed since."""
 
+import os
+import re
 from collections import Counter
 from collections.abc import Mapping
 from pathlib import Path
@@ -11,17 +13,21 @@ from transformers import PreTrainedModel, PreTrainedTokenizerFast
 from torch_gguf.checkpoint.tensors import format_of
 from torch_gguf.errors import GGUFError
 from torch_gguf.formats import Format, PlainType
+from torch_gguf.hf.architectures import architecture_of_origin
 from torch_gguf.hf.architectures.table import Architecture
-from torch_gguf.hf.export.tensors import Source, fuse_as, leftovers, unchanged
+from torch_gguf.hf.export.limits import NEED_A_HEAD
+from torch_gguf.hf.export.tensors import Source, fuse_as, leftovers, original, unchanged
 from torch_gguf.hf.loading.config import write_config
 from torch_gguf.hf.loading.origin import origin_of
-from torch_gguf.hf.loading.sampling import write_sampling
+from torch_gguf.hf.loading.sampling import with_sampling
 from torch_gguf.hf.tokenizer import read_tokenizer
 from torch_gguf.hf.tokenizer.export import with_end_ids, write_tokenizer
 from torch_gguf.quantization.presets import FILE_TYPES, PRESETS
 
 QUANTIZATION_VERSION = 2  # of ggml's block layouts
 _BESIDE_THE_CONFIG = ("pooling_type", "rope.dimension_sections", "n_deepstack_layers")
+_HEAD = "output.weight"
+_PHI3_NAME, _PHI3_TOKENS = re.compile(r"(phi)-?3", re.IGNORECASE), {"<unk>", "<s>", "</s>", "<|endoftext|>"}
 
 Formats = Mapping[str, Format | PlainType]
 
@@ -33,20 +39,22 @@ def file_contents(
     tokenizer: PreTrainedTokenizerFast | None,
 ) -> tuple[dict[str, Any], dict[str, Source]]:
     """The metadata, and `weights` together with the tensors that go with that metadata."""
-    origin, likes = origin_of(model), {name: source.like for name, source in weights.items()}
+    origin, weights = origin_of(model), _with_head(architecture, model, weights)
+    likes = {name: source.like for name, source in weights.items()}
     keys, extra = write_config(architecture, model.config.get_text_config(), likes)
     metadata = dict(origin.metadata) if origin.names else _first_keys(architecture, model) | origin.metadata
     sources = fuse_as(weights, origin)
-    if origin.config is not None and _is_same(origin.config, model.config):
+    if architecture is architecture_of_origin(model) and origin.config and _is_same(origin.config, model.config):
         sources |= leftovers(sources, origin)
         order = {name: index for index, name in enumerate(origin.tensors)}
         sources = dict(sorted(sources.items(), key=lambda item: order.get(item[0], len(order))))
     else:
-        prefix = f"{architecture.name}."
-        own = {key for key in metadata if key.startswith(prefix) and key.removeprefix(prefix) not in _BESIDE_THE_CONFIG}
-        metadata = {key: value for key, value in metadata.items() if key not in own} | keys
+        metadata = _without_config(metadata, architecture.name) | keys
         sources = {name: unchanged(tensor) for name, tensor in extra.items()} | sources
-    return _with_tokenizer(metadata, model, tokenizer), sources
+    metadata = _with_tokenizer(metadata, model, tokenizer)
+    if _generates(model):
+        metadata = with_sampling(metadata, model.generation_config)
+    return _with_fitting_name(metadata, is_new=not origin.names), sources
 
 
 def with_file_type(
@@ -73,14 +81,48 @@ def with_file_type(
     return {key: value for key, value in metadata.items() if value is not None}
 
 
+def _generates(model: Any) -> bool:
+    """A base model is saved inside a class that could, but has no head."""
+    return bool(model.can_generate()) and model.get_output_embeddings() is not None
+
+
+def _with_head(architecture: Architecture, model: Any, weights: dict[str, Source]) -> dict[str, Source]:
+    """Gives a base model the head of its file again, and a tied one a copy where llama.cpp needs that."""
+    if _HEAD in weights or not model.can_generate():
+        return weights
+    origin, embedding = origin_of(model), weights["token_embd.weight"]
+    if not _generates(model) and _HEAD in origin.tensors and origin.tensors[_HEAD].shape == embedding.shape:
+        return weights | {_HEAD: original(_HEAD, origin)}
+    return weights | {_HEAD: embedding} if architecture.name in NEED_A_HEAD else weights
+
+
 def _first_keys(architecture: Architecture, model: Any) -> dict[str, Any]:
-    keys = {
+    return {
         "general.architecture": architecture.name,
         "general.type": "model",
-        "general.name": Path(model.name_or_path or "").name or architecture.name,
+        "general.name": Path(os.path.abspath(model.name_or_path)).name if model.name_or_path else architecture.name,
         "general.quantization_version": QUANTIZATION_VERSION,
     }
-    return keys | (write_sampling(model.generation_config) if model.can_generate() else {})
+
+
+def _without_config(metadata: dict[str, Any], name: str) -> dict[str, Any]:
+    """The keys that no config gives, as those of a file of the architecture `name`."""
+    prefix = f"{metadata['general.architecture']}."
+    beside = {f"{name}.{key}": metadata[prefix + key] for key in _BESIDE_THE_CONFIG if prefix + key in metadata}
+    others = {key: value for key, value in metadata.items() if not key.startswith(prefix)}
+    return others | beside | {"general.architecture": name}
+
+
+def _with_fitting_name(metadata: dict[str, Any], is_new: bool) -> dict[str, Any]:
+    """llama.cpp knows Phi-3's tokenizer by the model's name. It then strips spaces, and fails without its tokens."""
+    name, kind = metadata.get("general.name"), metadata["tokenizer.ggml.model"]
+    if not isinstance(name, str) or kind == "none":
+        return metadata
+    if kind != "llama" or not _PHI3_TOKENS.issubset(metadata.get("tokenizer.ggml.tokens", ())):
+        name = _PHI3_NAME.sub(r"\1 3", name)
+    elif is_new and metadata["general.architecture"] == "phi3" and not _PHI3_NAME.search(name):
+        name += " (Phi-3)"
+    return metadata | {"general.name": name}
 
 
 def _is_same(loaded: Any, current: Any) -> bool:
@@ -94,16 +136,14 @@ def _is_same(loaded: Any, current: Any) -> bool:
 
 def _with_tokenizer(metadata: dict[str, Any], model: Any, tokenizer: PreTrainedTokenizerFast | None) -> dict[str, Any]:
     size = model.config.get_text_config().vocab_size
-    ends, was = _end_ids(model.generation_config) if model.can_generate() else [], origin_of(model).config
+    ends, was = _end_ids(model.generation_config) if _generates(model) else [], origin_of(model).config
     is_resized = was is not None and size != was.get_text_config().vocab_size
     if tokenizer is not None and (is_resized or not _holds(metadata, tokenizer)):
-        own = write_tokenizer(tokenizer, size, ends)
+        tokens = getattr(model.config, "unpadded_vocab_size", None) or size  # llama.cpp wants no more for Inkling.
+        own = write_tokenizer(tokenizer, tokens, ends)
         metadata = {key: value for key, value in metadata.items() if not key.startswith("tokenizer.")} | own
     elif "tokenizer.ggml.tokens" in metadata:
         metadata = with_end_ids(metadata, ends, size)
-    tokens = metadata.get("tokenizer.ggml.tokens")
-    if tokens and was is not None and size not in (was.get_text_config().vocab_size, len(tokens)):
-        raise ValueError(f"the model now has {size} embeddings; pass the tokenizer that goes with it")
     metadata.setdefault("tokenizer.ggml.model", "none")
     if type(model).__name__.endswith("Classification") and model.config.pad_token_id is not None:
         metadata.setdefault(

@@ -1,12 +1,23 @@
 """The check that llama.cpp will run a planned file as the model that it was made from."""
 
+import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import torch
+
 from torch_gguf.formats import Format, PlainType
+from torch_gguf.hf.architectures.settings import Contents
+from torch_gguf.hf.export.limits import obstacles, toy_shape
+from torch_gguf.hf.loading.origin import origin_of
 
 _FOR_ACTIVATIONS = {"Q8_1", "Q8_K"}  # ggml rounds a matmul's input to these, and has no kernel for such a weight
-_WAY_OUT = "To write a file that only torch_gguf runs, pass torch_only=True, or --torch-only to the command."
+_WAY_OUT = "To write the file all the same, for torch_gguf, pass torch_only=True, or --torch-only to the command."
+
+
+def check_format(tensor: str, format: Format | PlainType) -> None:
+    if format.name in _FOR_ACTIVATIONS:
+        raise ValueError(f"llama.cpp crashes on {tensor} in {format.name}; give it Q8_0 instead. {_WAY_OUT}")
 
 
 def check_runnable(
@@ -15,7 +26,20 @@ def check_runnable(
     shapes: Mapping[str, Sequence[int]],
     formats: Mapping[str, Format | PlainType],
 ) -> None:
-    """Raises a ValueError if llama.cpp would refuse the file, or compute another model from it."""
-    for name, format in formats.items():
-        if format.name in _FOR_ACTIVATIONS:
-            raise ValueError(f"llama.cpp crashes on {name} in {format.name}; give it Q8_0 instead. {_WAY_OUT}")
+    """Raises a ValueError if llama.cpp would refuse the file, or compute another model from it.
+
+    What already kept llama.cpp from running the model's own file does not count, so any file can be requantized.
+    """
+    for tensor, format in formats.items():
+        check_format(tensor, format)
+    name, origin = metadata["general.architecture"], origin_of(model)
+    file = Contents(metadata, name, {tensor: torch.empty(shape, device="meta") for tensor, shape in shapes.items()})
+    if need := toy_shape(name, file):
+        warnings.warn(f"llama.cpp will not load this model: in a {name} file, it {need}", stacklevel=2)
+        return
+    found = list(obstacles(name, file))
+    if found and origin.tensors and origin.metadata["general.architecture"] == name:
+        inherited = set(obstacles(name, Contents(origin.metadata, name, origin.tensors)))
+        found = [each for each in found if each not in inherited]
+    if found:
+        raise ValueError(f"llama.cpp would not run this model: in a {name} file, it {'; it '.join(found)}. {_WAY_OUT}")

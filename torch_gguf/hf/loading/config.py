@@ -67,6 +67,8 @@ def read_config(architecture: Architecture, metadata: Mapping[str, Any], file: C
     layer_types = list(getattr(values, "layer_types", ()))
     with expressing(architecture):
         ids = special_token_ids(metadata, values.vocab_size)
+        if isinstance(ids["eos_token_id"], list) and not takes_several_ends(config_class):
+            ids["eos_token_id"] = ids["eos_token_id"][0]
         attributes = ids | vars(values) | {key: id for key, id in ids.items() if id is not None}
         if others := architecture.other_configs:
             attributes = {"text_config": attributes, "tie_word_embeddings": values.tie_word_embeddings, **others}
@@ -74,6 +76,12 @@ def read_config(architecture: Architecture, metadata: Mapping[str, Any], file: C
         if layer_types and config.get_text_config().layer_types != layer_types:
             raise ValueError(f"it has no layers of the types {layer_types}")
     return config
+
+
+def takes_several_ends(config_class: type[PreTrainedConfig]) -> bool:
+    """Whether a config's `eos_token_id` may be a list. Inkling's may not, though its generation config's may."""
+    field = getattr(config_class, "__dataclass_fields__", {}).get("eos_token_id")
+    return field is None or "list" in str(field.type)
 
 
 def skip_config(architecture: Architecture, file: Contents) -> None:
@@ -89,7 +97,14 @@ def write_config(
     architecture: Architecture, config: PreTrainedConfig, weights: Mapping[str, Tensor]
 ) -> tuple[dict[str, Any], dict[str, Tensor]]:
     """The metadata that describes a model, and the tensors besides its `weights` that hold the rest of its settings."""
+    if (kinds := getattr(config, "layer_types", None)) and len(kinds) != config.num_hidden_layers:
+        raise ValueError(
+            f"the config has {len(kinds)} layer_types for {config.num_hidden_layers} layers; if layers were pruned, "
+            "drop their types too"
+        )
     file = Draft({"vocab_size": config.vocab_size} | projections.keys_of(weights), dict(weights))
+    if last := [weights[name] for name in projections.TENSORS if name in weights]:
+        file.keys["embedding_length_out"] = len(last[-1])
     for setting in architecture.settings:
         setting.write(config, file)
     is_causal = getattr(config, "is_causal", True) is not False

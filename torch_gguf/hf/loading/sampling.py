@@ -1,4 +1,4 @@
-"""The sampling settings that a file suggests, as those of a generation config, and back."""
+"""The settings for generation that a file suggests, as those of a generation config, and back."""
 
 import copy
 from collections.abc import Mapping
@@ -8,12 +8,15 @@ from transformers import GenerationConfig
 
 from torch_gguf.file.values import ValueType, remember_type
 from torch_gguf.hf.architectures.settings import Settings
+from torch_gguf.hf.loading.config import takes_several_ends
+from torch_gguf.hf.tokenizer.vocabulary import special_token_ids
 from torch_gguf.pickling import PickledByKey
 
 PREFIX = "general.sampling."
 # transformers has no counterpart of Mirostat, XTC, the penalty's window or the order of the samplers.
 _WHEN_SAMPLING = {"temp": "temperature", "top_k": "top_k", "top_p": "top_p", "min_p": "min_p"}
 _ATTRIBUTES = {**_WHEN_SAMPLING, "penalty_repeat": "repetition_penalty"}
+_SUPPRESSED = "tokenizer.ggml.suppress_tokens"
 
 
 class Suggested(PickledByKey, GenerationConfig):
@@ -36,10 +39,29 @@ def read_sampling(metadata: Mapping[str, Any], config: GenerationConfig) -> None
             config.__class__ = Suggested
 
 
-def write_sampling(config: GenerationConfig) -> dict[str, Any]:
+def read_end_tokens(metadata: Mapping[str, Any], model: Any) -> None:
+    """Gives the generation config every end token, where the model's config has room for only the first."""
+    text = model.config.get_text_config()
+    if not takes_several_ends(type(text)):
+        ends = special_token_ids(metadata, text.vocab_size)["eos_token_id"]
+        if isinstance(ends, list) and model.generation_config.eos_token_id == ends[0]:
+            model.generation_config.eos_token_id = ends
+
+
+def with_sampling(metadata: Mapping[str, Any], config: GenerationConfig) -> dict[str, Any]:
+    """A file's keys, with each setting of `config` that is not what they load as."""
+    read_sampling(metadata, loaded := GenerationConfig())
+    before, now = _keys_of(loaded), _keys_of(config)
+    before[_SUPPRESSED] = list(metadata.get(_SUPPRESSED, ())) or None
+    changes = {key: value for key, value in now.items() if value != before[key]}
+    return {key: value for key, value in {**metadata, **changes}.items() if value is not None}
+
+
+def _keys_of(config: GenerationConfig) -> dict[str, Any]:
+    """None stands for a setting that is unset."""
     values = {key: getattr(config, attribute, None) for key, attribute in _ATTRIBUTES.items()}
-    return {
-        PREFIX + key: remember_type(int(value), ValueType.INT32) if key == "top_k" else float(value)
-        for key, value in values.items()
-        if value is not None
-    }
+    keys: dict[str, Any] = {PREFIX + key: None if value is None else float(value) for key, value in values.items()}
+    if values["top_k"] is not None:
+        keys[f"{PREFIX}top_k"] = remember_type(int(values["top_k"]), ValueType.INT32)
+    suppressed = [int(token) for token in config.suppress_tokens or ()]
+    return keys | {_SUPPRESSED: remember_type(suppressed, ValueType.INT32) if suppressed else None}

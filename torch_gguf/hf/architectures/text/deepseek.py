@@ -25,6 +25,18 @@ def _groups(config: Config) -> tuple[int, int]:
     return _UNRECORDED_GROUPS.get((config.num_hidden_layers, config.n_routed_experts), (1, 1))
 
 
+class _GroupsThatMatter:
+    """Drops groups that limit no token's choice. llama.cpp would abort on them, or apply them."""
+
+    def read(self, file: Contents, config: Config) -> None:
+        """The keys of the groups say it."""
+
+    def write(self, config: Config, file: Draft) -> None:
+        is_greedy = getattr(config, "topk_method", None) == "greedy"
+        if is_greedy or file.keys["expert_group_count"] == file.keys["expert_group_used_count"]:
+            file.keys.update(expert_group_count=1, expert_group_used_count=1)
+
+
 _ROUTING = (
     *expert_counts("n_routed_experts"),
     Key("expert_feed_forward_length", "moe_intermediate_size"),
@@ -33,6 +45,7 @@ _ROUTING = (
     Key("expert_weights_scale", "routed_scaling_factor", float, 1.0),
     Key("expert_group_count", "n_group", default=lambda c: _groups(c)[0]),
     Key("expert_group_used_count", "topk_group", default=lambda c: _groups(c)[1]),
+    _GroupsThatMatter(),
 )
 SIGMOID_ROUTING = (*_ROUTING, Implied(_GATING, _SIGMOID), Key("expert_weights_norm", "norm_topk_prob", bool, False))
 MIXTURE = {**common.gated_mlp("mlp.shared_experts", "_shexp"), "mlp.gate.e_score_correction_bias": "exp_probs_b.bias"}
@@ -59,6 +72,7 @@ class LatentHeads:
             "value_length_mla": config.v_head_dim,
         }
         file.keys.update({f"attention.{key}": value for key, value in (self._latent(config) | real).items()})
+        file.keys.setdefault("attention.q_lora_rank", 0)  # llama.cpp wants it, except at V2-Lite's depth.
 
     def _latent(self, config: Config) -> dict[str, int]:
         rank = config.kv_lora_rank

@@ -249,6 +249,7 @@ GEMMA4 = Architecture(
     )
     | PER_LAYER_INPUTS,
     spare=OF_LAYERS_THAT_BORROW,
+    unadapted=("per_layer_model_proj",),
     overflows_float16=True,
 )
 

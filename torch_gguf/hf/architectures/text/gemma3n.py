@@ -6,9 +6,9 @@ from torch_gguf.hf.architectures import common
 from torch_gguf.hf.architectures.keys import Draft, Fixed, Idle, Implied, Key, Revealed
 from torch_gguf.hf.architectures.rotary import RopeByLayerType
 from torch_gguf.hf.architectures.settings import Contents
-from torch_gguf.hf.architectures.table import Architecture
+from torch_gguf.hf.architectures.table import Architecture, marked, stored_as
 from torch_gguf.hf.architectures.text import gemma
-from torch_gguf.hf.architectures.transforms import Config
+from torch_gguf.hf.architectures.transforms import Config, Padded
 
 _SPARSITY, _SHARED = "activation_sparsity_scale", "attention.shared_kv_layers"
 
@@ -20,7 +20,8 @@ class _Layers:
         config.intermediate_size = file.per_layer("feed_forward_length", config.num_hidden_layers)
         config.num_kv_shared_layers = int(file.get(_SHARED, float))  # The first converter wrote a float.
         # The file holds each share as a cutoff in standard deviations.
-        shares = torch.special.ndtr(torch.tensor(file.list_of(_SPARSITY, float), dtype=torch.float64))
+        cutoffs = file.of_layers(_SPARSITY, file.list_of(_SPARSITY, float), config.num_hidden_layers)
+        shares = torch.special.ndtr(torch.tensor(cutoffs, dtype=torch.float64))
         config.activation_sparsity_pattern = shares.round(decimals=6).tolist()
 
     def write(self, config: Config, file: Draft) -> None:
@@ -68,7 +69,24 @@ GEMMA3N = Architecture(
     | gemma.PER_LAYER_INPUTS
     | {"model.altup_projections": "altup_proj", "model.altup_unembed_projections": "altup_unembd_proj"},
     spare=gemma.OF_LAYERS_THAT_BORROW,
+    unadapted=("per_layer_model_proj", "altup_proj", "altup_unembd_proj", "altup_router"),
+    suits=lambda config: config.vocab_size_per_layer_input >= config.vocab_size,
     overflows_float16=True,
 )
 
-ARCHITECTURES = (GEMMA3N,)
+# The released models' tokens of images and sound take the first token's per-layer input. llama.cpp wants one each.
+PADDED_GEMMA3N = marked(
+    GEMMA3N,
+    "padded",
+    settings=(*GEMMA3N.settings, Key("torch_gguf.vocab_size_per_layer_input", "vocab_size_per_layer_input")),
+    modules={
+        **GEMMA3N.modules,
+        "model.embed_tokens_per_layer": stored_as(
+            "per_layer_token_embd", Padded("vocab_size_per_layer_input", "vocab_size")
+        ),
+    },
+    suits=lambda config: config.vocab_size_per_layer_input < config.vocab_size,
+    stands_for="gemma3n",
+)
+
+ARCHITECTURES = (PADDED_GEMMA3N, GEMMA3N)

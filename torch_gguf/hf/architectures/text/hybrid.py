@@ -6,7 +6,7 @@ from torch_gguf.hf.architectures import common
 from torch_gguf.hf.architectures.keys import Choice, Draft, Fixed, Idle, Implied, Key, Quotient, Revealed
 from torch_gguf.hf.architectures.rotary import Rope
 from torch_gguf.hf.architectures.settings import Contents
-from torch_gguf.hf.architectures.table import Architecture, Layout, Table, in_layers, stored_as
+from torch_gguf.hf.architectures.table import Architecture, Layout, Table, in_layers, marked, stored_as
 from torch_gguf.hf.architectures.text import llama
 from torch_gguf.hf.architectures.text.recurrent import mamba2_mixer
 from torch_gguf.hf.architectures.transforms import DEPTHWISE_KERNEL, Config
@@ -79,7 +79,7 @@ LFM2 = Architecture(
         },
         common.experts("feed_forward.experts", "feed_forward.gate"),
     )
-    | {"model.embedding_norm": stored_as("token_embd_norm") | stored_as("output_norm")},
+    | {"model.embedding_norm": "token_embd_norm"},
 )
 
 LFM2_MOE = replace(
@@ -139,7 +139,7 @@ GRANITE_HYBRID_MOE = Architecture(
     ),
     _granite("_shexp"),
     applies=lambda file: bool(file.optional("expert_count", int)),
-    suits=lambda config: config.num_local_experts > 0,
+    suits=lambda config: config.num_local_experts > 0 and _MAMBA in config.layer_types,
 )
 
 # Without experts, the class's shared expert is the file's MLP.
@@ -148,7 +148,25 @@ GRANITE_HYBRID = Architecture(
     "GraniteMoeHybridForCausalLM",
     (*_GRANITE, Key(_WIDTHS, "shared_intermediate_size"), Fixed(num_local_experts=0)),
     _granite(""),
-    suits=lambda config: not config.num_local_experts,
+    suits=lambda config: not config.num_local_experts and _MAMBA in config.layer_types,
+)
+
+# llama.cpp aborts on a hybrid that has no Mamba layer.
+_WITHOUT_MAMBA = (
+    marked(
+        GRANITE_HYBRID_MOE,
+        "Granite 4",
+        name="granitemoe",
+        suits=lambda config: config.num_local_experts > 0 and _MAMBA not in config.layer_types,
+        stands_for="granitehybrid",
+    ),
+    marked(
+        GRANITE_HYBRID,
+        "Granite 4",
+        name="granite",
+        suits=lambda config: not config.num_local_experts and _MAMBA not in config.layer_types,
+        stands_for="granitehybrid",
+    ),
 )
 
 
@@ -208,6 +226,7 @@ NEMOTRON_H = Architecture(
     {"model.embeddings": "token_embd", "model.norm_f": "output_norm", "lm_head": "output"}
     | in_layers({"norm": "attn_norm"} | {f"mixer.{name}": entry for name, entry in _MIXERS.items()}),
     suits=lambda config: "moe" not in config.layer_types,
+    since="5.25",  # Older versions of the class put a floor under the time step.
 )
 
 NEMOTRON_H_MOE = replace(
@@ -229,6 +248,7 @@ NEMOTRON_H_MOE = replace(
         Implied("expert_gating_func", _SIGMOID),
     ),
     suits=lambda config: "moe" in config.layer_types,
+    unadapted=("ffn_latent_down", "ffn_latent_up"),
 )
 
-ARCHITECTURES = (LFM2, LFM2_MOE, GRANITE_HYBRID_MOE, GRANITE_HYBRID, NEMOTRON_H, NEMOTRON_H_MOE)
+ARCHITECTURES = (LFM2, LFM2_MOE, GRANITE_HYBRID_MOE, GRANITE_HYBRID, *_WITHOUT_MAMBA, NEMOTRON_H, NEMOTRON_H_MOE)

@@ -64,6 +64,7 @@ GLM_DSA = replace(
     modules={**deepseek.DEEPSEEK_V3.modules, **in_layers(_INDEXER_NAMES)},
     applies=lambda file: True,
     spare=(*deepseek.DEEPSEEK_V3.spare, *_OF_LAYERS_THAT_SHARE),
+    unadapted=(*deepseek.DEEPSEEK_V3.unadapted, *_INDEXER_NAMES.values()),
     since="5.27",
 )
 
@@ -151,6 +152,11 @@ GLM5_NEXT = Architecture(
     other_configs={"vision_config": {"depth": 0, "hidden_size": 32, "num_heads": 1, "out_hidden_size": 32}},
     adjust=_remove_tower,
     spare=GLM_DSA.spare,
+    unadapted=(
+        *GLM_DSA.unadapted,
+        *(f"attn_{part}" for part in ("k", "v", "output")),
+        *(f"ssm_{part}" for part in ("f_a", "f_b", "g_a", "g_b", "beta")),
+    ),
     since="5.27",
 )
 
@@ -164,7 +170,10 @@ class _CompressedLayers:
     _RATIOS, _HASHED = "attention.compress_ratios", "hash_layer_count"
 
     def read(self, file: Contents, config: Config) -> None:
-        ratios, hashed = file.per_layer(self._RATIOS, config.num_hidden_layers), file.get(self._HASHED, int, 0)
+        ratios, layers = file.list_of(self._RATIOS, int), config.num_hidden_layers
+        # The checkpoints add a zero for each prediction layer, which the converter keeps even without that layer.
+        ratios = file.of_layers(self._RATIOS, ratios if any(ratios[layers:]) else ratios[:layers], layers)
+        hashed = file.get(self._HASHED, int, 0)
         if set(ratios) - _BY_RATIO.keys():
             raise file.error(self._RATIOS, f"may hold only {list(_BY_RATIO)}")
         config.layer_types = [_BY_RATIO[ratio] for ratio in ratios]
@@ -250,6 +259,7 @@ DEEPSEEK_V4 = Architecture(
     )
     | {f"model.hc_head.hc_{part}": stored_as(f"output_hc_{part}.weight", UNPACKED) for part in _MIXING},
     spare=("blk.{}.exp_probs_b_vl.bias",),  # for images
+    unadapted=("attn_output_a", "output"),
     since="5.27",
 )
 

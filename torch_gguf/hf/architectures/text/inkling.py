@@ -120,6 +120,7 @@ INKLING2_LOOP = Architecture(
         "lm_head": stored_as("output", Padded("unpadded_vocab_size", "vocab_size")),
     },
     modules_by_config=_queries_of_each_pass,
+    unadapted=("attn_rel_bias",),
     since="5.27",
 )
 

@@ -3,13 +3,15 @@
 from dataclasses import replace
 from typing import Any
 
+import torch
+
 from torch_gguf.hf.architectures import common
 from torch_gguf.hf.architectures.common import ATTENTION_BIAS, MLP_BIAS, OPTIONAL_WINDOW, decoder, expert_counts
 from torch_gguf.hf.architectures.keys import Draft, Fixed, Idle, Implied, Key, LayerPattern, Setting
 from torch_gguf.hf.architectures.rotary import Rope, head_size
 from torch_gguf.hf.architectures.settings import Contents
-from torch_gguf.hf.architectures.table import Architecture, Layout, only_from_files, stored_as
-from torch_gguf.hf.architectures.transforms import Reordered
+from torch_gguf.hf.architectures.table import Architecture, Layout, marked, only_from_files, stored_as
+from torch_gguf.hf.architectures.transforms import Config, Reordered
 
 _UNROTATED = (*common.DECODER, common.FEED_FORWARD, common.RMS_EPSILON, common.SILU)
 SETTINGS = (*_UNROTATED, Rope())
@@ -26,9 +28,22 @@ def _beyond_llama_class(file: Contents) -> bool:
     return bool(uneven_heads or file.optional("attention.sliding_window", int))
 
 
+def _needs_windows(config: Config) -> bool:
+    """Whether llama.cpp has to apply the windows, which it never does in a `llama` file.
+
+    Where all layers have one, the file may end the context there instead, and keep the name that other tools know.
+    """
+    if kinds := getattr(config, "layer_types", None):
+        return common.window_hides(config) and "sliding_attention" in kinds
+    return common.window_hides(config) and config.sliding_window < common.SHORTEST_CONTEXT
+
+
 # Mistral models are `llama` files. Most of them are Llamas in every respect, and load as such.
 MISTRAL = replace(
-    LLAMA, model_class="MistralForCausalLM", settings=(*SETTINGS, OPTIONAL_WINDOW), applies=_beyond_llama_class
+    LLAMA,
+    model_class="MistralForCausalLM",
+    settings=(*SETTINGS, OPTIONAL_WINDOW, common.WINDOW_AS_CONTEXT),
+    applies=_beyond_llama_class,
 )
 
 MINISTRAL = replace(
@@ -66,7 +81,7 @@ MINISTRAL3 = replace(
     LLAMA,
     name="mistral3",
     model_class="Ministral3ForCausalLM",
-    settings=(*_UNROTATED, _Mistral3Rope(), OPTIONAL_WINDOW),
+    settings=(*_UNROTATED, _Mistral3Rope(), OPTIONAL_WINDOW, common.WINDOW_AS_CONTEXT),
     applies=lambda file: "attention.temperature_scale" in file,
 )
 MISTRAL3 = replace(MINISTRAL3, model_class=MISTRAL.model_class, applies=LLAMA.applies, suits=only_from_files)
@@ -82,6 +97,36 @@ MIXTRAL = replace(
     model_class="MixtralForCausalLM",
     settings=(*MISTRAL.settings, *_EXPERTS),
     applies=lambda file: bool(file.optional("expert_count", int)),
+)
+
+_SINKS = "blk.{}.attn_sinks.weight"
+
+
+class _PlainWindows:
+    """Turns off what `granite_swa` has besides a Llama's layers and their windows: a scale, and attention sinks."""
+
+    def read(self, file: Contents, config: Config) -> None:
+        file.require("logit_scale", 1.0)
+        file.skip("attention.sliding_window_pattern")
+
+    def write(self, config: Config, file: Draft) -> None:
+        file.keys["logit_scale"] = 1.0
+        file.keys.setdefault("attention.sliding_window_pattern", [True] * config.num_hidden_layers)
+        for layer in range(config.num_hidden_layers):  # A sink of this score takes no attention.
+            file.tensors[_SINKS.format(layer)] = torch.full((config.num_attention_heads,), -1e9)
+
+
+_WITH_WINDOWS = tuple(
+    marked(
+        each,
+        each.model_class,
+        name="granite_swa",
+        settings=(*each.settings, _PlainWindows()),
+        suits=_needs_windows,
+        stands_for="llama",
+        spare=(_SINKS,),
+    )
+    for each in (MIXTRAL, MINISTRAL, MISTRAL)
 )
 
 SMOLLM3 = replace(
@@ -141,6 +186,7 @@ ARCHITECTURES = (
     MINISTRAL,
     MISTRAL,
     LLAMA,
+    *_WITH_WINDOWS,
     MINISTRAL3,
     MISTRAL3,
     SMOLLM3,

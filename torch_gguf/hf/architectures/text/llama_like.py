@@ -153,6 +153,7 @@ STARCODER2 = Architecture(
         Rope(),
         layer_norm_epsilon("norm_epsilon"),
         replace(WINDOW, default=4096),  # which every StarCoder2 has, and the converter leaves out
+        common.WINDOW_AS_CONTEXT,
         Revealed(use_bias=_QKV_BIAS),
         Fixed(hidden_act="gelu_pytorch_tanh"),
     ),

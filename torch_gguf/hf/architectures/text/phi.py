@@ -31,6 +31,7 @@ PHI3 = Architecture(
         common.RMS_EPSILON,
         common.SILU,
         common.OPTIONAL_WINDOW,
+        common.WINDOW_AS_CONTEXT,
         Key(
             "rope.scaling.original_context_length",
             "original_max_position_embeddings",

@@ -7,12 +7,12 @@ import torch
 from torch import Tensor
 
 from torch_gguf.hf.architectures import common
-from torch_gguf.hf.architectures.classifier import Labels, has_classifier
+from torch_gguf.hf.architectures.classifier import WITH_ZERO_ROW, Labels, OneLabel, has_classifier
 from torch_gguf.hf.architectures.common import ATTENTION_BIAS, decoder
 from torch_gguf.hf.architectures.keys import Draft, Fixed, Idle, Key, LayerPattern, Quotient, Revealed
 from torch_gguf.hf.architectures.rotary import Rope
 from torch_gguf.hf.architectures.settings import Contents
-from torch_gguf.hf.architectures.table import Architecture, Layout, Table, only_from_files, stored_as
+from torch_gguf.hf.architectures.table import Architecture, Layout, Table, marked, only_from_files, stored_as
 from torch_gguf.hf.architectures.text import llama
 from torch_gguf.hf.architectures.transforms import (
     DEPTHWISE_KERNEL,
@@ -68,7 +68,17 @@ QWEN3_RERANKER = replace(
     settings=(*QWEN3.settings, Labels()),
     modules={**QWEN3.modules, "score": "cls.output"},
     applies=has_classifier,
+    suits=lambda config: config.num_labels > 1,
     spare=("output.weight",),
+)
+
+QWEN3_SCORER = marked(
+    QWEN3_RERANKER,
+    "one label",
+    settings=(*QWEN3.settings, OneLabel()),
+    modules={**QWEN3.modules, "score": stored_as("cls.output", WITH_ZERO_ROW)},
+    suits=lambda config: config.num_labels == 1,
+    stands_for="qwen3",
 )
 
 
@@ -213,4 +223,15 @@ QWEN35_MOE = replace(
     ),
 )
 
-ARCHITECTURES = (QWEN2, QWEN2_MOE, QWEN3_RERANKER, QWEN3, QWEN3_MOE, *_TEXT_SIDES, QWEN3_NEXT, QWEN35, QWEN35_MOE)
+ARCHITECTURES = (
+    QWEN2,
+    QWEN2_MOE,
+    QWEN3_SCORER,
+    QWEN3_RERANKER,
+    QWEN3,
+    QWEN3_MOE,
+    *_TEXT_SIDES,
+    QWEN3_NEXT,
+    QWEN35,
+    QWEN35_MOE,
+)

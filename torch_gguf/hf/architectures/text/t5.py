@@ -7,8 +7,8 @@ import torch
 from torch_gguf.hf.architectures import common
 from torch_gguf.hf.architectures.keys import Draft, Fixed, Idle, Key, LayerCount, Revealed
 from torch_gguf.hf.architectures.settings import Contents
-from torch_gguf.hf.architectures.table import Architecture, Layout, Table, in_layers
-from torch_gguf.hf.architectures.transforms import Config
+from torch_gguf.hf.architectures.table import Architecture, Layout, Table, in_layers, marked, stored_as
+from torch_gguf.hf.architectures.transforms import Config, Recoded
 from torch_gguf.nn.assembled import dense
 
 
@@ -24,6 +24,10 @@ def _stack(path: str, prefix: str, cross_attention: Table) -> dict[str, str | La
     layer = {**_attention(0, "SelfAttention", "attn"), **cross_attention, f"{last}.layer_norm": "ffn_norm"}
     layer |= {f"{last}.DenseReluDense.{name}": stem for name, stem in mlp.items()}
     return {f"{path}.final_layer_norm": f"{prefix}.output_norm", **in_layers(layer, f"{path}.block", f"{prefix}.blk")}
+
+
+def _is_scaled(config: Config) -> bool:
+    return bool(getattr(config, "scale_decoder_outputs", config.tie_word_embeddings))
 
 
 class _ScaledOutput:
@@ -82,6 +86,7 @@ T5 = Architecture(
         "lm_head": "output",
     },
     spare=("dec.blk.{}.cross_attn_rel_b.weight",),
+    suits=lambda config: not _is_scaled(config),
     overflows_float16=True,
 )
 
@@ -94,4 +99,17 @@ UMT5_ENCODER = replace(T5_ENCODER, model_class="UMT5EncoderModel", applies=_ever
 # Older versions of the class scale the output even for a head of its own.
 UMT5 = replace(T5, model_class="UMT5ForConditionalGeneration", applies=_every_layer_has_positions, since="5.24")
 
-ARCHITECTURES = (UMT5_ENCODER, T5_ENCODER, UMT5, T5)
+# llama.cpp never scales the decoder's output, so the last norm takes the factor in.
+_WITH_SCALE = Recoded(lambda stored: stored * len(stored) ** 0.5, lambda weight, c: weight * len(weight) ** -0.5)
+_SCALED = tuple(
+    marked(
+        each,
+        f"scaled {each.model_class}",
+        settings=(*each.settings, Revealed(tie_word_embeddings=lambda file, c: True)),
+        modules={**each.modules, "decoder.final_layer_norm": stored_as("dec.output_norm", _WITH_SCALE)},
+        suits=_is_scaled,
+    )
+    for each in (UMT5, T5)
+)
+
+ARCHITECTURES = (UMT5_ENCODER, T5_ENCODER, *_SCALED, UMT5, T5)
