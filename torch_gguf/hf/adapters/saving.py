@@ -1,6 +1,8 @@
 """`save_adapter`: a PEFT model's LoRA as a file that llama.cpp applies to the same base."""
 
 import os
+import re
+from pathlib import Path
 from typing import Any
 
 import peft
@@ -9,11 +11,15 @@ from peft.tuners import lora
 from transformers import PreTrainedModel
 
 from torch_gguf.checkpoint.tensors import save_file
+from torch_gguf.errors import GGUFError
+from torch_gguf.file.shard import Shard
 from torch_gguf.hf.adapters import low_rank
 from torch_gguf.hf.adapters.low_rank import ALPHA_KEY, EMBEDDING, TYPE_KEY
 from torch_gguf.hf.architectures.projectors.table import PREFIXES
 from torch_gguf.hf.architectures.regrouping import fused_parts
 from torch_gguf.hf.architectures.sisters import architecture_of_whole
+from torch_gguf.hf.architectures.table import Architecture, Layout
+from torch_gguf.hf.architectures.transforms import UNPACKED
 from torch_gguf.hf.loading.origin import origin_of
 from torch_gguf.hf.loading.parameters import plan
 from torch_gguf.peft.factors import Factors, factors_of, lora_layers
@@ -31,16 +37,20 @@ _CHANGING_THE_BASE = ("pissa", "olora", "corda", "loftq", "lora_ga", "astra")
 
 
 @torch.no_grad()
-def save_adapter(model: peft.PeftModel | PreTrainedModel, path: str | os.PathLike[str]) -> None:
+def save_adapter(
+    model: peft.PeftModel | PreTrainedModel, path: str | os.PathLike[str], *, torch_only: bool = False
+) -> None:
     """Writes the active LoRA adapters of a model as one GGUF file, for llama.cpp's `--lora`.
 
     Args:
         model: a `PeftModel`, or a transformers model after `add_adapter`. It may be packed or dense, and lack a head.
         path: the file to write.
+        torch_only: also writes updates that llama.cpp would ignore, which only `load_adapter` then applies.
 
     Raises:
         TypeError: if `model` has no adapter.
-        ValueError: if the adapter holds anything that such a file cannot express, or that llama.cpp would not apply.
+        ValueError: if the adapter holds anything that such a file cannot express, or that llama.cpp would not apply;
+            or if `path` is a model's file.
 
     Example:
         >>> tuned = peft.get_peft_model(tg.from_pretrained("model.gguf"), peft.LoraConfig(target_modules=["q_proj"]))
@@ -53,35 +63,35 @@ def save_adapter(model: peft.PeftModel | PreTrainedModel, path: str | os.PathLik
         base, active = model, model.active_adapters()
     else:
         raise TypeError(f"save_adapter takes a PeftModel or a model after add_adapter, not a {type(model).__name__}")
+    _check_target(Path(path))
     configs: list[Any] = [model.peft_config[adapter] for adapter in active]  # type: ignore[index]
     for config in configs:
         _check_expressible(config)
     architecture, present = architecture_of_whole(base), origin_of(base).names
     _, layouts, wanted, _ = plan(architecture, base.config, present)
 
+    is_tied = "output.weight" not in wanted and base.can_generate()
     updates: dict[str, Factors] = {}
+    ignored, unplaced = [], []
     for parameter, layer in lora_layers(base):
         if not (terms := [_scaled(parameter, layer, adapter) for adapter in active if adapter in layer.r]):
             continue
         layout = layouts.get(parameter) or layouts.get(f"{base.base_model_prefix}.{parameter}")
-        if layout is None or (layout.names == (EMBEDDING,) and "output.weight" not in wanted and base.can_generate()):
+        if is_tied and (layer is base.get_output_embeddings() or (layout and layout.names == (EMBEDDING,))):
             raise ValueError(
                 f"llama.cpp cannot adapt {parameter}, since the head and the embedding are tied. {_ADVICE}"
             )
-        if layout.names[0].startswith(PREFIXES):
-            if not any(term.b.any() for term in terms):  # a tower that training never ran
+        if layout is None or not _is_applied(architecture, layout, layer):
+            if not any(term.b.any() for term in terms):  # a layer that training never ran
                 continue
-            raise ValueError(
-                f"llama.cpp adapts no projector, and so not {parameter}; leave the towers out of the targets, as with "
-                f"exclude_modules='.*(vision|visual|audio|connector|projector).*'. {_ADVICE}"
-            )
-        stem = layout.names[0].split(".")[-2]
-        is_looked_up = isinstance(layer, lora.Embedding) and layout.names != (EMBEDDING,)
-        if stem in architecture.unadapted or is_looked_up:
-            raise ValueError(
-                f"llama.cpp would ignore the adapter on {parameter}; leave it out of the targets. {_ADVICE}"
-            )
+            ignored.append(parameter)
+            if layout is None or not low_rank.can_follow(layout) or layout.names[0].startswith(PREFIXES):
+                unplaced.append(parameter)
+                _refuse_tower(parameter, layout)
+                continue
         updates |= low_rank.to_file(low_rank.summed(terms), layout, base.config.get_text_config())
+    if unplaced or (ignored and not torch_only):
+        raise _ignored_error(unplaced if torch_only else ignored, could_be_ours=not unplaced)
     for name in [name for name in sorted(present) if name not in wanted]:
         if parts := {part: updates.pop(part) for part in fused_parts(name) if part in updates}:
             updates[name] = low_rank.joined(parts, {part: wanted[part] for part in fused_parts(name)})
@@ -98,6 +108,44 @@ def save_adapter(model: peft.PeftModel | PreTrainedModel, path: str | os.PathLik
         ALPHA_KEY: alpha,
     }
     save_file(tensors, path, metadata)
+
+
+def _is_applied(architecture: Architecture, layout: Layout, layer: Any) -> bool:
+    """Whether llama.cpp adds an update to this matrix. It loads one for any, but many of its matmuls take none."""
+    name = layout.names[0]
+    if isinstance(layer, lora.Embedding):
+        return name == EMBEDDING
+    stem = re.sub(r"^blk\.\d+\.|\.weight$", "", name)
+    is_outside_the_layers = name.startswith((*PREFIXES, "cls."))  # in a tower, or a classifier
+    return not (stem in architecture.unadapted or is_outside_the_layers or UNPACKED in layout.transforms)
+
+
+def _check_target(path: Path) -> None:
+    """Refuses to replace a model's file or one of its shards, which may be the only copy of the base."""
+    try:
+        metadata = Shard(path).header.metadata
+    except (OSError, GGUFError):
+        return
+    if TYPE_KEY not in metadata:
+        raise ValueError(f"the adapter would replace {path}, which is no adapter; give it another name")
+
+
+def _refuse_tower(parameter: str, layout: Layout | None) -> None:
+    if layout and layout.names[0].startswith(PREFIXES):
+        raise ValueError(
+            f"llama.cpp adapts no projector, and so not {parameter}; leave the towers out of the targets, as with "
+            f"exclude_modules='.*(vision|visual|audio|connector|projector).*'. {_ADVICE}"
+        )
+
+
+def _ignored_error(parameters: list[str], could_be_ours: bool) -> ValueError:
+    # Without their layers' numbers, as PEFT matches them.
+    modules = sorted({re.split(r"\.\d+\.", name.removesuffix(".weight"))[-1] for name in parameters})
+    ours = " With torch_only=True the file is written, for load_adapter alone." if could_be_ours else ""
+    return ValueError(
+        f"llama.cpp would ignore the adapter on {parameters[0]}, and so run another model; train it with "
+        f"exclude_modules={modules}. {_ADVICE}{ours}"
+    )
 
 
 def _check_expressible(config: Any) -> None:
