@@ -2,6 +2,7 @@
 
 import base64
 import contextlib
+import re
 from collections.abc import Callable
 
 from torch_gguf.file.values import ValueType, remember_type
@@ -12,7 +13,6 @@ _KEYS = {
     ".rope.global.freq_base": ".rope.freq_base",
     ".rope.local.freq_base": ".rope.freq_base_swa",
     ".rope.freq_base_local": ".rope.freq_base_swa",
-    ".head_dim": ".attention.key_length",
     ".rope.scaling.beta_fast": ".rope.scaling.yarn_beta_fast",
     ".rope.scaling.beta_slow": ".rope.scaling.yarn_beta_slow",
     ".rope.scaling.extrapolation_factor": ".rope.scaling.yarn_ext_factor",
@@ -27,7 +27,8 @@ _OTHER_KEYS = (
     r"(vision|audio|mm)\..*|(image|video|audio|vision_start|vision_end)_token_(id|index)|spatial_merge_size"
     r"|mrope_sections|rope\.mrope_interleaved|max_position_embeddings|normalize_embeddings"
 )
-_TOKENS, _PRE = "tokenizer.ggml.tokens", "tokenizer.ggml.pre"
+_TOKENS, _TYPES, _PRE = "tokenizer.ggml.tokens", "tokenizer.ggml.token_type", "tokenizer.ggml.pre"
+_BYTE = 6  # a token's type
 
 # A blob's template lies in another file, in Go's syntax. Gemma has no turn for the system, whose text opens the user's.
 _GEMMA_TEMPLATE = """{{ bos_token }}
@@ -54,10 +55,52 @@ def translate(file: Translation) -> None:
     if repair := _REPAIRS.get(name):
         repair(file)
     file.rename_keys(_KEYS)
+    _head_size(file)
+    _no_space_for_gemma(file)
+    if file.architecture in ("qwen2vl", "qwen3vl", "qwen3vlmoe"):
+        _for_images(file)
+    if file.architecture == "gemma-embedding":
+        _projection_sizes(file)
     file.drop_keys(_OTHER_KEYS)
     file.drop_tensors(OTHER_PARTS)
     if isinstance(sections := file.get(".rope.dimension_sections"), list) and len(sections) == 3:
         file.set(".rope.dimension_sections", [*sections, 0])
+
+
+def _head_size(file: Translation) -> None:
+    for key in ("head_dim", "attention.head_dim"):
+        if size := file.settings.optional(key, int):
+            file.assume({".attention.key_length": size, ".attention.value_length": size})
+            if file.architecture in ("llama", "llama4"):  # They rotate whole heads, whatever Ollama wrote here.
+                file.set(".rope.dimension_count", size)
+        file.pop(f".{key}")
+
+
+def _no_space_for_gemma(file: Translation) -> None:
+    """Without this key, readers put a space before a text, as Llama 2 has it and no Gemma does."""
+    tokens = file.get(_TOKENS)
+    has_its_tokens = isinstance(tokens, list) and tokens[:4] == ["<pad>", "<eos>", "<bos>", "<unk>"]
+    if (has_its_tokens or file.architecture.startswith("gemma")) and file.get("tokenizer.ggml.model") == "llama":
+        file.assume({"tokenizer.ggml.add_space_prefix": False})
+
+
+def _for_images(file: Translation) -> None:
+    """What Qwen's text model knows of images: which of RoPE's angles turn with each axis, and DeepStack's layers."""
+    keys = file.settings
+    width, heads = keys.optional("embedding_length", int), keys.optional("attention.head_count", int)
+    if width and heads and file.get(".rope.dimension_sections") is None:
+        angles = (keys.optional("attention.key_length", int) or width // heads) // 2
+        spatial = angles * (6 if file.architecture == "qwen2vl" else 5) // 16  # the released models' shares
+        released = [angles - 2 * spatial, spatial, spatial]
+        file.set(".rope.dimension_sections", list(keys.list_of("mrope_sections", int, released)))
+    if layers := keys.list_of("vision.deepstack_visual_indexes", int, []):
+        file.assume({".n_deepstack_layers": len(layers)})
+
+
+def _projection_sizes(file: Translation) -> None:
+    for name in ("dense_2", "dense_3"):
+        if (weight := file.tensors.get(f"{name}.weight")) is not None and weight.dim() == 2:
+            file.assume({f".{name}_feat_in": weight.shape[1], f".{name}_feat_out": weight.shape[0]})
 
 
 def _gemma3(file: Translation) -> None:
@@ -70,7 +113,7 @@ def _gemma3(file: Translation) -> None:
         file.pop(".final_logit_softcapping")
     file.rename_keys(_KEYS)
     file.assume({".attention.layer_norm_rms_epsilon": 1e-6, ".rope.freq_base": 1e6, ".rope.freq_base_swa": 1e4})
-    for key in (_TOKENS, "tokenizer.ggml.scores", "tokenizer.ggml.token_type"):  # The image's token has no row.
+    for key in (_TOKENS, "tokenizer.ggml.scores", _TYPES):  # The image's token has no row.
         if isinstance(values := file.get(key), list):
             file.set(key, values[: file.rows("token_embd.weight")])
     if file.architecture == "gemma-embedding":
@@ -82,6 +125,17 @@ def _gemma3(file: Translation) -> None:
         file.assume({".rope.scaling.type": "linear", ".rope.scaling.factor": 8.0})
     if isinstance(tokens := file.get(_TOKENS), list) and "<start_of_turn>" in tokens:
         file.assume({"tokenizer.chat_template": _GEMMA_TEMPLATE})
+
+
+def _gemma3n(file: Translation) -> None:
+    """Its tokens for single bytes may be typed as text, which llama.cpp would print by their spelling."""
+    tokens, types = file.get(_TOKENS), file.get(_TYPES)
+    if isinstance(tokens, list) and isinstance(types, list) and len(tokens) == len(types):
+        is_byte = re.compile(r"<0x[0-9A-F]{2}>").fullmatch
+        if wrong := {id for id, token in enumerate(tokens) if types[id] != _BYTE and is_byte(str(token))}:
+            file.set(
+                _TYPES, remember_type([_BYTE if id in wrong else own for id, own in enumerate(types)], ValueType.INT32)
+            )
 
 
 def _gemma4(file: Translation) -> None:
@@ -122,6 +176,7 @@ def _glm_flash(file: Translation) -> None:
 
 
 def _lfm2(file: Translation) -> None:
+    file.rename_tensors({"output_norm.weight": "token_embd_norm.weight"})
     if rows := file.rows("blk.0.ffn_gate.weight"):  # The key may hold the width before the class rounded it.
         file.set(".feed_forward_length", rows)
 
@@ -148,10 +203,11 @@ def _bert(file: Translation) -> None:
 _REPAIRS: dict[str, Callable[[Translation], None]] = {
     "bert": _bert,
     "gemma3": _gemma3,
+    "gemma3n": _gemma3n,
     "gemma4": _gemma4,
     "glm4moelite": _glm_flash,
     "gptoss": _gpt_oss,
-    "lfm2": _lfm2,
+    **dict.fromkeys(("lfm2", "lfm2moe"), _lfm2),
     "mistral3": _mistral3,
     **dict.fromkeys(("nemotron_h_moe", "nemotron_h_omni"), _nemotron),
     **dict.fromkeys(("qwen3next", "qwen35", "qwen35moe"), _gated_delta_networks),
