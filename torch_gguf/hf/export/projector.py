@@ -1,4 +1,4 @@
-"""Writes the towers of a multimodal model as a projector, beside the text model's file."""
+"""Plans the towers of a multimodal model as a projector, beside the text model's file."""
 
 import warnings
 from collections.abc import Mapping
@@ -9,7 +9,6 @@ import torch
 from torch import nn
 
 from torch_gguf.file.reader import shard_stem
-from torch_gguf.file.shard import Shard
 from torch_gguf.formats import PLAIN_TYPES, Format, PlainType
 from torch_gguf.hf.architectures.keys import Draft
 from torch_gguf.hf.architectures.projectors import projector_of_config
@@ -18,9 +17,10 @@ from torch_gguf.hf.architectures.sisters import architecture_of_whole
 from torch_gguf.hf.architectures.transforms import Recoded
 from torch_gguf.hf.export.metadata import QUANTIZATION_VERSION
 from torch_gguf.hf.export.recipe import Recipe
+from torch_gguf.hf.export.runnable import check_format
 from torch_gguf.hf.export.state import State
 from torch_gguf.hf.export.tensors import Source, take_sources, unchanged
-from torch_gguf.hf.export.writing import Plan, nearest
+from torch_gguf.hf.export.writing import Plan
 from torch_gguf.hf.loading.origin import Origin, origin_of
 from torch_gguf.hf.loading.parameters import plan
 from torch_gguf.nn.assembled import dense
@@ -31,29 +31,23 @@ def projector_path(model: Path) -> Path:
     return model.with_name(f"mmproj-{shard_stem(model.name) or model.name.removesuffix('.gguf')}.gguf")
 
 
-def write_projector(model: Any, beside: Path, recipe: Recipe, images: Mapping[str, Any]) -> Path | None:
-    """Writes the projector for the text model's file `beside`, if there are towers that a file can hold.
+def plan_projector(model: Any, text: Mapping[str, Any], recipe: Recipe, images: Mapping[str, Any]) -> Plan | None:
+    """The projector for a text model with the metadata `text`, if there are towers that a file can hold.
 
     `images` are the settings of the image processor, as far as they are known.
     """
-    if projector_of_config(model.config) is None:
-        return None
-    projector = plan_projector(model, Shard(beside).header.metadata, recipe, images)
-    return projector and projector.write(projector_path(beside), "Writing the projector", nearest)[0]
-
-
-def plan_projector(model: Any, text: Mapping[str, Any], recipe: Recipe, images: Mapping[str, Any]) -> Plan | None:
-    """What `write_projector` would write, for a text model with the metadata `text`."""
     if (table := projector_of_config(model.config)) is None:
         return None
+    if recipe.projector_format and not recipe.torch_only:
+        check_format("a projector", TYPES[recipe.projector_format])
     try:
-        return _plan(table, model, text, "Q8_0" if recipe.size else recipe.preset, images)
+        return _plan(table, model, text, recipe, images)
     except ValueError as error:
         warnings.warn(f"only the text model is written, without a projector: {error}", stacklevel=4)
         return None
 
 
-def _plan(table: Projector, model: Any, text: Mapping[str, Any], preset: str | None, images: Mapping[str, Any]) -> Plan:
+def _plan(table: Projector, model: Any, text: Mapping[str, Any], recipe: Recipe, images: Mapping[str, Any]) -> Plan:
     if (name := text["general.architecture"]) not in table.text:
         raise ValueError(f"a {table.name} projector does not go with a {name} model")
     origin, state = origin_of(model).projector or Origin(), State(model)
@@ -64,7 +58,7 @@ def _plan(table: Projector, model: Any, text: Mapping[str, Any], preset: str | N
     layouts = {name: layout for name, layout in layouts.items() if layout.names[0].startswith(PREFIXES)}
     sources = take_sources(state, layouts, wanted, origin) | _embedded(table, state, text)
 
-    # llama.cpp multiplies by no other weights as they are. Towers are small, and suffer below eight bits.
+    # llama.cpp multiplies by no other weights as they are.
     matrices = {
         name
         for parameter, layout in layouts.items()
@@ -73,8 +67,7 @@ def _plan(table: Projector, model: Any, text: Mapping[str, Any], preset: str | N
         for name in layout.names
         if len(sources[name].shape) == 2
     }
-    usual = preset if preset is None or preset in PLAIN_TYPES else "Q8_0"
-    formats = {name: _format(source, usual if name in matrices else "F32") for name, source in sources.items()}
+    formats = {name: _format(each, recipe) if name in matrices else TYPES["F32"] for name, each in sources.items()}
 
     keys = _types(table, model.config) | file.keys | _image_keys(table, images, origin)
     general = {"architecture": ARCHITECTURE, "type": "mmproj", "name": text.get("general.name")}
@@ -85,12 +78,13 @@ def _plan(table: Projector, model: Any, text: Mapping[str, Any], preset: str | N
     return Plan(metadata | {f"{ARCHITECTURE}.{key}": value for key, value in keys.items()}, sources, formats)
 
 
-def _format(source: Source, name: str | None) -> Format | PlainType:
-    """A matrix that is quantized already stays so, since Q8_0 could only add to its error."""
-    if name is None or (name == "Q8_0" and isinstance(source.format, Format)):
-        return source.format
-    format = TYPES[name]
-    return TYPES["F16"] if isinstance(format, Format) and source.shape[-1] % format.block_size else format
+def _format(matrix: Source, recipe: Recipe) -> Format | PlainType:
+    """F16 where the text model is quantized, since towers are small and suffer even at eight bits."""
+    if name := recipe.projector_format or (not recipe.size and recipe.preset in PLAIN_TYPES and recipe.preset):
+        format = TYPES[name]
+        return TYPES["F16"] if isinstance(format, Format) and matrix.shape[-1] % format.block_size else format
+    is_kept = isinstance(matrix.format, Format) or not (recipe.preset or recipe.size)
+    return matrix.format if is_kept else TYPES["F16"]
 
 
 def _types(table: Projector, config: Any) -> dict[str, Any]:
