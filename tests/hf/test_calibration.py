@@ -75,11 +75,12 @@ def test_with_little_or_no_text_the_model_writes_its_own(model, save, text):
 def test_the_chunks_are_spread_over_a_long_text_and_tuning_gets_others(save):
     model, tokenizer = open_in_float32(save()), byte_level_tokenizer()
     text = " ".join(map(str, range(9000)))
-    first, second = (corpus.corpus(model, tokenizer, text, turn) for turn in (0, 1))
+    excerpts = corpus.excerpts(model.config, tokenizer, text)
+    first, second = (corpus.corpus(model, tokenizer, own, turn) for turn, own in enumerate(excerpts))
     assert first.shape == second.shape == (32, 64) and len(torch.cat([first, second]).unique(dim=0)) == 64
     places = [text.find(each) for each in tokenizer.batch_decode(first) if each in text]
     assert len(places) == 21 and max(places) > 0.9 * len(text)
-    sampled = tokenizer.batch_decode(corpus.corpus(model, tokenizer, None, 0))
+    sampled = tokenizer.batch_decode(corpus.corpus(model, tokenizer, [], 0))
     assert sum(each.startswith("<|im_start|>user\n") for each in sampled) == 16 and len(set(sampled)) == 32
 
 

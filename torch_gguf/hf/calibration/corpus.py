@@ -57,7 +57,6 @@ def corpus(model: Any, tokenizer: Any, own: list[list[int]], turn: int) -> Tenso
     """`[chunks, context]` ids: a text's `own` chunks, and as many of the model's samples as they leave room for."""
     config = model.config.get_text_config()
     count, context = chunk_count(config), _context(config)
-    own = excerpts(config, tokenizer, own)[turn] if isinstance(own, str) else own or []  # UNWIRED
     whole = [chunk for chunk in own if len(chunk) == context]
     starts = [chunk for chunk in own if len(chunk) < context]  # the end of the text, which the model carries on
     with (
@@ -90,15 +89,24 @@ def _prompts(config: Any, tokenizer: Any, count: int) -> list[Tensor]:
     The rest are a random token, which leads to any kind of text.
     """
     prompts = []
-    if count > 1 and tokenizer is not None and tokenizer.chat_template:
-        pairs = zip(*(encode_prompt(tokenizer, message, None, raw=False).ids for message in "AB"), strict=False)
-        if opening := [id for id, _ in itertools.takewhile(lambda pair: pair[0] == pair[1], pairs)]:
-            prompts.append(torch.tensor(opening).expand(count // 2, -1))
+    if count > 1 and (opening := _opening_of_a_turn(tokenizer)):
+        prompts.append(torch.tensor(opening).expand(count // 2, -1))
     count -= sum(map(len, prompts))
     start = [] if tokenizer is None else chunks_of(tokenizer, "a", 2)[0][:1]
     start = [id for id in start if id == tokenizer.bos_token_id]
     plain = torch.tensor(start, dtype=torch.long).expand(count, -1), torch.randint(config.vocab_size, (count, 1))
     return [each for each in (*prompts, torch.cat(plain, 1)) if len(each)]
+
+
+def _opening_of_a_turn(tokenizer: Any) -> list[int]:
+    """The ids before a user's message. There are none without a chat template that works."""
+    if tokenizer is None or not tokenizer.chat_template:
+        return []
+    try:
+        pairs = zip(*(encode_prompt(tokenizer, message, None, raw=False).ids for message in "AB"), strict=False)
+    except ValueError:
+        return []
+    return [id for id, _ in itertools.takewhile(lambda pair: pair[0] == pair[1], pairs)]
 
 
 def _continued(model: Any, prompts: Tensor, length: int) -> Tensor:

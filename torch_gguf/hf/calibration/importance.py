@@ -17,12 +17,14 @@ from transformers.pytorch_utils import Conv1D
 from torch_gguf.checkpoint.tensors import map_tensors
 from torch_gguf.errors import GGUFError, naming
 from torch_gguf.file import GGUFFile, PendingTensor, write_file
+from torch_gguf.file.header import MAGIC
 from torch_gguf.formats import PLAIN_TYPES
 from torch_gguf.hf.architectures.projectors import projector_of_config
 from torch_gguf.hf.architectures.regrouping import fused_parts
 from torch_gguf.hf.architectures.sisters import as_saved
 from torch_gguf.hf.architectures.table import Layout
 from torch_gguf.hf.architectures.transforms import Cut, Reordered
+from torch_gguf.hf.calibration.imatrix_dat import read_entries
 from torch_gguf.hf.loading.origin import origin_of
 from torch_gguf.hf.loading.parameters import plan
 from torch_gguf.nn.experts import PackedExperts, is_experts, routed_rows
@@ -131,10 +133,10 @@ class Importance(PickledByKey, Mapping[str, Tensor]):
         """Reads an importance matrix.
 
         Args:
-            path: a GGUF file that `llama-imatrix` or `save` wrote.
+            path: a file that `llama-imatrix` or `save` wrote, as GGUF or in the older form of `imatrix.dat`.
 
         Returns:
-            The importance.
+            The importance. The older form records no shapes, so there a stack's experts are one run of columns.
 
         Raises:
             GGUFError: if the file is no importance matrix, or is damaged.
@@ -142,14 +144,21 @@ class Importance(PickledByKey, Mapping[str, Tensor]):
         Example:
             >>> importance = tg.Importance.load("imatrix.gguf")
         """
-        file, importance = GGUFFile(path), cls()
-        tensors = map_tensors(file)
-        with naming(file.path):
-            names = [name.removesuffix(_SUMS) for name in tensors if name.endswith(_SUMS)]
-            if file.metadata.get("general.type") != "imatrix" or not names:
-                raise GGUFError("this is not an importance matrix")
-            for name in names:
-                sums, counts = tensors[name + _SUMS], tensors.get(name + _COUNTS, torch.empty(0))
+        importance = cls()
+        with open(path, "rb") as file, naming(os.fspath(path)):
+            old = None if file.read(len(MAGIC)) == MAGIC else read_entries(file)
+        if old:
+            entries = {name: (sums, torch.tensor([float(chunks)])) for name, (sums, chunks) in old.items()}
+            chunks = max(chunks for _, chunks in old.values())
+            importance._metadata |= {
+                "imatrix.datasets": ["text"],
+                "imatrix.chunk_count": chunks,
+                "imatrix.chunk_size": 1,
+            }
+        else:
+            importance._metadata, entries = _read_gguf(GGUFFile(path))
+        with naming(os.fspath(path)):
+            for name, (sums, counts) in entries.items():
                 if not counts.numel() or counts.numel() != sums.shape[:-1].numel():
                     raise GGUFError(f"the counts of {name!r:.100} are missing, or do not fit its sums")
                 if not all(
@@ -158,7 +167,6 @@ class Importance(PickledByKey, Mapping[str, Tensor]):
                 ):
                     raise GGUFError(f"the importance of {name!r:.100} is negative, not finite or not float32")
                 importance._add([name], sums.view(counts.numel(), -1), counts.view(-1, 1))
-        importance._metadata = file.metadata
         return importance
 
     def save(self, path: str | os.PathLike[str]) -> None:
@@ -185,6 +193,8 @@ class Importance(PickledByKey, Mapping[str, Tensor]):
         for name, shape in shapes.items():
             if source := next((known[each] for each in (name, *_with_the_same_input(name)) if each in known), None):
                 values, needed = self[source], (*shape[:-2], shape[-1])
+                if values.shape == (math.prod(needed),):  # as `imatrix.dat` holds a stack's
+                    values = values.view(needed)
                 if values.shape not in (needed, needed[-1:]):
                     raise ValueError(f"the importance is for another model: it has {list(values.shape)} for {name}")
                 found[name] = values.expand(needed)
@@ -236,6 +246,15 @@ class Importance(PickledByKey, Mapping[str, Tensor]):
         for name in names:
             self._sums[name] = sums.cpu().double() + self._sums.get(name, 0)
             self._counts[name] = counts.cpu().double() + self._counts.get(name, 0)
+
+
+def _read_gguf(file: GGUFFile) -> tuple[dict[str, Any], dict[str, tuple[Tensor, Tensor]]]:
+    """A file's metadata, and each matrix's sums and counts."""
+    tensors = map_tensors(file)
+    names = [name.removesuffix(_SUMS) for name in tensors if name.endswith(_SUMS)]
+    if file.metadata.get("general.type") != "imatrix" or not names:
+        raise GGUFError(f"{file.path}: this is not an importance matrix")
+    return file.metadata, {name: (tensors[name + _SUMS], tensors.get(name + _COUNTS, torch.empty(0))) for name in names}
 
 
 def chunks_of(tokenizer: Any, text: str, context: int) -> list[list[int]]:

@@ -9,9 +9,10 @@ from typing import Any
 _SUFFIXES = (".json", ".jsonl", ".ndjson")
 # The fields that hold text in the usual layouts, in the order in which a model would read them.
 _FIELDS = (
-    *("system", "system_prompt", "instruction", "context", "input", "prompt", "problem", "query", "question"),
-    *("messages", "conversation", "conversations", "turns", "reasoning", "reasoning_content", "content", "value"),
-    *("completion", "response", "solution", "answer", "output", "chosen"),
+    *("system", "system_prompt", "title", "instruction", "context", "passage", "document", "article", "input"),
+    *("inputs", "prompt", "problem", "query", "question", "messages", "conversation", "conversations", "turns"),
+    *("reasoning", "reasoning_content", "content", "value", "body", "sentence", "code", "completion", "response"),
+    *("solution", "answer", "output", "target", "targets", "summary", "chosen"),
 )
 _NEXT_VALUE = re.compile(r"\S")
 
@@ -31,6 +32,8 @@ def text_in(contents: str, path: Path) -> str:
     except ValueError:
         if path.suffix.lower() in _SUFFIXES:
             raise
+        return contents
+    if not texts and path.suffix.lower() not in _SUFFIXES:
         return contents
     return "\n\n".join(texts).encode(errors="replace").decode()  # An escape can spell half of a character.
 
@@ -55,9 +58,9 @@ def _records(contents: str, path: Path) -> Iterator[tuple[str, Any]]:
 def _texts_of(record: Any, place: str, path: Path) -> list[str]:
     is_own_text = isinstance(record, str) and path.suffix.lower() in _SUFFIXES  # Prose may be in quotes too.
     texts = _texts(record) if is_own_text or isinstance(record, dict) else []
-    if not texts and isinstance(record, dict):
-        texts = [value for value in record.values() if isinstance(value, str)]
-        texts = texts if len(texts) == 1 else []
+    if not texts and isinstance(record, dict):  # A field of any name will do, if no other holds text.
+        fields = [own for own in map(_texts, record.values()) if own]
+        texts = fields[0] if len(fields) == 1 else []
     if not texts:
         held = f"the fields {list(record)!r:.100}" if isinstance(record, dict) else f"{record!r:.50}"
         raise ValueError(f'cannot tell the text in {place} of {path}, which has {held}; put it in a field "text"')
