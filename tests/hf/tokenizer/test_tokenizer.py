@@ -43,9 +43,20 @@ def test_llama_cpps_test_vectors(reference_data, name):
     check_against_expected_ids(reference_data / "vocab" / f"ggml-vocab-{name}.gguf")
 
 
-@pytest.mark.parametrize("name", ["command-r", "gemma-4", "llama-bpe", "qwen2", "qwen35"])
+@pytest.mark.parametrize("name", ["command-r", "gemma-4", "llama-bpe", "qwen2"])
 def test_the_test_vectors_in_llama_cpps_source(name):
     check_against_expected_ids(peer(f"llama*/vendor/llama.cpp/models/ggml-vocab-{name}.gguf"))
+
+
+def test_an_older_qwen_file_is_normalized_as_the_original_is():
+    """These vectors hold decomposed letters, which llama.cpp leaves so. They test the split behind the normalizer."""
+    tokenizer = tg.load_tokenizer(path := peer("llama*/vendor/llama.cpp/models/ggml-vocab-qwen35.gguf"))
+    texts, expected = zip(*expected_ids(path), strict=True)
+    normalized = tokenizer(texts).input_ids
+    tokenizer.backend_tokenizer.normalizer = transformers.Qwen3_5Tokenizer().backend_tokenizer.normalizer
+    assert tokenizer(texts).input_ids == normalized != list(expected)
+    tokenizer.backend_tokenizer.normalizer = None
+    assert tokenizer(texts).input_ids == list(expected) and tokenizer.batch_decode(list(expected)) == list(texts)
 
 
 def test_sentencepiece_needs_no_real_scores(reference_data, tmp_path):

@@ -208,12 +208,44 @@ def test_end_tokens_beyond_the_three_keys():
     tokenizer = gemma()
     assert special_token_ids(written(tokenizer, [5, 4, 6]), 99)["eos_token_id"] == [1, 4, 6, 5]
     with pytest.warns(UserWarning, match=r"will not stop at \[0\]"):
-        written(tokenizer, [4, 6, 0])
+        assert special_token_ids(written(tokenizer, [4, 6, 0]), 99)["eos_token_id"] == [1, 4, 6, 0, 5]
 
 
-def test_a_unigram_loses_its_byte_fallback():
-    with pytest.warns(UserWarning, match="no byte fallback"):
-        assert read_tokenizer(written(t5(fallback=True))).tokenize("a🦙")[0] == "▁a"
+def test_a_unigram_keeps_its_byte_fallback_or_its_lack():
+    with pytest.warns(UserWarning, match="llama.cpp's Unigram has no byte fallback"):
+        loaded = read_tokenizer(written(original := t5(fallback=True)))
+    assert loaded.encode("a🦙") == original.encode("a🦙") != t5().encode("a🦙")
+    assert read_tokenizer(written(t5())).encode("a🦙") == t5().encode("a🦙")
+
+
+@pytest.mark.parametrize("flag", ["lstrip", "rstrip", "single_word"])
+def test_how_an_added_token_is_matched_is_kept(tmp_path, flag):
+    original, text = byte_level_tokenizer(), "a new b anewb <|im_end|> "
+    original.add_tokens([AddedToken("new", normalized=False, **{flag: True})])
+    assert tg.load_tokenizer(saved(original, tmp_path)).encode(text) == original.encode(text)
+
+
+def test_a_mask_that_takes_no_space_stays_so(tmp_path):
+    (original := t5()).add_special_tokens({"mask_token": "<mask>"})
+    assert tg.load_tokenizer(path := saved(original, tmp_path)).encode("a <mask>") == original.encode("a <mask>")
+    assert llama_tokenize(path, "a", tmp_path) == original.encode("a", add_special_tokens=False)
+
+
+@pytest.mark.parametrize("cleans", [True, False])
+def test_decoding_cleans_up_spaces_if_the_original_does(cleans):
+    original = replaced(t5(clean_up_tokenization_spaces=cleans), decoder=tokenizers.decoders.Metaspace())
+    original.add_tokens(["'re"])
+    ids = original.convert_tokens_to_ids(["▁a", "▁", "'re"])
+    assert read_tokenizer(written(original)).decode(ids) == original.decode(ids) == ("a're" if cleans else "a 're")
+
+
+def test_qwens_split_implies_nfc_unless_the_file_denies_it():
+    original = replaced(byte_level_tokenizer(), pre_tokenizer=pre_tokenizer_for(SPLITS["qwen2"]))
+    metadata, text = written(original), "cafe\u0301"
+    assert read_tokenizer(metadata).encode(text) == original.encode(text)
+    del metadata[PREFIX + "normalizer.nfc"]
+    qwen = transformers.Qwen2Tokenizer().backend_tokenizer.normalizer
+    assert read_tokenizer(metadata).encode(text) == original.encode(qwen.normalize_str(text)) != original.encode(text)
 
 
 def two_openers():

@@ -176,9 +176,10 @@ def extended(keys, new, type):
     }
 
 
-def test_byte_tokens_of_a_unigram_are_decoded_but_never_matched(load):
+def test_byte_tokens_of_a_unigram_spell_what_it_lacks_and_are_never_matched(load):
     tokenizer = load(extended(extended(T5, BYTES, TokenType.BYTE), list("<0x41>"), TokenType.NORMAL))
     assert tokens(tokenizer, "<0x41>") == "▁ < 0 x 4 1 > </s>"
+    assert tokens(tokenizer, "añ") == "▁a <0xC3> <0xB1> </s>"
     assert tokenizer.decode(tokenizer.convert_tokens_to_ids(["<0xC3>", "<0xA9>"])) == "é"
 
 

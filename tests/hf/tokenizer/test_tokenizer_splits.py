@@ -1,5 +1,6 @@
 """Where each pre-tokenizer cuts. The vocabulary holds every piece of the text, so each word becomes one token."""
 
+import json
 import re
 
 import pytest
@@ -9,11 +10,12 @@ from tokenizers import pre_tokenizers
 import torch_gguf as tg
 from torch_gguf.hf.tokenizer.bpe import pre_tokenizer_for
 from torch_gguf.hf.tokenizer.original import PROBE
-from torch_gguf.hf.tokenizer.splits import SPLITS
+from torch_gguf.hf.tokenizer.splits import SPLITS, Split
 
 TEXT = "It's I'LL  1234567x (aB/c)+=$5!\n/\r\n\r\n   e\u0301Яя 中文の。한 नमस्ते 🦙½ _id\t\n  "
+ASCII_CAPITALS = TEXT.replace("Я", "я")  # llama.cpp starts no word at any other
 
-# llama-tokenize's words, for common splits. Those in UNLIKE_LLAMA_CPP come from the originals' patterns.
+# llama-tokenize's words, for common splits. Those that cut at "Я", or are in UNLIKE_LLAMA_CPP, are the originals'.
 WORDS = {
     "gpt-2": (
         "It|'s| I|'|LL| | 1234567|x| (|aB|/|c|)+=$|5|!|\n|/|\r\n\r\n  | e|"
@@ -53,14 +55,14 @@ WORDS = {
     ),
     "tekken": (
         "<s>|It|'s| I|'LL| | |1|2|3|4|5|6|7|x| (|a|B|/c|)+=$|5|!\n/\r\n\r\n|  | e"
-        "\u0301Яя| 中文の|。한| नमस्ते| 🦙|½| _|id|\t\n|  "
+        "\u0301|Яя| 中文の|。한| नमस्ते| 🦙|½| _|id|\t\n|  "
     ),
     "tekken-num3": (
         "<s>|It|'s| I|'LL| | |1|234|567|x| (|a|B|/c|)+=$|5|!\n/\r\n\r\n|  | e"
-        "\u0301Яя| 中文の|。한| नमस्ते| 🦙|½| _|id|\t\n|  "
+        "\u0301|Яя| 中文の|。한| नमस्ते| 🦙|½| _|id|\t\n|  "
     ),
     "gpt-4o": (
-        "It's| I'LL| | |123|456|7|x| (|a|B|/c|)+=$|5|!\n/\r\n\r\n|  | e\u0301Яя| 中文の|。한| नमस्ते| 🦙|½| _|id|\t\n|  "
+        "It's| I'LL| | |123|456|7|x| (|a|B|/c|)+=$|5|!\n/\r\n\r\n|  | e\u0301|Яя| 中文の|。한| नमस्ते| 🦙|½| _|id|\t\n|  "
     ),
     "tiny_aya": (
         "It's| I'LL| | |123|456|7|x| (|a|B|/c|)+=$|5|!\n/\r\n\r\n|  | e\u0301|Яя| 中文の|。한| नमस्ते| 🦙|½| _|id|\t\n|  "
@@ -99,7 +101,8 @@ WORDS = {
 
 @pytest.fixture(scope="module")
 def file_for(tmp_path_factory):
-    spelled = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False).pre_tokenize_str(TEXT)[0][0]
+    bytewise = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
+    spelled = bytewise.pre_tokenize_str(TEXT + ASCII_CAPITALS)[0][0]
     pieces = dict.fromkeys(spelled[start : start + size] for size in range(2, 33) for start in range(len(spelled)))
     keys = {
         "model": "gpt2",
@@ -125,6 +128,7 @@ def test_the_words_of_each_split(file_for, name):
 
 # These follow the original tokenizer where llama.cpp does not, and their words are recorded.
 UNLIKE_LLAMA_CPP = [SPLITS[name] for name in ("tiny_aya", "kimi-k2", "flint", "youtu", "afmoe")]
+BY_CASE = [SPLITS[name] for name in ("tekken", "nemotron-3.5-embed", "tekken-num3", "gpt-4o", "inkling2")]
 ONE_OF_EACH = {split: name for name, split in reversed(SPLITS.items())}.values()
 
 
@@ -137,8 +141,17 @@ ONE_OF_EACH = {split: name for name, split in reversed(SPLITS.items())}.values()
     ],
 )
 def test_each_name_cuts_as_llama_tokenize_does(file_for, tmp_path, name):
-    path = file_for(name)
-    assert tg.load_tokenizer(path).encode(TEXT) == llama_tokenize(path, TEXT, tmp_path)
+    path, text = file_for(name), ASCII_CAPITALS if SPLITS[name] in BY_CASE else TEXT
+    assert tg.load_tokenizer(path).encode(text) == llama_tokenize(path, text, tmp_path)
+
+
+@pytest.mark.parametrize(("name", "kind"), [("tekken", "TEKKEN"), ("gpt-4o", "GPT4O")])
+def test_capitals_of_any_script_cut_as_the_original_pattern_does(name, kind):
+    source = peer("llama_cpp_python-*/vendor/llama.cpp/src/llama-vocab.cpp").read_text("utf-8")
+    quoted = re.search(rf'case LLAMA_VOCAB_PRE_TYPE_{kind}:.*?original regex.*?// ("[^\n]*")', source, re.DOTALL)[1]
+    original, text = Split((json.loads(quoted),)), f"{TEXT}ПриветМир ÉCOLEs étéÉté ΑθήναΕλλάδα's aǅb {PROBE}"
+    ours, theirs = (pre_tokenizer_for(split).pre_tokenize_str(text) for split in (SPLITS[name], original))
+    assert ours == theirs
 
 
 def test_the_writers_probe_tells_all_splits_apart():

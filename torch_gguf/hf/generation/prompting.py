@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import functools
 import multiprocessing
 import re
 import sys
@@ -16,6 +17,7 @@ from tokenizers import normalizers
 from transformers import PreTrainedTokenizerFast
 
 from torch_gguf.hf.generation.images import Images
+from torch_gguf.hf.generation.message_forms import render_whole
 
 TEMPLATE_SECONDS, TEMPLATE_BYTES = 5, 1 << 30
 CHARACTERS_PER_TOKEN = 16  # four times that of English
@@ -110,7 +112,7 @@ def _render_apart(tokenizer: PreTrainedTokenizerFast, messages: list[dict[str, A
 def _render(results: Connection, tokenizer: PreTrainedTokenizerFast, messages: list[dict[str, Any]]) -> None:
     results.send(psutil.Process().memory_info().rss)
     try:
-        text: Any = tokenizer.apply_chat_template(messages, add_generation_prompt=True, tokenize=False)
-        results.send((_within_context(text, tokenizer), None))
+        apply: Any = functools.partial(tokenizer.apply_chat_template, add_generation_prompt=True, tokenize=False)
+        results.send((render_whole(lambda each: _within_context(apply(each), tokenizer), messages), None))
     except Exception as error:
         results.send((None, str(error)[:500] or type(error).__name__))

@@ -13,6 +13,7 @@ from torch_gguf.hf.dialects import translate
 from torch_gguf.hf.loading.source import HUB_OPTIONS, find_first_shard
 from torch_gguf.hf.tokenizer.models import build_tokenizer
 from torch_gguf.hf.tokenizer.special import frame_pairs, special_options
+from torch_gguf.hf.tokenizer.templates import chat_templates
 from torch_gguf.hf.tokenizer.vocabulary import Vocabulary
 
 
@@ -51,9 +52,9 @@ def read_tokenizer(metadata: Mapping[str, Any], **options: Any) -> PreTrainedTok
     special = special_options(vocabulary)
     recorded = {
         **special,
-        "chat_template": _chat_templates(metadata, special.get("bos_token") if special["add_bos_token"] else None),
+        "chat_template": chat_templates(metadata, special.get("bos_token") if special["add_bos_token"] else None),
         "model_max_length": Settings(metadata, f"{architecture}.").optional("context_length", int),
-        "clean_up_tokenization_spaces": False,
+        "clean_up_tokenization_spaces": vocabulary.own.get("clean_up_spaces", bool, False),
     }
     # As transformers' own subclasses hand one over. `tokenizer_object=` is copied, which takes as long as building it.
     tokenizer: Any = object.__new__(PreTrainedTokenizerFast)
@@ -61,19 +62,3 @@ def read_tokenizer(metadata: Mapping[str, Any], **options: Any) -> PreTrainedTok
     PreTrainedTokenizerFast.__init__(tokenizer, **(recorded | options))
     frame_pairs(tokenizer, vocabulary)
     return tokenizer
-
-
-def _chat_templates(metadata: Mapping[str, Any], bos: str | None) -> str | dict[str, str] | None:
-    default = Settings(metadata, "tokenizer.").optional("chat_template", str)
-    default = default and _opened_with(bos, default)
-    others = Settings(metadata, "tokenizer.chat_template.")
-    named = {name: _opened_with(bos, others.get(name, str)) for name in others.unread()}
-    return ({"default": default} if default else {}) | named if named else default
-
-
-def _opened_with(bos: str | None, template: str) -> str:
-    """llama.cpp adds BOS to a chat prompt, so some files' templates leave it out. transformers adds none."""
-    code = "".join(part.partition("#}")[2] for part in f"#}}{template}".split("{#"))  # without its comments
-    if bos is None or "bos_token" in code or bos in code:
-        return template
-    return "{{ bos_token }}{# The file leaves this to the runtime. #}\n" + template

@@ -8,10 +8,12 @@ from typing import Any
 from transformers import AutoTokenizer, PreTrainedTokenizerFast
 from transformers.utils import cached_file
 
+from torch_gguf.file.values import ValueType, remember_type
 from torch_gguf.hf.tokenizer.kinds import kind_keys
 from torch_gguf.hf.tokenizer.models import build_tokenizer
 from torch_gguf.hf.tokenizer.original import PROBE, Original, inexpressible
-from torch_gguf.hf.tokenizer.vocabulary import END_KEYS, PREFIX, SPECIAL_KEYS, TokenType, Vocabulary
+from torch_gguf.hf.tokenizer.special import MATCHING, added_tokens
+from torch_gguf.hf.tokenizer.vocabulary import END_KEYS, OWN_PREFIX, PREFIX, SPECIAL_KEYS, TokenType, Vocabulary
 
 # What the splits' probe leaves out: long runs, which show the order of merges, and text that normalizers change.
 _MORE = "".join(f"a{' ' * count}the" for count in (2, 3, 5, 18, 37)) + "\n\n\n---- ====== CAFÉ cafe\u0301 \ufb01n"
@@ -54,6 +56,7 @@ def write_tokenizer(tokenizer: PreTrainedTokenizerFast, vocab_size: int, end_ids
     keys |= kind_keys(original, keys)
     metadata = {PREFIX + key: value for key, value in keys.items()}
     metadata |= _end_keys(metadata, [keys.get("eos_token_id"), tokenizer.eos_token_id, *end_ids], vocab_size)
+    metadata |= {OWN_PREFIX + key: value for key, value in _own_keys(tokenizer, original, Vocabulary(metadata)).items()}
     _check_ids(tokenizer, original, Vocabulary(metadata))
     return metadata | _template_keys(tokenizer.chat_template)
 
@@ -101,15 +104,36 @@ def with_end_ids(metadata: dict[str, Any], end_ids: Sequence[int], vocab_size: i
 def _end_keys(metadata: dict[str, Any], ids: Sequence[int | None], vocab_size: int) -> dict[str, Any]:
     """The metadata for the tokens that end a generation.
 
-    A file has three keys for them. When those are too few, they go to the tokens that are not known by sight.
+    llama.cpp has three keys for them. When those are too few, they go to the tokens that are not known by sight, and
+    Ollama's list holds all.
     """
     ends = list(dict.fromkeys(id for id in ids if id is not None and 0 <= id < vocab_size))
+    keys: dict[str, Any] = {}
     if len(ends) > len(END_KEYS):
         known = Vocabulary(metadata).end_ids(vocab_size)
         ends[1:] = sorted(ends[1:], key=known.__contains__)
         if lost := [id for id in ends[len(END_KEYS) :] if id not in known]:
-            warnings.warn(f"GGUF records only three end tokens, so generation will not stop at {lost}", stacklevel=3)
-    return {PREFIX + key: id for key, id in zip(END_KEYS, ends, strict=False)}
+            warnings.warn(f"llama.cpp reads only three end tokens, so it will not stop at {lost}", stacklevel=3)
+            keys["eos_token_ids"] = remember_type(ends, ValueType.INT32)
+    return {PREFIX + key: id for key, id in (dict(zip(END_KEYS, ends, strict=False)) | keys).items()}
+
+
+def _own_keys(tokenizer: PreTrainedTokenizerFast, original: Original, vocabulary: Vocabulary) -> dict[str, Any]:
+    """The settings that GGUF has no key for, where a reader would otherwise assume others."""
+    keys: dict[str, Any] = {}
+    assumed = {vocabulary.ids[token.content]: token for token in added_tokens(vocabulary)}
+    for flag in MATCHING:
+        ids = sorted(id for id, token in original.added.items() if id in assumed and getattr(token, flag))
+        if ids != [id for id, token in assumed.items() if getattr(token, flag)]:
+            keys[f"{flag}_ids"] = remember_type(ids, ValueType.INT32)
+    if tokenizer.clean_up_tokenization_spaces and original.model["type"] != "BPE":  # for which transformers ignores it
+        keys["clean_up_spaces"] = True
+    if vocabulary.model == "t5" and TokenType.BYTE in original.types:
+        if original.model.get("byte_fallback"):
+            warnings.warn("llama.cpp's Unigram has no byte fallback: there, a rare character is unknown", stacklevel=3)
+        else:
+            keys["byte_fallback"] = False
+    return keys
 
 
 def _check_ids(tokenizer: PreTrainedTokenizerFast, original: Original, vocabulary: Vocabulary) -> None:
@@ -119,10 +143,6 @@ def _check_ids(tokenizer: PreTrainedTokenizerFast, original: Original, vocabular
     text = PROBE + _MORE  # ends in a letter, since the forms of one Unigram disagree about a last space
     if "Precompiled" in original.steps:  # the library maps CRLF as one character, unlike SentencePiece and a file
         text = text.replace("\r\n", "\n")
-    if vocabulary.model == "t5" and original.model.get("byte_fallback") and TokenType.BYTE in original.types:
-        warnings.warn("GGUF's Unigram has no byte fallback: a character that it lacks becomes unknown", stacklevel=3)
-        spelled = {id for id, type in enumerate(original.types) if type == TokenType.BYTE}
-        text = "".join(character for character in text if spelled.isdisjoint(encode(character))).strip()
     if build_tokenizer(vocabulary).encode(text).ids != encode(text):
         raise inexpressible("the converted one would give other token ids")
 

@@ -7,6 +7,7 @@ from typing import Any
 from torch_gguf.file.values import ValueType, remember_type
 from torch_gguf.hf.tokenizer.original import Original, inexpressible
 from torch_gguf.hf.tokenizer.split_names import name_split
+from torch_gguf.hf.tokenizer.splits import NFC_FAMILIES
 from torch_gguf.hf.tokenizer.unigram import white_space_map
 from torch_gguf.hf.tokenizer.vocabulary import SPACE, TokenType
 
@@ -33,8 +34,8 @@ def kind_keys(original: Original, special: Mapping[str, Any]) -> dict[str, Any]:
         keys = _over_characters(original, special)
     else:
         keys = {"model": "gpt2", "pre": name_split(original), "merges": _merges(original)}
-    if "NFC" in original.steps:
-        keys["normalizer.nfc"] = True
+    if "NFC" in original.steps or keys.get("pre") in NFC_FAMILIES:
+        keys["normalizer.nfc"] = "NFC" in original.steps
     return {"tokens": original.tokens} | keys | {"token_type": list(map(int, keys.get("token_type", original.types)))}
 
 

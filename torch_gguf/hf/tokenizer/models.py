@@ -5,6 +5,7 @@ from tokenizers import Tokenizer, normalizers
 from torch_gguf.errors import GGUFError
 from torch_gguf.hf.tokenizer import bpe, unigram, wordpiece
 from torch_gguf.hf.tokenizer.special import added_tokens
+from torch_gguf.hf.tokenizer.splits import NFC_FAMILIES
 from torch_gguf.hf.tokenizer.vocabulary import ADVICE, Vocabulary
 
 _BUILDERS = {
@@ -32,7 +33,7 @@ def build_tokenizer(vocabulary: Vocabulary) -> Tokenizer:
         if vocabulary.model not in owners:
             vocabulary.settings.require(key, False)
     tokenizer = _BUILDERS[vocabulary.model](vocabulary)
-    if vocabulary.settings.get("normalizer.nfc", bool, False):
+    if vocabulary.settings.get("normalizer.nfc", bool, NFC_FAMILIES.get(vocabulary.pre) in vocabulary.ids):
         steps = [normalizers.NFC(), tokenizer.normalizer]
         tokenizer.normalizer = normalizers.Sequence([step for step in steps if step is not None])
     tokenizer.add_tokens(added_tokens(vocabulary))

@@ -11,25 +11,31 @@ from torch_gguf.hf.tokenizer.vocabulary import SPECIAL_KEYS, TokenType, Vocabula
 
 # Converters that typed the end of a turn as normal text did the same to these.
 _TURN_OPENINGS = ("<start_of_turn>", "<|im_start|>", "<|start_header_id|>", "<|end_header_id|>", "<|turn>")
+MATCHING = ("lstrip", "rstrip", "single_word")  # the flags of an added token that say how it is found in a text
 _MASK_TAKES_SPACE = ("roberta-bpe", "modern-bert", "jina-v2-code", "jina-v2-de", "jina-v2-es")
 
 
 def added_tokens(vocabulary: Vocabulary) -> list[AddedToken]:
     """The tokens that are picked out of a text before the rest of it is tokenized.
 
-    Some take the white space beside them along, which no file records.
+    Some take the white space beside them along. Only our own files record which, so the usual ones are known here.
     """
     ends = set(vocabulary.end_ids(len(vocabulary.tokens)))
     masks = ("<mask>", "[MASK]") if vocabulary.model == "t5" or vocabulary.pre in _MASK_TAKES_SPACE else ()
     is_phi3, special_types = _is_phi3(vocabulary), (TokenType.CONTROL, TokenType.UNKNOWN)
+    recorded = {
+        flag: set(vocabulary.own.list_of(f"{flag}_ids", int, []))
+        for flag in MATCHING
+        if f"{flag}_ids" in vocabulary.own
+    }
     added = []
     for id, (token, type) in enumerate(zip(vocabulary.tokens, vocabulary.types, strict=False)):
         special = type in special_types or id in ends or (type == TokenType.NORMAL and token in _TURN_OPENINGS)
         if (special or type == TokenType.USER_DEFINED) and token in vocabulary.ids:
             rstrip = is_phi3 and token not in ("<unk>", "<s>", "<|endoftext|>")
             normalized = vocabulary.model == "bert" and not special  # a word added to an uncased BERT has no case
-            lstrip = token in masks
-            added.append(AddedToken(token, special=special, normalized=normalized, lstrip=lstrip, rstrip=rstrip))
+            flags = {"lstrip": token in masks, "rstrip": rstrip} | {flag: id in ids for flag, ids in recorded.items()}
+            added.append(AddedToken(token, special=special, normalized=normalized, **flags))
     return added
 
 

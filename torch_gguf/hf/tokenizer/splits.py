@@ -44,9 +44,9 @@ def _gpt4(number: str, letters: str = r"\p{L}", spaces: str = _SPACES) -> str:
     return rf"{_CONTRACTION}|{_LEAD}[{letters}]+|{number}| ?[^\s{letters}\p{{N}}]+[\r\n]*|{spaces}"
 
 
-def _cased_words(ending: str = "", capital: str = "A-Z", small: str = "a-z") -> str:
-    """Starts a new word at a capital. By default, as in llama.cpp, a letter outside ASCII counts as either case."""
-    upper, lower = (rf"[\p{{L}}\p{{M}}&&[^{other}]]" for other in (small, capital))
+def _cased_words(ending: str = "", skipped: str = "") -> str:
+    """Starts a new word at a capital of any script, as the originals do. llama.cpp knows only ASCII's."""
+    upper, lower = (rf"[\p{{L}}\p{{M}}&&[^{other}{skipped}]]" for other in (r"\p{Ll}", r"\p{Lu}\p{Lt}"))
     return f"{_LEAD}{upper}*{lower}+{ending}|{_LEAD}{upper}+{lower}*{ending}"
 
 
@@ -54,12 +54,11 @@ def _by_case(number: str, words: str = _cased_words()) -> str:
     return rf"{words}|{number}|{_NO_WORD}[\r\n/]*|{_SPACES}"
 
 
-_GPT4O = _by_case(_THREE_DIGITS, _cased_words(f"{_CONTRACTION}?"))
+_WITH_CONTRACTIONS = _cased_words(f"{_CONTRACTION}?")
+_GPT4O = _by_case(_THREE_DIGITS, _WITH_CONTRACTIONS)
 _TEKKEN = _by_case(_DIGIT)
-# These are the originals' cuts. llama.cpp misses those at capitals, and some before Tiny Aya's digits.
-_IN_ANY_SCRIPT = _cased_words(f"{_CONTRACTION}?", r"\p{Lu}\p{Lt}", r"\p{Ll}")
-_TINY_AYA = (r"\d{1,3}(?=(?:\d{3})*\b)", _by_case(_THREE_DIGITS, _IN_ANY_SCRIPT))
-_BUT_HAN = _cased_words(f"{_CONTRACTION}?", r"\p{Lu}\p{Lt}\p{Han}", r"\p{Ll}\p{Han}")
+_TINY_AYA = (r"\d{1,3}(?=(?:\d{3})*\b)", _GPT4O)  # llama.cpp misses some of these cuts before digits
+_BUT_HAN = _cased_words(f"{_CONTRACTION}?", r"\p{Han}")
 
 # A tokenizer that is written to a file gets the first name that fits, unless its tokens point to another.
 _NAMED = {
@@ -90,8 +89,8 @@ _NAMED = {
     ),
     "falcon": Split((r"[\p{P}$+<=>^~|`]+", _GPT2, "[0-9]{3}")),
     "kimi-k2": Split((rf"\p{{Han}}+|{_BUT_HAN}|{_THREE_DIGITS}|{_NO_WORD}[\r\n]*|{_SPACES}",)),
-    "flint": Split((_THREE_DIGITS, _HAN_AND_KANA, rf"{_IN_ANY_SCRIPT}|{_SIGNS}[\r\n]*|{_SPACES}")),
-    "youtu": Split((f"{_YOUTU_SCRIPTS}|{_HAN_AND_KANA}", _by_case(_DIGIT, _IN_ANY_SCRIPT)), whole_words=True),
+    "flint": Split((_THREE_DIGITS, _HAN_AND_KANA, rf"{_WITH_CONTRACTIONS}|{_SIGNS}[\r\n]*|{_SPACES}")),
+    "youtu": Split((f"{_YOUTU_SCRIPTS}|{_HAN_AND_KANA}", _by_case(_DIGIT, _WITH_CONTRACTIONS)), whole_words=True),
     "spark2_5": Split((*_DEEPSEEK3[:2], rf"{_DEEPSEEK3_WORDS}|{_SIGNS}|[\r\n]|\s+(?!\S)|\s+", _DIGIT)),
     "afmoe": Split((_THOUSANDS, _AFMOE_SCRIPTS, _DEEPSEEK3[2])),
     "jais-2": Split((_gpt4(_THREE_DIGITS, spaces=_SPACES_BY_HALVES),)),
@@ -118,3 +117,12 @@ SPLITS = {name: split for names, split in _NAMED.items() for name in names.split
 
 # These cut nothing, and merge characters rather than bytes.
 UNSPLIT = ("gemma4", "granite-embed-multi-311m", "sarvam-moe", "domyn-small")
+
+# The families that normalize text to NFC, which llama.cpp's converter did not record. Others cut in the same places and
+# share the name of the split, so the vocabulary must have this token of the family too.
+NFC_FAMILIES = {
+    **dict.fromkeys(("qwen2", "qwen35"), "<|endoftext|>"),
+    "deepseek-r1-qwen": "<|vision_start|>",
+    **dict.fromkeys(("mpt", "olmo", "modern-bert"), "<|padding|>"),
+    "command-r": "<|START_OF_TURN_TOKEN|>",
+}

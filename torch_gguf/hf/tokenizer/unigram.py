@@ -26,7 +26,9 @@ def build(vocabulary: Vocabulary) -> Tokenizer:
     scores = list(map(_FIXED_SCORES.get, vocabulary.types, vocabulary.scores()))
     if not all(map(math.isfinite, scores)):
         raise settings.error("scores", "must hold only finite numbers")
-    tokenizer = Tokenizer(Unigram(list(zip(vocabulary.ids, scores, strict=False)), unknown, byte_fallback=False))
+    # SentencePiece gives a vocabulary byte tokens only to fall back on them.
+    falls_back = vocabulary.own.get("byte_fallback", bool, TokenType.BYTE in vocabulary.types)
+    tokenizer = Tokenizer(Unigram(list(zip(vocabulary.ids, scores, strict=False)), unknown, byte_fallback=falls_back))
 
     steps = _character_map(settings)
     if trims := settings.get("remove_extra_whitespaces", bool, False):

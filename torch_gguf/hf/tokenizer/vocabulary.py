@@ -8,6 +8,7 @@ from typing import Any
 from torch_gguf.hf.architectures.settings import Settings
 
 PREFIX = "tokenizer.ggml."
+OWN_PREFIX = "tokenizer.torch_gguf."  # for what GGUF has no key for. llama.cpp passes over these.
 SPACE = "\N{LOWER ONE EIGHTH BLOCK}"  # how SentencePiece writes one
 ADVICE = "Load the tokenizer of the model's original repository with transformers.AutoTokenizer instead."
 
@@ -79,6 +80,7 @@ class TokenType(enum.IntEnum):
 class Vocabulary:
     def __init__(self, metadata: Mapping[str, Any]) -> None:
         self.settings = settings = Settings(metadata, PREFIX)
+        self.own = Settings(metadata, OWN_PREFIX)
         self.general = Settings(metadata, "general.")
         self.model = settings.get("model", str, "none")
         self.pre = settings.get("pre", str, "")
