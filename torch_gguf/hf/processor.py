@@ -12,6 +12,7 @@ from transformers.utils import PushToHubMixin, is_torchvision_available, is_visi
 from torch_gguf.errors import naming
 from torch_gguf.hf.architectures.projectors.table import PIXEL_LIMITS, Preprocessing
 from torch_gguf.hf.architectures.settings import Settings
+from torch_gguf.hf.image_reading import reading_images
 from torch_gguf.hf.loading.model import open_projector
 from torch_gguf.hf.loading.source import HUB_OPTIONS
 from torch_gguf.hf.tokenizer import read_tokenizer
@@ -60,7 +61,7 @@ def load_processor(
     own = {name: options.pop(name) for name in list(options) if name in image_class.valid_kwargs.__annotations__}
     if "min_pixels" in own or "max_pixels" in own:
         limits["size"] |= {new: own.pop(old) for old, new in PIXEL_LIMITS.items() if old in own}
-    parts = {"image_processor": image_class(**colors | limits | table.for_images(config) | own)}
+    parts = {"image_processor": reading_images(image_class)(**colors | limits | table.for_images(config) | own)}
     if name := table.video_processor:
         build = getattr(transformers, name) if is_torchvision_available() else partial(NoVideos, name)
         parts["video_processor"] = build(**colors, **table.for_videos(config))

@@ -19,8 +19,9 @@ import torch_gguf as tg
 from torch_gguf.cli import main
 from torch_gguf.errors import printable
 from torch_gguf.hf.generation.conversation import Conversation
-from torch_gguf.hf.generation.images import Images, read_image
+from torch_gguf.hf.generation.images import Images
 from torch_gguf.hf.generation.prompting import encode_prompt
+from torch_gguf.hf.image_reading import read_image
 
 needs_torchvision = pytest.mark.skipif(not is_torchvision_available(), reason="it needs torchvision")
 FAMILIES = ["qwen3_vl", "qwen3_5", "qwen2_5_vl", "gemma3", "gemma4_large", "idefics3"]

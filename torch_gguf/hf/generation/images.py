@@ -1,11 +1,7 @@
 """The images that a user shows a model along with a message."""
 
 import copy
-from pathlib import Path
 from typing import Any, NamedTuple
-
-from transformers.image_utils import load_image
-from transformers.utils import is_vision_available
 
 
 class Images(NamedTuple):
@@ -30,18 +26,3 @@ class Images(NamedTuple):
         processor.tokenizer = tokenizer
         inputs = processor(text=[text], images=[self.pictures], add_special_tokens=is_raw, return_tensors="pt")
         return dict(inputs)
-
-
-def read_image(path: Path) -> Any:
-    """An image in RGB, turned as its EXIF data says."""
-    if not is_vision_available():
-        raise ImportError("images need Pillow: pip install pillow")
-    from PIL import Image, UnidentifiedImageError
-
-    try:
-        with Image.open(path) as image:
-            return load_image(image)
-    except UnidentifiedImageError:
-        raise ValueError(f"{path} is no image that Pillow reads; save it as PNG or JPEG") from None
-    except OSError as error:
-        raise OSError(f"cannot read {path}: {error.strerror or error}") from None
