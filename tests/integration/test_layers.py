@@ -8,8 +8,8 @@ import pytest
 import torch_gguf
 
 ROOT = Path(torch_gguf.__file__).parent
-LAYERS = ["pickling", "errors", "formats", "file", "backends", "ops", "tensor", "nn", "quantization", "checkpoint"]
-LAYERS += ["peft", "hf", "__init__", "cli", "__main__"]
+LAYERS = ["pickling", "errors", "versions", "formats", "file", "backends", "ops", "tensor", "nn", "quantization"]
+LAYERS += ["checkpoint", "peft", "hf", "__init__", "cli", "__main__"]
 OUTSIDE = {"transformers": {"hf"}, "peft": {"peft", "hf"}}  # the layers that may import each
 
 

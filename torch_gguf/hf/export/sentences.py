@@ -32,8 +32,8 @@ def add_sentence_setup(model: Any, source: str, tokenizer: Any) -> None:
     listed, settings = _listed(source), _model_settings(source)
     if not listed and not type(model).__name__.endswith("ForSequenceClassification"):
         return
-    paths = [path for _, path in listed[1:]]
-    modules = [_module(source, kind, path) for kind, path in listed[1:]]
+    later = [(kind, path) for kind, path in listed if kind != "Transformer"]
+    paths, modules = [path for _, path in later], [_module(source, kind, path) for kind, path in later]
     keys: dict[str, Any] = {}
     if poolings := [module for module in modules if module.kind == "Pooling"]:
         name = "{}" if is_sister(model.config) else architecture_of_config(model.config, type(model).__name__).name
