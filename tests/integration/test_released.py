@@ -1,5 +1,6 @@
 """What users stored with each release opens and gives the same outputs, and what they called is still there."""
 
+import importlib
 import inspect
 import io
 import json
@@ -7,6 +8,7 @@ import operator
 import pickle
 import pickletools
 import re
+import shutil
 import subprocess
 import sys
 
@@ -21,12 +23,14 @@ from helpers.tuning import tuned
 import torch_gguf as tg
 from torch_gguf import pickling
 from torch_gguf.cli import main
+from torch_gguf.hf.calibration import fisher
 
 IDS = torch.arange(3, 15)[None]
 PICKLED_MODELS = ["llama_rope_llama3.pt", "mixtral.pt", "qwen3_5.pt", "deepseek_v3.pt"]
+FUSED_MODELS = ["fused_gemma3.pt", "fused_qwen3_5.pt"]
 
 
-@pytest.fixture(params=["ad01dfb"])
+@pytest.fixture(params=["ad01dfb", "e516407"])
 def release(request, reference_data):
     return reference_data / "released" / request.param
 
@@ -49,22 +53,50 @@ def with_state(path):
     return logits(model)
 
 
+def network(path):
+    with torch.no_grad():
+        layers = torch.nn.Sequential(torch.nn.Linear(256, 8), torch.nn.GELU(), torch.nn.Linear(8, 2))
+        return tg.load_into(layers, path, precision="exact")(torch.ones(2, 256))
+
+
+def exported_model(path):
+    importlib.import_module("transformers.modeling_outputs")  # which tells torch the type of the result
+    return torch.export.load(path).module()(input_ids=IDS, use_cache=False).logits
+
+
 OPENERS = {
-    "model.gguf": lambda path: logits(exact(path)),
+    **dict.fromkeys(("model.gguf", "shards", "folder"), lambda path: logits(exact(path))),
     "state_dict.pt": with_state,
     "lora.gguf": lambda path: logits(tg.load_adapter(base_of(path), path)),
     "adapter": lambda path: logits(peft.PeftModel.from_pretrained(base_of(path), path)),
+    "network.gguf": network,
     "layer.pt2": lambda path: torch.export.load(path).module()(torch.ones(2, 256)),
+    "fused.pt2": exported_model,
     "compiled.pt": lambda path: torch.load(path, weights_only=False).generate(IDS, max_new_tokens=1).float(),
-    **dict.fromkeys(PICKLED_MODELS, lambda path: logits(torch.load(path, weights_only=False))),
+    **dict.fromkeys(PICKLED_MODELS + FUSED_MODELS, lambda path: logits(torch.load(path, weights_only=False))),
 }
 
 
-@pytest.mark.parametrize("name", OPENERS)
-def test_a_stored_file_gives_the_same_output(release, name):
+def test_every_stored_file_gives_the_same_output(release):
     expected = torch.load(release / "expected.pt")
-    assert expected.keys() <= OPENERS.keys()
-    assert relative_error(OPENERS[name](release / name), expected[name]) < 1e-5
+    assert {path.name for path in release.iterdir()} <= {*expected, "expected.pt", "surface.json", "base.gguf"}
+    for name in sorted(expected.keys() - {"statistics"}):
+        bound = 0.05 if "fused" in name else 1e-5  # Those round their activations, differently on each processor.
+        assert relative_error(OPENERS[name](release / name), expected[name]) < bound, name
+
+
+def test_stored_statistics_serve_as_new_ones_do(reference_data, tmp_path, monkeypatch):
+    def saved(name, *left_out):
+        folder = shutil.copytree(release / "statistics", tmp_path / name, ignore=shutil.ignore_patterns(*left_out))
+        path = tg.save_model(model, tmp_path / f"{name}.gguf", preset="Q4_0", effort="high", statistics=folder)
+        return logits(exact(path))
+
+    release = reference_data / "released/e516407"
+    model = exact(release / "base.gguf")
+    measured = saved("measured", "[0-9].safetensors")  # again, on the stored chunks
+    monkeypatch.setattr(fisher, "collect", None)
+    plain = logits(exact(tg.save_model(model, tmp_path / "plain.gguf", preset="Q4_0")))
+    assert relative_error(saved("stored"), measured) < relative_error(plain, measured)
 
 
 @pytest.mark.slow
