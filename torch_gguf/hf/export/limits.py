@@ -49,13 +49,7 @@ _HARD_CODED: dict[str, dict[str, float | str]] = {
     "llama4": {"attention.chunk_size": 8192},
     "gemma3n": {"altup.num_inputs": 4, "altup.active_idx": 0, "final_logit_softcapping": 30.0},
     "glm5-next": {"hyper_connection.count": 4},
-    "deepseek4": {
-        "hyper_connection.count": 4,
-        "attention.head_count_kv": 1,
-        "expert_shared_count": 1,
-        "expert_weights_norm": True,
-        "expert_gating_func": 4,
-    },
+    "deepseek4": {"hyper_connection.count": 4, "expert_gating_func": 4},
 }
 _YARN = {"rope.scaling.yarn_beta_fast": 32.0, "rope.scaling.yarn_beta_slow": 1.0}
 

@@ -231,9 +231,11 @@ DEEPSEEK_V4 = Architecture(
         Key("attention.output_group_count", "o_groups"),
         Key("attention.output_lora_rank", "o_lora_rank"),
         Key("expert_feed_forward_length", "moe_intermediate_size"),
-        Key("expert_shared_count", "n_shared_experts"),
         Key("expert_weights_scale", "routed_scaling_factor", float),
-        Key("expert_weights_norm", "norm_topk_prob", bool),
+        # The class computes with these three, whatever its config says.
+        Idle("attention.head_count_kv", 1),
+        Implied("expert_shared_count", 1),
+        Implied("expert_weights_norm", True),
         Choice("expert_gating_func", "scoring_func", {"sqrtsoftplus": 4, "sigmoid": 2, "softmax": 1}),
         Idle("embedding_length_out", lambda c: c.hidden_size * c.hc_mult),
         Revealed(num_nextn_predict_layers=lambda file, c: 0),
