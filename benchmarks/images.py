@@ -36,7 +36,7 @@ def write_model(path: Path, tower: str, preset: str) -> None:
         for weight in model.model.visual.parameters():
             if weight.dim() > 1:
                 weight.normal_(0, 0.02)
-    torch_gguf.save_model(model, path, processor, preset)
+    torch_gguf.save_model(model, path, processor, preset, projector_format=preset)
 
 
 @torch.no_grad()

@@ -173,7 +173,7 @@ OTHER_CONVERTERS = [
     ("qwen2_moe", without_leading_ones),
     ("mamba2", without_leading_ones),
     ("bert", without_leading_ones),
-    ("lfm2", renamed("token_embd_norm.weight", "output_norm.weight")),
+    ("deepseek_v4", with_keys(attention__compress_ratios=[0, 4, 128, 0])),
     ("gemma4", copied("blk.0.attn_k.weight", "blk.2.attn_k.weight")),
     ("t5", copied("token_embd.weight", "output.weight")),
     ("bloom", copied("token_embd.weight", "output.weight")),
@@ -243,6 +243,10 @@ INEXPRESSIBLE = [
     ("gemma4", "attention.sliding_window_pattern", [True, False, False, True], "head_count_kv"),
     ("gemma4", "feed_forward_length", [96, 64, 96, 96], "differs between layers"),
     ("gemma4", "attention.sliding_window_pattern", [True], "1 values for 4 layers"),
+    ("olmo3", "attention.sliding_window_pattern", [True, True, False], "3 values for 2 layers.*pruned"),
+    ("lfm2", "attention.head_count_kv", [0, 2, 0], "3 values for 2 layers.*pruned"),
+    ("gemma3n", "activation_sparsity_scale", [1.0] + [0.0] * 4, "5 values for 4 layers.*pruned"),
+    ("deepseek_v4", "attention.compress_ratios", [0, 4, 128, 4], "4 values for 3 layers.*pruned"),
     ("gemma4", "expert_used_count", None, "expert_used_count' is missing"),
     ("gemma2", "rope.freq_base_swa", 500.0, "freq_base_swa"),
     ("lfm2", "attention.sliding_window", 8, "sliding_window"),
@@ -279,3 +283,11 @@ def test_a_setting_that_the_class_cannot_express_is_refused(tmp_path, family, ke
 def test_a_model_that_no_file_can_express_is_not_written(tmp_path, family, changes):
     with pytest.raises(ValueError, match=next(iter(changes))):
         family_file(tmp_path, family, **changes)
+
+
+def test_a_pruned_model_with_its_old_pattern_of_layers_is_not_written(tmp_path):
+    model = family_model("olmo3")
+    del model.model.layers[1]
+    model.config.num_hidden_layers = 1
+    with pytest.raises(ValueError, match="2 layer_types for 1 layers"):
+        tg.save_model(model, tmp_path / "a.gguf")

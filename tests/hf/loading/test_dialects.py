@@ -7,6 +7,7 @@ import pytest
 import torch
 from helpers.families import YARN, family_file, family_model, output, rope
 from helpers.models import byte_level_tokenizer, edited, exact, random_ids, sentencepiece_tokenizer, tiny_file
+from helpers.ollama import OLLAMA, as_blob, as_embedding_blob, rewritten
 from helpers.sisters import original
 from helpers.support import relative_error
 
@@ -16,104 +17,25 @@ from torch_gguf.hf.dialects import translate
 pytestmark = pytest.mark.filterwarnings("error:ignoring the key")
 
 IDS = random_ids(2, 20)
-TOWER = {"v.blk.0.attn_q.weight": torch.ones(8, 8), "mm.0.weight": torch.ones(8, 8), "a.conv.weight": torch.ones(8)}
-
-
-def rewritten(path, keys=(), names=(), architecture=None, extra=()):
-    """`keys` go without their prefix, and None removes one. `names` are replacements within the tensors' names."""
-    metadata, tensors = tg.GGUFFile(path).metadata, tg.load_file(path) | dict(extra)
-    old = metadata["general.architecture"]
-    new = architecture or old
-    metadata = {key.replace(f"{old}.", f"{new}.", 1): value for key, value in metadata.items()}
-    metadata |= {f"{new}.{key}": value for key, value in dict(keys).items()} | {"general.architecture": new}
-    for before, after in dict(names).items():
-        tensors = {name.replace(before, after): tensor for name, tensor in tensors.items()}
-    tg.save_file(tensors, out := path.with_name("other.gguf"), {k: v for k, v in metadata.items() if v is not None})
-    return out
-
-
-def absent(*keys):
-    return dict.fromkeys(keys)
-
-
-def gemma_rope(local, scaling):
-    return {"rope_parameters": {"sliding_attention": {"rope_type": "default", "rope_theta": local}, **scaling}}
-
-
-LINEAR_8 = {"full_attention": {"rope_type": "linear", "factor": 8.0, "rope_theta": 1e6}}
-UNSCALED = {"full_attention": {"rope_type": "default", "rope_theta": 3000.0}}
-BASES = absent("rope.freq_base", "rope.freq_base_swa")
-QWEN35 = {"attention.recurrent_layers": None, "attention.head_count_kv": [0, 2], "image_token_id": 7}
-QWEN35 |= {"ssm.v_head_reordered": True, "mrope_sections": [2, 1, 1], "rope.mrope_interleaved": True}
-
-# The family, the changes to its model, and the arguments of `rewritten`.
-OLLAMA = {
-    "gemma3:4b": (
-        "gemma3",
-        {"rms_norm_eps": 1e-6, **gemma_rope(1e4, LINEAR_8)},
-        BASES | absent("attention.layer_norm_rms_epsilon", "rope.scaling.type", "rope.scaling.factor"),
-    ),
-    "gemma3:1b": (
-        "gemma3",
-        {"max_position_embeddings": 2**15, **gemma_rope(500.0, UNSCALED)},
-        BASES | {"rope.global.freq_base": 3000.0, "rope.local.freq_base": 500.0, "final_logit_softcapping": 30.0},
-    ),
-    "gemma4": ("gemma4", {}, {"audio.block_count": 3}, {"ffn_down_exps.scale": "ffn_gate_inp.per_expert_scale"}),
-    "gemma3n": ("gemma3n", {}, {"attention.key_length": None, "head_dim": 32, "altup.lr_multiplier": 1.0}),
-    "gpt-oss": (
-        "gpt_oss",
-        {},
-        absent("expert_feed_forward_length", "rope.scaling.type"),
-        {"attn_output": "attn_out", "attn_sinks.weight": "attn_sinks", "post_attention_norm": "ffn_norm"},
-        "gptoss",
-    ),
-    "qwen3.5": ("qwen3_5", {}, QWEN35, {"ssm_dt.bias": "ssm_dt"}),
-    "qwen3.5 with experts": ("qwen3_5_moe", {}, QWEN35 | {"norm_top_k_prob": True}, {"ssm_dt.bias": "ssm_dt"}),
-    "qwen2.5vl": ("qwen2", {}, {"rope.mrope_section": [2, 3, 3]}, {}, "qwen25vl"),
-    "olmo-3": ("olmo3", {}, {}, {}, "olmo3"),
-    "lfm2": ("lfm2", {}, {"feed_forward_length": 12288}, {"token_embd_norm": "output_norm"}),
-    "ministral-3": (
-        "ministral3",
-        {},
-        absent("rope.scaling.yarn_log_multiplier", "attention.temperature_scale")
-        | {"rope.scaling.mscale": 1.0, "rope.scaling.mscale_all_dim": 1.0, "rope.scaling_beta": 0.3},
-    ),
-    "glm-4.7-flash": (
-        "glm4_moe_lite",
-        {},
-        {f"attention.{key}": value for key, value in [("key_length", 80), ("value_length", 24), ("head_count_kv", 4)]}
-        | {"attention.key_length_mla": 48, "attention.value_length_mla": 32},
-        {},
-        "glm4moelite",
-    ),
-    "nemotron3": (
-        "nemotron_h_moe",
-        {},
-        {"moe_latent_size": None},
-        {"latent_down": "latent_in", "latent_up": "latent_out"},
-        "nemotron_h_omni",
-    ),
-}
 
 
 @pytest.mark.parametrize("blob", OLLAMA)
 def test_ollamas_blobs(tmp_path, blob):
-    family, changes, keys, *others = OLLAMA[blob]
+    family, changes, *_ = OLLAMA[blob]
     model = original(family, **changes)
-    path = tg.save_model(model, tmp_path / "a.gguf", None, "Q8_0")
-    loaded = exact(rewritten(path, keys | {"vision.block_count": 2}, *others, extra=TOWER))
+    path = tg.save_model(model, tmp_path / "a.gguf", None, "Q8_0", torch_only=True)
+    loaded = exact(as_blob(path, blob))
     assert relative_error(output(loaded, IDS), output(model, IDS)) < 1e-4
-    saved = tg.GGUFFile(tg.save_model(loaded, tmp_path / "b.gguf"))
-    assert saved.tensors.keys() - {"output_norm.weight"} <= tg.GGUFFile(path).tensors.keys()
+    saved = tg.GGUFFile(tg.save_model(loaded, tmp_path / "b.gguf", torch_only=True))
+    assert saved.tensors.keys() <= tg.GGUFFile(path).tensors.keys()
 
 
 def test_ollamas_embedding_gemma(tmp_path):
     model = family_model("gemma_embedding", num_hidden_layers=6, layer_types=None)
-    layers = {"dense.0.weight": torch.randn(96, 64), "dense.1.weight": torch.randn(64, 96)}
-    path = tg.save_model(model, tmp_path / "a.gguf")
-    loaded = exact(rewritten(path, {}, {"output_norm": "norm"}, "gemma3", layers))
+    blob, _, last = as_embedding_blob(tg.save_model(model, tmp_path / "a.gguf"))
+    loaded = exact(blob)
     assert relative_error(output(loaded, IDS), output(model, IDS)) < 1e-4
-    assert torch.equal(loaded.dense_3.weight, layers["dense.1.weight"])
+    assert torch.equal(loaded.dense_3.weight, last)
 
 
 @pytest.mark.parametrize(
@@ -186,6 +108,17 @@ def test_ollamas_tokenizer_keys():
     assert translate(metadata, {})[0]["tokenizer.ggml.precompiled_charsmap"] == list(b"ab")
 
 
+@pytest.mark.parametrize(("architecture", "adds_space"), [("gemma3", False), ("gemma3n", False), ("llama", None)])
+def test_only_gemma_is_known_to_put_no_space_before_a_text(architecture, adds_space):
+    metadata = {"general.architecture": architecture, "tokenizer.ggml.model": "llama"}
+    assert translate(metadata, {})[0].get("tokenizer.ggml.add_space_prefix") is adds_space
+
+
+def test_gemma_3ns_bytes_are_typed_as_bytes():
+    keys = {"tokenizer.ggml.tokens": ["<pad>", "<0x0A>", "a"], "tokenizer.ggml.token_type": [3, 1, 1]}
+    assert translate(keys | {"general.architecture": "gemma3n"}, {})[0]["tokenizer.ggml.token_type"] == [3, 6, 1]
+
+
 def test_ollamas_gemma_gets_a_template(tmp_path):
     tokenizer = sentencepiece_tokenizer()
     tokenizer.add_tokens(["<start_of_turn>", "<end_of_turn>"], special_tokens=True)
@@ -220,6 +153,14 @@ def test_turn_markers_end_a_generation_whatever_their_type(tmp_path):
     assert tg.load_tokenizer(path).encode("<start_of_turn><end_of_turn>") == [len(tokens) - 3, len(tokens) - 2]
 
 
+def test_a_config_that_holds_one_end_token_leaves_the_others_to_generation(tmp_path):
+    path = tg.save_model(family_model("inkling2_loop"), tmp_path / "a.gguf", byte_level_tokenizer())
+    model = exact(edited(path, {"tokenizer.ggml.eos_token_id": 7}))
+    assert model.config.eos_token_id == 7 and sorted(model.generation_config.eos_token_id) == [0, 2, 7]
+    again = exact(tg.save_model(model, tmp_path / "b.gguf"))
+    assert again.generation_config.eos_token_id == model.generation_config.eos_token_id
+
+
 def test_sampling_settings_wait_until_sampling_is_asked_for(tmp_path):
     keys = {"temp": 0.6, "top_k": 1, "top_p": 0.9, "min_p": 0.0, "mirostat": 2}
     path = edited(plain := tiny_file(tmp_path), {f"general.sampling.{key}": value for key, value in keys.items()})
@@ -233,6 +174,16 @@ def test_sampling_settings_wait_until_sampling_is_asked_for(tmp_path):
     ) and not config.do_sample
     assert torch.equal(model.generate(IDS, max_new_tokens=6, do_sample=True), greedy)
     model.save_pretrained(tmp_path / "dense")
+
+
+def test_changed_sampling_settings_reach_the_file(tmp_path):
+    keys = {"general.sampling.temp": 0.6, "general.sampling.top_k": 20, "general.sampling.mirostat": 2}
+    model = exact(edited(tiny_file(tmp_path), keys))
+    model.generation_config.update(do_sample=True, temperature=0.25, top_k=None, min_p=0.125, suppress_tokens=[5])
+    saved = tg.GGUFFile(tg.save_model(model, tmp_path / "b.gguf")).metadata
+    sampling = {key.rpartition(".")[2]: value for key, value in saved.items() if ".sampling." in key}
+    assert sampling == {"temp": 0.25, "min_p": 0.125, "mirostat": 2}
+    assert exact(tmp_path / "b.gguf").generation_config.suppress_tokens == [5]
 
 
 def test_a_type_of_ik_llama_cpp_is_named(tmp_path):

@@ -169,6 +169,8 @@ def test_towers_inside_a_blob(files, family, tmp_path):
     keys = {re.sub(rf"^{old}\.", f"{name}.", key): value for key, value in metadata.items()}
     tower = {"vision.block_count": 2, "vision.embedding_length": 64, "vision.patch_size": 4, "vision.num_channels": 3}
     keys |= {f"{name}.{key}": value for key, value in (tower | {"vision.attention.head_count": 2} | own).items()}
+    if name == "qwen3vl":  # Ollama's engine knows these.
+        del keys["qwen3vl.rope.dimension_sections"], keys["qwen3vl.n_deepstack_layers"]
     tensors = tg.load_file(files(family)) | ollamas_tensors(family)
     tg.save_file(tensors, tmp_path / "sha256-0", keys | {"general.architecture": name})
     check_blob(files, family, tmp_path / "sha256-0")

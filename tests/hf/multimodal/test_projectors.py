@@ -97,13 +97,12 @@ def test_the_originals_config_replaces_the_files(files):
     assert relative_error(logits(model, inputs), logits(expected, inputs)) < 1e-4
 
 
-def test_a_small_preset_leaves_the_projector_eight_bits(tmp_path):
-    formats = {
-        name: each.format.name
-        for name, each in tg.GGUFFile(projector(converted(tmp_path, "qwen3_vl", "--preset", "Q4_0"))).tensors.items()
-    }
+@pytest.mark.parametrize(("options", "expected"), [((), "F16"), (("--projector-format", "Q8_0"), "Q8_0")])
+def test_a_small_preset_leaves_the_projector_sixteen_bits(tmp_path, options, expected):
+    path = projector(converted(tmp_path, "qwen3_vl", "--preset", "Q4_0", *options))
+    formats = {name: each.format.name for name, each in tg.GGUFFile(path).tensors.items()}
     names = "v.blk.0.attn_qkv.weight", "v.blk.0.ffn_down.weight", "v.position_embd.weight", "v.patch_embd.weight.1"
-    assert [formats[name] for name in names] == ["Q8_0", "F16", "F32", "F32"]
+    assert [formats[name] for name in names] == [expected, "F16", "F32", "F32"]
 
 
 def test_a_model_in_memory_is_saved_with_its_processors_settings(files, tmp_path):
