@@ -17,7 +17,7 @@ from torch_gguf.hf.calibration.statistics import Statistics
 
 FIRST, SECOND = 'Say "naïve"\n\t{twice}', "中文\u2028🦙"
 LAYOUTS = {
-    "text": [{"id": "a", "text": FIRST, "meta": {"url": "b"}}, {"text": SECOND}],
+    "text": [{"id": "a", "text": FIRST, "meta": {"url": "b"}}, {"id": "b", "text": None}, {"text": SECOND}],
     "alpaca": [{"output": SECOND, "input": "", "instruction": FIRST}],
     "messages": [{"messages": [{"role": "user", "content": FIRST}, {"content": [{"type": "text", "text": SECOND}]}]}],
     "sharegpt": [{"conversations": [{"from": "human", "value": FIRST}, {"from": "gpt", "value": SECOND}]}],

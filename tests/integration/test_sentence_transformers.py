@@ -71,6 +71,18 @@ def test_an_embedder_keeps_its_modules_and_settings(tmp_path, family, pooling, l
         assert relative_error(*(model.encode(SENTENCES, convert_to_tensor=True) for model in (ours, theirs))) < 1e-4
 
 
+@pytest.mark.filterwarnings("error::FutureWarning")
+def test_the_flags_of_older_poolings_keep_their_order(tmp_path):
+    source = stored(embedder(tmp_path, "bert", ("cls", "mean")), tmp_path)
+    flags = {"pooling_mode_mean_tokens": True, "pooling_mode_max_tokens": False, "pooling_mode_cls_token": True}
+    (source / "1_Pooling/config.json").write_text(json.dumps({"word_embedding_dimension": 64} | flags))
+    models = [
+        library.SentenceTransformer(each, device="cpu")
+        for each in (converted(source, tmp_path / "a.gguf"), str(source))
+    ]
+    assert relative_error(*(model.encode(SENTENCES, convert_to_tensor=True) for model in models)) < 1e-4
+
+
 @pytest.mark.parametrize("activation", [torch.nn.Identity(), torch.nn.Tanh()])
 def test_a_reranker_keeps_its_activation_and_its_longest_input(tmp_path, activation):
     base = checkpoint(tmp_path, family_model("bert_classifier", num_labels=1))

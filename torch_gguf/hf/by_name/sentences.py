@@ -62,7 +62,7 @@ def _modules(model: Any, source: str, settings: dict[str, Any]) -> list[Any]:
 
 def _for_tokenizer(metadata: Mapping[str, Any], setup: Setup | None) -> dict[str, Any]:
     recorded = setup.transformer if setup else {}
-    options = {name: recorded[name] for name in ("padding_side", "truncation_side") if name in recorded}
+    options: dict[str, Any] = {name: recorded[name] for name in ("padding_side", "truncation_side") if name in recorded}
     if template := metadata.get("tokenizer.chat_template.rerank"):
         return options | {"chat_template": _as_chat_template(template)}
     # llama.cpp puts no text of a model that pools through its chat template.

@@ -58,7 +58,10 @@ def _records(contents: str, path: Path) -> Iterator[tuple[str, Any]]:
 def _texts_of(record: Any, place: str, path: Path) -> list[str]:
     is_own_text = isinstance(record, str) and path.suffix.lower() in _SUFFIXES  # Prose may be in quotes too.
     texts = _texts(record) if is_own_text or isinstance(record, dict) else []
-    if not texts and isinstance(record, dict):  # A field of any name will do, if no other holds text.
+    if not texts and isinstance(record, dict):
+        if any(record.get(name, "") is None for name in ("text", *_FIELDS)):  # an empty record
+            return []
+        # A field of any name will do, if no other holds text.
         fields = [own for own in map(_texts, record.values()) if own]
         texts = fields[0] if len(fields) == 1 else []
     if not texts:

@@ -17,7 +17,14 @@ from torch_gguf.hf.loading import projections
 from torch_gguf.hf.loading.origin import origin_of, remember
 from torch_gguf.hf.loading.sentence_setup import KINDS, Module, Setup, write_setup
 
-_OLD_MODES = {"mean_tokens": "mean", "cls_token": "cls"}
+# Most published models name each pooling by a flag. Several are joined in this order.
+_FLAGS = {
+    "cls_token": "cls",
+    "max_tokens": "max",
+    "mean_tokens": "mean",
+    "mean_sqrt_len_tokens": "mean_sqrt_len_tokens",
+}
+_FLAGS |= {"weightedmean_tokens": "weightedmean", "lasttoken": "lasttoken"}
 _TAKE_PROJECTIONS = ("gemma-embedding", "gemma3", "qwen3", "lfm2", "lfm2moe")  # in llama.cpp
 _FIRST_CONFIGS = ("bert", "roberta", "distilbert", "camembert", "albert", "xlm-roberta", "xlnet")
 
@@ -40,7 +47,9 @@ def add_sentence_setup(model: Any, source: str, tokenizer: Any) -> None:
         keys[f"{name}.pooling_type"] = POOLING[_pooling_type(poolings[0].arguments)]
         modules = _with_projections(model, name, modules, paths)
     settings.setdefault("model_type", "SentenceTransformer" if listed else "CrossEncoder")
-    keys |= write_setup(Setup(settings, _transformer_settings(source, tokenizer), modules))
+    keys |= write_setup(
+        Setup(settings, _transformer_settings(source, tokenizer), list(map(_in_current_terms, modules)))
+    )
     remember(model, replace(origin := origin_of(model), metadata=origin.metadata | keys))
 
 
@@ -87,13 +96,25 @@ def _transformer_settings(source: str, tokenizer: Any) -> dict[str, Any]:
     return {name: value for name, value in settings.items() if value is not None}
 
 
+def _modes(pooling: dict[str, Any]) -> list[str]:
+    named = pooling.get("pooling_mode") or [flag for flag in _FLAGS if pooling.get(f"pooling_mode_{flag}")] or "mean"
+    return [named] if isinstance(named, str) else named
+
+
+def _in_current_terms(module: Module) -> Module:
+    """The library has deprecated the flags of a pooling, and a file has to outlast them."""
+    if module.kind != "Pooling":
+        return module
+    arguments = {key.removeprefix("word_"): value for key, value in module.arguments.items() if "_mode" not in key}
+    modes = [_FLAGS.get(mode, mode) for mode in _modes(module.arguments)]
+    return module._replace(arguments=arguments | {"pooling_mode": modes})
+
+
 def _pooling_type(settings: dict[str, Any]) -> str:
     """The pooling that llama.cpp is to apply."""
-    modes = [key.removeprefix("pooling_mode_") for key, is_on in settings.items() if is_on is True and "_mode_" in key]
-    named = settings.get("pooling_mode") or [_OLD_MODES.get(mode, mode) for mode in modes] or "mean"
-    modes = [named] if isinstance(named, str) else named
-    if len(modes) == 1 and modes[0] in POOLING:
-        return modes[0]
+    modes = _modes(settings)
+    if len(modes) == 1 and (mode := _FLAGS.get(modes[0], modes[0])) in POOLING:
+        return mode
     warnings.warn(f"llama.cpp cannot express the pooling {modes}, and will give each token's embedding", stacklevel=3)
     return "none"
 
