@@ -46,7 +46,8 @@ def _flattened(image: Any) -> Any:
         Image.alpha_composite(Image.new("RGBA", image.size, ground), image.convert("RGBA")).convert("RGB")
         for ground in ("white", "black")
     )
-    is_white_ink = np.min(on_white) > _PALEST_INK and np.ptp(on_black) > np.ptp(on_white)
+    light, dark = np.asarray(on_white), np.asarray(on_black)
+    is_white_ink = light.min() > _PALEST_INK and np.ptp(dark) > np.ptp(light)
     return on_black if is_white_ink else on_white
 
 

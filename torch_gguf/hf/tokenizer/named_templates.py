@@ -21,10 +21,11 @@ class _Format(NamedTuple):
 _ALL = "system user assistant tool"
 
 
-def _alike(turn: str, **changes: Any) -> _Format:
-    """A format whose turns differ only in their `ROLE`."""
-    turns = {role: turn.replace("ROLE", role) for role in _ALL.split()}
-    return _Format(**turns | {"answer": turns["assistant"].partition("{}")[0]} | changes)
+def _alike(turn: str, roles: str = _ALL, **changes: Any) -> _Format:
+    """A format whose turns differ only in their `ROLE`, which it spells as in `roles`."""
+    turns = {role: turn.replace("ROLE", name) for role, name in zip(_ALL.split(), roles.split(), strict=False)}
+    fields: dict[str, Any] = {**turns, "answer": turns["assistant"].partition("{}")[0], **changes}
+    return _Format(**fields)
 
 
 def _wide(name: str) -> str:
@@ -38,12 +39,9 @@ def _instructed(system: str, user: str, assistant: str = "{}</s>", **changes: An
 
 _LLAMA2 = _instructed("<<SYS>>\n{}\n<</SYS>>\n\n", "[INST] {} [/INST]")
 _VICUNA = _Format("{}\n\n", "USER: {}\n", "ASSISTANT: {}</s>\n", "ASSISTANT:")
-_BAILING = _Format(
-    *(f"<role>{role}</role>{{}}" for role in ("SYSTEM", "HUMAN", "ASSISTANT")), answer="<role>ASSISTANT</role>"
-)
-_DEEPSEEK_END, _COHERE = _wide("end of sentence"), "<|START_OF_TURN_TOKEN|><|ROLE_TOKEN|>{}<|END_OF_TURN_TOKEN|>"
+_BAILING = _alike("<role>ROLE</role>{}", "SYSTEM HUMAN ASSISTANT")
+_DEEPSEEK_END = _wide("end of sentence")
 _HY_SYSTEM, _HY_USER, _HY_ASSISTANT = (_wide(f"hy_{name}") for name in ("place holder no 3", "User", "Assistant"))
-_PANGU = "[unused9]ROLE\uff1a{}[unused10]"
 
 _NAMED = {
     "chatml": _alike("<|im_start|>ROLE\n{}<|im_end|>\n"),
@@ -83,10 +81,8 @@ _NAMED = {
     "deepseek2": _Format("{}\n\n", "User: {}\n\n", "Assistant: {}" + _DEEPSEEK_END, "Assistant:"),
     "deepseek3": _Format("{}\n\n", _wide("User") + "{}", _wide("Assistant") + "{}" + _DEEPSEEK_END, _wide("Assistant")),
     "deepseek-ocr": _alike("{}"),
-    "command-r": _Format(
-        *(_COHERE.replace("ROLE", role) for role in ("SYSTEM", "USER", "CHATBOT")),
-        answer="<|START_OF_TURN_TOKEN|><|CHATBOT_TOKEN|>",
-        trimmed=_ALL,
+    "command-r": _alike(
+        "<|START_OF_TURN_TOKEN|><|ROLE_TOKEN|>{}<|END_OF_TURN_TOKEN|>", "SYSTEM USER CHATBOT", trimmed=_ALL
     ),
     "chatglm3": _alike("<|ROLE|>\n {}", start="[gMASK]sop", answer="<|assistant|>"),
     "chatglm4": _alike("<|ROLE|>\n{}", start="[gMASK]<sop>"),
@@ -106,10 +102,8 @@ _NAMED = {
     "yandex": _instructed("{}\n\n", " Пользователь: {}\n\n", " Ассистент: {}\n\n", answer=" Ассистент:[SEP]"),
     "bailing": _BAILING,
     "bailing-think": _BAILING._replace(answer=f"{_BAILING.answer}<think>"),
-    "bailing2": _Format(
-        *(f"{turn}<|role_end|>" for turn in _BAILING[:3]),
-        answer=_BAILING.answer,
-        default_system="detailed thinking off",
+    "bailing2": _alike(
+        "<role>ROLE</role>{}<|role_end|>", "SYSTEM HUMAN ASSISTANT", default_system="detailed thinking off"
     ),
     "smolvlm": _Format(
         "{}\n\n", "User: {}<end_of_utterance>\n", "Assistant: {}<end_of_utterance>\n", "Assistant:", "<|im_start|>"
@@ -126,16 +120,8 @@ _NAMED = {
     ),
     "kimi-k2": _alike("<|im_ROLE|>ROLE<|im_middle|>{}<|im_end|>", tool="<|im_system|>tool<|im_middle|>{}<|im_end|>"),
     "seed_oss": _alike("<seed:bos>ROLE\n{}<seed:eos>", trimmed="assistant"),
-    "grok-2": _Format(
-        *(f"{role}: {{}}<|separator|>\n\n" for role in ("System", "Human", "Assistant")),
-        answer="Assistant:",
-        trimmed="system user",
-    ),
-    "pangu-embedded": _Format(
-        *(_PANGU.replace("ROLE", role) for role in ("系统", "用户", "助手")),
-        answer="[unused9]助手\uff1a",
-        default_system="",
-    ),
+    "grok-2": _alike("ROLE: {}<|separator|>\n\n", "System Human Assistant", answer="Assistant:", trimmed="system user"),
+    "pangu-embedded": _alike("[unused9]ROLE\uff1a{}[unused10]", "系统 用户 助手 工具", default_system=""),
     "solar-open": _alike("<|begin|>ROLE<|content|>{}<|end|>", answer="<|begin|>assistant"),
 }
 FORMATS = {name: format for names, format in _NAMED.items() for name in names.split()}
