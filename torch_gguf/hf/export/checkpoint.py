@@ -85,9 +85,9 @@ def open_checkpoint(source: str, scratch: Path) -> Checkpoint:
     if is_embedder(source) and missing == {"lm_head.weight"}:  # An embedding model has no use for it.
         model.lm_head, missing = model.get_input_embeddings(), set()
     missing = {name for name in missing if not name.startswith("pooler.")}
-    if has_towers and (absent := {name for name in missing if _part_of(name, model) in _TOWERS}):
+    if has_towers and (absent := {name for name in missing if _part_of(name, model, tensors) in _TOWERS}):
         model, missing, has_towers = as_saved(model)[1], missing - absent, False
-    parts = {name: _part_of(name, model) for name in unused}
+    parts = {name: _part_of(name, model, tensors) for name in unused}
     unmatched = sorted({*missing, *(name for name, part in parts.items() if part is None)})
     _check_fit(source, tensors, model, unmatched, misshapen)
 
@@ -182,6 +182,7 @@ def _check_fit(
         return
     if unmatched:
         problem = f"the weights in {source} are not those of a {type(model).__name__}: {unmatched[:4]}"
+        problem += "; only one of config.json and the weights has these"
     else:
         name, (found, wanted) = min(misshapen.items())
         problem = f"{name} in {source} has the shape {list(found)}, but config.json calls for {list(wanted)}"
@@ -195,8 +196,10 @@ def _is_loaded_whole(config: Any) -> bool:
     return any(each.other_configs and each.model_class in (config.architectures or ()) for each in ARCHITECTURES)
 
 
-def _part_of(name: str, model: Any) -> str | None:
-    layer = re.match(r"model\.layers\.(\d+)\.", name)
-    if layer and int(layer[1]) >= model.config.get_text_config().num_hidden_layers:
-        name = "mtp."  # DeepSeek and GLM number them with the rest.
+def _part_of(name: str, model: Any, tensors: Mapping[str, Stored]) -> str | None:
+    config = model.config.get_text_config()
+    layer = re.match(r"model\.(?:language_model\.)?layers\.(\d+)\.", name)
+    if layer and (further := int(layer[1]) - config.num_hidden_layers) >= 0:  # DeepSeek and GLM number those on.
+        is_declared = further < (getattr(config, "num_nextn_predict_layers", None) or 0)
+        name = "mtp." if is_declared or f"{layer[0]}eh_proj.weight" in tensors else name
     return next((part for part, pattern in _OTHER_PARTS.items() if re.search(pattern, name)), None)
