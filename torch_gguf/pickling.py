@@ -36,12 +36,18 @@ _HOMES = {
     "_Placeholders": "hf.loading.registration:_Placeholders",
     "_memory_footprint": "nn.installing:_memory_footprint",
     "_save_only_adapters": "hf.loading.methods:save_pretrained",
+    "load_adapter": "hf.loading.methods:load_adapter",
+    "get_adapter_state_dict": "hf.loading.methods:get_adapter_state_dict",
+    "peft_save_pretrained": "hf.loading.peft_model:save_pretrained",
+    "peft_load_adapter": "hf.loading.peft_model:load_adapter",
+    "image_processor": "hf.image_reading:_blank",
     "resize_token_embeddings": "hf.loading.methods:resize_token_embeddings",
     "CompiledGenerate": "hf.generation.compile:CompiledGenerate",
     "_Staged": "hf.generation.compile:_FirstReleaseDecoder",
     "_Whole": "hf.generation.compile:_FirstReleaseDecoder",
     "CausalLoss": "hf.fused.loss:CausalLoss",
     "fused": "hf.fused:_blank",
+    "replaying": "hf.generation.plain_calls:_blank",
     "bind": "pickling:_bind",
 }
 _KEYS = {f"torch_gguf.{home}": key for key, home in _HOMES.items()}

@@ -43,7 +43,8 @@ def whole(text):
 @pytest.mark.parametrize("compiled", [False, True])
 @pytest.mark.parametrize("family", ["llama", "gemma3", "qwen3_5"])
 def test_a_conversation_on_one_cache_gives_what_fresh_prompts_give(tmp_path, family, compiled):
-    file = tg.save_model(family_model(family), tmp_path / "m.gguf", tokenizer := byte_level_tokenizer(), "Q8_0")
+    tokenizer = byte_level_tokenizer()
+    file = tg.save_model(family_model(family), tmp_path / "m.gguf", tokenizer, "Q8_0", torch_only=True)
     conversation, messages = (
         Conversation(tg.compile(exact(file)) if compiled else exact(file), tokenizer, None, None),
         [],

@@ -1,6 +1,7 @@
 """The steps around fine-tuning: new tokens, a new head, dequantizing and saving."""
 
 import copy
+import pickle
 
 import peft
 import pytest
@@ -10,8 +11,10 @@ from helpers.families import family_file, family_model, output
 from helpers.models import VOCAB_SIZE, byte_level_tokenizer, edited, exact, random_ids, tiny_file
 from helpers.support import relative_error
 from huggingface_hub import ModelCard
+from huggingface_hub.utils import validate_repo_id
 
 import torch_gguf as tg
+from torch_gguf.cli import main
 
 IDS = random_ids(2, 9)
 
@@ -48,8 +51,39 @@ def test_a_resized_model_is_saved_with_or_without_its_new_tokenizer(path, tmp_pa
     with pytest.warns(UserWarning, match="lacks the new tokens"):
         model.save_pretrained(tmp_path / "out")
     assert torch.equal(output(exact(tmp_path / "out"), IDS), output(model, IDS))
+    assert "tokenizer.ggml.tokens" not in tg.GGUFFile(tmp_path / "out/model.gguf").metadata
+    with pytest.raises(ValueError, match="pass the tokenizer"):
+        tg.save_model(pickle.loads(pickle.dumps(model)), tmp_path / "a.gguf")
     model.save_pretrained(tmp_path / "out", tokenizer=tokenizer)
     assert tg.load_tokenizer(tmp_path / "out")("a<tool>") == tokenizer("a<tool>")
+
+
+@pytest.mark.filterwarnings("ignore:.*lacks the new tokens")
+@pytest.mark.parametrize("size", [VOCAB_SIZE, VOCAB_SIZE + 8])  # The embedding has rows to spare.
+def test_convert_takes_the_tokenizer_that_a_trainer_saved_beside_the_model(path, tmp_path, size):
+    model, tokenizer = exact(path), byte_level_tokenizer()
+    tokenizer.add_tokens(["<tool>"], special_tokens=True)
+    model.resize_token_embeddings(size, mean_resizing=False)
+    for part in model, tokenizer:
+        part.save_pretrained(tmp_path / "out")
+    assert main(["convert", str(tmp_path / "out"), str(tmp_path / "a.gguf")]) == 0
+    assert tg.load_tokenizer(tmp_path / "a.gguf").encode("a<tool>") == tokenizer.encode("a<tool>")
+
+
+@pytest.mark.parametrize("wrap", [peft.get_peft_model, lambda model, config: model.add_adapter(config) or model])
+def test_an_adapter_takes_new_embeddings_along_and_asks_the_hub_nothing(path, monkeypatch, wrap):
+    def ask(name, *rest, **options):
+        validate_repo_id(name)  # as the Hub's client does before any request
+        pytest.fail(f"the Hub was asked for {name}")
+
+    monkeypatch.setattr("peft.utils.other.file_exists", ask)
+    monkeypatch.setenv("HF_HUB_OFFLINE", "0")
+    monkeypatch.chdir(path.parent)
+    for size in VOCAB_SIZE, VOCAB_SIZE + 8:
+        (model := exact(path.name)).resize_token_embeddings(size, mean_resizing=False)
+        wrap(model, lora()).save_pretrained("adapter")
+        saved = peft.load_peft_weights("adapter")
+        assert any(len(weight) == size for weight in saved.values()) == (size > VOCAB_SIZE)
 
 
 @pytest.mark.parametrize("name", ["LlamaForSequenceClassification", "BertForSequenceClassification"])

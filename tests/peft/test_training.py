@@ -105,7 +105,7 @@ def test_a_merged_model_behaves_like_the_tuned_one(case, safe_merge):
     assert relative_error(output(merged, IDS), expected) < 1e-4 < 0.01 < relative_error(untuned, expected)
     assert relative_error(output(pickle.loads(pickle.dumps(merged)), IDS), expected) < 1e-4
     assert path.read_bytes() == before
-    assert relative_error(output(exact(tg.save_model(merged, path)), IDS), expected) < 1e-4
+    assert relative_error(output(exact(tg.save_model(merged, path, torch_only=True)), IDS), expected) < 1e-4
 
 
 def test_merging_can_be_undone_and_a_copy_merges_alone(case):

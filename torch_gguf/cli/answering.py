@@ -57,7 +57,8 @@ def load_answerer(options: argparse.Namespace) -> tuple[Any, Any, "Images | None
     """The model, its tokenizer, and the images that it is shown."""
     # Importing transformers would slow every other command by seconds.
     from torch_gguf.hf.generation.generation import device_obstacle
-    from torch_gguf.hf.generation.images import Images, read_image
+    from torch_gguf.hf.generation.images import Images
+    from torch_gguf.hf.image_reading import read_image
     from torch_gguf.hf.loading.origin import origin_of
     from torch_gguf.hf.progress import hide_progress_unless_watched
     from torch_gguf.hf.tokenizer import read_tokenizer

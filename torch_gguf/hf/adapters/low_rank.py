@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from torch_gguf.hf.architectures.table import Layout
-from torch_gguf.hf.architectures.transforms import Config, Cut, Reordered
+from torch_gguf.hf.architectures.transforms import Config, Cut, Padded, Reordered
 from torch_gguf.peft.factors import Factors
 
 ALPHA_KEY, TYPE_KEY = "adapter.lora.alpha", "adapter.type"
@@ -57,7 +57,7 @@ def _sides(layout: Layout, update: Factors) -> tuple[Layout, Layout]:
 
     Columns are `a`'s and rows are `b`'s. PEFT's factors are the same whether or not a module keeps its transpose.
     """
-    orders = [transform for transform in layout.transforms if isinstance(transform, Reordered)]
-    last = update.a.dim() - 1
-    columns = Layout(("a",), tuple(order for order in orders if order.dim == last))
-    return columns, replace(layout, transforms=tuple(order for order in orders if order.dim != last))
+    moves = [transform for transform in layout.transforms if isinstance(transform, Reordered | Padded)]
+    of_columns = tuple(move for move in moves if isinstance(move, Reordered) and move.dim == update.a.dim() - 1)
+    of_rows = tuple(move for move in moves if move not in of_columns)
+    return Layout(("a",), of_columns), replace(layout, transforms=of_rows)

@@ -11,16 +11,16 @@ from peft.tuners.tuners_utils import BaseTunerLayer
 from peft.utils.other import AuxiliaryTrainingWrapper
 from torch import nn
 
-from torch_gguf.hf.adapters.peft_folder import untie_head
+from torch_gguf.hf.adapters.peft_folder import untie
 from torch_gguf.tensor import GGUFTensor
 
 
 def merged(tuned: Any, scratch: Path) -> Any:
     """The base of a `PeftModel`, with all that was tuned in its weights. Merged ones are mapped from `scratch`."""
     model = tuned.get_base_model()
-    ends = model.get_input_embeddings(), model.get_output_embeddings()
+    ends = [getattr(end, "token_adapter", end) for end in (model.get_output_embeddings(), model.get_input_embeddings())]
     if any(isinstance(end, BaseTunerLayer) for end in ends):  # In training, each end had only its own update.
-        untie_head(model)
+        untie(*(end.get_base_layer() if isinstance(end, BaseTunerLayer) else end for end in ends))
     for layer in _tuner_layers(model):
         layer.merge()
         _move_to_disk(layer.get_base_layer(), scratch)

@@ -3,7 +3,7 @@
 import copy
 import re
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -13,10 +13,10 @@ from peft.tuners.tuners_utils import check_target_module_exists
 from torch import Tensor, nn
 
 from torch_gguf.hf.loading.dequantizing import make_dense
+from torch_gguf.peft.fit import PREFIX, misfit
 from torch_gguf.tensor import GGUFTensor
 from torch_gguf.tensor.movement import holds
 
-_PREFIX = "base_model.model."  # of every name that PEFT saves
 # Where multimodal classes keep the text model. The last is Llama 4's, and that of any class before transformers 4.52.
 _TEXT_MODELS = ("model.language_model.", "model.text_model.", "language_model.model.")
 _TOWERS = re.compile(r"(^|\.)(visual|vision_\w+|audio_tower|multi_modal_projector|connector|embed_(vision|audio))\.")
@@ -54,10 +54,16 @@ def read_folder(folder: Path) -> SavedAdapter:
             f"the adapter in {folder} is for a base that {initialization} has changed; save it as plain LoRA, with "
             "path_initial_model_for_weight_conversion, or merge it there and call save_model"
         )
+    if initialization.startswith("pissa_niter"):
+        raise ValueError(
+            f"the adapter in {folder} is for a base that {initialization} has changed at random, which cannot be "
+            "repeated; save it as plain LoRA, with path_initial_model_for_weight_conversion, or accept an "
+            'approximation by setting init_lora_weights to "pissa" in its adapter_config.json'
+        )
     weights = peft.load_peft_weights(str(folder), device="cpu")
     if broken := [name for name, weight in weights.items() if not weight.isfinite().all()]:
         raise ValueError(f"the adapter in {folder} holds NaN or infinity, in {broken[0]}")
-    return SavedAdapter(folder, config, {name.removeprefix(_PREFIX): weight for name, weight in weights.items()})
+    return SavedAdapter(folder, config, {name.removeprefix(PREFIX): weight for name, weight in weights.items()})
 
 
 def apply_saved(model: Any, adapter: SavedAdapter, is_trainable: bool = False) -> peft.PeftModel:
@@ -67,47 +73,33 @@ def apply_saved(model: Any, adapter: SavedAdapter, is_trainable: bool = False) -
     _unpack_what_changes(model, adapter)
     config = copy.deepcopy(adapter.config)
     config.inference_mode, config.base_model_name_or_path = not is_trainable, None
-    weights = {_PREFIX + name: weight for name, weight in adapter.weights.items()}
+    weights = {PREFIX + name: weight for name, weight in adapter.weights.items()}
     try:
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", ".*tie_word_embeddings")  # advice for training, which is over
             tuned: Any = peft.get_peft_model(model, config)
         report: Any = peft.set_peft_model_state_dict(tuned, weights)
     except KeyError as error:
-        raise _misfit(adapter, f"it lacks {error}") from None
+        raise _for_another_model(adapter, f"it lacks {error}") from None
     except (RuntimeError, ValueError) as error:
-        raise _misfit(adapter, " ".join(str(error).split())[:300]) from None
-    state, missing = tuned.state_dict(keep_vars=True), set(report.missing_keys)
-    loaded = {id(tensor) for name, tensor in state.items() if name not in missing}  # Some methods share parameters.
-    if lacking := sorted(name for name in missing if "default" in name.split(".") and id(state[name]) not in loaded):
-        raise _misfit(adapter, f"it lacks {lacking[0].removeprefix(_PREFIX)}")
-    if unused := [name for name in report.unexpected_keys if not _is_spare_copy(name, state)]:
-        raise _misfit(adapter, f"the model has no place for {unused[0].removeprefix(_PREFIX)}")
+        raise _for_another_model(adapter, " ".join(str(error).split())[:300]) from None
+    if cause := misfit(tuned, "default", report):
+        raise _for_another_model(adapter, cause)
     return tuned.train(model.training and is_trainable)
 
 
-def untie_head(model: Any) -> None:
-    """Gives the head a weight of its own, so that writing to it leaves the embedding alone."""
-    head, embedding = (_base_layer(end) for end in (model.get_output_embeddings(), model.get_input_embeddings()))
+def untie(head: Any, embedding: Any) -> None:
+    """Gives the head a weight of its own, so that writing to either leaves the other alone."""
     if head is not None and head.weight is embedding.weight and not isinstance(head.weight, GGUFTensor):
         head.weight = nn.Parameter(head.weight.detach().clone(), head.weight.requires_grad)
 
 
-def _base_layer(layer: Any) -> Any:
-    return layer.get_base_layer() if hasattr(type(layer), "get_base_layer") else layer
-
-
-def _misfit(adapter: SavedAdapter, cause: str) -> ValueError:
+def _for_another_model(adapter: SavedAdapter, cause: str) -> ValueError:
     return ValueError(f"the adapter in {adapter.folder} is for another model: {cause}")
 
 
 def _initialization(config: Any) -> str:
     return str(getattr(config, "init_lora_weights", "")).lower()
-
-
-def _is_spare_copy(name: str, state: Mapping[str, Tensor]) -> bool:
-    """With the embeddings, PEFT saves a second copy of what it trains in them."""
-    return re.sub(r"\.modules_to_save\.", r"\g<0>default.", name, count=1) in state
 
 
 def _in_names_of(model: Any, adapter: SavedAdapter) -> SavedAdapter:
@@ -207,4 +199,4 @@ def _unpack_what_changes(model: Any, adapter: SavedAdapter) -> None:
     if paths:
         make_dense(model, map(model.get_submodule, paths))
     if len(ends) == 2 and not torch.equal(*ends.values()) and not getattr(adapter.config, "modules_to_save", None):
-        untie_head(model)
+        untie(model.get_output_embeddings(), model.get_input_embeddings())

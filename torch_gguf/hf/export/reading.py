@@ -1,4 +1,4 @@
-"""The first step of an export: a model in memory, a checkpoint or a GGUF file as one `Input`, with its adapter merged."""
+"""The first step of an export: a model in memory, a checkpoint or a GGUF file as an `Input`, any adapter merged."""
 
 import contextlib
 import copy
@@ -31,10 +31,15 @@ class Input(NamedTuple):
     model: PreTrainedModel
     tokenizer: PreTrainedTokenizerFast | None = None  # None keeps that of the model's file
     images: Mapping[str, Any] = {}  # the settings of the image processor
-    towers: PreTrainedModel | None = None  # the multimodal model, if `model` is only its tuned text model
+    base: PreTrainedModel | None = None  # the model as it was read, if an adapter has been merged since
     formats: Mapping[str, str] = {}  # patterns for the tensors that were trained in a format, which beats any preset
     left_out: Sequence[str] = ()  # the parts of the source that no file holds
     files: Sequence[Path] = ()  # those that the export must not replace
+
+    @property
+    def with_towers(self) -> PreTrainedModel:
+        """An adapter that leaves the towers alone is merged into the text model only."""
+        return self.model if self.base is None or hasattr(self.model.config, "vision_config") else self.base
 
 
 def read_model(model: PreTrainedModel, tokenizer: Any) -> Input:
@@ -74,11 +79,20 @@ def _read_gguf(source: str) -> Input:
             warnings.warn(f"only the text model is written, without a projector: {error}", stacklevel=1)
     left_out = [f"the tensors `{prefix}.*`" for prefix in sorted(prefixes)]
     given = Input(model, left_out=left_out, files=_shards(first))
-    if "tokenizer.ggml.tokens" in origin_of(model).metadata or not (first.parent / "tokenizer.json").is_file():
+    if (tokenizer := _newer_tokenizer(source, first.parent, origin_of(model).metadata)) is None:
         return given
-    # `save_pretrained` after adding tokens leaves the tokenizer to the trainer, which saves it beside the file.
     beside = [*given.files, *first.parent.glob("tokenizer*.json"), *first.parent.glob("chat_template.*")]
-    return given._replace(tokenizer=checkpoint_tokenizer(first.parent), files=beside)
+    return given._replace(tokenizer=tokenizer, files=beside)
+
+
+def _newer_tokenizer(source: str, folder: Path, metadata: Mapping[str, Any]) -> PreTrainedTokenizerFast | None:
+    """The tokenizer that a trainer saved beside the file, if the file has none or lacks tokens that were added."""
+    tokens = metadata.get("tokenizer.ggml.tokens")
+    if not (folder / "tokenizer.json").is_file() or (tokens and not Path(source).is_dir()):
+        return None
+    tokenizer = checkpoint_tokenizer(folder)
+    added = tokenizer.get_added_vocab().items()
+    return tokenizer if not tokens or any(id < len(tokens) and tokens[id] != token for token, id in added) else None
 
 
 def _shards(file: Path) -> list[Path]:
@@ -103,8 +117,7 @@ def _with_adapter(given: Input, source: str, adapter: "Adapter", scratch: Path) 
     elif adapter.saved and adapter.saved.is_for_multimodal:
         given = _with_projector(given, source)
     tuned = apply_adapter(open_in_float32(base, mmproj=adapter.changes_towers), adapter)
-    towers = None if adapter.changes_towers else given.model
-    return given._replace(model=merged(tuned.wrapper, scratch), tokenizer=tuned.tokenizer, towers=towers)
+    return given._replace(model=merged(tuned.wrapper, scratch), tokenizer=tuned.tokenizer, base=given.model)
 
 
 def _with_projector(given: Input, source: str) -> Input:

@@ -9,22 +9,23 @@ from typing import Any
 
 from huggingface_hub.serialization._base import parse_size_to_int
 
+from torch_gguf.hf.loading import peft_model  # noqa: F401  (importing it makes it wait for the first packed module)
 from torch_gguf.hf.loading.dequantizing import make_dense
 from torch_gguf.hf.loading.origin import has_outgrown_tokenizer, origin_of, remember
 from torch_gguf.nn.installing import report_packed_size
+from torch_gguf.peft.fit import misfit
 from torch_gguf.pickling import Bound
 
 FILE_NAME = "model.gguf"
 
 
 def override(model: Any) -> None:
-    methods = save_pretrained, resize_token_embeddings, load_adapter
-    vars(model).update({method.__name__: Bound(method, model) for method in methods})
+    vars(model).update({method.__name__: Bound(method, model) for method in _METHODS})
     report_packed_size(model)
 
 
 def restore(model: Any) -> None:
-    for name in ("save_pretrained", "resize_token_embeddings", "load_adapter", "get_memory_footprint"):
+    for name in (*(method.__name__ for method in _METHODS), "get_memory_footprint"):
         vars(model).pop(name, None)
 
 
@@ -43,11 +44,24 @@ def load_adapter(model: Any, *args: Any, **options: Any) -> Any:
     """Loads an adapter as transformers does, but raises unless all its weights fit. transformers only logs that."""
     before = set(getattr(model, "peft_config", ()))
     report = type(model).load_adapter(model, *args, **options)
-    if unmatched := sorted({*report.missing_keys, *report.unexpected_keys}):
-        for name in set(model.peft_config) - before:
+    new = set(model.peft_config) - before  # none, if it was swapped for another
+    if cause := misfit(model, min(new or model.active_adapters()), report):
+        for name in new:
             model.delete_adapter(name)
-        raise ValueError(f"the adapter is for another model: only one of them has {unmatched[0]}")
+        raise ValueError(
+            f"the adapter is for another model, or of a kind that only peft.PeftModel.from_pretrained loads: {cause}"
+        )
     return report
+
+
+def get_adapter_state_dict(model: Any, adapter_name: str | None = None, state_dict: Any = None) -> dict[str, Any]:
+    """The adapter's weights, and a resized embedding. PEFT notices the new size only by a `config.json`."""
+    if not (model._hf_peft_config_loaded and has_outgrown_tokenizer(model)):
+        return type(model).get_adapter_state_dict(model, adapter_name, state_dict)
+    import peft  # which is optional
+
+    name = adapter_name or model.active_adapters()[0]
+    return peft.get_peft_model_state_dict(model, state_dict, name, save_embedding_layers=True)
 
 
 def save_pretrained(
@@ -89,3 +103,6 @@ def _without_tokenizer(model: Any) -> Any:
     metadata = {key: origin.metadata[key] for key in kept}
     remember(twin := copy.copy(model), replace(origin, metadata=metadata))
     return twin
+
+
+_METHODS = save_pretrained, resize_token_embeddings, load_adapter, get_adapter_state_dict
