@@ -81,7 +81,7 @@ def main() -> None:
     parser.add_argument("model", nargs="?", help="a GGUF file, folder or Hub repository, with a chat template")
     parser.add_argument("--adapter", type=Path, default=Path("quillmoor-lora.gguf"), help="default: %(default)s")
     parser.add_argument("--merged", type=Path, help="also write the tuned model here, as Q4_K_M")
-    parser.add_argument("--effort", default="high", help="of that; quick can erase the tuning. Default: %(default)s")
+    parser.add_argument("--effort", help="of that; default: the least that keeps the tuning")
     options = parser.parse_args()
     source = options.model or converted_model()
 

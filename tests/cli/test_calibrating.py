@@ -44,7 +44,7 @@ def figures(printed):
 def test_a_dry_run_tells_what_a_real_one_writes(command, checkpoint, text, tmp_path, options):
     arguments = "convert", checkpoint, (out := tmp_path / "out.gguf"), "--calibration", text, *options
     before, printed = set(tmp_path.iterdir()), command(*arguments, "--dry-run")
-    assert set(tmp_path.iterdir()) == before and not printed.err and not command(*arguments).err
+    assert set(tmp_path.glob("[!.]*")) == before and not printed.err and not command(*arguments).err
     matrices = {name: info for name, info in tg.GGUFFile(out).tensors.items() if len(info.shape) > 1}
     expected = [[name, info.format.name, f"{info.nbytes:,}", "bytes"] for name, info in matrices.items()]
     assert [line.split() for line in printed.out.splitlines()[:-1]] == expected

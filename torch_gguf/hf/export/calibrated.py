@@ -70,7 +70,8 @@ class Calibration:
         return self
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
-        is_worthless = isinstance(error, ValueError) and not self._is_resumed  # The model itself is at fault.
+        has_results = self._is_resumed or "_statistics" in vars(self)
+        is_worthless = isinstance(error, ValueError) and not has_results  # The model itself cannot be measured.
         if self._job and (is_worthless or (error is None and not self._is_kept)):
             shutil.rmtree(self._job, ignore_errors=True)
         with contextlib.suppress(OSError):  # if it holds a job
@@ -84,10 +85,10 @@ class Calibration:
     def choose(self, plan: Plan, free: list[str]) -> dict[str, Format | PlainType]:
         """The formats of the `free` tensors that give the least KL, if the whole file is to fit the recipe's size."""
         assert self._recipe.size
-        options, statistics = {}, self._statistics
+        options = {}
         for name in tqdm(free, desc="Choosing", unit=" tensors", disable=None):
             source, formats = plan.sources[name], candidates(plan.sources[name].shape[-1])
-            if curvature := self._curvature(statistics, name):
+            if curvature := self.curvature(name):
                 losses = estimate_losses(row_reader(source), formats, curvature, self._recipe.effort != "quick")
             else:  # Nothing is known of it, so it is among the first to get the bits of Q8_0, and the last to get more.
                 losses = [4.0 ** (-8 * each.block_bytes / each.block_size) for each in formats]
@@ -127,21 +128,21 @@ class Calibration:
         tokenizer = read_tokenizer(keys) if "tokenizer.ggml.tokens" in keys else None
         return kept_corpus(statistics, model, tokenizer, self._recipe.calibration, turn)
 
-    def _curvature(self, statistics: Statistics, name: str) -> Curvature | None:
+    def curvature(self, name: str) -> Curvature | None:
         """None for a tensor that no module multiplies by as the file holds it, or that never ran."""
-        shape, found = self._unchanged.sources[name].shape, statistics.get(name)
+        shape, found = self._unchanged.sources[name].shape, self._statistics.get(name)
         return found.to(self._device) if found and len(found.rows) <= shape[:-1].numel() else None
 
     def convert(self, name: str, source: Source, format: Format | PlainType) -> Tensor:
         if isinstance(format, PlainType):
             return nearest(name, source, format)
-        statistics = self._statistics
-        if (kept := self._in_job(f"{name}.{format.name}.{self._recipe.effort != 'quick'}")).exists():
-            return load_tensors(kept)["blocks"]
-        if not (curvature := self._curvature(statistics, name)):
+        if not (curvature := self.curvature(name)):
             return nearest(name, source, format)
         if self._recipe.effort == "quick" or not can_recode(format):
             return nearest(name, source, format, curvature.columns.diagonal(0, -2, -1).expand(*source.shape[:-2], -1))
+        # The job knows the model only by its Q8_0 copy, in which two small updates look alike.
+        if (kept := self._in_job(f"{name}.{format.name}.{_digest_of_rows(source)}")).exists():
+            return load_tensors(kept)["blocks"]
         save_tensors(kept, {"blocks": (blocks := _with_feedback(source, format, curvature))})
         return blocks
 
@@ -165,6 +166,11 @@ def _fixed_bytes(plan: Plan, free: list[str]) -> int:
     """The size of the file without the `free` tensors."""
     typed = plan._replace(metadata=plan.metadata | {"general.file_type": 0, "general.quantization_version": 0})
     return typed.size() - sum(_bytes_of(plan, name, plan.formats[name]) for name in free)
+
+
+def _digest_of_rows(source: Source) -> str:
+    count = source.shape[:-1].numel()
+    return digest_of(row_reader(source)(torch.arange(0, count, max(1, count // 64))).numpy().tobytes().hex())
 
 
 def _format_of_copy(name: str, source: Source) -> Format | PlainType:

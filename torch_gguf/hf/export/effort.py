@@ -37,7 +37,7 @@ def with_effort(recipe: Recipe, model: Any, plan: Plan) -> Recipe:
         warnings.warn(f"{loss}. {advice} to keep it.", stacklevel=7)
         return recipe
     if not can_calibrate:
-        finer = "Q8_0 or F16" if in_floats <= TOLERATED_LOSS else "F32"
+        finer = "Q8_0 or F16" if in_floats <= TOLERATED_LOSS else "F16 or F32" if recipe.preset == "BF16" else "F32"
         raise ValueError(
             f"{loss}. Choose a finer preset, such as {finer}, ship the adapter, or accept the loss with {_ACCEPT}"
         )

@@ -1,9 +1,12 @@
-"""The third step of an export: measures the model if the recipe asks for that, and gives the way to each tensor's bytes."""
+"""The third step of an export: measures the model if need be, and gives the way to each tensor's bytes."""
 
 from typing import NamedTuple
 
+from torch_gguf.hf.architectures.sisters import as_saved
 from torch_gguf.hf.calibration.importance import Importance
+from torch_gguf.hf.export.amplifying import keeping_the_tuning
 from torch_gguf.hf.export.calibrated import Calibration
+from torch_gguf.hf.export.merge_loss import bases_of
 from torch_gguf.hf.export.planning import Export, warn_of_requantizing, with_formats
 from torch_gguf.hf.export.writing import Converter, Plan, nearest
 from torch_gguf.hf.tokenizer import read_tokenizer
@@ -26,6 +29,12 @@ def fit_size(export: Export, calibration: Calibration) -> Export:
 def encode(export: Export, calibration: Calibration) -> Encoded:
     plan, recipe, importance = fit_size(export, calibration).text, export.recipe, export.importance
     warn_of_requantizing(plan)
+    if export.must_keep_tuning:
+        bases, rounded = bases_of(as_saved(export.input.model)[1], plan), set(plan.changed())
+        bases = {
+            name: base for name, base in bases.items() if name in rounded and base.shape == plan.sources[name].shape
+        }
+        plan = keeping_the_tuning(plan, bases, calibration)
     if recipe.uses_gradients:
         return Encoded(calibration.prepare(plan), calibration.convert)
     if recipe.calibration is not None:

@@ -14,7 +14,7 @@ from torch_gguf.checkpoint.tensors import format_of
 from torch_gguf.formats import Format, PlainType
 from torch_gguf.hf.export.tensors import Source, original
 from torch_gguf.hf.export.writing import Plan, row_reader
-from torch_gguf.hf.loading.origin import Origin, origin_of
+from torch_gguf.hf.loading.origin import origin_of
 from torch_gguf.peft.merge import merged_weights
 from torch_gguf.quantization.encoding import rounded
 
@@ -38,8 +38,7 @@ def merge_loss(model: Any, plan: Plan, kind: type[Format | PlainType]) -> float:
 
     It is a lower bound, by two standard errors of the sample.
     """
-    origin = origin_of(model)
-    samples = _against_the_file(origin, plan) if origin.tensors else _against_the_merge(model, plan)
+    samples = _against_the_file(model, plan) if origin_of(model).tensors else _against_the_merge(model, plan)
     count, loss, variance = 0, 0.0, 0.0
     for base, tuned, format in samples:
         if not (size := float((update := (tuned - base).double()).square().sum())) or not math.isfinite(size):
@@ -58,14 +57,22 @@ def formats_of_base(model: Any, plan: Plan) -> Mapping[str, Format | PlainType]:
     return {name: format for name, format in had.items() if name in plan.sources and isinstance(format, Format)}
 
 
-def _against_the_file(origin: Origin, plan: Plan) -> Iterator[_Sample]:
+def bases_of(model: Any, plan: Plan) -> dict[str, Source]:
+    """What the model's file holds for each dense matrix that the plan rounds. It may have other rows, if tokens."""
+    origin, bases = origin_of(model), {}
     for name, source in plan.sources.items():
         was = "token_embd.weight" if name == "output.weight" and name not in origin.tensors else name  # once tied
         is_dense = isinstance(source.format, PlainType) and not source.is_original
         if not (is_dense and plan.formats[name] != source.format and was in origin.tensors):
             continue
         if len((base := original(was, origin)).shape) > 1 and base.shape[1:] == source.shape[1:]:
-            yield _Sample(*_sampled_rows(base, source, name in _TOKEN_TABLES), plan.formats[name])
+            bases[name] = base
+    return bases
+
+
+def _against_the_file(model: Any, plan: Plan) -> Iterator[_Sample]:
+    for name, base in bases_of(model, plan).items():
+        yield _Sample(*_sampled_rows(base, plan.sources[name], name in _TOKEN_TABLES), plan.formats[name])
 
 
 def _sampled_rows(base: Source, tuned: Source, is_sparse: bool) -> tuple[Tensor, Tensor]:
@@ -83,7 +90,7 @@ def _sampled_rows(base: Source, tuned: Source, is_sparse: bool) -> tuple[Tensor,
 
 
 def _against_the_merge(model: Any, plan: Plan) -> Iterator[_Sample]:
-    """For a model that was pickled, or packed by `quantize_`. Without a file's names, widths tell the matrices apart."""
+    """For a model that was pickled, or packed by `quantize_`. With no file's names, widths tell the matrices apart."""
     planned = {(plan.formats[name], plan.sources[name].shape[-1]) for name in plan.changed()}
     for weight in merged_weights(model):
         base, tuned = weight.sampled_rows()

@@ -38,10 +38,12 @@ class Export(NamedTuple):
     projector: Plan | None
     undecided: list[str]  # the matrices whose formats are still to be chosen, to meet the recipe's size
     importance: Mapping[str, Tensor]
+    must_keep_tuning: bool  # since the effort was chosen for that
 
 
 def plan_export(given: Input, path: Path, recipe: Recipe) -> Export:
-    _check_inputs_are_spared(given.files, path, recipe.max_shard_size is not None)
+    inputs = [*given.files, *filter(Path.is_file, recipe.statistics.glob("*") if recipe.statistics else ())]
+    _check_inputs_are_spared(inputs, path, recipe.max_shard_size is not None)
     if given.tokenizer is None and has_outgrown_tokenizer(given.model):
         size = given.model.config.get_text_config().vocab_size
         raise ValueError(f"the model now has {size} embeddings; pass the tokenizer that goes with it")
@@ -55,17 +57,19 @@ def plan_export(given: Input, path: Path, recipe: Recipe) -> Export:
         pinned = _overrides(given.formats, shapes) | pinned
     text = _in_formats(unchanged, model, recipe, pinned)
     if not recipe.torch_only:
-        check_runnable(model, metadata, shapes, text.formats)
-    if projector := plan_projector(given.towers or given.model, text.metadata, recipe, given.images):
+        check_runnable(given.base or model, metadata, shapes, text.formats)
+    if projector := plan_projector(given.with_towers, text.metadata, recipe, given.images):
         check_target(projector_path(path))
-        _check_inputs_are_spared(given.files, projector_path(path), False)
+        _check_inputs_are_spared(inputs, projector_path(path), False)
     importance = {} if recipe.importance is None else recipe.importance.of_tensors(shapes)
 
-    recipe = with_effort(recipe, model, text)
+    asked, recipe = recipe.effort, with_effort(recipe, model, text)
     text = _in_formats(unchanged, model, recipe, pinned)  # A preset's mix depends on whether the model is measured.
     undecided = [name for name in matrices_among(shapes) if name not in pinned] if recipe.size else []
     check_calibration(model, text, undecided, recipe)
-    return Export(given, recipe, unchanged, text, projector, undecided, importance)
+    return Export(
+        given, recipe, unchanged, text, projector, undecided, importance, asked is None and recipe.effort == "high"
+    )
 
 
 def with_formats(export: Export, formats: Mapping[str, Format | PlainType]) -> Export:
