@@ -156,7 +156,7 @@ void check(const Attention& p) {
           "the tensors of an attention do not fit together");
   require(p.keys.dtype == p.values.dtype && size_of(p.keys.dtype) == 2, "keys and values must share a 16-bit dtype");
   p.mask.broadcast_to({batch, heads, queries, keys});
-  require(!p.mask || (p.mask.dtype != Dtype::kInt64 && p.mask.width() == keys &&
+  require(!p.mask || (p.mask.dtype <= Dtype::kByte && p.mask.width() == keys &&
                       (keys == 1 || p.mask.strides[3] == size_of(p.mask.dtype))),
           "a mask must have contiguous rows of booleans or floats, with one for each key");
 }

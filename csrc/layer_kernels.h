@@ -5,7 +5,7 @@
 
 namespace tg {
 
-enum class Dtype { kFloat32, kBfloat16, kFloat16, kByte, kInt64 };
+enum class Dtype { kFloat32, kBfloat16, kFloat16, kByte, kInt64, kInt32 };
 
 // Consecutive floating-point values, at any address.
 struct Row {
@@ -14,7 +14,7 @@ struct Row {
 };
 
 enum class Activation { kSilu, kGeluTanh };
-enum class Curve { kExp, kSigmoid, kSilu, kGeluTanh, kTanh };
+enum class Curve { kExp, kSigmoid, kSilu, kGeluTanh, kTanh, kGelu };
 
 // The keys that one query sees.
 struct Visible {

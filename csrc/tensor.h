@@ -9,7 +9,8 @@
 namespace tg {
 
 constexpr int64_t size_of(Dtype dtype) {
-  return dtype == Dtype::kInt64 ? 8 : dtype == Dtype::kFloat32 ? 4 : dtype == Dtype::kByte ? 1 : 2;
+  constexpr int64_t kSizes[] = {4, 2, 2, 1, 8, 4};
+  return kSizes[static_cast<int>(dtype)];
 }
 
 inline void require(bool condition, const char* message) {

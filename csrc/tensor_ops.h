@@ -8,28 +8,36 @@
 
 namespace tg {
 
-// In the order of the names in backends/native_operators.py. The first five are `Curve`'s.
+// In the order of the names in backends/native_operators/pointwise.py. The first six are `Curve`'s.
 enum class Pointwise {
-  kExp, kSigmoid, kSilu, kGeluTanh, kTanh,
-  kSoftplus, kLog, kSqrt, kRsqrt, kCos, kSin, kCopy,
-  kAdd, kSubtract, kMultiply, kDivide, kMinimum, kMaximum,
-  kEqual, kUnequal, kLess, kAtMost, kAnd, kOr, kWhere,
+  kExp, kSigmoid, kSilu, kGeluTanh, kTanh, kGelu,
+  kSoftplus, kLog, kLog1p, kSqrt, kRsqrt, kCos, kSin, kFloor, kAbs, kSign, kCopy,
+  kAdd, kSubtract, kMultiply, kDivide, kPower, kMinimum, kMaximum, kEqual, kUnequal, kLess, kAtMost, kAnd, kOr,
+  kFloorDivide, kRemainder, kXor,  // of integers only
+  kWhere,
 };
 enum class Reduction { kSum, kMean, kLargest };
+enum class Ranking { kUnsorted, kSorted, kFirstOfTies };
 
 // Takes one to three inputs.
 void pointwise(const Machine& machine, const Tensor& out, Pointwise operation, std::span<const Tensor> inputs);
 
-// From `x[i, j, :, k]` to `out[i, j, 0, k]`, for floating-point tensors.
-void reduce(const Machine& machine, const Tensor& out, Reduction reduction, const Tensor& x);
+// From `x[i, j, :, l]` to `out[i, j, 0, l]`, for floating-point tensors. Given `factors[i, j, :, 0]`, a sum is weighted.
+void reduce(const Machine& machine, const Tensor& out, Reduction reduction, const Tensor& x, const Tensor& factors);
+
+// The running sums of integers along the last dimension. Given `places`, their running maxima and where each last was.
+void accumulate(const Machine& machine, const Tensor& out, const Tensor& x, const Tensor& places);
+
+// For each integer of `x`, how many in that row of `sorted` are below it, or with `right` not above it.
+void search(const Machine& machine, const Tensor& out, const Tensor& sorted, const Tensor& x, bool right);
 
 // Along the last dimension.
 void softmax(const Machine& machine, const Tensor& out, const Tensor& x);
-void top_k(const Machine& machine, const Tensor& values, const Tensor& indices, const Tensor& x, bool sorted);
+void top_k(const Machine& machine, const Tensor& values, const Tensor& indices, const Tensor& x, Ranking ranking);
 
-// `out[i, j, k, l] = x[i, j, indices[i, j, k, l], l]`, and the reverse. An index may count from the end. They throw
-// std::out_of_range for one that is outside.
+// `out[i, j, k, l] = x[i, j, indices[i, j, k, l], l]`, and the reverse, which may add to float32 values. An index may
+// count from the end. They throw std::out_of_range for one that is outside.
 void take(const Machine& machine, const Tensor& out, const Tensor& indices, const Tensor& x);
-void put(const Machine& machine, const Tensor& out, const Tensor& indices, const Tensor& x);
+void put(const Machine& machine, const Tensor& out, const Tensor& indices, const Tensor& x, bool adds);
 
 }  // namespace tg

@@ -45,12 +45,25 @@ TG_INLINE Floats unlimited_exponential(Floats x) {
   return exponential(blend(is_large, x - 44.0f, x)) * blend(is_large, kExp44, 1.0f);
 }
 
+// The normal distribution's cumulative probability, by Abramowitz and Stegun's formula 7.1.26, to about 10^-7.
+TG_INLINE Floats normal_probability(Floats x) {
+  constexpr float kTerms[] = {-1.453152027f, 1.421413741f, -0.284496736f, 0.254829592f};
+  const Mask is_negative = x < Floats(0.0f);
+  const Floats z = x * blend(is_negative, -0.707106781f, 0.707106781f);
+  const Floats t = Floats(1.0f) / multiply_add(z, 0.3275911f, 1.0f);
+  Floats series = 1.061405429f;
+  for (const float term : kTerms) series = multiply_add(series, t, term);
+  const Floats tail = series * t * exponential(x * x * -0.5f) * 0.5f;
+  return blend(is_negative, tail, Floats(1.0f) - tail);
+}
+
 inline void curve(Row out, Row x, int64_t count, Curve kind) {
   const Gate gate(kind == Curve::kGeluTanh ? Activation::kGeluTanh : Activation::kSilu);
   for_each_vector(count, [=](Lanes at) {
     const Floats values = at.of(x);
     if (kind == Curve::kExp) return at.set(out, unlimited_exponential(values));
     if (kind == Curve::kTanh) return at.set(out, hyperbolic_tangent(values));
+    if (kind == Curve::kGelu) return at.set(out, values * normal_probability(values));
     const Floats divisor = unlimited_exponential(Floats(0.0f) - gate.argument(values)) + 1.0f;
     at.set(out, (kind == Curve::kSigmoid ? Floats(1.0f) : values) / divisor);
   });

@@ -115,11 +115,15 @@ Call prepare(std::string_view name, Arguments in) {
   // The rest take the arguments that their headers give them, the first of which is the output.
   const Tensor out = in.tensor();
   if (name == "pointwise") return prepare_pointwise(out, in);
-  if (name == "reduce") return with(reduce, std::tuple{out, static_cast<Reduction>(in.integer()), in.tensor()});
+  if (name == "reduce")
+    return with(reduce, std::tuple{out, static_cast<Reduction>(in.integer()), in.tensor(), in.optional()});
+  if (name == "accumulate") return with(accumulate, std::tuple{out, in.tensor(), in.optional()});
+  if (name == "search") return with(search, std::tuple{out, in.tensor(), in.tensor(), in.flag()});
   if (name == "softmax") return with(softmax, std::tuple{out, in.tensor()});
-  if (name == "top_k") return with(top_k, std::tuple{out, in.tensor(), in.tensor(), in.flag()});
+  if (name == "top_k")
+    return with(top_k, std::tuple{out, in.tensor(), in.tensor(), static_cast<Ranking>(in.integer())});
   if (name == "take") return with(take, std::tuple{out, in.tensor(), in.tensor()});
-  if (name == "put") return with(put, std::tuple{out, in.tensor(), in.tensor()});
+  if (name == "put") return with(put, std::tuple{out, in.tensor(), in.tensor(), in.flag()});
   if (name == "sample")
     return with(sample, std::tuple{Sampling{out, in.tensor(), in.tensor(), in.tensor(), in.tensor(), in.tensor(),
                                             in.optional(), in.optional(), in.optional(), in.integer(), in.number(),

@@ -82,7 +82,49 @@ CASES = {
         b.index_copy_(1, IDS[0], a[:, :2]),
     ),
     "matmul": lambda a, b: (F.linear(a[0], a[1]), F.linear(a[0], a[1], a[0, 0, :5]), a[0] @ a[1, 0, :, None]),
-    "batches": lambda a, b: (a[..., :1] @ b[:, :1], a @ a.mT),
+    "batches": lambda a, b: (
+        a[..., :1] @ b[:, :1],
+        a @ a.mT,
+        a[..., :5] @ b,
+        b[0, :, :5] @ a[0],
+        a[0, :, :0] @ b[0, :0],
+    ),
+    "steps": lambda a, b: (F.gelu(a), (b * 3).floor(), a.abs(), b.sign(), a.log1p(), a.abs() ** b),
+    "division": lambda a, b: (
+        (IDS - 2) // 3,
+        IDS // -1,
+        torch.div(IDS, -2, rounding_mode="floor"),
+        (IDS - 3) % (IDS.T[:, 0] * 2 - 3),
+        (IDS * ((1 << 62) + 12345)) ^ IDS,
+    ),
+    "int32": lambda a, b: (IDS.int() - 1, torch.where(IDS.int() >= 2, IDS.int(), 7).long(), a[0, 0, 0] ** IDS.int()),
+    "running": lambda a, b: (
+        IDS.cumsum(0),
+        (a > 0).cumsum(-1),
+        (b > 0).sum(1),
+        IDS.sum(0, True),
+        (a * 2).long().cummax(2),
+    ),
+    "search": lambda a, b: (
+        torch.searchsorted((a > 0).cumsum(-1), (a * 9).long()),
+        torch.searchsorted((a > 0).cumsum(-1), (a * 9).long(), right=True, out_int32=True),
+    ),
+    "largest": lambda a, b: (a.max(-1), b.long().to(b).max(2, True), a.max(0)),
+    "pairs of indices": lambda a, b: (
+        a[IDS[:, :1] - 3 * (IDS[:, :1] > 2), IDS[0] - 5],
+        b[IDS[:1, 0], IDS[:, 1]],
+        b.flip(-1),
+        a.flip(1),
+        a.index_put_((IDS[:1, :1], IDS[0]), b[0, 0]),
+    ),
+    "deviation": lambda a, b: (
+        a.norm(dim=-1, keepdim=True),
+        b.norm(dim=1),
+        a.std(-1),
+        b.std(1, unbiased=False, keepdim=True),
+    ),
+    "softmax of columns": lambda a, b: (a.softmax(1), b.softmax(0)),
+    "convolution": lambda a, b: F.conv1d(a.long().to(a), b[0, :, None, :4].long().to(a), b[0, :, 0], 1, 9, 3, groups=5),
 }
 
 
@@ -100,7 +142,32 @@ def test_the_kernels_give_torchs_results(isa, name, dtype):
     assert mode.lowered and not mode.left
 
 
-@pytest.mark.parametrize("name", ["curves", "roots", "powers", "limits", "flags", "choices"])
+@pytest.mark.parametrize(
+    "case",
+    [
+        lambda a, b: (a.scatter_add(2, IDS[..., None] // 2, b), a[0].scatter_add_(0, IDS // 3, b[0])),
+        lambda a, b: (torch.baddbmm(b[..., :5], a, a.mT, beta=0.5, alpha=2), a[0].addmm_(b[0, :, :5], b[1])),
+        lambda a, b: (torch.polar(a, b) * torch.polar(b[0], a[1]), torch.polar(a, b) * 0.5),
+    ],
+)
+def test_the_kernels_give_torchs_results_in_float32(isa, case):
+    assert not compare(case, torch.randn(3, 5, 37), torch.randn(37, 3, 5).permute(1, 2, 0)).left
+
+
+def test_packed_bytes_are_copied():
+    blocks = torch.randint(256, (3, 5, 37), dtype=torch.uint8)
+    assert not compare(lambda a, b: a.transpose(0, 1).contiguous(), blocks, None).left
+
+
+def test_a_division_by_zero_ends_a_replay():
+    divisor = torch.ones(1, dtype=torch.int64)
+    calls = as_kernels(torch.ops.aten.remainder.Tensor, (IDS, divisor), {}, torch.empty_like(IDS))
+    divisor.zero_()
+    with pytest.raises(RuntimeError, match="zero"):
+        extension.kernels.replay(extension.kernels.keep(*calls))
+
+
+@pytest.mark.parametrize("name", ["curves", "steps", "roots", "powers", "limits", "flags", "choices"])
 def test_nan_infinity_and_extremes(isa, name):
     assert not compare(CASES[name], SPECIAL.expand(3, -1).contiguous(), SPECIAL.flip(0).expand(3, -1)).left
 
@@ -110,16 +177,16 @@ def test_nan_infinity_and_extremes(isa, name):
     [
         lambda a, b: torch.add(a, b, alpha=2),
         lambda a, b: torch.div(a, b, rounding_mode="floor"),
-        lambda a, b: F.gelu(a),
+        lambda a, b: a.cumsum(0),
         lambda a, b: F.softplus(a, beta=2),
-        lambda a, b: a.softmax(0),
+        lambda a, b: a % b,
         lambda a, b: a.sum((0, 1)),
         lambda a, b: a.topk(2, largest=False),
         lambda a, b: a**1.5,
         lambda a, b: a.double(),
         lambda a, b: IDS & IDS,
-        lambda a, b: IDS.sum(0),
-        lambda a, b: a @ b,
+        lambda a, b: IDS**IDS,
+        lambda a, b: F.conv1d(a[None], b[..., None]),
     ],
 )
 def test_other_cases_are_left_to_torch(case):

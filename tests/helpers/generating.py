@@ -1,5 +1,6 @@
 """Generating with and without `compile`, on the GPU if there is one."""
 
+import pytest
 import torch
 import transformers
 
@@ -38,11 +39,15 @@ def cache_of(result):
 
 
 LOOPING_EXPERTS = {"dequantize": True, "experts_implementation": "eager"}  # stock code that reads the routing
-WITH_OWN_CACHES = ["inkling2_loop"]
-COMPRESSED = ["glm_dsa", "glm5_next", "deepseek_v4", "qwen4_exp"]
+WITH_KEYS_AND_STATES = ["glm_dsa", "glm5_next", "deepseek_v4", "qwen4_exp", "inkling2_loop"]  # in one layer
 GENERATING = [name for name, (kind, _) in FAMILIES.items() if kind.endswith(("LM", "LMHeadModel", "Generation"))]
-GENERATING = [name for name in GENERATING if name not in WITH_OWN_CACHES]
 KINDS = ["llama", "gemma3", "qwen3_5", "qwen3_moe", "mamba", "t5"]  # full, windowed, hybrid, routed, recurrent, paired
+
+
+def each_decoder(*quick):
+    """Every family without an encoder, as parameters. Only `KINDS` and these run by default."""
+    names = [name for name in GENERATING if not name.endswith("t5")]
+    return [pytest.param(name, marks=() if name in (*KINDS, *quick) else pytest.mark.exhaustive) for name in names]
 
 
 def assert_replays_like_eager(model, eager_calls, precision):

@@ -19,7 +19,12 @@ CACHE_NAMES = ("cache", "past_key_values", "cache_params", "layer_past")  # the 
 # Layers that also keep compressed keys, as DeepSeek V4's do. transformers 5.17 has none.
 _COMPRESSED = "DynamicCompressedLayer", "DynamicSlidingWindowCompressedLayer"
 COMPRESSED_LAYERS = tuple(getattr(cache_utils, name) for name in _COMPRESSED if hasattr(cache_utils, name))
-OWN_ATTRIBUTES = "buffers", "cursor", "next_caller", "has_overflowed"  # of a `BufferedLayer`
+# Layers that also keep a convolution's state, as Inkling's do.
+CONVOLVING_LAYERS = (
+    cache_utils.LinearAttentionAndFullAttentionLayer,
+    cache_utils.LinearAttentionAndSlidingWindowAttentionLayer,
+)
+OWN_ATTRIBUTES = "buffers", "cursor", "next_caller", "is_fused", "has_overflowed"  # of a `BufferedLayer`
 
 
 def find_cache(arguments: Mapping[str, Any]) -> Any:
@@ -108,6 +113,7 @@ class _Buffer:
 
 class Caller(enum.Enum):
     UNKNOWN = enum.auto()  # It may keep what it gets.
+    INDIRECT = enum.auto()  # It keeps nothing, but other code than the fused attention reads what it gets.
     FUSED = enum.auto()
     FUSED_ON_HALVES = enum.auto()  # Its attention takes float16 keys and values.
 
@@ -123,6 +129,7 @@ class Cursor(NamedTuple):
 class BufferedLayer(DynamicLayer):
     buffers: tuple[_Buffer, _Buffer]
     next_caller = Caller.UNKNOWN  # of `update`, which the fused attention sets beforehand
+    is_fused = False  # whether the last update went straight to the fused attention
     has_overflowed = False  # float16, so that it keeps float32
     # With a cursor this is a static cache: `update` gives all of its memory, and leaves `advance` to the caller.
     cursor: Cursor | None = None
@@ -146,6 +153,7 @@ class BufferedLayer(DynamicLayer):
 
     def update(self, key_states: Tensor, value_states: Tensor, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
         caller, self.next_caller = self.next_caller, Caller.UNKNOWN
+        self.is_fused = caller in (Caller.FUSED, Caller.FUSED_ON_HALVES) and not self.has_overflowed
         dtype = torch.float16 if caller is Caller.FUSED_ON_HALVES and not self.has_overflowed else None
         keys, values = self.buffers
         if cursor := self.cursor:
@@ -254,4 +262,4 @@ def _buffered_kind(stock: Any) -> type:
 
 
 _BUFFERED: dict[type, type] = {DynamicLayer: BufferedLayer, DynamicSlidingWindowLayer: BufferedWindowLayer}
-_BUFFERED |= {kind: _buffered_kind(kind) for kind in COMPRESSED_LAYERS}
+_BUFFERED |= {kind: _buffered_kind(kind) for kind in COMPRESSED_LAYERS + CONVOLVING_LAYERS}

@@ -11,12 +11,11 @@ import torch
 import transformers
 from helpers.families import family_file, family_model, require_transformers, rope
 from helpers.generating import (
-    COMPRESSED,
     DEVICE,
     GENERATING,
     KINDS,
     LOOPING_EXPERTS,
-    WITH_OWN_CACHES,
+    WITH_KEYS_AND_STATES,
     assert_matches_eager,
     assert_replays_like_eager,
     assert_same,
@@ -148,8 +147,8 @@ def test_each_family(tmp_path, eager_calls, family, precision):
     assert_replays_like_eager(tg.compile(load(family_file(tmp_path, family), precision)), eager_calls, precision)
 
 
-@pytest.mark.parametrize("family", COMPRESSED)
-def test_compressed_keys_while_the_cache_grows_and_afterwards(tmp_path, family):
+@pytest.mark.parametrize("family", WITH_KEYS_AND_STATES)
+def test_keys_and_states_while_the_cache_grows_and_afterwards(tmp_path, family):
     model, found = tg.compile(load(family_file(tmp_path, family))), []
     for disabled in (False, True):
         first = generate(model, random_ids(1, 247), 20, disable_compile=disabled)
@@ -174,18 +173,12 @@ def test_a_layer_whose_keys_are_held_stays_in_line_with_the_others(tmp_path, fam
     assert len(held) == 2 and all(torch.equal(*pair) for pair in held)
 
 
-@pytest.mark.parametrize("family", COMPRESSED)
-def test_a_hook_on_a_layer_with_compressed_keys_runs_eagerly(tmp_path, family):
+@pytest.mark.parametrize("family", WITH_KEYS_AND_STATES)
+def test_a_hook_on_a_layer_with_keys_and_states_runs_eagerly(tmp_path, family):
     model = tg.compile(load(family_file(tmp_path, family)))
     model.get_decoder().layers[-1].register_forward_hook(lambda *_: None)
     with pytest.warns(match="has a hook"):
         assert_matches_eager(model, random_ids(1, 9))
-
-
-@pytest.mark.parametrize("family", WITH_OWN_CACHES)
-def test_a_family_with_its_own_kind_of_cache_runs_eagerly(tmp_path, family):
-    with pytest.warns(match="its cache has a"):
-        assert_matches_eager(tg.compile(load(family_file(tmp_path, family), "fast")), random_ids(1, 9), tokens=3)
 
 
 @pytest.mark.slow

@@ -5,8 +5,8 @@ import itertools
 import pytest
 import torch
 import transformers as hf
-from helpers.families import family_file
-from helpers.generating import DEVICE, load
+from helpers.families import family_file, require_transformers
+from helpers.generating import DEVICE, each_decoder, load
 from helpers.models import random_ids
 from torch.utils._python_dispatch import TorchDispatchMode
 
@@ -132,8 +132,12 @@ def test_nan_is_an_error_and_no_token(path, options):
 
 
 @pytest.mark.skipif(DEVICE == "cuda", reason="a GPU's step is a graph")
-@pytest.mark.parametrize("family", ["llama", "gemma3", "qwen3_5", "qwen3_moe", "gpt_oss", "mamba", "nemotron_h_moe"])
+@pytest.mark.parametrize(
+    "family", each_decoder("gpt_oss", "nemotron_h_moe", "deepseek_v2", "glm5_next", "inkling2_loop")
+)
 def test_a_token_of_a_default_model_is_one_call_and_none_of_torch(tmp_path, monkeypatch, family):
+    if family == "gemma3n":
+        require_transformers("5.27")
     model, calls = load(family_file(tmp_path, family), "fast"), []
 
     class Counting(TorchDispatchMode):

@@ -9,6 +9,7 @@ from torch import Tensor
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
+from torch_gguf.hf.fused.latent import Unexpanded, absorbing, is_latent
 from torch_gguf.hf.fused.rebinding import globals_used, rebind
 from torch_gguf.hf.fused.rotation import fused_rotation
 from torch_gguf.hf.hooks import is_hooked
@@ -18,7 +19,7 @@ from torch_gguf.nn.shared_input import SharedInput
 from torch_gguf.ops.layers import fits_kernels, runner
 from torch_gguf.tensor.matmul import is_autocast
 
-_SHARING = ("q_proj", "k_proj", "v_proj")
+_SHARING = ("q_proj", "k_proj", "v_proj", "q_a_proj", "kv_a_proj_with_mqa")
 # Modules with one of these hand what the cache returns straight to attention. Latent attention projects it first.
 _PLAIN_KEYS = ("k_proj", "qkv_proj", "query_key_value", "c_attn")
 
@@ -30,7 +31,7 @@ def fused_forward(stock: Any, code: Code) -> Any:
     replacements = {"ALL_ATTENTION_FUNCTIONS": _Functions()}
     if rotation := used.get("apply_rotary_pos_emb"):
         replacements["apply_rotary_pos_emb"] = fused_rotation(rotation)
-    fused = rebind(stock.forward, replacements)
+    fused, has_latents = rebind(stock.forward, replacements), is_latent(stock)
 
     def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
         x = args[0] if args else kwargs.get("hidden_states")
@@ -38,16 +39,22 @@ def fused_forward(stock: Any, code: Code) -> Any:
             return stock.forward(self, *args, **kwargs)
         if torch.compiler.is_compiling():
             return fused(self, *args, **kwargs)
-        children = self._modules
-        if not torch.is_grad_enabled() and (layer := buffered(find_cache(kwargs), getattr(self, "layer_idx", None))):
-            is_plain = not children.keys().isdisjoint(_PLAIN_KEYS)
-            is_ours = _is_replaceable(self, kwargs)
-            rounds = is_ours and is_plain and x.dtype == torch.float32
-            layer.next_caller = Caller.FUSED_ON_HALVES if rounds else Caller.FUSED if is_ours else Caller.UNKNOWN
-        with SharedInput(map(children.get, _SHARING)):
-            return fused(self, *args, **kwargs)
+        cache = find_cache(kwargs)
+        twin = absorbing(self, x) if has_latents and cache is not None else None
+        if not torch.is_grad_enabled() and (layer := buffered(cache, getattr(self, "layer_idx", None))):
+            layer.next_caller = _as_caller(self, x, kwargs, absorbs=twin is not None)
+        with SharedInput(map(self._modules.get, _SHARING)):
+            return fused(self if twin is None else twin, *args, **kwargs)
 
     return forward
+
+
+def _as_caller(module: Any, x: Tensor, options: dict[str, Any], absorbs: bool) -> Caller:
+    if not _is_replaceable(module, options):
+        return Caller.UNKNOWN
+    if module._modules.keys().isdisjoint(_PLAIN_KEYS) or "relative_position_bias" in module._modules:
+        return Caller.FUSED if absorbs else Caller.INDIRECT
+    return Caller.FUSED_ON_HALVES if x.dtype == torch.float32 else Caller.FUSED
 
 
 class _Functions:
@@ -74,21 +81,23 @@ def _attend(
     stock: Callable[..., Any],
     module: Any,
     query: Tensor,
-    key: Tensor,
-    value: Tensor,
+    key: Any,
+    value: Any,
     attention_mask: Any,
     **options: Any,
 ) -> tuple[Tensor, Tensor | None]:
-    mask = attention_mask
-    is_usual = not options.get("dropout") and options.get("position_bias") is None and key.dtype == value.dtype
+    mask, latents = attention_mask, key.latents if type(key) is type(value) is Unexpanded else None
+    if not latents:
+        key, value = (each.expanded() if type(each) is Unexpanded else each for each in (key, value))
+    is_usual = not options.get("dropout") and options.get("position_bias") is None
     fits = mask is None or (isinstance(mask, Tensor) and mask.dim() == 4 and mask.shape[-1] == key.shape[2])
-    if not (is_usual and fits and _is_replaceable(module, options)):
+    if not (is_usual and fits and (latents or key.dtype == value.dtype) and _is_replaceable(module, options)):
         return stock(module, query, key.to(query.dtype), value.to(query.dtype), mask, **options)
     causal = mask is None and query.shape[2] > 1 and module.config._attn_implementation == "sdpa"
     if causal:
         causal = getattr(module, "is_causal", True) if options.get("is_causal") is None else options["is_causal"]
     scale = query.shape[-1] ** -0.5 if options.get("scaling") is None else options["scaling"]
     sinks, softcap = options.get("s_aux"), options.get("softcap") or 0.0
-    return runner(query, key, value, mask, sinks).attention(
-        query, key, value, mask, sinks, scale, softcap, bool(causal)
-    ), None
+    inputs = latents.absorb(query) if latents else (query, key, value)
+    out = runner(*inputs, mask, sinks).attention(*inputs, mask, sinks, scale, softcap, bool(causal))
+    return latents.project(out) if latents else out, None

@@ -1,4 +1,4 @@
-"""Running a stock function's own code with some of the helpers in its module replaced. Nothing is patched."""
+"""Running a stock function's own code with some helpers or attributes replaced. Nothing is patched."""
 
 import inspect
 import types
@@ -6,6 +6,13 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 from torch import nn
+
+
+def twin_of(module: Any, kind: type | None = None, **attributes: Any) -> Any:
+    """An object that shares all of a module's parts and hooks, so that other threads do not see its own attributes."""
+    twin: Any = object.__new__(kind or type(module))
+    vars(twin).update(vars(module), **attributes)
+    return twin
 
 
 def plain(helper: Any) -> Any:

@@ -9,9 +9,10 @@ from typing import Any, TypeVar
 from torch import nn
 from transformers import DynamicCache, EncoderDecoderCache, PreTrainedModel
 
-from torch_gguf.hf.generation.generation import Generation, Recordings
+from torch_gguf.hf.fused.rebinding import twin_of
+from torch_gguf.hf.generation.generation import Generation, Recordings, device_obstacle
 from torch_gguf.hf.generation.loop import decode
-from torch_gguf.hf.generation.segments import twin_of
+from torch_gguf.hf.generation.plain_calls import left_alone, replay_plain_calls
 from torch_gguf.hf.generation.survey import code_of_module
 from torch_gguf.hf.hooks import is_hooked
 from torch_gguf.hf.kv_cache import find_cache
@@ -55,14 +56,7 @@ def compile(model: Model) -> Model:
 
 def replay_by_default(model: Any) -> None:
     vars(model)["generate"] = CompiledGenerate(model, warns=False)
-
-
-def device_obstacle(model: Any) -> str | None:
-    if len(set(getattr(model, "hf_device_map", {}).values())) > 1:
-        return "it is spread over several devices"
-    if model.device.type not in ("cpu", "cuda"):
-        return f"it is on {model.device.type}, and only cpu and cuda are supported"
-    return None
+    replay_plain_calls(model)
 
 
 class CompiledGenerate(PickledByKey):
@@ -75,6 +69,7 @@ class CompiledGenerate(PickledByKey):
         self.model, self.warns = model, warns
         self._idle: deque[Recordings] = deque(maxlen=4)  # each running generation has its own
 
+    @left_alone()
     def __call__(self, inputs: Any = None, generation_config: Any = None, *args: Any, **kwargs: Any) -> Any:
         model, generate = self.model, type(self.model).generate
 
@@ -111,7 +106,7 @@ class CompiledGenerate(PickledByKey):
 
     def _warn(self, obstacle: str | None) -> None:
         if obstacle and self.warns:
-            warnings.warn(f"this generation is not compiled: {obstacle}", stacklevel=3)
+            warnings.warn(f"this generation is not compiled: {obstacle}", stacklevel=4)
 
     @property
     def __wrapped__(self) -> Any:

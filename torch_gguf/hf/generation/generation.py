@@ -26,10 +26,22 @@ _KEPT_STEPS = 16  # each holds its own temporaries
 _CALLS_PER_CHANGE, _FREE_CHANGES = 16, 6  # A recording costs several eager steps, so the model must not change oftener.
 
 
-class Recordings:
-    """The recorded steps of a model, for as long as it fits their description."""
+def device_obstacle(model: Any) -> str | None:
+    if len(set(getattr(model, "hf_device_map", {}).values())) > 1:
+        return "it is spread over several devices"
+    if model.device.type not in ("cpu", "cuda"):
+        return f"it is on {model.device.type}, and only cpu and cuda are supported"
+    return None
 
-    def __init__(self) -> None:
+
+class Recordings:
+    """The recorded steps of a model, for as long as it fits their description.
+
+    With `same_bits`, a step is recorded only where its replays give an eager step's very bits.
+    """
+
+    def __init__(self, same_bits: bool = False) -> None:
+        self.same_bits = same_bits
         self.description: Any = None
         self.steps: dict[Hashable, Step] = {}  # the one that was used longest ago comes first
         self.pool = Pool()
@@ -148,11 +160,16 @@ class Generation:
         if cache_name is None:
             raise Unrecordable("it uses no cache")
         view, count = self._view, ids.shape[1]
-        if view is None or view.cache is not arguments[cache_name] or view.is_empty:
+        if view is None or view.cache is not arguments[cache_name]:
             self._view = view = StaticView(arguments[cache_name])
         if view.is_empty:
+            self._view = None  # The prompt may add layers to the cache.
             return None
-        survey, cache_key = self._current_survey(), view.prepare(count)
+        earlier, survey = self._survey, self._current_survey()
+        # Other attention than ours changes its bits with the mask. An eager step under this survey shows which runs.
+        if self._recordings.same_bits and (survey is not earlier or survey.foreign or not view.is_fused):
+            return None
+        cache_key = view.prepare(count)
         unused = cache_name, "tokenizer"  # `generate` takes one for stop strings, and hands it on.
         used = {name: value for name, value in arguments.items() if name not in unused}
         if (kinds := used.get("mm_token_type_ids")) is not None:  # which in transformers 5.17 grows with the text
@@ -185,7 +202,7 @@ class Generation:
             else:
                 self._changes += count == 1 and not self._has_changed  # The cache may keep changing too.
                 step = Step(inputs, cache_name, self._model.device, self._recordings.pool)
-                output = step.record(self._model, survey, view)
+                output = step.record(self._model, survey, view, self._recordings.same_bits)
                 self._adopt(key, step, survey, view)
         except (OtherBranch, OverflowError) as error:
             self._check_retry(error)

@@ -13,7 +13,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from torch_gguf.backends import extension
-from torch_gguf.backends.native_operators import as_kernels
+from torch_gguf.backends.native_operators import as_exact_kernels, as_kernels
 from torch_gguf.backends.selection import kernels_for
 from torch_gguf.hf.generation import lowering
 from torch_gguf.ops.dispatch import is_recording
@@ -70,8 +70,9 @@ class Recorder(TorchDispatchMode):
         round_trips: each clone of a cache's tensor that was copied back: the two entries, the clone and the original.
     """
 
-    def __init__(self, device: torch.device, cache: Sequence[Tensor]) -> None:
+    def __init__(self, device: torch.device, cache: Sequence[Tensor], same_bits: bool) -> None:
         super().__init__()
+        self._as_kernels = as_exact_kernels if same_bits else as_kernels
         self.entries: list[Any] = []
         self.buffers: dict[UntypedStorage, Buffer] = {}
         self.views: dict[Any, View] = {}
@@ -130,7 +131,7 @@ class Recorder(TorchDispatchMode):
     def _run_operator(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         """The kernels of the replay also make this run's values, so that every call gives the same bits."""
         is_native, in_place = self._backend == "native", func._schema.is_mutable
-        calls = as_kernels(func, args, kwargs, args[0]) if is_native and in_place else None
+        calls = self._as_kernels(func, args, kwargs, args[0]) if is_native and in_place else None
         result = func(*args, **kwargs) if calls is None else args[0]
         outputs = [result] if isinstance(result, Tensor) else [leaf for leaf in tree_leaves(result) if leaf is not None]
         # A flag may choose a branch, as long as a replay can still stop there without having changed anything.
@@ -143,7 +144,7 @@ class Recorder(TorchDispatchMode):
         else:
             if not in_place:
                 self.add_temporaries(outputs)
-                calls = as_kernels(func, args, kwargs, result) if is_native else None
+                calls = self._as_kernels(func, args, kwargs, result) if is_native else None
             self._note_round_trip(func, args, result)
             for call in calls or ():
                 extension.run(*call)

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_flatten, tree_leaves
 
+from torch_gguf.hf.fused.rebinding import twin_of
 from torch_gguf.hf.generation.recorder import Buffer, Recorder, Unrecordable
 from torch_gguf.hf.generation.static_cache import StaticView
 
@@ -23,13 +24,6 @@ class Scene:
 
     modules: Mapping[str, nn.Module] | None = None  # by their paths
     view: StaticView | None = None
-
-
-def twin_of(module: Any, kind: type | None = None, **attributes: Any) -> Any:
-    """An object that shares all of a module's parts and hooks, so that other threads do not see its own attributes."""
-    twin: Any = object.__new__(kind or type(module))
-    vars(twin).update(vars(module), **attributes)
-    return twin
 
 
 def with_replaced(module: nn.Module, replacements: Mapping[str, nn.Module]) -> Any:
@@ -85,7 +79,8 @@ class Segment:
         for index in self._cache_places:
             self._leaves[index] = None
         has_dict = any(isinstance(value, Mapping) for value in (*args, *kwargs.values()))  # which it may write to
-        if has_dict or (self._cache_places and view.is_compressed) or not all(map(self._can_pass, self._leaves)):
+        would_see_slots = view.has_slot_biases or (self._cache_places and view.is_compressed)
+        if has_dict or would_see_slots or not all(map(self._can_pass, self._leaves)):
             raise Unrecordable(f"its {path} has a hook or other code, and takes more than tensors")
 
         own = [getattr(module, "layer_idx", None) for module in scene.modules[path].modules()]

@@ -3,6 +3,7 @@
 import contextlib
 import operator
 import sys
+import weakref
 from collections import defaultdict
 from collections.abc import Hashable, Iterable, Iterator, Sequence
 from typing import Any
@@ -12,7 +13,15 @@ from torch import Tensor
 from transformers.cache_utils import CacheLayerMixin, DynamicCache, EncoderDecoderCache
 
 from torch_gguf.hf.generation.recorder import Unrecordable
-from torch_gguf.hf.kv_cache import COMPRESSED_LAYERS, OWN_ATTRIBUTES, BufferedLayer, Cursor, buffered, is_stock_cache
+from torch_gguf.hf.kv_cache import (
+    COMPRESSED_LAYERS,
+    CONVOLVING_LAYERS,
+    OWN_ATTRIBUTES,
+    BufferedLayer,
+    Cursor,
+    buffered,
+    is_stock_cache,
+)
 from torch_gguf.hf.stock import code_of
 
 _STATE_METHODS = "update_conv_state", "update_recurrent_state", "update_compressed_states"
@@ -26,18 +35,18 @@ class StaticView:
 
     def __init__(self, cache: Any) -> None:
         is_pair = type(cache) is EncoderDecoderCache
-        self.cache, own = cache, cache.self_attention_cache if is_pair else cache
+        own = cache.self_attention_cache if is_pair else cache
         if type(own) is not DynamicCache or own.offloading:
             raise Unrecordable("it does not use the default cache")
         if not is_stock_cache(own):
             raise Unrecordable(_PATCHED)
-        self._own = own
+        self._references = weakref.ref(cache), weakref.ref(own)  # A loop's view lasts for as long as its cache.
         self.layers: list[BufferedLayer] = []
         self._others = [*cache.cross_attention_cache.layers] if is_pair else []
         for index, layer in enumerate(own.layers):
             if upgraded := buffered(own, index):
                 self.layers.append(upgraded)
-                self._others += [upgraded] if isinstance(upgraded, COMPRESSED_LAYERS) else []
+                self._others += [upgraded] if isinstance(upgraded, COMPRESSED_LAYERS + CONVOLVING_LAYERS) else []
             elif isinstance(layer, CacheLayerMixin):
                 raise Unrecordable(f"its cache has a {type(layer).__name__}")
             else:
@@ -45,9 +54,27 @@ class StaticView:
         self.states: list[Tensor] = []
 
     @property
+    def cache(self) -> Any:
+        return self._references[0]()
+
+    @property
+    def _own(self) -> Any:
+        return self._references[1]()
+
+    @property
     def is_compressed(self) -> bool:
         """Whether the model's masks have other widths than its layers' memory, so that `true_mask` cannot cut them."""
         return any(isinstance(layer, COMPRESSED_LAYERS) for layer in self.layers)
+
+    @property
+    def has_slot_biases(self) -> bool:
+        """Whether the model hands its modules a bias for each slot, which `true_mask` would not know to cut."""
+        return any(isinstance(layer, CONVOLVING_LAYERS) for layer in self.layers)
+
+    @property
+    def is_fused(self) -> bool:
+        """Whether in the last step our attention alone read the keys and values."""
+        return not self.is_compressed and all(layer.is_fused for layer in self.layers if layer.length)
 
     @property
     def is_empty(self) -> bool:

@@ -47,13 +47,13 @@ class Step:
         self._programs: dict[str, tuple[Any, ...]] = {}
         self.obstacle: str | None = None
 
-    def record(self, model: Any, survey: Survey, view: StaticView) -> Any:
+    def record(self, model: Any, survey: Survey, view: StaticView, same_bits: bool) -> Any:
         """Runs the call and returns its output. Afterwards `obstacle` says whether it can be replayed."""
 
         def note_read(path: str, name: str) -> None:
             self._reads[path, name] = describe_leaf(getattr(survey.foreign[path], name))
 
-        recorder, before = Recorder(self._device, view.tensors), view.describe_states()
+        recorder, before = Recorder(self._device, view.tensors, same_bits), view.describe_states()
         self._scene.modules, self._scene.view = survey.foreign, view
         holders = {path: Placeholder(path, self._scene, recorder, note_read) for path in survey.foreign}
         with view.fixed(self._positions), recorder.recording():
