@@ -58,7 +58,8 @@ def test_a_file_that_llama_cpp_never_ran_can_still_be_quantized(tmp_path):
     with pytest.raises(ValueError, match=r"would not run .*clamp_kqv.*torch_only=True"):
         tg.save_model(family_model("olmoe"), tmp_path / "a.gguf")
     model = exact(tg.save_model(family_model("olmoe"), tmp_path / "a.gguf", torch_only=True))
-    assert exact(tg.save_model(model, tmp_path / "b.gguf", preset="Q8_0")).config.clip_qkv == 0.5
+    with pytest.warns(match=r"as with the model's own file, llama.cpp .*clamp_kqv"):
+        assert exact(tg.save_model(model, tmp_path / "b.gguf", preset="Q8_0")).config.clip_qkv == 0.5
 
 
 def phi_3s_tokenizer():
@@ -95,12 +96,21 @@ def test_a_base_model_is_saved_after_a_merge_with_its_files_head(tmp_path, is_ti
         ("gemma4", {"target_modules": ["q_proj", "per_layer_model_projection"]}, "model.per_layer_model_projection"),
         ("gemma3n", {"target_modules": ["altup_projections.0"]}, "model.altup_projections.0"),
         ("deepseek_v4", {"target_modules": [], "target_parameters": ["attn_hc.fn"]}, "attn_hc.fn"),
+        ("mamba", {"target_modules": [], "target_parameters": ["mixer.A_log"]}, "mixer.A_log"),
+        ("inkling2_loop", {"target_modules": ["embed_tokens"]}, "model.embed_tokens"),
     ],
 )
 def test_an_adapter_that_llama_cpp_ignores_is_refused_with_what_to_leave_out(tmp_path, family, settings, advice):
     with pytest.raises(ValueError, match=rf"would ignore .*exclude_modules=\['{advice}'\]"):
         tg.save_adapter(tuned(family_model(family), **settings), tmp_path / "lora.gguf")
     assert not any(tmp_path.iterdir())
+
+
+def test_an_adapter_on_the_embedding_of_a_headless_decoder_is_refused(tmp_path):
+    with pytest.raises(ValueError, match="the head and the embedding are tied"):
+        tg.save_adapter(
+            tuned(exact(family_file(tmp_path, "qwen3_reranker")), target_modules=["embed_tokens"]), tmp_path / "a"
+        )
 
 
 def test_an_adapter_replaces_an_adapter_but_no_model(tmp_path):

@@ -14,12 +14,13 @@ from torch_gguf.checkpoint.tensors import save_file
 from torch_gguf.errors import GGUFError
 from torch_gguf.file.shard import Shard
 from torch_gguf.hf.adapters import low_rank
+from torch_gguf.hf.adapters.expert_scales import expert_scales
 from torch_gguf.hf.adapters.low_rank import ALPHA_KEY, EMBEDDING, TYPE_KEY
 from torch_gguf.hf.architectures.projectors.table import PREFIXES
 from torch_gguf.hf.architectures.regrouping import fused_parts
 from torch_gguf.hf.architectures.sisters import architecture_of_whole
 from torch_gguf.hf.architectures.table import Architecture, Layout
-from torch_gguf.hf.architectures.transforms import UNPACKED
+from torch_gguf.hf.architectures.transforms import Recoded
 from torch_gguf.hf.loading.origin import origin_of
 from torch_gguf.hf.loading.parameters import plan
 from torch_gguf.peft.factors import Factors, factors_of, lora_layers
@@ -70,28 +71,37 @@ def save_adapter(
     architecture, present = architecture_of_whole(base), origin_of(base).names
     _, layouts, wanted, _ = plan(architecture, base.config, present)
 
-    is_tied = "output.weight" not in wanted and base.can_generate()
+    # llama.cpp then takes the embedding for a head, even in a model that has none.
+    is_tied = "output" in architecture.modules.values() and "output.weight" not in {*wanted, *present}
     updates: dict[str, Factors] = {}
     ignored, unplaced = [], []
     for parameter, layer in lora_layers(base):
         if not (terms := [_scaled(parameter, layer, adapter) for adapter in active if adapter in layer.r]):
             continue
         layout = layouts.get(parameter) or layouts.get(f"{base.base_model_prefix}.{parameter}")
-        if is_tied and (layer is base.get_output_embeddings() or (layout and layout.names == (EMBEDDING,))):
+        is_head = layer is base.get_output_embeddings()
+        if (is_head and layout is None) or (is_tied and layout and layout.names == (EMBEDDING,)):
             raise ValueError(
                 f"llama.cpp cannot adapt {parameter}, since the head and the embedding are tied. {_ADVICE}"
             )
+        if layout and _stem(layout) in architecture.bypassed(base.config):  # llama.cpp would apply it.
+            continue
         if layout is None or not _is_applied(architecture, layout, layer):
             if not any(term.b.any() for term in terms):  # a layer that training never ran
                 continue
+            _refuse_tower(parameter, layout)
             ignored.append(parameter)
-            if layout is None or not low_rank.can_follow(layout) or layout.names[0].startswith(PREFIXES):
+            if layout is None or not _is_plain_matrix(layout):
                 unplaced.append(parameter)
-                _refuse_tower(parameter, layout)
                 continue
-        updates |= low_rank.to_file(low_rank.summed(terms), layout, base.config.get_text_config())
+        a, b = low_rank.summed(terms)
+        updates |= low_rank.to_file(
+            Factors(a, b * expert_scales(base, parameter)), layout, base.config.get_text_config()
+        )
     if unplaced or (ignored and not torch_only):
         raise _ignored_error(unplaced if torch_only else ignored, could_be_ours=not unplaced)
+    if not updates:
+        raise ValueError("the adapter changes nothing that the model computes, so there is nothing to write")
     for name in [name for name in sorted(present) if name not in wanted]:
         if parts := {part: updates.pop(part) for part in fused_parts(name) if part in updates}:
             updates[name] = low_rank.joined(parts, {part: wanted[part] for part in fused_parts(name)})
@@ -110,14 +120,22 @@ def save_adapter(
     save_file(tensors, path, metadata)
 
 
+def _stem(layout: Layout) -> str:
+    return re.sub(r"^blk\.\d+\.|\.weight$", "", layout.names[0])
+
+
+def _is_plain_matrix(layout: Layout) -> bool:
+    """Whether the file holds a weight's own values, in rows that an update can follow."""
+    is_recoded = any(isinstance(transform, Recoded) for transform in layout.transforms)
+    return low_rank.can_follow(layout) and layout.names[0].endswith(".weight") and not is_recoded
+
+
 def _is_applied(architecture: Architecture, layout: Layout, layer: Any) -> bool:
-    """Whether llama.cpp adds an update to this matrix. It loads one for any, but many of its matmuls take none."""
+    """Whether llama.cpp adds an update as PEFT does. It loads one for any tensor, but many of its matmuls take none."""
     name = layout.names[0]
-    if isinstance(layer, lora.Embedding):
-        return name == EMBEDDING
-    stem = re.sub(r"^blk\.\d+\.|\.weight$", "", name)
-    is_outside_the_layers = name.startswith((*PREFIXES, "cls."))  # in a tower, or a classifier
-    return not (stem in architecture.unadapted or is_outside_the_layers or UNPACKED in layout.transforms)
+    if _stem(layout) in architecture.unadapted or name.startswith((*PREFIXES, "cls.")):
+        return False
+    return name == EMBEDDING if isinstance(layer, lora.Embedding) else _is_plain_matrix(layout)
 
 
 def _check_target(path: Path) -> None:
@@ -143,7 +161,7 @@ def _ignored_error(parameters: list[str], could_be_ours: bool) -> ValueError:
     modules = sorted({re.split(r"\.\d+\.", name.removesuffix(".weight"))[-1] for name in parameters})
     ours = " With torch_only=True the file is written, for load_adapter alone." if could_be_ours else ""
     return ValueError(
-        f"llama.cpp would ignore the adapter on {parameters[0]}, and so run another model; train it with "
+        f"llama.cpp would ignore or misapply the adapter on {parameters[0]}; train it with "
         f"exclude_modules={modules}. {_ADVICE}{ours}"
     )
 

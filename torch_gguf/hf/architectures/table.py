@@ -82,7 +82,9 @@ class Architecture:
     # For a form that llama.cpp runs rightly: the name under which converters write the same model. Their adapters fit.
     stands_for: str | None = None
     spare: tuple[str, ...] = ()  # tensors that some files hold although the model never reads them
-    unadapted: tuple[str, ...] = ()  # stems of the matrices for which llama.cpp ignores an adapter
+    unadapted: tuple[str, ...] = ()  # stems of the matrices for which llama.cpp ignores or misapplies an adapter
+    # Stems of the matrices whose weight the class reads without calling their module, so that it ignores an adapter.
+    bypassed: Callable[[Config], tuple[str, ...]] = lambda config: ()
     arguments: Mapping[str, Any] = field(default_factory=dict)  # of the class, besides the config
     overflows_float16: bool = False  # whether the released models' activations can pass 65,504
     since: str = "5.17"  # the oldest supported transformers that has the class as this table describes it

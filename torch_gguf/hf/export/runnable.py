@@ -28,7 +28,7 @@ def check_runnable(
 ) -> None:
     """Raises a ValueError if llama.cpp would refuse the file, or compute another model from it.
 
-    What already kept llama.cpp from running the model's own file does not count, so any file can be requantized.
+    What already kept llama.cpp from running the model's own file only warns, so any file can be requantized.
     """
     for tensor, format in formats.items():
         check_format(tensor, format)
@@ -37,9 +37,10 @@ def check_runnable(
     if need := toy_shape(name, file):
         warnings.warn(f"llama.cpp will not load this model: in a {name} file, it {need}", stacklevel=2)
         return
-    found = list(obstacles(name, file))
-    if found and origin.tensors and origin.metadata["general.architecture"] == name:
-        inherited = set(obstacles(name, Contents(origin.metadata, name, origin.tensors)))
-        found = [each for each in found if each not in inherited]
-    if found:
-        raise ValueError(f"llama.cpp would not run this model: in a {name} file, it {'; it '.join(found)}. {_WAY_OUT}")
+    if not (found := list(obstacles(name, file))):
+        return
+    is_same_kind = bool(origin.tensors) and origin.metadata["general.architecture"] == name
+    inherited = set(obstacles(name, Contents(origin.metadata, name, origin.tensors))) if is_same_kind else set()
+    if new := [each for each in found if each not in inherited]:
+        raise ValueError(f"llama.cpp would not run this model: in a {name} file, it {'; it '.join(new)}. {_WAY_OUT}")
+    warnings.warn(f"as with the model's own file, llama.cpp {'; it '.join(found)}", stacklevel=2)

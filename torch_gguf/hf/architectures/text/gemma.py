@@ -113,7 +113,7 @@ GEMMA_EMBEDDING = replace(
         Implied("attention.causal", False),
         Fixed(query_pre_attn_scalar=head_size, attn_logit_softcapping=None, use_bidirectional_attention=True),
     ),
-    modules={name.removeprefix("model."): entry for name, entry in GEMMA3.modules.items()},
+    modules={name.removeprefix("model."): entry for name, entry in GEMMA3.modules.items() if name != "lm_head"},
     suits=lambda config: config.use_bidirectional_attention,
     adjust=_name_itself_model,
 )

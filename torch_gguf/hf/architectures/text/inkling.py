@@ -120,7 +120,7 @@ INKLING2_LOOP = Architecture(
         "lm_head": stored_as("output", Padded("unpadded_vocab_size", "vocab_size")),
     },
     modules_by_config=_queries_of_each_pass,
-    unadapted=("attn_rel_bias",),
+    unadapted=("token_embd",),  # PEFT adds its update after the embedding's norm, and llama.cpp before.
     since="5.27",
 )
 

@@ -40,6 +40,7 @@ MAMBA = Architecture(
     _backbone(
         {"x_proj": "ssm_x", "dt_proj": "ssm_dt", "A_log": stored_as("ssm_a", NEGATIVE_EXPONENTIAL), "D": "ssm_d"}
     ),
+    bypassed=lambda config: ("ssm_dt",),
 )
 
 FALCON_MAMBA = replace(
@@ -47,6 +48,7 @@ FALCON_MAMBA = replace(
     model_class="FalconMambaForCausalLM",
     settings=(*_MAMBA, Implied("ssm.dt_b_c_rms", True), Fixed(mixer_rms_eps=1e-6)),
     applies=lambda file: file.get("ssm.dt_b_c_rms", bool, False),
+    bypassed=lambda config: () if hasattr(config, "_is_quantized") else ("ssm_dt",),
 )
 
 _COLUMN = Recoded(lambda stored: stored.flatten(), lambda weight, c: weight.view(-1, 1))

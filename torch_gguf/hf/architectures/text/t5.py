@@ -66,6 +66,7 @@ T5_ENCODER = Architecture(
     ),
     {"shared": "token_embd", **_stack("encoder", "enc", {})},
     spare=("output.weight",),
+    bypassed=lambda config: ("token_embd",),  # Each stack has a module of its own for it.
     overflows_float16=True,
 )
 
@@ -86,6 +87,7 @@ T5 = Architecture(
         "lm_head": "output",
     },
     spare=("dec.blk.{}.cross_attn_rel_b.weight",),
+    bypassed=T5_ENCODER.bypassed,
     suits=lambda config: not _is_scaled(config),
     overflows_float16=True,
 )
