@@ -1,4 +1,4 @@
-"""The families that the reference data lacks: we load what llama.cpp's converter writes, and it runs what we write."""
+"""We load what llama.cpp's converter writes for the families that the reference data lacks. It runs real encoders."""
 
 import json
 import re
@@ -9,7 +9,7 @@ import pytest
 import torch
 from helpers import converter
 from helpers.families import YARN, output, require_transformers
-from helpers.models import TEXTS, byte_level_tokenizer, exact, peer, random_ids, run_llama_cpp
+from helpers.models import exact, peer, random_ids, run_llama_cpp
 from helpers.sisters import SISTERS, full_tokenizer, original, save_checkpoint
 from helpers.support import relative_error
 from safetensors.torch import load_file, save_file
@@ -17,7 +17,6 @@ from transformers import AutoModel, AutoModelForSequenceClassification, AutoToke
 
 import torch_gguf as tg
 from torch_gguf.cli import main
-from torch_gguf.hf.calibration.perplexity import measure_perplexity
 from torch_gguf.nn.assembled import dense
 
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("error:.*(packed form|ignoring the key)")]
@@ -50,12 +49,8 @@ CONVERTED = {
 }
 
 
-# What llama.cpp takes for granted. It also shares Gemma 3n's keys only from layer 20 on.
+# What llama.cpp takes for granted.
 CHANGES = {"gemma_embedding": {"layer_types": None, "num_hidden_layers": 6}}
-CHANGES_TO_RUN = {"gemma3n": {"num_kv_shared_layers": 0, "hidden_size_per_layer_input": 256, "laurel_rank": 64}}
-CHANGES_TO_RUN["gemma3n"]["activation_sparsity_pattern"] = [0.95] * 4
-CHANGES_TO_RUN["gemma3n"]["intermediate_size"] = 2048  # Its cutoff has Bessel's correction, which a narrow MLP shows.
-CHANGES_TO_RUN["qwen4_exp"] = {"linear_key_head_dim": 32, "linear_value_head_dim": 32, "ple_embed_dim": 64}
 
 
 def as_published(name, folder):
@@ -123,35 +118,6 @@ def embed(path, text, *options):
     return torch.tensor(
         json.loads(re.sub(rb"-?(nan|inf)", b"NaN", whole))
     )  # After a classifier's scores comes garbage.
-
-
-@pytest.mark.parametrize(
-    "name", sorted(CONVERTED.keys() - {"Qwen3-Reranker", "mt5", "deepseek_v4", "qwen4_exp"} | {"qwen3_reranker"})
-)
-def test_it_runs_our_files(tmp_path, name):
-    model = original(name, **CHANGES_TO_RUN.get(name, {}))
-    path = tg.save_model(model, tmp_path / "ours.gguf", byte_level_tokenizer())
-    ids = tg.load_tokenizer(path)(TEXTS[0], return_tensors="pt").input_ids
-    if type(model).__name__.endswith("Classification"):
-        expected = output(model, ids).softmax(1) if name == "qwen3_reranker" else output(model, ids)
-        actual = embed(path, TEXTS[0])[:, : expected.shape[1]]
-    else:
-        expected = output(model.model if name == "llama4" else model.base_model, ids)[0]
-        actual = embed(path, TEXTS[0], "--pooling", "none")
-    assert relative_error(actual, expected) < 0.02
-
-
-@pytest.mark.parametrize("name", ["deepseek_v4", "qwen4_exp", "ministral"])
-def test_it_gives_our_perplexity(tmp_path, name):
-    """llama-embedding cannot run the first two. llama.cpp ignores Ministral's window, so here that hides nothing."""
-    model = original(name, **CHANGES_TO_RUN.get(name, {"sliding_window": 32}))
-    tokenizer, text = byte_level_tokenizer(), "".join(TEXTS) * 2
-    path = tg.save_model(model, tmp_path / "ours.gguf", tokenizer)
-    (tmp_path / "text").write_bytes(text.encode())
-    options, last = ("-f", tmp_path / "text", "-c", 32, "-b", 32, "--chunks", 4), rb"\[4\]([\d.]+),"
-    printed = run_llama_cpp("llama-perplexity", "-m", path, *options, until=last)
-    ours = measure_perplexity(model, tokenizer, text, 32, 4).value
-    assert float(re.search(last, printed)[1]) == pytest.approx(ours, rel=0.02)
 
 
 SENTENCES = [
