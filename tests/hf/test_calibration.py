@@ -198,7 +198,7 @@ def test_statistics_are_reused_and_only_for_their_model_and_text(save, tmp_path,
     with pytest.raises(ValueError, match="another model"):
         tg.save_model(tiny_model(**SHORT), tmp_path / "other.gguf", preset="Q4_0", **options)
     with pytest.raises(ValueError, match="other files"):
-        save(effort="high", statistics=tmp_path)
+        save("new", effort="high", statistics=tmp_path)
     (tmp_path / "statistics/1.safetensors").write_bytes(b"cut")
     with pytest.raises(ValueError, match=r"1\.safetensors is damaged"):
         save(**options)

@@ -10,12 +10,12 @@ _ADVICE = "use .dequantize() for its values, or .blocks for its bytes"
 
 
 class _NoStorage(torch.UntypedStorage):
-    """A storage on the meta device, which no tensor with memory accepts. Unlike others there, it refuses every use."""
+    """A storage on the meta device, which no tensor with memory accepts. Unlike others there, it refuses access."""
 
     def _refuse(self, *args: Any, **kwargs: Any) -> NoReturn:
         raise RuntimeError(f"a packed tensor has no storage of values; {_ADVICE}")
 
-    data_ptr = clone = copy_ = fill_ = resize_ = share_memory_ = __getitem__ = __setitem__ = __reduce__ = _refuse
+    data_ptr = clone = copy_ = fill_ = share_memory_ = __getitem__ = __setitem__ = __reduce__ = _refuse
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "_NoStorage":  # with the attributes of its tensor
         return _NoStorage(self.nbytes(), device="meta")
