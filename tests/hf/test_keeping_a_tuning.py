@@ -56,6 +56,16 @@ def test_a_model_that_has_forgotten_its_file_is_measured_too(path, tmp_path):
         tg.save_model(merged, tmp_path / "a.gguf", preset="Q4_0")
 
 
+@pytest.mark.filterwarnings("ignore:.*quantized already")
+@pytest.mark.parametrize("between", [None, "Q8_0"])
+def test_quantizing_a_merged_file_in_a_second_step_knows_the_base(path, tmp_path, between):
+    first = tg.save_model(tuned(exact(path), **SMALL).merge_and_unload(), tmp_path / "first.gguf", preset=between)
+    assert tg.save_model(exact(first), tmp_path / "same.gguf").read_bytes() == first.read_bytes()
+    with pytest.warns(match="would erase much of the tuning"):
+        second = tg.save_model(exact(first), tmp_path / "second.gguf", preset="Q4_0", effort="quick")
+    assert tg.GGUFFile(second).metadata == tg.GGUFFile(path).metadata
+
+
 def test_nothing_is_measured_where_plain_rounding_keeps_the_tuning(path, tmp_path, monkeypatch):
     monkeypatch.setattr(fisher, "collect", None)
     small, large = (tuned(exact(path), **settings).merge_and_unload() for settings in (SMALL, {"deviation": 0.1}))

@@ -62,7 +62,7 @@ def _with_settings(tokenizer: PreTrainedTokenizerFast, settings: dict[str, Any],
     added |= {int(id): token for id, token in settings.get("added_tokens_decoder", {}).items()}
     for id, token in sorted(added.items()):
         if token["content"] not in tokenizer.added_tokens_encoder:
-            tokenizer.add_tokens([token["content"]], special_tokens=token.get("special", False))
+            tokenizer.add_tokens([token["content"]], special_tokens=bool(token.get("special")))
         if tokenizer.backend_tokenizer.token_to_id(token["content"]) != id:
             raise ValueError(f"{folder} adds the token {token['content']!r}, but lacks the tokenizer.json that has it")
     for name in settings.keys() & {"bos_token", "eos_token", "pad_token"}:

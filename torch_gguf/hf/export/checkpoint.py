@@ -144,7 +144,7 @@ def _open_dense(source: str, tensors: dict[str, Stored], model_class: Any, scrat
     )
     model.name_or_path = model.config.name_or_path = source
     # transformers checks no shape of a weight that stays on disk, and finds a tied one under only one of its names.
-    index = next(
+    index: dict[str, Any] = next(
         (each._hf_hook.weights_map.dataset.index for each in model.modules() if has_offloaded_params(each)), {}
     )
     for pair in model.all_tied_weights_keys.items():

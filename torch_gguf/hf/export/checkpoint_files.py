@@ -111,7 +111,7 @@ def link_weights(source: str, tensors: dict[str, Stored], folder: Path) -> None:
     single = _WEIGHT_FILES[any(path.suffix != ".safetensors" for path in paths)]
     index = {"metadata": {}, "weight_map": {name: names[stored.path] for name, stored in tensors.items()}}
     (folder / (single + _INDEX)).write_text(json.dumps(index), "utf-8")
-    names |= {Path(path): name for name in ("config.json", "generation_config.json") if (path := find(source, name))}
+    names |= {Path(own): name for name in ("config.json", "generation_config.json") if (own := find(source, name))}
     for path, name in names.items():
         try:
             (folder / name).symlink_to(path.resolve())

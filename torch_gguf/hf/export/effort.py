@@ -10,6 +10,7 @@ from torch_gguf.formats import Format, PlainType
 from torch_gguf.hf.calibration.corpus import chunk_count
 from torch_gguf.hf.calibration.perplexity import is_causal
 from torch_gguf.hf.export.merge_loss import TOLERATED_LOSS, formats_of_base, merge_loss
+from torch_gguf.hf.export.merge_record import recorded_base_formats, returns_to_base
 from torch_gguf.hf.export.recipe import Recipe
 from torch_gguf.hf.export.writing import Plan
 
@@ -25,12 +26,14 @@ def with_effort(recipe: Recipe, model: Any, plan: Plan) -> Recipe:
     if recipe.effort not in (None, "quick"):  # Those keep an update's effect, rather than each of its values.
         return recipe
     if recipe.size:  # The formats are not chosen yet, and may well be the base's.
-        plan = plan._replace(formats={**plan.formats, **formats_of_base(model, plan)})
+        plan = plan._replace(formats={**plan.formats, **formats_of_base(model, plan), **recorded_base_formats(plan)})
     in_blocks, in_floats = merge_loss(model, plan, Format), merge_loss(model, plan, PlainType)
-    if max(in_blocks, in_floats) <= TOLERATED_LOSS:
+    is_measured = max(in_blocks, in_floats) > TOLERATED_LOSS
+    if not (is_measured or returns_to_base(plan)):
         return replace(recipe, effort="quick")
 
-    loss = f"plain rounding would erase {in_blocks + in_floats:.0%} of the tuning, which is finer than these formats"
+    share = f"{in_blocks + in_floats:.0%}" if is_measured else "much"
+    loss = f"plain rounding would erase {share} of the tuning, which is finer than these formats"
     can_calibrate = in_floats <= TOLERATED_LOSS and is_causal(model)
     if recipe.effort == "quick":
         advice = "Name no effort" if can_calibrate else "Choose a finer preset"

@@ -17,6 +17,7 @@ from torch_gguf.hf.architectures.settings import Settings
 from torch_gguf.hf.architectures.sisters import as_saved
 from torch_gguf.hf.export.calibrated import check_calibration
 from torch_gguf.hf.export.effort import with_effort
+from torch_gguf.hf.export.merge_record import with_fragile_tensors
 from torch_gguf.hf.export.metadata import file_contents, with_file_type
 from torch_gguf.hf.export.projector import plan_projector, projector_path
 from torch_gguf.hf.export.reading import Input
@@ -64,7 +65,9 @@ def plan_export(given: Input, path: Path, recipe: Recipe) -> Export:
     importance = {} if recipe.importance is None else recipe.importance.of_tensors(shapes)
 
     asked, recipe = recipe.effort, with_effort(recipe, model, text)
-    text = _in_formats(unchanged, model, recipe, pinned)  # A preset's mix depends on whether the model is measured.
+    formats = _in_formats(unchanged, model, recipe, pinned).formats  # A mix depends on whether the model is measured.
+    unchanged = unchanged._replace(metadata=with_fragile_tensors(model, unchanged, formats))
+    text = _in_formats(unchanged, model, recipe, pinned)
     undecided = [name for name in matrices_among(shapes) if name not in pinned] if recipe.size else []
     check_calibration(model, text, undecided, recipe)
     return Export(
