@@ -16,6 +16,7 @@ from torch_gguf.checkpoint.tensors import map_tensors
 from torch_gguf.errors import GGUFError, naming
 from torch_gguf.file import GGUFFile
 from torch_gguf.hf.adapters import low_rank
+from torch_gguf.hf.adapters.expert_scales import expert_scales
 from torch_gguf.hf.adapters.low_rank import ALPHA_KEY, EMBEDDING, TYPE_KEY
 from torch_gguf.hf.architectures.regrouping import fused_parts
 from torch_gguf.hf.architectures.settings import Settings
@@ -70,7 +71,7 @@ def load_adapter(model: PreTrainedModel, path: str | os.PathLike[str], *, is_tra
         for parameter, layer in lora_layers(model):
             a, b = factors_of(layer, _ADAPTER)
             a.copy_(updates[parameter].a)
-            b.copy_(updates[parameter].b / layer.scaling[_ADAPTER])
+            b.copy_(updates[parameter].b / expert_scales(model, parameter) / layer.scaling[_ADAPTER])
     return tuned.train(model.training and is_trainable)  # type: ignore[return-value]
 
 
