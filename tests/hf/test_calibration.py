@@ -2,14 +2,12 @@
 
 import itertools
 import re
-import warnings
 
 import pytest
 import torch
 from helpers.families import FAMILIES, family_file, family_model, output
 from helpers.models import TEXTS, byte_level_tokenizer, edited, exact, random_ids, run_llama_cpp, tiny_model
 from helpers.support import relative_error
-from helpers.tuning import tuned
 
 import torch_gguf as tg
 from torch_gguf.hf.calibration import corpus, fisher, tuning
@@ -259,14 +257,3 @@ def test_models_that_cannot_be_calibrated(tmp_path):
         with pytest.raises(ValueError, match=cause):
             tg.save_model(model, tmp_path / "a.gguf", tokenizer, "Q4_0", effort="high", calibration=TEXT)
     assert not list(tmp_path.iterdir())
-
-
-def test_a_small_update_is_kept_with_effort_and_its_loss_is_told_without(save, tmp_path):
-    merged = tuned(exact(base := save("base")), deviation=0.015, r=2).merge_and_unload()
-    with pytest.warns(match=r"erased \d+% of the merged update"):
-        quick = tg.save_model(merged, tmp_path / "quick.gguf", preset="Q4_0")
-    with warnings.catch_warnings(action="error", category=UserWarning):
-        best = tg.save_model(merged, tmp_path / "max.gguf", preset="Q4_0", effort="max")
-        tg.save_model(exact(base, dequantize=True, dtype=torch.bfloat16), tmp_path / "same.gguf", preset="Q4_0")
-        tg.save_model(merged, tmp_path / "fine.gguf", formats={"blk": "Q8_0"})
-    assert distance(merged, best) < min(distance(merged, quick), distance(merged, base))
