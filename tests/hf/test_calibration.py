@@ -93,7 +93,7 @@ def test_the_statistics_are_those_of_plain_backpropagation(tmp_path, family):
     for weight in original.parameters():
         weight.data = torch.zeros_like(weight) if weight.grad is None else weight.grad
     is_tied = "output.weight" not in tg.GGUFFile(path).tensors
-    gradients = tg.load_file(tg.save_model(original, tmp_path / "gradients.gguf"))
+    gradients = tg.load_file(tg.save_model(original, tmp_path / "gradients.gguf", torch_only=True))
     for name in {matrix.name for matrix in matrices_of(model)} - ({"token_embd.weight"} if is_tied else set()):
         (columns, rows), expected = statistics.get(name), gradients[name]
         if expected.norm() > 1e-4:  # With one token, queries and keys have none.

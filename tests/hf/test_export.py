@@ -77,7 +77,7 @@ MIXES = {
     "qwen2": {"num_hidden_layers": 8, "tie_word_embeddings": True, "hidden_size": 96, "intermediate_size": 256},
     "mixtral": {**DEEP, "num_hidden_layers": 8, "num_local_experts": 8, "intermediate_size": 32},
     "falcon": DEEP,
-    "qwen3_5": {"hidden_size": 256},
+    "qwen3_5": {"linear_value_head_dim": 16, "hidden_size": 256},
     "deepseek_v3": {"hidden_size": 256, "moe_intermediate_size": 256},
 }
 

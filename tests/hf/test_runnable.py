@@ -90,6 +90,15 @@ def test_a_base_model_is_saved_after_a_merge_with_its_files_head(tmp_path, is_ti
     assert torch.equal(saved.lm_head.weight, exact(path).lm_head.weight.dequantize())
 
 
+@pytest.mark.parametrize("family", ["phi2", "nemotron_h", "qwen3_reranker"])
+def test_a_base_model_is_saved_whatever_head_its_class_has(tmp_path, family):
+    dense = family_model(family).base_model
+    for model in (dense, exact(family_file(tmp_path, family), model_class=type(dense))):
+        path = tg.save_model(model, tmp_path / "base.gguf")
+        assert relative_error(output(exact(path).base_model, IDS), output(dense, IDS)) < 1e-4
+        assert not any(key.endswith(".pooling_type") for key in tg.GGUFFile(path).metadata)
+
+
 @pytest.mark.parametrize(
     ("family", "settings", "advice"),
     [

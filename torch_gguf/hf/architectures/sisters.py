@@ -10,7 +10,13 @@ import transformers
 from accelerate.utils import align_module_device
 from torch import nn
 
-from torch_gguf.hf.architectures import ARCHITECTURES, architecture_of_model, architecture_to_save, model_class_of
+from torch_gguf.hf.architectures import (
+    ARCHITECTURES,
+    architecture_of_config,
+    architecture_of_model,
+    architecture_to_save,
+    model_class_of,
+)
 from torch_gguf.hf.architectures.projectors import projector_of_config
 from torch_gguf.hf.architectures.table import Architecture
 from torch_gguf.hf.loading import projections
@@ -31,6 +37,10 @@ def _text_modules(model: Any) -> dict[str, nn.Module]:
     if model.base_model is model:
         return {"model": model.get_submodule(path.removeprefix("model."))}
     return {"model": model.get_submodule(path), "lm_head": model.lm_head}
+
+
+def _decoder_modules(model: Any) -> dict[str, nn.Module]:
+    return {"model": model} if model.base_model is model else dict(model.named_children())
 
 
 def _skip_padded_positions(settings: dict[str, Any]) -> None:
@@ -73,7 +83,7 @@ _ROBERTA = _Sister("bert", "BertModel", _skip_padded_positions, _roberta_modules
 _SISTERS = {
     **dict.fromkeys(("roberta", "xlm-roberta", "camembert"), _ROBERTA),
     "mt5": _Sister("t5", "T5ForConditionalGeneration", _unscaled_head),
-    "glm4_moe_lite": _Sister("deepseek2", "DeepseekV3ForCausalLM", _count_dense_layers),
+    "glm4_moe_lite": _Sister("deepseek2", "DeepseekV3ForCausalLM", _count_dense_layers, _decoder_modules),
     **dict.fromkeys(("qwen2_vl", "qwen2_5_vl"), _Sister("qwen2vl", "Qwen2ForCausalLM", modules=_text_modules)),
     "qwen3_vl": _Sister("qwen3vl", "Qwen3ForCausalLM", modules=_text_modules),
     "qwen3_vl_moe": _Sister(
@@ -119,8 +129,12 @@ def as_saved(model: Any) -> tuple[Architecture, Any]:
         if architecture.name == "gemma-embedding":  # which the class with a head can be configured as too
             return architecture, model.base_model
         is_bare = model.base_model is model and not (model.can_generate() or model.config.is_encoder_decoder)
-        needs_head = is_bare and model_class_of(architecture).can_generate()
-        return architecture, _in_class_with_head(architecture, model) if needs_head else model
+        if not is_bare or isinstance(model, model_class_of(architecture)):
+            return architecture, model
+        if not model_class_of(architecture).can_generate():  # Its config is a classifier's.
+            decoder = architecture.model_class.replace("SequenceClassification", "CausalLM")
+            architecture = architecture_of_config(model.config, decoder)
+        return architecture, _in_class_with_head(architecture, model)
 
     sister = _SISTERS[model.config.model_type]
     if sister is _ROBERTA and _classifies(model):

@@ -14,9 +14,10 @@ from torch_gguf.checkpoint.tensors import format_of
 from torch_gguf.errors import GGUFError
 from torch_gguf.formats import Format, PlainType
 from torch_gguf.hf.architectures import architecture_of_origin
+from torch_gguf.hf.architectures.classifier import POOLING
 from torch_gguf.hf.architectures.table import Architecture
 from torch_gguf.hf.export.limits import NEED_A_HEAD
-from torch_gguf.hf.export.tensors import Source, fuse_as, leftovers, original, unchanged
+from torch_gguf.hf.export.tensors import Source, fuse_as, leftovers, unchanged
 from torch_gguf.hf.loading.config import write_config
 from torch_gguf.hf.loading.origin import origin_of
 from torch_gguf.hf.loading.sampling import with_sampling
@@ -26,7 +27,6 @@ from torch_gguf.quantization.presets import FILE_TYPES, PRESETS
 
 QUANTIZATION_VERSION = 2  # of ggml's block layouts
 _BESIDE_THE_CONFIG = ("pooling_type", "rope.dimension_sections", "n_deepstack_layers")
-_HEAD = "output.weight"
 _PHI3_NAME, _PHI3_TOKENS = re.compile(r"(phi)-?3", re.IGNORECASE), {"<unk>", "<s>", "</s>", "<|endoftext|>"}
 
 Formats = Mapping[str, Format | PlainType]
@@ -39,7 +39,9 @@ def file_contents(
     tokenizer: PreTrainedTokenizerFast | None,
 ) -> tuple[dict[str, Any], dict[str, Source]]:
     """The metadata, and `weights` together with the tensors that go with that metadata."""
-    origin, weights = origin_of(model), _with_head(architecture, model, weights)
+    origin = origin_of(model)
+    if architecture.name in NEED_A_HEAD and "output.weight" not in weights:
+        weights = weights | {"output.weight": weights["token_embd.weight"]}
     likes = {name: source.like for name, source in weights.items()}
     keys, extra = write_config(architecture, model.config.get_text_config(), likes)
     metadata = dict(origin.metadata) if origin.names else _first_keys(architecture, model) | origin.metadata
@@ -86,16 +88,6 @@ def _generates(model: Any) -> bool:
     return bool(model.can_generate()) and model.get_output_embeddings() is not None
 
 
-def _with_head(architecture: Architecture, model: Any, weights: dict[str, Source]) -> dict[str, Source]:
-    """Gives a base model the head of its file again, and a tied one a copy where llama.cpp needs that."""
-    if _HEAD in weights or not model.can_generate():
-        return weights
-    origin, embedding = origin_of(model), weights["token_embd.weight"]
-    if not _generates(model) and _HEAD in origin.tensors and origin.tensors[_HEAD].shape == embedding.shape:
-        return weights | {_HEAD: original(_HEAD, origin)}
-    return weights | {_HEAD: embedding} if architecture.name in NEED_A_HEAD else weights
-
-
 def _first_keys(architecture: Architecture, model: Any) -> dict[str, Any]:
     return {
         "general.architecture": architecture.name,
@@ -109,6 +101,8 @@ def _without_config(metadata: dict[str, Any], name: str) -> dict[str, Any]:
     """The keys that no config gives, as those of a file of the architecture `name`."""
     prefix = f"{metadata['general.architecture']}."
     beside = {f"{name}.{key}": metadata[prefix + key] for key in _BESIDE_THE_CONFIG if prefix + key in metadata}
+    if beside.get(f"{name}.pooling_type") == POOLING["rank"]:  # A classifier's settings write it again.
+        del beside[f"{name}.pooling_type"]
     others = {key: value for key, value in metadata.items() if not key.startswith(prefix)}
     return others | beside | {"general.architecture": name}
 

@@ -52,10 +52,22 @@ def sources_of(architecture: Architecture, model: Any) -> dict[str, Source]:
 
     layouts |= {name: stored_as(name) for name in projections.TENSORS if name in state.left}
 
+    if is_headless := model.can_generate() and model.get_output_embeddings() is None:
+        layouts = {name: layout for name, layout in layouts.items() if not layout.names[0].startswith("output.")}
     sources = take_sources(state, layouts, wanted, origin)
+    if is_headless:
+        sources |= _head_for(sources["token_embd.weight"], wanted, origin)
     state.left = {name: tensor for name, tensor in state.left.items() if name not in removed}
     state.check_all_taken(skeleton)
     return sources
+
+
+def _head_for(embedding: Source, wanted: Mapping[str, Tensor], origin: Origin) -> dict[str, Source]:
+    """The head of a base model's file. Without one, the embedding, where the class cannot tie it, and a zero bias."""
+    if "output.weight" in origin.tensors and origin.tensors["output.weight"].shape == embedding.shape:
+        return {name: original(name, origin) for name in ("output.weight", "output.bias") if name in origin.tensors}
+    head = {"output.weight": embedding, "output.bias": unchanged(torch.zeros(embedding.shape[0]))}
+    return {name: source for name, source in head.items() if name in wanted}
 
 
 def take_sources(
