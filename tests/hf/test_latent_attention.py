@@ -54,9 +54,8 @@ def load(path, in_one_tensor):
 )
 def test_packed_weights(tmp_path, absorbed, family, in_one_tensor):
     """With `exact` matmuls, only the cache's rounding to float16 separates the two."""
-    # An indexer that chose among keys could choose others after any rounding.
-    changes = {"index_topk": 16} if family == "glm_dsa" else {}
-    path = family_file(tmp_path, family, **changes)
+    # Every expert is used, since any rounding may tip a router's near tie.
+    path = family_file(tmp_path, family, num_experts_per_tok=8, n_group=1, topk_group=1)
     stock, fused = (load(path, in_one_tensor) for _ in range(2))
     fuse(fused)
     with torch.no_grad():
@@ -69,7 +68,7 @@ def test_packed_weights(tmp_path, absorbed, family, in_one_tensor):
 def test_dense_weights_and_their_gradients(absorbed):
     gradients = []
     for is_fused in (True, False):
-        model = family_model("deepseek_v3")
+        model = family_model("deepseek_v3").requires_grad_()
         model.set_attn_implementation("sdpa")
         if is_fused:
             fuse(model)

@@ -32,7 +32,8 @@ _is_left_alone = contextvars.ContextVar("is_left_alone", default=False)
 def replay_plain_calls(model: Any) -> None:
     base = model.base_model
     if base is not model and not model.config.is_encoder_decoder:
-        base.__class__ = _replaying_class(type(base))
+        stock: Any = type(base)
+        base.__class__ = _replaying_class(stock)
 
 
 @contextlib.contextmanager
