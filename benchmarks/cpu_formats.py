@@ -8,7 +8,6 @@ The two take turns, since a machine's speed drifts, and each rate is that of the
 import argparse
 from collections.abc import Callable
 from pathlib import Path
-from typing import NamedTuple
 
 import torch
 import transformers
@@ -21,18 +20,7 @@ from torch_gguf.cli.llama_bench import Peer, Test
 PROMPT_TOKENS = 256
 DECODED_TOKENS = 32
 REPEATS = 2
-
-
-class Rates(NamedTuple):
-    their_step: float
-    linear_layers: float
-    generate: float
-    their_prompt: float
-    prompt: float
-
-    def cells(self) -> list[str]:
-        step = [f"{ours / self.their_step:.2f}" for ours in (self.linear_layers, self.generate)]
-        return [f"{self.their_step:.0f}", *step, f"{self.their_prompt:.0f}", f"{self.prompt / self.their_prompt:.2f}"]
+HEADERS = {"step": ["llama.cpp's step", "Linear layers", "`generate`"], "prompt": ["llama.cpp's prompt", "Prompt"]}
 
 
 def best_seconds(work: Callable[[], object]) -> float:
@@ -41,7 +29,7 @@ def best_seconds(work: Callable[[], object]) -> float:
 
 
 @torch.inference_mode()
-def compare(peer: Peer, path: Path, rounds: int) -> list[str]:
+def compare(peer: Peer, path: Path, rounds: int, tests: list[str]) -> list[str]:
     model = torch_gguf.from_pretrained(path)
     layers = [module for module in model.modules() if isinstance(module, torch_gguf.QuantLinear)]
     inputs = [torch.randn(1, 1, layer.in_features) for layer in layers]
@@ -54,17 +42,20 @@ def compare(peer: Peer, path: Path, rounds: int) -> list[str]:
     def generate() -> None:
         model.generate(prompt[:, :1], max_new_tokens=DECODED_TOKENS, eos_token_id=None)
 
-    def take_turns() -> Rates:
-        return Rates(
-            peer.rate(Test(generate=DECODED_TOKENS), REPEATS),
-            DECODED_TOKENS / best_seconds(multiply),
-            DECODED_TOKENS / best_seconds(generate),
-            peer.rate(Test(prompt=PROMPT_TOKENS), REPEATS),
-            PROMPT_TOKENS / best_seconds(lambda: model(prompt, logits_to_keep=1)),
-        )
+    def step_rates() -> list[float]:
+        theirs = peer.rate(Test(generate=DECODED_TOKENS), REPEATS)
+        return [theirs, DECODED_TOKENS / best_seconds(multiply), DECODED_TOKENS / best_seconds(generate)]
 
-    fastest = Rates(*map(max, zip(*(take_turns() for _ in range(rounds)), strict=True)))
-    return ["+".join(sorted({layer.weight.format.name for layer in layers})), *fastest.cells()]
+    def prompt_rates() -> list[float]:
+        theirs = peer.rate(Test(prompt=PROMPT_TOKENS), REPEATS)
+        return [theirs, PROMPT_TOKENS / best_seconds(lambda: model(prompt, logits_to_keep=1))]
+
+    cells = ["+".join(sorted({layer.weight.format.name for layer in layers}))]
+    for test in tests:
+        take_turns = step_rates if test == "step" else prompt_rates
+        theirs, *ours = map(max, zip(*(take_turns() for _ in range(rounds)), strict=True))
+        cells += [f"{theirs:.0f}", *(f"{rate / theirs:.2f}" for rate in ours)]
+    return cells
 
 
 def main() -> None:
@@ -73,16 +64,17 @@ def main() -> None:
     parser.add_argument("models", type=Path, nargs="+", help="GGUF files, each in one format")
     parser.add_argument("--threads", type=int, default=torch.get_num_threads())
     parser.add_argument("--rounds", type=int, default=3, help="turns of each program; default: %(default)s")
+    parser.add_argument("--tests", nargs="+", choices=HEADERS, default=list(HEADERS))
     arguments = parser.parse_args()
     torch.set_num_threads(arguments.threads)
     transformers.logging.disable_progress_bar()
 
     print(f"{native.instruction_set()}, {arguments.threads} threads; their tokens/s, and ours as ratios\n")
-    header = ["Format", "llama.cpp's step", "Linear layers", "`generate`", "llama.cpp's prompt", "Prompt"]
+    header = ["Format", *(title for test in arguments.tests for title in HEADERS[test])]
     print("|", " | ".join(header), "|\n|---|" + "--:|" * (len(header) - 1))
     for path in arguments.models:
         peer = Peer(arguments.llama_bench, path, arguments.threads)
-        print("|", " | ".join(compare(peer, path, arguments.rounds)), "|", flush=True)
+        print("|", " | ".join(compare(peer, path, arguments.rounds, arguments.tests)), "|", flush=True)
 
 
 if __name__ == "__main__":
