@@ -89,7 +89,7 @@ def randomized(model):
 
 def tiny_file(folder, family="Llama", tokenizer=None, **settings):
     path = folder / f"{family}.gguf"
-    tg.save_model(tiny_model(family, **settings), path, tokenizer, "Q8_0")
+    tg.save_model(tiny_model(family, **settings), path, tokenizer, "Q8_0", torch_only=True)
     return path
 
 
