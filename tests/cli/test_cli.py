@@ -100,7 +100,8 @@ QUICK = {"mixtral", "gemma4", "gpt2", "bert"}
     "family", [pytest.param(f, marks=() if f in QUICK else pytest.mark.exhaustive) for f in FAMILIES]
 )
 def test_convert_each_family(command, tmp_path, family):
-    command("convert", save_checkpoint(tmp_path / "checkpoint", model := family_model(family)), tmp_path / "a.gguf")
+    checkpoint = save_checkpoint(tmp_path / "checkpoint", model := family_model(family))
+    command("convert", checkpoint, tmp_path / "a.gguf", "--torch-only")  # Some have options that llama.cpp lacks.
     assert (
         relative_error(output(exact(tmp_path / "a.gguf"), random_ids(1, 16)), output(model, random_ids(1, 16))) < 1e-4
     )
