@@ -101,7 +101,7 @@ def from_pretrained(
         own_dtype = None if mmproj or is_quantized(tensors) else commonest_dtype(tensors)
         dtype = choose_dtype(asked, device_map, own_dtype, architecture)
         contents = Contents(metadata, architecture.name, tensors)
-        is_foreign = config is not None and name_of(config.name_or_path) != name_of(source)
+        is_foreign = config is not None and name_of(config.name_or_path or "") != name_of(source)
         if is_foreign:
             skip_config(architecture, contents)
         recorded = None if is_foreign else read_config(architecture, metadata, contents)
