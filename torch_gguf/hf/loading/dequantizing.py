@@ -26,6 +26,7 @@ def make_stock(model: Any) -> None:
             model.set_submodule(path, _stock_experts(module, skeleton().get_submodule(path)))
         elif stock := vars(type(module)).get("_stock_class"):
             module.__class__ = stock
+            vars(module).pop("_loops", None)  # the recordings of hand-written loops
 
 
 def make_dense(model: nn.Module, layers: Iterable[Any]) -> None:
