@@ -133,7 +133,8 @@ SAMPLED = ("mixtral", "gpt2", "gemma4")
 def test_each_family(tmp_path, family, monkeypatch):
     monkeypatch.setattr(corpus, "_CONTEXT", 64)
     model = blurred(family_model(family))
-    quick, best = (tg.save_model(model, tmp_path / f"{e}.gguf", None, "Q4_0", effort=e) for e in ("quick", "max"))
+    options = {"preset": "Q4_0", "torch_only": True}
+    quick, best = (tg.save_model(model, tmp_path / f"{e}.gguf", effort=e, **options) for e in ("quick", "max"))
     assert distance(model, best) < 1.1 * distance(model, quick)  # A random model may have no correlations to use.
     ours, plain = tg.load_file(best), tg.load_file(quick)
     packed = [name for name, tensor in plain.items() if isinstance(tensor, tg.GGUFTensor)]
