@@ -1,6 +1,7 @@
 """`--lora` keeps all that was tuned, against PEFT's own model before any merge."""
 
 import json
+import warnings
 
 import peft
 import pytest
@@ -72,6 +73,8 @@ def with_new_tokens(size):
     [pytest.param(k, b, marks=() if (k, b) in SAMPLED else pytest.mark.exhaustive) for k in KINDS for b in BASES],
 )
 def test_each_kind_of_tuning_over_a_tied_model(merge, tmp_path, kind, base):
+    if kind == "dora":  # PEFT adds the update to the whole weight for its norms.
+        warnings.filterwarnings("ignore", ".*packed form")
     model = tiny_model(tie_word_embeddings=True)
     if base == "checkpoint":
         source = save_checkpoint(tmp_path / "base", model.bfloat16())
