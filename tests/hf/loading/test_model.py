@@ -5,7 +5,7 @@ from dataclasses import replace
 import pytest
 import torch
 import transformers
-from helpers.families import rope
+from helpers.families import family_file, rope
 from helpers.models import VOCAB_SIZE, edited, exact, peer, random_ids, tiny_file, tiny_model
 from helpers.support import relative_error
 
@@ -134,6 +134,12 @@ def test_config_class_and_attention_can_be_chosen(path):
     base = exact(path, model_class=transformers.LlamaModel)
     assert type(base.layers[0].mlp.up_proj) is tg.QuantLinear
     assert relative_error(base(IDS).last_hidden_state, model.model(IDS).last_hidden_state) < 1e-5
+
+
+def test_another_class_gets_the_constants_that_a_file_holds_as_keys(tmp_path):
+    path = family_file(tmp_path, "qwen4_exp")
+    base = exact(path, model_class=transformers.Qwen4ExpTextModel)
+    assert torch.equal(base(IDS).last_hidden_state, exact(path).model(IDS).last_hidden_state)
 
 
 @pytest.mark.parametrize(

@@ -76,6 +76,7 @@ class Architecture:
     suits: Callable[[Config], bool] = lambda config: True
     # What the model needs besides its config. It may take parameters away, for a file that lacks them.
     adjust: Callable[[Any], None] = lambda model: None
+    adjusts_any_class: bool = False  # rather than only `model_class`
     modules_by_config: Callable[[Config], Table] = lambda config: {}  # more entries, whose names depend on it
     # For a class whose config holds the text model's beside others: the smallest of those, which `adjust` removes.
     other_configs: Mapping[str, Any] = field(default_factory=dict)

@@ -146,7 +146,7 @@ def from_pretrained(
     is_own_class = chosen.__name__ == architecture.model_class
     if missing := sorted(name for name in report["missing_keys"] if is_own_class or not _is_of_new_head(model, name)):
         raise GGUFError(f"{file.path}: {chosen.__name__} needs weights that the file lacks: {missing[:4]}")
-    if is_own_class:
+    if is_own_class or architecture.adjusts_any_class:
         architecture.adjust(model)
     with naming(file.path):
         projections.attach(model, after_pooling, dequantize)

@@ -77,7 +77,7 @@ def _set_hash(model: Any) -> None:
     """Its constants are keys in a file, so they are no part of the state."""
     config = model.config
     for layer in config.ple_layer_ids:
-        ngrams = model.model.layers[layer - 1].ple.ple_embedding
+        ngrams = model.base_model.layers[layer - 1].ple.ple_embedding
         ngrams.eos_token_id = getattr(config, "ple_eos_token_id", ngrams.eos_token_id)
         constants = {"ngram_heads_vocab_sizes": ngrams.head_vocab_sizes, "ngram_heads_offsets": ngrams.head_offsets}
         for name, values in (constants | {"layer_multipliers": getattr(config, "ple_layer_multipliers", [])}).items():
@@ -129,6 +129,7 @@ QWEN4_EXP = replace(
         "model.layers.{}.ple.ple_embedding.ngram_embedding": _TABLE.removesuffix(".weight"),
     },
     adjust=_set_hash,
+    adjusts_any_class=True,
     since="5.27",
 )
 
