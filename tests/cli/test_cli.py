@@ -57,7 +57,7 @@ def test_convert(command, checkpoint, tmp_path, preset, tolerance):
 def test_llama_cpp_runs_a_converted_real_model(command, tmp_path, preset):
     command("convert", peer("models/smollm2-135m"), tmp_path / "a.gguf", "--preset", preset)
     options = ["-p", "The capital of Italy is Rome. The capital of France is", "-n", 2, "--temp", 0, "-no-cnv", "-t", 1]
-    assert b"France is Paris" in run_llama_cpp("llama-completion", "-m", tmp_path / "a.gguf", *options)
+    assert b"France is Paris" in run_llama_cpp("llama-completion", "-m", tmp_path / "a.gguf", *options, until=b"Paris")
 
 
 def test_convert_with_every_option(command, checkpoint, tmp_path):

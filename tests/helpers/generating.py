@@ -39,7 +39,8 @@ def cache_of(result):
 
 
 LOOPING_EXPERTS = {"dequantize": True, "experts_implementation": "eager"}  # stock code that reads the routing
-WITH_KEYS_AND_STATES = ["glm_dsa", "glm5_next", "deepseek_v4", "qwen4_exp", "inkling2_loop"]  # in one layer
+COMPRESSED = ["glm_dsa", "glm5_next", "deepseek_v4", "qwen4_exp"]
+WITH_KEYS_AND_STATES = [*COMPRESSED, "inkling2_loop"]  # in one layer
 GENERATING = [name for name, (kind, _) in FAMILIES.items() if kind.endswith(("LM", "LMHeadModel", "Generation"))]
 KINDS = ["llama", "gemma3", "qwen3_5", "qwen3_moe", "mamba", "t5"]  # full, windowed, hybrid, routed, recurrent, paired
 

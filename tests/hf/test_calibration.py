@@ -61,7 +61,8 @@ def test_each_effort_is_nearer_than_the_last_and_leaves_only_its_file(model, sav
 
 
 def test_llama_cpp_runs_the_file(save):
-    assert run_llama_cpp("llama-completion", "-m", save(effort="max"), "-p", "Hello", "-n", 4, "-no-cnv", "-t", 1)
+    arguments = "-m", save(effort="max"), "-p", "Hello", "-n", 4, "-no-cnv", "-t", 1
+    assert run_llama_cpp("llama-completion", *arguments, until=b"Hello").startswith(b"Hello")
 
 
 @pytest.mark.parametrize("text", [None, "a"])

@@ -6,7 +6,7 @@ import pytest
 import torch
 import transformers as hf
 from helpers.families import family_file, require_transformers
-from helpers.generating import DEVICE, each_decoder, load
+from helpers.generating import COMPRESSED, DEVICE, each_decoder, load
 from helpers.models import random_ids
 from torch.utils._python_dispatch import TorchDispatchMode
 
@@ -138,6 +138,8 @@ def test_nan_is_an_error_and_no_token(path, options):
 def test_a_token_of_a_default_model_is_one_call_and_none_of_torch(tmp_path, monkeypatch, family):
     if family == "gemma3n":
         require_transformers("5.27")
+    if family == "phi3":
+        pytest.skip("its class looks at the text's length for each token")
     model, calls = load(family_file(tmp_path, family), "fast"), []
 
     class Counting(TorchDispatchMode):
@@ -148,6 +150,7 @@ def test_a_token_of_a_default_model_is_one_call_and_none_of_torch(tmp_path, monk
     generate(model, **SAMPLED)
     replay = extension.kernels.replay
     monkeypatch.setattr(extension.kernels, "replay", lambda kept: calls.append("replay") or replay(kept))
+    growing = family in COMPRESSED  # Their first step brings the cache's states to their fixed size.
     with Counting():
         generate(model, 30, **SAMPLED)
-    assert max(len(list(run)) for name, run in itertools.groupby(calls) if name == "replay") == 28
+    assert max(len(list(run)) for name, run in itertools.groupby(calls) if name == "replay") == 28 - growing

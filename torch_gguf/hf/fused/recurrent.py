@@ -65,7 +65,8 @@ def _convolve(
         or options.get("seq_idx") is not None
         or not _fits_convolution(x, weight, activation)
     ):
-        return stock(x, weight, bias, activation=activation, **options)
+        # On the CPU, the wrapper would advise a package for GPUs.
+        return (plain(stock) if x.is_cpu else stock)(x, weight, bias, activation=activation, **options)
     return runner(x, weight, bias).causal_conv(x, weight, bias, activation is not None)
 
 
