@@ -18,11 +18,13 @@ void dense_linear(const Machine& machine, const Tensor& out, const Tensor& x, co
     if (chosen[slot] < 0 || chosen[slot] >= matrices) throw std::out_of_range("an expert is out of range");
   }
 
+  // Slots with matrices of their own share no rows, and each reads its matrix from start to end.
+  const int64_t tiles = divide_up(rows, kTaskRows), together = chosen && slots <= matrices ? 1 : slots;
   const LayerKernels& kernels = *machine.set.layers;
   machine.threads.limited(slots * rows * columns, kValuesPerThread)
-      .run(divide_up(rows, kTaskRows), [&](int64_t task, int) {
-        const int64_t first = task * kTaskRows, count = std::min(kTaskRows, rows - first);
-        for (int64_t slot = 0; slot < slots; ++slot) {
+      .run(tiles * slots / together, [&](int64_t task, int) {
+        const int64_t first = task % tiles * kTaskRows, count = std::min(kTaskRows, rows - first);
+        for (int64_t slot = task / tiles * together, end = slot + together; slot < end; ++slot) {
           char* starts[kTaskRows];
           for (int64_t i = 0; i < kTaskRows; ++i)
             starts[i] = weights.row(0, chosen ? chosen[slot] : 0, first + std::min(i, count - 1)).data;

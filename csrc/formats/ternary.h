@@ -15,6 +15,7 @@ TG_INLINE Words leading_trits(Words packed, Words power) {
 struct TQ1_0 : Format<256> {
   static constexpr int qs = 0, qh = qs + 48, d = qh + 4, block_bytes = d + 2;
   static constexpr Coding coding{.largest = 2, .zero = 1, .scale_span = 128, .activation_span = 128};
+  static constexpr bool has_runs_of_32 = true;
   static constexpr uint32_t power(int digit) { return digit ? 3 * power(digit - 1) : 0x00010001; }
 
   template <int Step>

@@ -4,6 +4,7 @@
 // planes, or whole bytes, it is cheaper to multiply 32 consecutive weights at a time and to transpose only the sums.
 #pragma once
 
+#include "formats/ternary.h"
 #include "loops/products.h"
 
 namespace tg::TG_ISA {
@@ -66,12 +67,46 @@ TG_INLINE Quad plane(OrderedReader<F, First> in, Offset offset, Bit) {
   });
 }
 
+template <class F, class First>
+TG_INLINE Groups unpack_in_order(OrderedReader<F, First> in) {
+  return F::unpack(in);
+}
+
+// In this order a vector's digits mostly share their power of three, so sums and comparisons of bytes find them.
+// Tripling keeps the offset of 128 that signed comparisons need.
+template <class First>
+TG_INLINE Groups unpack_in_order(OrderedReader<TQ1_0, First> in) {
+  const auto tripled = [](Words a) -> Words { return _mm256_add_epi8(_mm256_add_epi8(a.v, a.v), a.v); };
+  const auto digits = [](Words a) -> Words {
+    const auto is_above = [&](int limit) {
+      return _mm256_cmpgt_epi8(a.v, _mm256_set1_epi8(static_cast<char>(limit - 128)));
+    };
+    return _mm256_abs_epi8(_mm256_add_epi8(is_above(85), is_above(170)));
+  };
+  const auto offset = [](Words a) -> Words { return _mm256_xor_si256(a.v, _mm256_set1_epi8(-128)); };
+  const Words first = offset(load_words(in.strip + TQ1_0::qs));
+  const Words second = tripled(first), third = tripled(second), fourth = tripled(third);
+  const Floats scale = float16<TQ1_0::d>(in);
+  if constexpr (First::value == 0) return {{digits(first), digits(second), digits(third), digits(fourth)}, scale};
+
+  const auto halves = [](Words low, Words high) -> Words { return _mm256_blend_epi32(low.v, high.v, 0xf0); };
+  const auto* rest = reinterpret_cast<const __m128i*>(in.strip + TQ1_0::qs + 32);
+  const Words sixteen = _mm256_broadcastsi128_si256(_mm_loadu_si128(rest));
+  const Words sixth = halves(offset(sixteen), tripled(offset(sixteen))), seventh = tripled(tripled(sixth));
+  // The last 16 weights are four digits of each of four bytes.
+  uint32_t four;
+  std::memcpy(&four, in.strip + TQ1_0::qh, sizeof four);
+  const Words last = halves(sixteen, four);
+  const Words powers = _mm256_setr_epi16(81, 81, 81, 81, 81, 81, 81, 81, 1, 1, 3, 3, 9, 9, 27, 27);
+  return {{digits(tripled(fourth)), digits(sixth), digits(seventh), leading_trits(last, powers)}, scale};
+}
+
 // Adds a strip's products to the lanes of `sum`.
 template <class F>
 TG_INLINE Floats add_strip_in_order(const Source<F>& source, const uint8_t* strip, const Strip& x, int64_t left,
                                     Floats sum) {
   const auto unpack = [&](auto first) TG_INLINE_LAMBDA {
-    return F::unpack(OrderedReader<F, decltype(first)>{source.reader(strip, first)});
+    return unpack_in_order(OrderedReader<F, decltype(first)>{source.reader(strip, first)});
   };
   const Groups even = unpack(Constant<0>{}), odd = unpack(Constant<kLanes>{});
   const auto dots_of = [&](const Quad& codes, int step) TG_INLINE_LAMBDA {
