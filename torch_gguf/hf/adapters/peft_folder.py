@@ -22,6 +22,7 @@ _TEXT_MODELS = ("model.language_model.", "model.text_model.", "language_model.mo
 _TOWERS = re.compile(r"(^|\.)(visual|vision_\w+|audio_tower|multi_modal_projector|connector|embed_(vision|audio))\.")
 # These initializations change the base. The first kind is repeated from its weights, and the second needs data.
 _FROM_WEIGHTS, _FROM_DATA = ("pissa", "olora"), ("corda", "lora_ga", "astra", "loftq")
+CHANGING_THE_BASE = _FROM_WEIGHTS + _FROM_DATA
 _WHOLE_WEIGHTS = ("weight", "base_layer.weight", "token_adapter.base_layer.weight")
 
 

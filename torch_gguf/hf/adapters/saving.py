@@ -16,6 +16,7 @@ from torch_gguf.file.shard import Shard
 from torch_gguf.hf.adapters import low_rank
 from torch_gguf.hf.adapters.expert_scales import expert_scales
 from torch_gguf.hf.adapters.low_rank import ALPHA_KEY, EMBEDDING, TYPE_KEY
+from torch_gguf.hf.adapters.peft_folder import CHANGING_THE_BASE
 from torch_gguf.hf.architectures.projectors.table import PREFIXES
 from torch_gguf.hf.architectures.regrouping import fused_parts
 from torch_gguf.hf.architectures.sisters import architecture_of_whole
@@ -34,7 +35,6 @@ _BEYOND_THE_FORMAT = {
     "layer_replication": "layer_replication",
     "alora_invocation_tokens": "activated LoRA",
 }
-_CHANGING_THE_BASE = ("pissa", "olora", "corda", "loftq", "lora_ga", "astra")
 
 
 @torch.no_grad()
@@ -171,7 +171,7 @@ def _check_expressible(config: Any) -> None:
         raise ValueError(f"a GGUF adapter holds only LoRA, not {peft.PeftType(config.peft_type).value}. {_ADVICE}")
     used = [name for option, name in _BEYOND_THE_FORMAT.items() if getattr(config, option, None)]
     used += [f"bias={config.bias!r}"] * (config.bias != "none")
-    if str(config.init_lora_weights).lower().startswith(_CHANGING_THE_BASE):
+    if str(config.init_lora_weights).lower().startswith(CHANGING_THE_BASE):
         used.append(f"init_lora_weights={config.init_lora_weights!r}, which changes the base")
     if used:
         raise ValueError(f"a GGUF adapter cannot express {' or '.join(used)}. {_ADVICE}")

@@ -2,7 +2,6 @@
 
 import functools
 import warnings
-from collections import deque
 from functools import partial
 from typing import Any, TypeVar
 
@@ -10,7 +9,7 @@ from torch import nn
 from transformers import DynamicCache, EncoderDecoderCache, PreTrainedModel
 
 from torch_gguf.hf.fused.rebinding import twin_of
-from torch_gguf.hf.generation.generation import Generation, Recordings, device_obstacle
+from torch_gguf.hf.generation.generation import Generation, IdleRecordings, Recordings, device_obstacle
 from torch_gguf.hf.generation.loop import decode
 from torch_gguf.hf.generation.plain_calls import left_alone, replay_plain_calls
 from torch_gguf.hf.generation.survey import code_of_module
@@ -67,7 +66,7 @@ class CompiledGenerate(PickledByKey):
 
     def __init__(self, model: Any, warns: bool = True) -> None:
         self.model, self.warns = model, warns
-        self._idle: deque[Recordings] = deque(maxlen=4)  # each running generation has its own
+        self._idle = IdleRecordings()
 
     @left_alone()
     def __call__(self, inputs: Any = None, generation_config: Any = None, *args: Any, **kwargs: Any) -> Any:
@@ -80,14 +79,13 @@ class CompiledGenerate(PickledByKey):
         if obstacle := device_obstacle(model) or _cache_obstacle(setting("cache_implementation"), find_cache(kwargs)):
             self._warn(None if is_disabled else obstacle)
             return generate(model, inputs, generation_config, *args, **kwargs)
-        twin, recordings = twin_of(model, _with_our_loop(model.__class__)), self._borrow()
+        twin, recordings = twin_of(model, _with_our_loop(model.__class__)), self._idle.borrow()
         if not is_disabled:
             self._warn(self._replace_forward(twin, recordings))
         try:
             return generate(twin, inputs, generation_config, *args, **kwargs)
         finally:
-            recordings.release()
-            self._idle.append(recordings)
+            self._idle.give_back(recordings)
 
     def _replace_forward(self, twin: Any, recordings: Recordings) -> str | None:
         """Replays the whole model, or else its base model under a forward of the user's. Returns why it cannot."""
@@ -112,12 +110,6 @@ class CompiledGenerate(PickledByKey):
     def __wrapped__(self) -> Any:
         """For `inspect.signature`."""
         return partial(type(self.model).generate, self.model)
-
-    def _borrow(self) -> Recordings:
-        try:
-            return self._idle.pop()
-        except IndexError:
-            return Recordings()
 
     def __getstate__(self) -> dict[str, Any]:
         return {"model": self.model, "warns": self.warns}

@@ -3,6 +3,7 @@
 import inspect
 import time
 import warnings
+from collections import deque
 from collections.abc import Callable, Hashable
 from typing import Any
 
@@ -22,7 +23,7 @@ from torch_gguf.hf.kv_cache import CACHE_NAMES
 _MOST_TOKENS = 32  # in a call that is worth recording, such as one that checks a draft
 _CHECK_SECONDS = 0.25  # how soon a change by another thread takes effect
 _MOST_RESHAPES = 2  # in a row
-_KEPT_STEPS = 16  # each holds its own temporaries
+_KEPT_STEPS, _KEPT_RECORDINGS = 16, 4  # each step holds its own temporaries
 _CALLS_PER_CHANGE, _FREE_CHANGES = 16, 6  # A recording costs several eager steps, so the model must not change oftener.
 
 
@@ -55,6 +56,24 @@ class Recordings:
         for step in self.steps.values():
             if step is not but:
                 step.release()
+
+
+class IdleRecordings:
+    """The recordings that no generation is using. Each running one has its own, so threads need no lock."""
+
+    def __init__(self, same_bits: bool = False) -> None:
+        self._same_bits = same_bits
+        self._kept: deque[Recordings] = deque(maxlen=_KEPT_RECORDINGS)
+
+    def borrow(self) -> Recordings:
+        try:
+            return self._kept.pop()
+        except IndexError:
+            return Recordings(self._same_bits)
+
+    def give_back(self, recordings: Recordings) -> None:
+        recordings.release()
+        self._kept.append(recordings)
 
 
 class Generation:

@@ -9,7 +9,6 @@ import contextvars
 import functools
 import inspect
 import weakref
-from collections import deque
 from collections.abc import Iterator
 from typing import Any
 
@@ -18,7 +17,7 @@ from torch import Tensor
 from transformers import DynamicCache
 from transformers.cache_utils import CacheLayerMixin
 
-from torch_gguf.hf.generation.generation import Generation, Recordings, device_obstacle
+from torch_gguf.hf.generation.generation import Generation, IdleRecordings, Recordings, device_obstacle
 from torch_gguf.hf.kv_cache import find_cache
 from torch_gguf.ops import dispatch
 from torch_gguf.pickling import restore
@@ -91,7 +90,7 @@ class _Loops:
 
     def __init__(self) -> None:
         self._by_cache: dict[int, _Loop] = {}
-        self._idle: deque[Recordings] = deque(maxlen=_MOST_LOOPS)
+        self._idle = IdleRecordings(same_bits=True)
 
     def step(self, base: Any, arguments: dict[str, Any]) -> Any:
         key = id(cache := find_cache(arguments))
@@ -101,7 +100,7 @@ class _Loops:
         try:
             loop.calls += 1
             if loop.calls == _EAGER_CALLS + 1 and base.device.type == "cpu" and not device_obstacle(base):
-                recordings = self._borrow()
+                recordings = self._idle.borrow()
                 loop.replayed = Generation(base, recordings, warns=False), recordings
             return loop.replayed[0](**arguments) if loop.replayed else base._stock_class.forward(base, **arguments)
         finally:
@@ -112,19 +111,11 @@ class _Loops:
     def __reduce__(self) -> tuple[Any, ...]:
         return tuple, ()  # A copy of the model starts with none.
 
-    def _borrow(self) -> Recordings:
-        try:
-            return self._idle.pop()
-        except IndexError:
-            return Recordings(same_bits=True)
-
     def _end(self, key: int, dead_cache: Any = None) -> None:
         if (loop := self._by_cache.pop(key, None)) and loop.replayed:
-            recordings = loop.replayed[1]
             # The garbage collector may call this in the middle of a recording.
             with torch._C._DisableTorchDispatch(), torch._C.DisableTorchFunction():
-                recordings.release()
-            self._idle.append(recordings)
+                self._idle.give_back(loop.replayed[1])
 
 
 def _reduce(base: Any, protocol: int) -> tuple[Any, ...]:
