@@ -15,12 +15,12 @@ from torch_gguf.tensor import GGUFTensor
 
 if TYPE_CHECKING:
     from torch_gguf.hf.adapters import load_adapter, save_adapter
+    from torch_gguf.hf.api import from_pretrained
     from torch_gguf.hf.by_name import enable
     from torch_gguf.hf.calibration.importance import Importance
+    from torch_gguf.hf.decoding.compile import compile
     from torch_gguf.hf.export import save_model
-    from torch_gguf.hf.generation.compile import compile
-    from torch_gguf.hf.loading.model import from_pretrained
-    from torch_gguf.hf.processor import load_processor
+    from torch_gguf.hf.loading.processor import load_processor
     from torch_gguf.hf.tokenizer import load_tokenizer
 
 __version__ = "0.2.0"
@@ -53,10 +53,10 @@ _IMPORTED_ON_USE = {
     "save_model": "hf.export",
     "load_adapter": "hf.adapters",
     "save_adapter": "hf.adapters",
-    "compile": "hf.generation.compile",
+    "compile": "hf.decoding.compile",
     "enable": "hf.by_name",
-    "from_pretrained": "hf.loading.model",
-    "load_processor": "hf.processor",
+    "from_pretrained": "hf.api",
+    "load_processor": "hf.loading.processor",
     "load_tokenizer": "hf.tokenizer",
 }
 

@@ -12,7 +12,7 @@ from torch.utils._pytree import tree_map_only
 
 from torch_gguf.backends import selection
 from torch_gguf.formats import FORMATS
-from torch_gguf.hf.generation import sampler
+from torch_gguf.hf.decoding import sampler
 
 pytest.importorskip("triton")
 

@@ -4,7 +4,7 @@ import pytest
 import torch
 from helpers import gpu
 from helpers.gpu import DEVICE
-from helpers.halves import PAIRS, check_halves
+from helpers.half_precision import PAIRS, check_half_precision
 from helpers.layer_cases import attention_by_definition, delta_inputs, masks, samples
 from helpers.support import relative_error
 
@@ -204,4 +204,4 @@ def test_tensors_that_do_not_fit_together_are_refused(index):
 
 @pytest.mark.parametrize(("name", "dtype"), PAIRS, ids=str)
 def test_half_linear(name, dtype):
-    check_halves(name, dtype, 3, 600, gpu.DEVICE)
+    check_half_precision(name, dtype, 3, 600, gpu.DEVICE)

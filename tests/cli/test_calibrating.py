@@ -5,6 +5,7 @@ import subprocess
 
 import pytest
 import torch
+from helpers.aliases import save_checkpoint
 from helpers.families import output
 from helpers.models import (
     TEXTS,
@@ -16,7 +17,6 @@ from helpers.models import (
     tiny_file,
     tiny_model,
 )
-from helpers.sisters import save_checkpoint
 from helpers.support import relative_error
 from helpers.tuning import EXPERTS, tuned
 

@@ -15,7 +15,7 @@ from helpers.models import byte_level_tokenizer, exact, tiny_file
 
 import torch_gguf as tg
 from torch_gguf.errors import printable
-from torch_gguf.hf.generation.conversation import Conversation
+from torch_gguf.hf.decoding.conversation import Conversation
 
 TURNS = ["Hello", "And then?", "Thanks"]
 

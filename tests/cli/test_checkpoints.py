@@ -6,9 +6,9 @@ import json
 import pytest
 import torch
 import transformers
+from helpers.aliases import save_checkpoint
 from helpers.families import family_model, output
 from helpers.models import exact, random_ids, tiny_model
-from helpers.sisters import save_checkpoint
 from helpers.support import relative_error
 from helpers.tuning import tuned
 from safetensors.torch import load_file, save_file

@@ -10,9 +10,9 @@ import pytest
 import tokenizers
 import torch
 import transformers
+from helpers.aliases import save_checkpoint
 from helpers.families import FAMILIES, family_model, output
 from helpers.models import TEXTS, byte_level_tokenizer, edited, exact, peer, random_ids, run_llama_cpp, tiny_model
-from helpers.sisters import save_checkpoint
 from helpers.support import random_blocks, relative_error
 
 import torch_gguf as tg
@@ -20,8 +20,8 @@ from torch_gguf.backends import native_layers
 from torch_gguf.cli import main
 from torch_gguf.errors import printable
 from torch_gguf.formats import FORMATS
-from torch_gguf.hf.generation import prompting
-from torch_gguf.hf.generation.prompting import encode_prompt
+from torch_gguf.hf.decoding import prompting
+from torch_gguf.hf.tokenizer.prompting import encode_prompt
 from torch_gguf.ops import checking, describe_backend
 
 

@@ -7,9 +7,9 @@ import sys
 import pytest
 import torch
 import transformers
+from helpers.aliases import ALIASES, original, save_checkpoint
 from helpers.families import output, require_transformers
 from helpers.models import exact, random_ids, tiny_file, tiny_model
-from helpers.sisters import SISTERS, original, save_checkpoint
 from helpers.support import relative_error
 from safetensors.torch import load_file, save_file
 from transformers.integrations.mxfp4 import convert_moe_packed_tensors
@@ -39,8 +39,8 @@ def add_modules(folder, pooling, *layers, activation="Identity"):
         save_file({"linear.weight": weight}, folder / name / "model.safetensors")
 
 
-@pytest.mark.parametrize("name", SISTERS)
-def test_sister_classes(convert, tmp_path, name):
+@pytest.mark.parametrize("name", ALIASES)
+def test_alias_classes(convert, tmp_path, name):
     require_transformers("5.27")
     path, printed = convert(save_checkpoint(tmp_path, model := original(name)))
     assert relative_error(output(exact(path), IDS), output(model, IDS)) < 1e-4

@@ -6,8 +6,8 @@ import subprocess
 import sys
 
 import pytest
+from helpers.aliases import save_checkpoint
 from helpers.models import TEXTS, byte_level_tokenizer, exact, tiny_model
-from helpers.sisters import save_checkpoint
 from helpers.tuning import tuned
 
 import torch_gguf as tg

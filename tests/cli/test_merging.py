@@ -8,9 +8,9 @@ import pytest
 import torch
 import transformers
 from helpers import multimodal
+from helpers.aliases import save_checkpoint
 from helpers.families import output
 from helpers.models import VOCAB_SIZE, byte_level_tokenizer, exact, random_ids, tiny_file, tiny_model
-from helpers.sisters import save_checkpoint
 from helpers.support import relative_error
 from helpers.tuning import tuned
 from safetensors.torch import load_file, save_file

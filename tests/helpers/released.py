@@ -4,9 +4,9 @@ Sizes that differ in a released model differ here, and those that llama.cpp hard
 windows and RoPE's original contexts are far shorter, so that a few tokens reach past them.
 """
 
+from helpers.aliases import ALIASES, original
 from helpers.families import FAMILIES, GLM5_NEXT, rope
 from helpers.models import VOCAB_SIZE
-from helpers.sisters import SISTERS, original
 
 TIED, UNTIED = {"tie_word_embeddings": True}, {"tie_word_embeddings": False}
 GROUPS_OF_3 = {"hidden_size": 96, "num_attention_heads": 6, "intermediate_size": 224}
@@ -74,7 +74,7 @@ _DIFFERENT = {
     "T5": ("t5", {"feed_forward_proj": "relu", "num_decoder_layers": 2}),
 }
 _COVERED = {family for family, _ in _DIFFERENT.values()}
-RELEASED = _DIFFERENT | {family: (family, {}) for family in FAMILIES | SISTERS if family not in _COVERED}
+RELEASED = _DIFFERENT | {family: (family, {}) for family in FAMILIES | ALIASES if family not in _COVERED}
 
 
 def released_model(name, **changes):

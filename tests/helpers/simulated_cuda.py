@@ -12,7 +12,7 @@ from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_mod
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from torch_gguf.backends import extension, sampling
-from torch_gguf.hf.generation import cuda_graph, lowering, recorder
+from torch_gguf.hf.decoding import cuda_graph, lowering, recorder
 from torch_gguf.ops import matmul
 
 

@@ -12,10 +12,10 @@ from helpers.support import relative_error
 import torch_gguf as tg
 from torch_gguf.hf.calibration import corpus, fisher, tuning
 from torch_gguf.hf.calibration.divergence import divergences
+from torch_gguf.hf.calibration.matmul_hooks import hooked_matmuls, matrices_of
 from torch_gguf.hf.calibration.statistics import Statistics
-from torch_gguf.hf.calibration.taps import matrices_of, tapped
 from torch_gguf.hf.export import calibrated
-from torch_gguf.hf.loading.model import open_in_float32
+from torch_gguf.hf.loading.pipeline import open_in_float32
 
 pytestmark = pytest.mark.filterwarnings("error:.*packed form")
 
@@ -117,7 +117,7 @@ def test_the_gradient_of_the_scales_predicts_the_change(tmp_path, family):
     student = exact(family_file(tmp_path, family)).requires_grad_(False)
     matrix = next(each for each in matrices_of(student) if "blk.1.ffn_down" in each.name)
     scales, direction = tuning._Scales(matrix), torch.randn(*IDS.shape, 448, generator=torch.Generator().manual_seed(0))
-    with tapped([matrix], lambda _, *product: scales.add_gradient(*product)):
+    with hooked_matmuls([matrix], lambda _, *product: scales.add_gradient(*product)):
         (before := (student(IDS).logits * direction).sum()).backward()
     scales.change += 0.01 * scales.change.grad.sign()
     scales.write()

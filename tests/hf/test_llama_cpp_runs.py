@@ -6,12 +6,12 @@ import re
 
 import pytest
 import torch
+from helpers.aliases import original
 from helpers.families import YARN, output, rope
 from helpers.llama_cpp import RefusedError, llama_output
 from helpers.models import VOCAB_SIZE, byte_level_tokenizer, edited, exact, random_ids, tiny_model
 from helpers.ollama import OLLAMA, as_blob, as_embedding_blob
 from helpers.released import GEMMA3N, LLAMA3, RELEASED, TIED, UNTIED, released_model, windows
-from helpers.sisters import original
 from helpers.support import relative_error
 from helpers.tuning import EXPERTS, tuned
 

@@ -8,9 +8,9 @@ import sys
 import pytest
 import torch
 from helpers import converter
+from helpers.aliases import ALIASES, full_tokenizer, original, save_checkpoint
 from helpers.families import YARN, output, require_transformers
 from helpers.models import exact, peer, random_ids, run_llama_cpp
-from helpers.sisters import SISTERS, full_tokenizer, original, save_checkpoint
 from helpers.support import relative_error
 from safetensors.torch import load_file, save_file
 from transformers import AutoModel, AutoModelForSequenceClassification, AutoTokenizer
@@ -28,7 +28,7 @@ NOMIC |= {"rotary_emb_interleaved": False, "rotary_emb_scale_base": None}
 
 # With what the converter needs in config.json that transformers no longer writes.
 CONVERTED = {
-    **{name: {} for name in SISTERS},
+    **{name: {} for name in ALIASES},
     **{name: {} for name in ("ministral3", "seed_oss", "llama4", "gemma3n", "lfm2_moe", "nemotron_h_moe")},
     "gemma_embedding": {"sliding_window": 6},
     "modern_bert": {"global_attn_every_n_layers": 3},

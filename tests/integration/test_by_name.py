@@ -70,7 +70,7 @@ def test_a_repository_of_gguf_files(path, monkeypatch):
         assert (repository, name) == ("org/Tiny-GGUF", path.name)
         return path
 
-    monkeypatch.setattr("torch_gguf.hf.loading.source._all_files_on_hub", lambda *_, **__: ["README.md", path.name])
+    monkeypatch.setattr("torch_gguf.sources.finding._all_files_on_hub", lambda *_, **__: ["README.md", path.name])
     monkeypatch.setattr("huggingface_hub.hf_hub_download", download)
     for name in ("org/Tiny-GGUF", "org/Tiny-GGUF:Q8_0", f"https://huggingface.co/org/Tiny-GGUF/blob/main/{path.name}"):
         assert is_packed(transformers.pipeline("text-generation", name).model)

@@ -8,9 +8,16 @@ import pytest
 import torch_gguf
 
 ROOT = Path(torch_gguf.__file__).parent
-LAYERS = ["pickling", "errors", "versions", "formats", "file", "backends", "ops", "tensor", "nn", "quantization"]
-LAYERS += ["checkpoint", "peft", "hf", "__init__", "cli", "__main__"]
-OUTSIDE = {"transformers": {"hf"}, "peft": {"peft", "hf"}}  # the layers that may import each
+HF = ["__init__", "progress", "source_file", "architectures", "tokenizer", "fused", "decoding", "loading", "adapters"]
+HF += ["calibration", "export", "api", "by_name", "serving"]
+LAYERS = ["pickling", "errors", "versions", "formats", "file", "sources", "backends", "ops", "tensor", "nn"]
+LAYERS += ["quantization", "checkpoint", "peft", *(f"hf.{name}" for name in HF), "__init__", "chat", "server", "cli"]
+LAYERS += ["__main__"]
+OUTSIDE = {"transformers": {"hf"}, "peft": {"peft", "hf"}}  # the folders that may import each
+
+
+def layer_of(parts):
+    return ".".join(parts[: 2 if parts[0] == "hf" else 1]) if parts else "__init__"
 
 
 def imports(path):
@@ -24,8 +31,8 @@ def imports(path):
 
 @pytest.mark.parametrize("path", sorted(ROOT.rglob("*.py")), ids=lambda path: path.relative_to(ROOT).as_posix())
 def test_imports_point_one_way(path):
-    layer = path.relative_to(ROOT).parts[0].removesuffix(".py")
+    parts = path.relative_to(ROOT).with_suffix("").parts
     for package, *rest in imports(path):
         if package == "torch_gguf":
-            assert LAYERS.index(rest[0] if rest else "__init__") <= LAYERS.index(layer)
-        assert layer in OUTSIDE.get(package, LAYERS)
+            assert LAYERS.index(layer_of(rest)) <= LAYERS.index(layer_of(parts))
+        assert parts[0] in OUTSIDE.get(package, parts)

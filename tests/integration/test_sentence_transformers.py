@@ -5,9 +5,9 @@ import json
 import pytest
 import sentence_transformers as library
 import torch
+from helpers.aliases import original, save_checkpoint
 from helpers.families import family_model
 from helpers.models import TEXTS, byte_level_tokenizer, edited
-from helpers.sisters import original, save_checkpoint
 from helpers.support import relative_error
 from sentence_transformers.sentence_transformer import modules
 

@@ -13,7 +13,7 @@ from torch_gguf.file import GGUFFile, PendingTensor, write_file
 from torch_gguf.file.reader import map_stored
 from torch_gguf.formats import PLAIN_TYPES, Format, PlainType
 from torch_gguf.tensor import GGUFTensor
-from torch_gguf.tensor.halves import as_plain
+from torch_gguf.tensor.half_precision import as_plain
 
 _PLAIN_TYPE_OF = {plain.dtype: plain for plain in PLAIN_TYPES.values()}
 _PLAIN_CLASSES = torch.Tensor, torch.nn.Parameter

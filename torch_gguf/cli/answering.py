@@ -14,7 +14,7 @@ from torch_gguf.cli.arguments import add_lora_argument, load_model, number, open
 from torch_gguf.errors import naming, printable
 
 if TYPE_CHECKING:
-    from torch_gguf.hf.generation.images import Images
+    from torch_gguf.hf.tokenizer.images import Images
 
 
 def add_answer_arguments(parser: argparse.ArgumentParser) -> None:
@@ -56,12 +56,12 @@ def without_collection() -> Iterator[None]:
 def load_answerer(options: argparse.Namespace) -> tuple[Any, Any, "Images | None"]:
     """The model, its tokenizer, and the images that it is shown."""
     # Importing transformers would slow every other command by seconds.
-    from torch_gguf.hf.generation.generation import device_obstacle
-    from torch_gguf.hf.generation.images import Images
-    from torch_gguf.hf.image_reading import read_image
-    from torch_gguf.hf.loading.origin import origin_of
+    from torch_gguf.hf.decoding.generation import device_obstacle
     from torch_gguf.hf.progress import hide_progress_unless_watched
+    from torch_gguf.hf.source_file import source_file_of
     from torch_gguf.hf.tokenizer import read_tokenizer
+    from torch_gguf.hf.tokenizer.image_reading import read_image
+    from torch_gguf.hf.tokenizer.images import Images
 
     hide_progress_unless_watched()
     adapter = open_lora(options)
@@ -73,7 +73,7 @@ def load_answerer(options: argparse.Namespace) -> tuple[Any, Any, "Images | None
         tokenizer = images.processor.tokenizer
     else:
         with naming(options.model):  # parsing a large vocabulary again would take half a second
-            images, tokenizer = None, read_tokenizer(origin_of(model).metadata)
+            images, tokenizer = None, read_tokenizer(source_file_of(model).metadata)
     if adapter is not None:
         from torch_gguf.hf.adapters.applying import apply_adapter
 

@@ -33,8 +33,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(options: argparse.Namespace) -> None:
     # Importing transformers would slow every other command by seconds.
-    from torch_gguf.hf.loading.source import find_file
     from torch_gguf.hf.progress import hide_progress_unless_watched
+    from torch_gguf.sources.finding import find_file
 
     if options.llama_bench and not options.llama_bench.is_file():
         raise FileNotFoundError(f"there is no program at {options.llama_bench}")

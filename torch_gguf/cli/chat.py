@@ -14,7 +14,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(options: argparse.Namespace) -> None:
     with without_collection():
-        from torch_gguf.hf.generation.conversation import Conversation
+        from torch_gguf.hf.decoding.conversation import Conversation
 
         conversation = Conversation(*load_answerer(options), options.system)
     _ask()

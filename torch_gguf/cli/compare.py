@@ -28,8 +28,8 @@ def run(options: argparse.Namespace) -> None:
 
 def _reference(options: argparse.Namespace, tokenizer: Any, text: str) -> Any:
     from torch_gguf.hf.export.checkpoint import load_original
-    from torch_gguf.hf.loading.model import open_in_float32
-    from torch_gguf.hf.loading.source import names_gguf
+    from torch_gguf.hf.loading.pipeline import open_in_float32
+    from torch_gguf.sources.finding import names_gguf
 
     source = options.reference
     if names_gguf(source):

@@ -17,8 +17,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 @without_collection()
 def run(options: argparse.Namespace) -> None:
-    from torch_gguf.hf.generation.prompting import encode_prompt
-    from torch_gguf.hf.generation.streaming import stream
+    from torch_gguf.hf.decoding.streaming import stream
+    from torch_gguf.hf.tokenizer.prompting import encode_prompt
 
     prompt = read_standard_input() if options.prompt == "-" else options.prompt
     model, tokenizer, images = load_answerer(options)

@@ -1,5 +1,6 @@
 """`GGUFFile`: the header of a model, gathered from all of its shards."""
 
+import copy
 import os
 import re
 from pathlib import Path
@@ -73,6 +74,13 @@ class GGUFFile:
 def map_stored(file: GGUFFile) -> dict[str, torch.Tensor]:
     """Every tensor as the file stores it. Writing to one changes neither the file nor any other map."""
     return {name: tensor for shard in file._shards for name, tensor in shard.map().items()}
+
+
+def kept_open(file: GGUFFile) -> GGUFFile:
+    """A copy that can be mapped for as long as it lives, whatever becomes of the paths."""
+    kept = copy.copy(file)
+    kept._shards = [shard.kept_open() for shard in file._shards]
+    return kept
 
 
 def _open_shards(given: Shard) -> list[Shard]:

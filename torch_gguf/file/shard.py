@@ -1,8 +1,10 @@
 """One file on disk: its header, and its tensors as views of a copy-on-write memory map."""
 
+import copy
 import mmap
 import os
 import sys
+import weakref
 from pathlib import Path
 from typing import NamedTuple
 
@@ -20,6 +22,7 @@ class Shard:
 
     def __init__(self, path: Path) -> None:
         self.path = path
+        self._descriptor: int | None = None
         if path.exists() and not path.is_file():  # opening a pipe would wait for its writer
             raise GGUFError(f"{path}: a folder, a pipe or a device, not a file")
         with path.open("rb") as file:
@@ -30,9 +33,15 @@ class Shard:
                 self.header = parse_header(data)
                 check_layout(self.header, len(data))
 
+    def kept_open(self) -> "Shard":
+        kept = copy.copy(self)
+        kept._descriptor = os.open(self.path, os.O_RDONLY)
+        weakref.finalize(kept, os.close, kept._descriptor)
+        return kept
+
     def map(self) -> dict[str, torch.Tensor]:
         """Every tensor in a new map: plain types as themselves, block formats as uint8 `[..., row_bytes]`."""
-        with self.path.open("rb") as file:
+        with open(self.path if self._descriptor is None else os.dup(self._descriptor), "rb") as file:
             if _identify(file.fileno()) != self._identity:
                 raise GGUFError(f"{self.path}: the file has changed since its header was read")
             data = _map_copy_on_write(file.fileno())

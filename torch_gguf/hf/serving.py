@@ -7,9 +7,9 @@ import fastapi  # noqa: F401  (so that its absence is an error here)
 from transformers.cli.serve import Serve
 from transformers.cli.serving.model_manager import ModelLoader
 
-from torch_gguf.hf.generation.compile import compile
-from torch_gguf.hf.generation.generation import device_obstacle
-from torch_gguf.hf.loading.model import from_pretrained
+from torch_gguf.hf.api import from_pretrained
+from torch_gguf.hf.decoding.compile import compile
+from torch_gguf.hf.decoding.generation import device_obstacle
 from torch_gguf.hf.tokenizer import load_tokenizer
 from torch_gguf.tensor.packed import Precision
 

@@ -11,7 +11,7 @@ from typing import Any, cast
 import torch
 from torch import Tensor
 
-from torch_gguf.backends import Backend, Layer, halves, native
+from torch_gguf.backends import Backend, Layer, half_precision, native
 from torch_gguf.backends.selection import backend_for, is_native, kernels_for
 from torch_gguf.formats import FORMATS, HALVES, Format, held_format
 from torch_gguf.ops import dispatch
@@ -20,7 +20,7 @@ from torch_gguf.ops.linear_map import LinearMap
 
 
 def _backend(format: Format, device: torch.device, dtype: torch.dtype) -> Backend:
-    return halves if format.block_size == 1 else backend_for(device, dtype)
+    return half_precision if format.block_size == 1 else backend_for(device, dtype)
 
 
 def _check_weight(blocks: Tensor, format: Format, dtype: torch.dtype, dims: int, *others: Tensor | None) -> int:

@@ -5,14 +5,14 @@ import math
 
 import pytest
 import torch
+from helpers.aliases import original
 from helpers.families import YARN, family_file, family_model, output, rope
 from helpers.models import byte_level_tokenizer, edited, exact, random_ids, sentencepiece_tokenizer, tiny_file
 from helpers.ollama import OLLAMA, as_blob, as_embedding_blob, rewritten
-from helpers.sisters import original
 from helpers.support import relative_error
 
 import torch_gguf as tg
-from torch_gguf.hf.dialects import translate
+from torch_gguf.hf.architectures.dialects import translate
 
 pytestmark = pytest.mark.filterwarnings("error:ignoring the key")
 

@@ -14,7 +14,7 @@ from helpers.models import byte_level_tokenizer, random_ids, run_llama_cpp, tiny
 
 import torch_gguf as tg
 from torch_gguf.file import writer
-from torch_gguf.hf.loading.source import find_file
+from torch_gguf.sources.finding import find_file
 
 NAMES = [
     "README.md",

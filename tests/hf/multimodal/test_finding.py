@@ -11,9 +11,14 @@ from helpers.support import relative_error
 
 import torch_gguf as tg
 from torch_gguf.cli import main
-from torch_gguf.hf.loading.model import open_projector
+from torch_gguf.hf.loading.pipeline import open_projector
+from torch_gguf.hf.loading.request import LoadRequest
 
 pytestmark = pytest.mark.filterwarnings("error:.*(packed form|ignoring the key|without a projector)")
+
+
+def found(source, mmproj, hub):
+    return open_projector(LoadRequest(source, hub=hub, mmproj=mmproj))[0].path
 
 
 @pytest.fixture
@@ -47,14 +52,14 @@ def lay(files, tmp_path):
 )
 def test_the_likeliest_projector(lay, tmp_path, on_hub, names, tag, mmproj, expected):
     folder, hub = lay(*names.split()), {"cache_dir": tmp_path, "local_files_only": True}
-    assert open_projector(f"{'org/repo' if on_hub else folder}{tag}", None, mmproj, hub)[0].path == folder / expected
+    assert found(f"{'org/repo' if on_hub else folder}{tag}", mmproj, hub) == folder / expected
 
 
 def test_a_link_names_the_model_or_the_projector(lay, tmp_path):
     folder, hub = lay("m.gguf", "mmproj-F16.gguf", "mmproj-F32.gguf"), {"cache_dir": tmp_path, "local_files_only": True}
     link = "https://huggingface.co/org/repo/blob/main/"
-    assert open_projector(link + "m.gguf", None, True, hub)[0].path.name == "mmproj-F16.gguf"
-    assert open_projector(folder / "m.gguf", None, link + "mmproj-F32.gguf", hub)[0].path.name == "mmproj-F32.gguf"
+    assert found(link + "m.gguf", True, hub).name == "mmproj-F16.gguf"
+    assert found(folder / "m.gguf", link + "mmproj-F32.gguf", hub).name == "mmproj-F32.gguf"
 
 
 def test_in_a_folder_of_several_models_only_a_projector_that_fits_counts(lay):
@@ -63,12 +68,12 @@ def test_in_a_folder_of_several_models_only_a_projector_that_fits_counts(lay):
     with pytest.raises(tg.GGUFError, match=r"mmproj-F16\.gguf: this projector is of another model"):
         tg.from_pretrained(folder / "m.gguf", mmproj=True)
     lay("mmproj-x-Q8_0.gguf")
-    assert open_projector(folder / "m.gguf", None, True, {})[0].path.name == "mmproj-x-Q8_0.gguf"
+    assert found(folder / "m.gguf", True, {}).name == "mmproj-x-Q8_0.gguf"
     lay("mmproj-y-Q8_0.gguf")
     with pytest.raises(ValueError, match=r"Name one: mmproj-x-Q8_0\.gguf, mmproj-y"):
         tg.from_pretrained(folder / "m.gguf", mmproj=True)
     edited(folder / "mmproj-y-Q8_0.gguf", {"general.name": "another"}, name="mmproj-y-Q8_0.gguf")
-    assert open_projector(folder / "m.gguf", None, True, {})[0].path.name == "mmproj-x-Q8_0.gguf"
+    assert found(folder / "m.gguf", True, {}).name == "mmproj-x-Q8_0.gguf"
 
 
 def test_what_is_no_projector_is_named(lay):
@@ -89,14 +94,14 @@ def test_shards_in_a_folder_below_their_projector(lay):
     folder = lay("m.gguf", "mmproj-F16.gguf")
     (folder / "Q8_0").mkdir()
     first = tg.save_model(exact(folder / "m.gguf"), folder / "Q8_0/m.gguf", max_shard_size=50_000)
-    assert open_projector(first, None, True, {})[0].path == folder / "mmproj-F16.gguf"
+    assert found(first, True, {}) == folder / "mmproj-F16.gguf"
 
 
 def test_a_projector_in_a_blob_of_its_own(lay):
     folder = lay("sha256-1", "mmproj", "sha256-3")
     (folder / "mmproj").rename(folder / "sha256-2")
     (folder / "sha256-4").write_text("{{ .Prompt }}")
-    assert open_projector(folder / "sha256-1", None, True, {})[0].path.name == "sha256-2"
+    assert found(folder / "sha256-1", True, {}).name == "sha256-2"
 
 
 # How Ollama's converters name a checkpoint's towers, and what they record.

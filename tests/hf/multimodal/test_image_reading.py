@@ -12,7 +12,7 @@ import torch
 from PIL import Image
 
 import torch_gguf as tg
-from torch_gguf.hf.image_reading import read_image
+from torch_gguf.hf.tokenizer.image_reading import read_image
 
 GREYS = np.arange(256, dtype=np.uint8).reshape(16, 16)
 

@@ -18,10 +18,10 @@ from transformers.utils import is_torchvision_available
 import torch_gguf as tg
 from torch_gguf.cli import main
 from torch_gguf.errors import printable
-from torch_gguf.hf.generation.conversation import Conversation
-from torch_gguf.hf.generation.images import Images
-from torch_gguf.hf.generation.prompting import encode_prompt
-from torch_gguf.hf.image_reading import read_image
+from torch_gguf.hf.decoding.conversation import Conversation
+from torch_gguf.hf.tokenizer.image_reading import read_image
+from torch_gguf.hf.tokenizer.images import Images
+from torch_gguf.hf.tokenizer.prompting import encode_prompt
 
 needs_torchvision = pytest.mark.skipif(not is_torchvision_available(), reason="it needs torchvision")
 FAMILIES = ["qwen3_vl", "qwen3_5", "qwen2_5_vl", "gemma3", "gemma4_large", "idefics3"]

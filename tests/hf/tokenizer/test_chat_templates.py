@@ -6,11 +6,11 @@ import pytest
 from helpers.models import byte_level_tokenizer, peer
 from transformers.utils.chat_template_utils import render_jinja_template
 
-from torch_gguf.hf.generation.message_forms import render_whole
-from torch_gguf.hf.generation.prompting import encode_prompt
 from torch_gguf.hf.tokenizer import read_tokenizer
 from torch_gguf.hf.tokenizer.export import write_tokenizer
+from torch_gguf.hf.tokenizer.message_forms import render_whole
 from torch_gguf.hf.tokenizer.named_templates import FORMATS
+from torch_gguf.hf.tokenizer.prompting import encode_prompt
 from torch_gguf.hf.tokenizer.templates import chat_templates
 
 TURNS = [("system", "Be brief. "), ("user", " Hi {0}"), ("assistant", " Hello\n"), ("user", "Bye")]

@@ -9,7 +9,7 @@ from transformers import PreTrainedTokenizerFast
 from torch_gguf.hf.adapters.loading import load_adapter
 from torch_gguf.hf.adapters.peft_folder import SavedAdapter, apply_saved, read_folder
 from torch_gguf.hf.adapters.tokens import add_end_tokens, tuned_tokenizer
-from torch_gguf.hf.loading.origin import origin_of
+from torch_gguf.hf.source_file import source_file_of
 from torch_gguf.hf.tokenizer import read_tokenizer
 
 
@@ -38,7 +38,7 @@ def apply_adapter(model: Any, adapter: Adapter) -> Tuned:
     """Gives a model that came from a file the adapter's layers and end tokens, in place."""
     if adapter.saved is None:
         return Tuned(load_adapter(model, adapter.path), None)
-    metadata, was = origin_of(model).metadata, model.config.get_text_config().vocab_size
+    metadata, was = source_file_of(model).metadata, model.config.get_text_config().vocab_size
     wrapper = apply_saved(model, adapter.saved)
     base = read_tokenizer(metadata) if "tokenizer.ggml.tokens" in metadata else None
     tokenizer = tuned_tokenizer(adapter.path, base, size := model.config.get_text_config().vocab_size)

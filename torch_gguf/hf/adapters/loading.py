@@ -18,12 +18,12 @@ from torch_gguf.file import GGUFFile
 from torch_gguf.hf.adapters import low_rank
 from torch_gguf.hf.adapters.expert_scales import expert_scales
 from torch_gguf.hf.adapters.low_rank import ALPHA_KEY, EMBEDDING, TYPE_KEY
+from torch_gguf.hf.architectures.aliases import architecture_of_whole
 from torch_gguf.hf.architectures.regrouping import fused_parts
 from torch_gguf.hf.architectures.settings import Settings
-from torch_gguf.hf.architectures.sisters import architecture_of_whole
 from torch_gguf.hf.architectures.table import Architecture
-from torch_gguf.hf.loading.origin import origin_of
 from torch_gguf.hf.loading.parameters import Plan, plan
+from torch_gguf.hf.source_file import source_file_of
 from torch_gguf.nn.assembled import dense
 from torch_gguf.peft.factors import Factors, factors_of, lora_layers
 
@@ -57,7 +57,7 @@ def load_adapter(model: PreTrainedModel, path: str | os.PathLike[str], *, is_tra
     with naming(file.path):
         alpha = _read_alpha(file.metadata, architecture)
         stored = _read_pairs(map_tensors(file), alpha)
-        layout = plan(architecture, model.config, {*stored, *origin_of(model).names & {"output.weight"}})
+        layout = plan(architecture, model.config, {*stored, *source_file_of(model).names & {"output.weight"}})
         updates = _by_parameter(stored, layout, model.config.get_text_config())
         skeleton: Any = layout.skeleton
         if type(model).__name__ != architecture.model_class:

@@ -17,13 +17,13 @@ from torch_gguf.hf.adapters import low_rank
 from torch_gguf.hf.adapters.expert_scales import expert_scales
 from torch_gguf.hf.adapters.low_rank import ALPHA_KEY, EMBEDDING, TYPE_KEY
 from torch_gguf.hf.adapters.peft_folder import CHANGING_THE_BASE
+from torch_gguf.hf.architectures.aliases import architecture_of_whole
 from torch_gguf.hf.architectures.projectors.table import PREFIXES
 from torch_gguf.hf.architectures.regrouping import fused_parts
-from torch_gguf.hf.architectures.sisters import architecture_of_whole
 from torch_gguf.hf.architectures.table import Architecture, Layout
 from torch_gguf.hf.architectures.transforms import Recoded
-from torch_gguf.hf.loading.origin import origin_of
 from torch_gguf.hf.loading.parameters import plan
+from torch_gguf.hf.source_file import source_file_of
 from torch_gguf.peft.factors import Factors, factors_of, lora_layers
 
 _ADVICE = "Keep it with PEFT's save_pretrained, or merge it and write the model with torch_gguf.save_model."
@@ -68,7 +68,7 @@ def save_adapter(
     configs: list[Any] = [model.peft_config[adapter] for adapter in active]  # type: ignore[index]
     for config in configs:
         _check_expressible(config)
-    architecture, present = architecture_of_whole(base), origin_of(base).names
+    architecture, present = architecture_of_whole(base), source_file_of(base).names
     _, layouts, wanted, _ = plan(architecture, base.config, present)
 
     # llama.cpp then takes the embedding for a head, even in a model that has none.

@@ -31,7 +31,7 @@ from torch_gguf.hf.architectures.text import (
     recurrent,
     t5,
 )
-from torch_gguf.hf.loading.origin import origin_of
+from torch_gguf.hf.source_file import source_file_of
 
 _FAMILIES = (
     hybrid,  # It has forms of two of `llama`'s architectures, which must come first.
@@ -90,15 +90,18 @@ def architecture_of_model(model: Any, config: transformers.PreTrainedConfig | No
 
     Of a multimodal model, `config` is the text model's.
     """
-    by_config, own = architecture_of_config(config or model.config, type(model).__name__), architecture_of_origin(model)
+    by_config, own = (
+        architecture_of_config(config or model.config, type(model).__name__),
+        architecture_of_source_file(model),
+    )
     return own if own and own.model_class == by_config.model_class else by_config
 
 
-def architecture_of_origin(model: Any) -> Architecture | None:
+def architecture_of_source_file(model: Any) -> Architecture | None:
     """The architecture of the file that a model came from, if it did."""
-    if not (origin := origin_of(model)).names:
+    if not (source_file := source_file_of(model)).names:
         return None
-    return architecture_of_file(origin.metadata, dict.fromkeys(origin.names, torch.empty(0)))
+    return architecture_of_file(source_file.metadata, dict.fromkeys(source_file.names, torch.empty(0)))
 
 
 def architecture_to_save(model: Any, config: transformers.PreTrainedConfig | None = None) -> Architecture:

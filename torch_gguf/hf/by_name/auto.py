@@ -8,13 +8,15 @@ from typing import Any
 
 import transformers
 
+from torch_gguf.hf.api import from_pretrained
 from torch_gguf.hf.architectures.projectors import PROJECTORS
 from torch_gguf.hf.loading.methods import load_adapter
-from torch_gguf.hf.loading.model import from_pretrained, load_config, open_projector
-from torch_gguf.hf.loading.origin import name_of
-from torch_gguf.hf.loading.source import HUB_OPTIONS, is_gguf_source, is_no_repository
-from torch_gguf.hf.processor import load_processor
+from torch_gguf.hf.loading.pipeline import load_config, open_projector
+from torch_gguf.hf.loading.processor import load_processor
+from torch_gguf.hf.loading.request import LoadRequest
+from torch_gguf.hf.source_file import name_of
 from torch_gguf.hf.tokenizer import load_tokenizer
+from torch_gguf.sources.finding import HUB_OPTIONS, is_gguf_source, is_no_repository
 
 Stock = Callable[..., Any]
 
@@ -45,7 +47,10 @@ def multimodal(stock: Stock, cls: Any, /, pretrained_model_name_or_path: Any, *a
     """The Auto classes go by the config, and a file's own is that of its text model."""
     if is_ours(source := pretrained_model_name_or_path, options):
         hub = {name: options[name] for name in HUB_OPTIONS & options.keys()}
-        projector, _ = open_projector(source, options.get("gguf_file"), options.get("mmproj", True), hub)
+        projector, _ = open_projector(
+            LoadRequest(source, options.get("gguf_file"), hub, mmproj=options.get("mmproj", True))
+        )
+
         options["mmproj"] = projector.path
         whole = getattr(transformers, projector.table.model_class)
         if not hasattr(options.get("config"), "vision_config"):

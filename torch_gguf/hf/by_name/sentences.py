@@ -20,11 +20,11 @@ from torch import nn
 
 from torch_gguf.errors import GGUFError, naming
 from torch_gguf.file.shard import Shard
+from torch_gguf.hf.architectures import projections
 from torch_gguf.hf.architectures.classifier import POOLING
 from torch_gguf.hf.by_name.auto import is_ours
-from torch_gguf.hf.loading import projections
 from torch_gguf.hf.loading.sentence_setup import Module, Setup, read_setup
-from torch_gguf.hf.loading.source import find_first_shard
+from torch_gguf.sources.finding import find_first_shard
 
 _MODES = {POOLING[mode]: mode for mode in ("mean", "cls", "lasttoken")}
 _CLASSES = {each.__name__: each for each in (Dense, Dropout, LayerNorm, LogitScore, Normalize, Pooling)}

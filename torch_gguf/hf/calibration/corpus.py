@@ -11,7 +11,7 @@ from transformers import GenerationConfig
 from torch_gguf.hf.calibration.importance import chunks_of
 from torch_gguf.hf.calibration.statistics import Statistics
 from torch_gguf.hf.calibration.storage import load_tensors, save_tensors
-from torch_gguf.hf.generation.prompting import encode_prompt
+from torch_gguf.hf.tokenizer.prompting import encode_prompt
 
 _CONTEXT = 512
 _TOKENS_PER_WIDTH = 32  # The sums over inputs are matrices a few times as wide as the model, and need more samples.

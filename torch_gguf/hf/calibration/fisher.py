@@ -12,9 +12,9 @@ import torch
 from torch import Tensor, nn
 from tqdm.auto import tqdm
 
+from torch_gguf.hf.calibration.matmul_hooks import Matrix, hooked_matmuls, layers_of, matrices_of
 from torch_gguf.hf.calibration.statistics import Statistics
 from torch_gguf.hf.calibration.storage import load_tensors, save_tensors
-from torch_gguf.hf.calibration.taps import Matrix, layers_of, matrices_of, tapped
 from torch_gguf.quantization.curvature import Curvature
 
 # Feedback between rows pays most in narrow outputs, and its sums grow with the square of the width.
@@ -37,7 +37,7 @@ def collect(model: Any, chunks: Tensor, statistics: Statistics, scratch: Path) -
     Stage 0 is all that comes before the first layer, and the last stage all that comes after the last one.
     """
     sums, layers = _Sums(chunks.numel()), layers_of(model)
-    with tapped(matrices_of(model), sums.add), tqdm(desc="Measuring", unit=" chunks", disable=None) as progress:
+    with hooked_matmuls(matrices_of(model), sums.add), tqdm(desc="Measuring", unit=" chunks", disable=None) as progress:
         progress.reset(total=len(chunks) * (len(layers) + 2))
         calls, gradients = [], []
         for index, chunk in enumerate(chunks):

@@ -19,14 +19,14 @@ from torch_gguf.errors import GGUFError, naming
 from torch_gguf.file import GGUFFile, PendingTensor, write_file
 from torch_gguf.file.header import MAGIC
 from torch_gguf.formats import PLAIN_TYPES
+from torch_gguf.hf.architectures.aliases import as_saved
 from torch_gguf.hf.architectures.projectors import projector_of_config
 from torch_gguf.hf.architectures.regrouping import fused_parts
-from torch_gguf.hf.architectures.sisters import as_saved
 from torch_gguf.hf.architectures.table import Layout
 from torch_gguf.hf.architectures.transforms import Cut, Reordered
 from torch_gguf.hf.calibration.imatrix_dat import read_entries
-from torch_gguf.hf.loading.origin import origin_of
 from torch_gguf.hf.loading.parameters import plan
+from torch_gguf.hf.source_file import source_file_of
 from torch_gguf.nn.experts import PackedExperts, is_experts, routed_rows
 from torch_gguf.pickling import PickledByKey
 from torch_gguf.quantization.in_place import LAYERS
@@ -204,7 +204,7 @@ class Importance(PickledByKey, Mapping[str, Tensor]):
 
     def _recorders(self, model: Any) -> Iterator[tuple[nn.Module, Any]]:
         architecture, model = as_saved(model)  # whose modules are the given model's
-        present = origin_of(model).names
+        present = source_file_of(model).names
         for parameter, layout in plan(architecture, model.config, present).layouts.items():
             path, _, attribute = parameter.rpartition(".")
             module = model.get_submodule(path)

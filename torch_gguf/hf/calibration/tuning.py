@@ -16,8 +16,8 @@ from tqdm.auto import tqdm
 from torch_gguf import ops
 from torch_gguf.formats import Format
 from torch_gguf.hf.calibration.divergence import divergences
+from torch_gguf.hf.calibration.matmul_hooks import Matrix, hooked_matmuls, layers_of, matrices_of
 from torch_gguf.hf.calibration.storage import load_tensors, save_tensors
-from torch_gguf.hf.calibration.taps import Matrix, layers_of, matrices_of, tapped
 
 # Each step changes a value by about this share of itself at 4.5 bits for each weight, and twice that with a bit less.
 _SCALE_RATE = 6e-4
@@ -96,7 +96,7 @@ def tune(student: Any, teacher: Any, chunks: Tensor, state: Path) -> None:
     held_out, chunks = chunks.tensor_split([math.ceil(len(chunks) / _HELD_OUT)])
     before = _mean_divergence(student, teacher, held_out)
     done = _restore(optimizer, state)
-    with tapped(matrices, lambda matrix, *product: scales[matrix.name].add_gradient(*product)):
+    with hooked_matmuls(matrices, lambda matrix, *product: scales[matrix.name].add_gradient(*product)):
         for step in tqdm(range(done, len(chunks)), "Tuning", len(chunks), unit=" chunks", initial=done, disable=None):
             for knob, rate, group in zip(knobs, rates, optimizer.param_groups, strict=True):
                 knob.write()

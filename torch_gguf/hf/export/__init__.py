@@ -35,7 +35,7 @@ def save_model(
     quantized preset.
 
     Args:
-        model: a dense, packed or merged model of a supported architecture, or of a sister class such as RoBERTa's.
+        model: a dense, packed or merged model of a supported architecture, or of an equivalent class such as RoBERTa's.
         path: the file to write.
         tokenizer: by default that of the file which the model came from, if any. A multimodal model's processor
             serves too, and brings its settings for images.

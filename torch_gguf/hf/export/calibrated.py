@@ -13,7 +13,7 @@ from tqdm.auto import tqdm
 
 from torch_gguf.file.header import align, alignment_of, stored_bytes
 from torch_gguf.formats import Format, PlainType
-from torch_gguf.hf.architectures.sisters import as_saved
+from torch_gguf.hf.architectures.aliases import as_saved
 from torch_gguf.hf.calibration import fisher
 from torch_gguf.hf.calibration.corpus import kept_corpus
 from torch_gguf.hf.calibration.perplexity import is_causal
@@ -25,7 +25,7 @@ from torch_gguf.hf.export.metadata import file_contents
 from torch_gguf.hf.export.recipe import Recipe
 from torch_gguf.hf.export.tensors import Source, sources_of
 from torch_gguf.hf.export.writing import Plan, nearest, row_reader
-from torch_gguf.hf.loading.model import open_in_float32
+from torch_gguf.hf.loading.pipeline import open_in_float32
 from torch_gguf.hf.tokenizer import read_tokenizer
 from torch_gguf.quantization.budget import Option, allocate, candidates, estimate_losses
 from torch_gguf.quantization.codes import can_recode

@@ -15,8 +15,8 @@ from safetensors import safe_open
 from transformers import PreTrainedModel, PreTrainedTokenizerFast
 
 from torch_gguf.hf.architectures import ARCHITECTURES, architecture_of_config, model_class_of
+from torch_gguf.hf.architectures.aliases import as_saved, is_alias
 from torch_gguf.hf.architectures.projectors import projector_of_config
-from torch_gguf.hf.architectures.sisters import as_saved, is_sister
 from torch_gguf.hf.export.checkpoint_config import read_config
 from torch_gguf.hf.export.checkpoint_files import (
     Stored,
@@ -120,9 +120,9 @@ def load_original(source: str, device: str) -> tuple[PreTrainedModel, PreTrained
 def _choose_class(whole: Any, is_dense: bool) -> tuple[Any, Any, dict[str, Any], bool]:
     """The class to load, its config, its other arguments, and whether it has towers."""
     # Only transformers' own loader knows where checkpoints keep the towers.
-    if projector_of_config(whole) and (is_sister(whole) or is_dense):
+    if projector_of_config(whole) and (is_alias(whole) or is_dense):
         return transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING[type(whole)], whole, {}, True
-    if is_sister(whole):
+    if is_alias(whole):
         return getattr(transformers, (whole.architectures or ["AutoModel"])[0]), whole, {}, False
     config = whole if _is_loaded_whole(whole) else getattr(whole, "text_config", None) or whole
     architecture = architecture_of_config(config)

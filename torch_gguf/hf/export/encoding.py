@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from torch_gguf.hf.architectures.sisters import as_saved
+from torch_gguf.hf.architectures.aliases import as_saved
 from torch_gguf.hf.calibration.importance import Importance
 from torch_gguf.hf.export.amplifying import keeping_the_tuning
 from torch_gguf.hf.export.calibrated import Calibration

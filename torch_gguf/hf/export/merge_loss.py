@@ -14,7 +14,7 @@ from torch_gguf.checkpoint.tensors import format_of
 from torch_gguf.formats import Format, PlainType
 from torch_gguf.hf.export.tensors import Source, original
 from torch_gguf.hf.export.writing import Plan, row_reader
-from torch_gguf.hf.loading.origin import origin_of
+from torch_gguf.hf.source_file import source_file_of
 from torch_gguf.peft.merge import merged_weights
 from torch_gguf.quantization.encoding import rounded
 
@@ -38,7 +38,7 @@ def merge_loss(model: Any, plan: Plan, kind: type[Format | PlainType]) -> float:
 
     It is a lower bound, by two standard errors of the sample.
     """
-    samples = _against_the_file(model, plan) if origin_of(model).tensors else _against_the_merge(model, plan)
+    samples = _against_the_file(model, plan) if source_file_of(model).tensors else _against_the_merge(model, plan)
     count, loss, variance = 0, 0.0, 0.0
     for base, tuned, format in samples:
         if not (size := float((update := (tuned - base).double()).square().sum())) or not math.isfinite(size):
@@ -53,19 +53,19 @@ def merge_loss(model: Any, plan: Plan, kind: type[Format | PlainType]) -> float:
 
 def formats_of_base(model: Any, plan: Plan) -> Mapping[str, Format | PlainType]:
     """The block formats that a plan's tensors had in the model's file."""
-    had = {name: format_of(tensor) for name, tensor in origin_of(model).tensors.items()}
+    had = {name: format_of(tensor) for name, tensor in source_file_of(model).tensors.items()}
     return {name: format for name, format in had.items() if name in plan.sources and isinstance(format, Format)}
 
 
 def bases_of(model: Any, plan: Plan) -> dict[str, Source]:
     """What the model's file holds for each dense matrix that the plan rounds. It may have other rows, if tokens."""
-    origin, bases = origin_of(model), {}
+    source_file, bases = source_file_of(model), {}
     for name, source in plan.sources.items():
-        was = "token_embd.weight" if name == "output.weight" and name not in origin.tensors else name  # once tied
+        was = "token_embd.weight" if name == "output.weight" and name not in source_file.tensors else name  # once tied
         is_dense = isinstance(source.format, PlainType) and not source.is_original
-        if not (is_dense and plan.formats[name] != source.format and was in origin.tensors):
+        if not (is_dense and plan.formats[name] != source.format and was in source_file.tensors):
             continue
-        if len((base := original(was, origin)).shape) > 1 and base.shape[1:] == source.shape[1:]:
+        if len((base := original(was, source_file)).shape) > 1 and base.shape[1:] == source.shape[1:]:
             bases[name] = base
     return bases
 

@@ -13,14 +13,14 @@ from transformers import PreTrainedModel, PreTrainedTokenizerFast
 from torch_gguf.checkpoint.tensors import format_of
 from torch_gguf.errors import GGUFError
 from torch_gguf.formats import Format, PlainType
-from torch_gguf.hf.architectures import architecture_of_origin
+from torch_gguf.hf.architectures import architecture_of_source_file
 from torch_gguf.hf.architectures.classifier import POOLING
 from torch_gguf.hf.architectures.table import Architecture
 from torch_gguf.hf.export.limits import NEED_A_HEAD
 from torch_gguf.hf.export.tensors import Source, fuse_as, leftovers, unchanged
 from torch_gguf.hf.loading.config import write_config
-from torch_gguf.hf.loading.origin import origin_of
 from torch_gguf.hf.loading.sampling import with_sampling
+from torch_gguf.hf.source_file import source_file_of
 from torch_gguf.hf.tokenizer import read_tokenizer
 from torch_gguf.hf.tokenizer.export import with_end_ids, write_tokenizer
 from torch_gguf.quantization.presets import FILE_TYPES, PRESETS
@@ -39,16 +39,22 @@ def file_contents(
     tokenizer: PreTrainedTokenizerFast | None,
 ) -> tuple[dict[str, Any], dict[str, Source]]:
     """The metadata, and `weights` together with the tensors that go with that metadata."""
-    origin = origin_of(model)
+    source_file = source_file_of(model)
     if architecture.name in NEED_A_HEAD and "output.weight" not in weights:
         weights = weights | {"output.weight": weights["token_embd.weight"]}
     likes = {name: source.like for name, source in weights.items()}
     keys, extra = write_config(architecture, model.config.get_text_config(), likes)
-    metadata = dict(origin.metadata) if origin.names else _first_keys(architecture, model) | origin.metadata
-    sources = fuse_as(weights, origin)
-    if architecture is architecture_of_origin(model) and origin.config and _is_same(origin.config, model.config):
-        sources |= leftovers(sources, origin)
-        order = {name: index for index, name in enumerate(origin.tensors)}
+    metadata = (
+        dict(source_file.metadata) if source_file.names else _first_keys(architecture, model) | source_file.metadata
+    )
+    sources = fuse_as(weights, source_file)
+    if (
+        architecture is architecture_of_source_file(model)
+        and source_file.config
+        and _is_same(source_file.config, model.config)
+    ):
+        sources |= leftovers(sources, source_file)
+        order = {name: index for index, name in enumerate(source_file.tensors)}
         sources = dict(sorted(sources.items(), key=lambda item: order.get(item[0], len(order))))
     else:
         metadata = _without_config(metadata, architecture.name) | keys
@@ -56,7 +62,7 @@ def file_contents(
     metadata = _with_tokenizer(metadata, model, tokenizer)
     if _generates(model):
         metadata = with_sampling(metadata, model.generation_config)
-    return _with_fitting_name(metadata, is_new=not origin.names), sources
+    return _with_fitting_name(metadata, is_new=not source_file.names), sources
 
 
 def with_file_type(
@@ -75,7 +81,7 @@ def with_file_type(
             weights[formats[name].name] += shapes[name].numel()
         return max(sorted(weights), key=weights.__getitem__, default="")
 
-    usual, of_file = commonest(formats), {name: format_of(each) for name, each in origin_of(model).tensors.items()}
+    usual, of_file = commonest(formats), {name: format_of(each) for name, each in source_file_of(model).tensors.items()}
     if not preset and usual == commonest(of_file):
         return metadata
     file_type = PRESETS[preset].file_type if preset and usual == commonest(of_preset or {}) else FILE_TYPES.get(usual)
@@ -130,7 +136,7 @@ def _is_same(loaded: Any, current: Any) -> bool:
 
 def _with_tokenizer(metadata: dict[str, Any], model: Any, tokenizer: PreTrainedTokenizerFast | None) -> dict[str, Any]:
     size = model.config.get_text_config().vocab_size
-    ends, was = _end_ids(model.generation_config) if _generates(model) else [], origin_of(model).config
+    ends, was = _end_ids(model.generation_config) if _generates(model) else [], source_file_of(model).config
     is_resized = was is not None and size != was.get_text_config().vocab_size
     if tokenizer is not None and (is_resized or not _holds(metadata, tokenizer)):
         tokens = getattr(model.config, "unpadded_vocab_size", None) or size  # llama.cpp wants no more for Inkling.

@@ -13,8 +13,8 @@ from transformers import PreTrainedModel
 from torch_gguf.file.reader import shard_stem
 from torch_gguf.file.writer import check_target, earlier_saves
 from torch_gguf.formats import Format, PlainType
+from torch_gguf.hf.architectures.aliases import as_saved
 from torch_gguf.hf.architectures.settings import Settings
-from torch_gguf.hf.architectures.sisters import as_saved
 from torch_gguf.hf.export.calibrated import check_calibration
 from torch_gguf.hf.export.effort import with_effort
 from torch_gguf.hf.export.merge_record import with_fragile_tensors
@@ -25,7 +25,7 @@ from torch_gguf.hf.export.recipe import Recipe
 from torch_gguf.hf.export.runnable import check_runnable
 from torch_gguf.hf.export.tensors import sources_of
 from torch_gguf.hf.export.writing import Plan
-from torch_gguf.hf.loading.origin import has_outgrown_tokenizer
+from torch_gguf.hf.source_file import has_outgrown_tokenizer
 from torch_gguf.quantization.presets import TYPES, Traits, choose_formats, is_quantizable, matrices_among
 
 

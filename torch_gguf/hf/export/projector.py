@@ -10,10 +10,10 @@ from torch import nn
 
 from torch_gguf.file.reader import shard_stem
 from torch_gguf.formats import PLAIN_TYPES, Format, PlainType
+from torch_gguf.hf.architectures.aliases import architecture_of_whole
 from torch_gguf.hf.architectures.keys import Draft
 from torch_gguf.hf.architectures.projectors import projector_of_config
 from torch_gguf.hf.architectures.projectors.table import ARCHITECTURE, PIXEL_LIMITS, PREFIXES, Projector
-from torch_gguf.hf.architectures.sisters import architecture_of_whole
 from torch_gguf.hf.architectures.transforms import Recoded
 from torch_gguf.hf.export.metadata import QUANTIZATION_VERSION
 from torch_gguf.hf.export.recipe import Recipe
@@ -21,8 +21,8 @@ from torch_gguf.hf.export.runnable import check_format
 from torch_gguf.hf.export.state import State
 from torch_gguf.hf.export.tensors import Source, take_sources, unchanged
 from torch_gguf.hf.export.writing import Plan
-from torch_gguf.hf.loading.origin import Origin, origin_of
 from torch_gguf.hf.loading.parameters import plan
+from torch_gguf.hf.source_file import SourceFile, source_file_of
 from torch_gguf.nn.assembled import dense
 from torch_gguf.quantization.presets import FILE_TYPES, TYPES
 
@@ -50,13 +50,13 @@ def plan_projector(model: Any, text: Mapping[str, Any], recipe: Recipe, images: 
 def _plan(table: Projector, model: Any, text: Mapping[str, Any], recipe: Recipe, images: Mapping[str, Any]) -> Plan:
     if (name := text["general.architecture"]) not in table.text:
         raise ValueError(f"a {table.name} projector does not go with a {name} model")
-    origin, state = origin_of(model).projector or Origin(), State(model)
+    source_file, state = source_file_of(model).projector or SourceFile(), State(model)
     file = Draft({}, {})
     for setting in table.settings:
         setting.write(model.config, file)
     skeleton, layouts, wanted, _ = plan(architecture_of_whole(model), model.config, ())
     layouts = {name: layout for name, layout in layouts.items() if layout.names[0].startswith(PREFIXES)}
-    sources = take_sources(state, layouts, wanted, origin) | _embedded(table, state, text)
+    sources = take_sources(state, layouts, wanted, source_file) | _embedded(table, state, text)
 
     # llama.cpp multiplies by no other weights as they are.
     matrices = {
@@ -69,11 +69,11 @@ def _plan(table: Projector, model: Any, text: Mapping[str, Any], recipe: Recipe,
     }
     formats = {name: _format(each, recipe) if name in matrices else TYPES["F32"] for name, each in sources.items()}
 
-    keys = _types(table, model.config) | file.keys | _image_keys(table, images, origin)
+    keys = _types(table, model.config) | file.keys | _image_keys(table, images, source_file)
     general = {"architecture": ARCHITECTURE, "type": "mmproj", "name": text.get("general.name")}
     commonest = formats[max(sorted(matrices), key=lambda name: sources[name].shape.numel())].name
     general |= {"file_type": FILE_TYPES.get(commonest), "quantization_version": QUANTIZATION_VERSION}
-    metadata = {key: value for key, value in origin.metadata.items() if key.startswith("general.")}
+    metadata = {key: value for key, value in source_file.metadata.items() if key.startswith("general.")}
     metadata |= {f"general.{key}": value for key, value in general.items() if value is not None}
     return Plan(metadata | {f"{ARCHITECTURE}.{key}": value for key, value in keys.items()}, sources, formats)
 
@@ -97,7 +97,7 @@ def _types(table: Projector, config: Any) -> dict[str, Any]:
     return keys
 
 
-def _image_keys(table: Projector, images: Mapping[str, Any], origin: Origin) -> dict[str, Any]:
+def _image_keys(table: Projector, images: Mapping[str, Any], source_file: SourceFile) -> dict[str, Any]:
     """The image processor's settings, over those of the file that the model came from, over the family's."""
     mean, deviation = table.preprocessing.colors
     keys: dict[str, Any] = {"vision.image_mean": mean, "vision.image_std": deviation}
@@ -109,7 +109,7 @@ def _image_keys(table: Projector, images: Mapping[str, Any], origin: Origin) -> 
             float(each) for each in ([values] * 3 if isinstance(values, float) else values)
         ]
     for key, value in given.items():
-        keys[key] = value or origin.metadata.get(f"{ARCHITECTURE}.{key}") or keys.get(key)
+        keys[key] = value or source_file.metadata.get(f"{ARCHITECTURE}.{key}") or keys.get(key)
     return {key: value for key, value in keys.items() if value}
 
 

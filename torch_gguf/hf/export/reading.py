@@ -13,14 +13,15 @@ from transformers import PreTrainedModel, PreTrainedTokenizerFast, ProcessorMixi
 from torch_gguf.errors import GGUFError
 from torch_gguf.file import GGUFFile
 from torch_gguf.file.reader import shard_names
-from torch_gguf.hf.dialects.ollama import OTHER_PARTS
-from torch_gguf.hf.dialects.projectors import holds_towers
+from torch_gguf.hf.architectures.dialects.ollama import OTHER_PARTS
+from torch_gguf.hf.architectures.dialects.projectors import holds_towers
 from torch_gguf.hf.export.checkpoint import open_checkpoint
 from torch_gguf.hf.export.checkpoint_files import files_of
-from torch_gguf.hf.loading.model import from_pretrained, open_in_float32, open_projector
-from torch_gguf.hf.loading.origin import origin_of
-from torch_gguf.hf.loading.source import find_file, names_gguf
+from torch_gguf.hf.loading.pipeline import load, open_in_float32, open_projector
+from torch_gguf.hf.loading.request import LoadRequest
+from torch_gguf.hf.source_file import source_file_of
 from torch_gguf.hf.tokenizer.export import checkpoint_tokenizer
+from torch_gguf.sources.finding import find_file, names_gguf
 from torch_gguf.tensor import GGUFTensor
 
 if TYPE_CHECKING:
@@ -69,17 +70,17 @@ def read_source(source: str, lora: Path | None, others: Sequence[Path], scratch:
 
 
 def _read_gguf(source: str) -> Input:
-    model, first = from_pretrained(source), find_file(source)
+    model, first = load(LoadRequest(source)).model, find_file(source)
     names = GGUFFile(first).tensors
     prefixes = {found[1] for name in names if (found := re.fullmatch(OTHER_PARTS, name))}
     if holds_towers(names):
         try:
-            model, prefixes = from_pretrained(source, mmproj=True), prefixes & {"mtp"}
+            model, prefixes = load(LoadRequest(source, mmproj=True)).model, prefixes & {"mtp"}
         except GGUFError as error:
             warnings.warn(f"only the text model is written, without a projector: {error}", stacklevel=1)
     left_out = [f"the tensors `{prefix}.*`" for prefix in sorted(prefixes)]
     given = Input(model, left_out=left_out, files=_shards(first))
-    if (tokenizer := _newer_tokenizer(source, first.parent, origin_of(model).metadata)) is None:
+    if (tokenizer := _newer_tokenizer(source, first.parent, source_file_of(model).metadata)) is None:
         return given
     beside = [*given.files, *first.parent.glob("tokenizer*.json"), *first.parent.glob("chat_template.*")]
     return given._replace(tokenizer=tokenizer, files=beside)
@@ -123,6 +124,6 @@ def _with_adapter(given: Input, source: str, adapter: "Adapter", scratch: Path) 
 def _with_projector(given: Input, source: str) -> Input:
     """A GGUF model with its towers, if their file is at hand."""
     with contextlib.suppress(FileNotFoundError, GGUFError):
-        files = [*given.files, *_shards(open_projector(source, None, True, {})[0].path)]
-        return given._replace(model=from_pretrained(source, mmproj=True), files=files)
+        files = [*given.files, *_shards(open_projector(LoadRequest(source, mmproj=True))[0].path)]
+        return given._replace(model=load(LoadRequest(source, mmproj=True)).model, files=files)
     return given

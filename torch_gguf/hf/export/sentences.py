@@ -9,13 +9,12 @@ from safetensors.torch import load_file
 from torch import Tensor
 from transformers.tokenization_utils_base import LARGE_INTEGER
 
-from torch_gguf.hf.architectures import architecture_of_config
+from torch_gguf.hf.architectures import architecture_of_config, projections
+from torch_gguf.hf.architectures.aliases import is_alias
 from torch_gguf.hf.architectures.classifier import POOLING
-from torch_gguf.hf.architectures.sisters import is_sister
 from torch_gguf.hf.export.checkpoint_files import find, read_json
-from torch_gguf.hf.loading import projections
-from torch_gguf.hf.loading.origin import origin_of, remember
 from torch_gguf.hf.loading.sentence_setup import KINDS, Module, Setup, write_setup
+from torch_gguf.hf.source_file import set_source_file, source_file_of
 
 # Most published models name each pooling by a flag. Several are joined in this order.
 _FLAGS = {
@@ -43,14 +42,14 @@ def add_sentence_setup(model: Any, source: str, tokenizer: Any) -> None:
     paths, modules = [path for _, path in later], [_module(source, kind, path) for kind, path in later]
     keys: dict[str, Any] = {}
     if poolings := [module for module in modules if module.kind == "Pooling"]:
-        name = "{}" if is_sister(model.config) else architecture_of_config(model.config, type(model).__name__).name
+        name = "{}" if is_alias(model.config) else architecture_of_config(model.config, type(model).__name__).name
         keys[f"{name}.pooling_type"] = POOLING[_pooling_type(poolings[0].arguments)]
         modules = _with_projections(model, name, modules, paths)
     settings.setdefault("model_type", "SentenceTransformer" if listed else "CrossEncoder")
     keys |= write_setup(
         Setup(settings, _transformer_settings(source, tokenizer), list(map(_in_current_terms, modules)))
     )
-    remember(model, replace(origin := origin_of(model), metadata=origin.metadata | keys))
+    set_source_file(model, replace(source_file := source_file_of(model), metadata=source_file.metadata | keys))
 
 
 def _listed(source: str) -> list[tuple[str, str]]:

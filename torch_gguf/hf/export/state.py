@@ -8,7 +8,7 @@ from accelerate.utils import has_offloaded_params
 from torch import Tensor, nn
 
 from torch_gguf.checkpoint.tensors import stored
-from torch_gguf.tensor.halves import as_plain
+from torch_gguf.tensor.half_precision import as_plain
 
 
 class State:

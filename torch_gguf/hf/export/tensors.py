@@ -9,12 +9,12 @@ from torch import Tensor
 
 from torch_gguf.checkpoint.tensors import format_of
 from torch_gguf.formats import Format, PlainType
+from torch_gguf.hf.architectures import projections
 from torch_gguf.hf.architectures.regrouping import fused_parts, is_one_expert
 from torch_gguf.hf.architectures.table import Architecture, Layout, stored_as
 from torch_gguf.hf.export.state import State
-from torch_gguf.hf.loading import projections
-from torch_gguf.hf.loading.origin import Origin, origin_of
 from torch_gguf.hf.loading.parameters import plan
+from torch_gguf.hf.source_file import SourceFile, source_file_of
 from torch_gguf.nn.assembled import AssembledLinear, dense
 from torch_gguf.nn.experts import STACKS, PackedExperts
 from torch_gguf.quantization.presets import is_quantizable
@@ -44,8 +44,8 @@ def unchanged(tensor: Tensor, scales: Mapping[str, Tensor] | None = None) -> Sou
 
 def sources_of(architecture: Architecture, model: Any) -> dict[str, Source]:
     """Every weight of the model, under the names of the architecture's table."""
-    origin, state = origin_of(model), State(model)
-    config, present = model.config, origin.names - {"output.weight"}
+    source_file, state = source_file_of(model), State(model)
+    config, present = model.config, source_file.names - {"output.weight"}
     skeleton, layouts, wanted, removed = plan(
         architecture, config, present | {"output.weight"} if state.has_own_head() else present
     )
@@ -54,24 +54,28 @@ def sources_of(architecture: Architecture, model: Any) -> dict[str, Source]:
 
     if is_headless := model.can_generate() and model.get_output_embeddings() is None:
         layouts = {name: layout for name, layout in layouts.items() if not layout.names[0].startswith("output.")}
-    sources = take_sources(state, layouts, wanted, origin)
+    sources = take_sources(state, layouts, wanted, source_file)
     if is_headless:
-        sources |= _head_for(sources["token_embd.weight"], wanted, origin)
+        sources |= _head_for(sources["token_embd.weight"], wanted, source_file)
     state.left = {name: tensor for name, tensor in state.left.items() if name not in removed}
     state.check_all_taken(skeleton)
     return sources
 
 
-def _head_for(embedding: Source, wanted: Mapping[str, Tensor], origin: Origin) -> dict[str, Source]:
+def _head_for(embedding: Source, wanted: Mapping[str, Tensor], source_file: SourceFile) -> dict[str, Source]:
     """The head of a base model's file. Without one, the embedding, where the class cannot tie it, and a zero bias."""
-    if "output.weight" in origin.tensors and origin.tensors["output.weight"].shape == embedding.shape:
-        return {name: original(name, origin) for name in ("output.weight", "output.bias") if name in origin.tensors}
+    if "output.weight" in source_file.tensors and source_file.tensors["output.weight"].shape == embedding.shape:
+        return {
+            name: original(name, source_file)
+            for name in ("output.weight", "output.bias")
+            if name in source_file.tensors
+        }
     head = {"output.weight": embedding, "output.bias": unchanged(torch.zeros(embedding.shape[0]))}
     return {name: source for name, source in head.items() if name in wanted}
 
 
 def take_sources(
-    state: State, layouts: Mapping[str, Layout], wanted: Mapping[str, Tensor], origin: Origin
+    state: State, layouts: Mapping[str, Layout], wanted: Mapping[str, Tensor], source_file: SourceFile
 ) -> dict[str, Source]:
     """The tensors that hold the parameters in `layouts`."""
     sources: dict[str, Source] = {}
@@ -79,46 +83,48 @@ def take_sources(
         path, _, attribute = parameter.rpartition(".")
         module = state.module(path, parameter)
         if isinstance(module, PackedExperts):
-            sources |= {name: _of_experts(state, path, name, origin) for name in layout.names}
+            sources |= {name: _of_experts(state, path, name, source_file) for name in layout.names}
         elif isinstance(module, AssembledLinear) and attribute == "weight":
-            sources |= {name: _of_part(state, path, layout, name, wanted[name].shape, origin) for name in layout.names}
+            sources |= {
+                name: _of_part(state, path, layout, name, wanted[name].shape, source_file) for name in layout.names
+            }
         else:
-            sources |= _of_parameter(*state.take(parameter), layout, origin, state.model.config.get_text_config())
-    return {name: _with_input_scale(name, source, origin) for name, source in sources.items()}
+            sources |= _of_parameter(*state.take(parameter), layout, source_file, state.model.config.get_text_config())
+    return {name: _with_input_scale(name, source, source_file) for name, source in sources.items()}
 
 
-def fuse_as(sources: dict[str, Source], origin: Origin) -> dict[str, Source]:
+def fuse_as(sources: dict[str, Source], source_file: SourceFile) -> dict[str, Source]:
     """Joins again what the file had fused, where the parts still share their format and their scale."""
     sources = dict(sources)
-    for name in sorted(origin.names - sources.keys()):
+    for name in sorted(source_file.names - sources.keys()):
         parts = [sources.get(part) for part in fused_parts(name)]
         if parts and all(part is not None and _can_join(part, parts[0]) for part in parts):
             own = [sources.pop(part) for part in fused_parts(name)]
             joined = Source(torch.cat([part.like for part in own]), functools.partial(_join, own), own[0].scales)
-            sources[name] = _with_input_scale(name, joined, origin)
+            sources[name] = _with_input_scale(name, joined, source_file)
     return sources
 
 
-def leftovers(sources: Mapping[str, Source], origin: Origin) -> dict[str, Source]:
+def leftovers(sources: Mapping[str, Source], source_file: SourceFile) -> dict[str, Source]:
     """The file's tensors that are no weights of the model, such as RoPE's divisors and prediction layers."""
     left = {}
-    for name in origin.tensors:
+    for name in source_file.tensors:
         is_written = name in sources or any(part in sources for part in fused_parts(name))
         if not (is_written or is_one_expert(name) or name.rpartition(".")[2] in _SIDES or name == "output.weight"):
-            left[name] = original(name, origin)
+            left[name] = original(name, source_file)
     return left
 
 
 def _of_parameter(
-    like: Tensor, read: Callable[[], Tensor], layout: Layout, origin: Origin, config: Any
+    like: Tensor, read: Callable[[], Tensor], layout: Layout, source_file: SourceFile, config: Any
 ) -> dict[str, Source]:
     sources = {}
     for name, part in layout.to_file(like, config).items():
         sources[name] = _plain_or_packed(name, part, functools.partial(_part, read, layout, config, name))
-    if isinstance(like, GGUFTensor) or not origin.tensors.keys() >= sources.keys():
+    if isinstance(like, GGUFTensor) or not source_file.tensors.keys() >= sources.keys():
         return sources
     # Loading may have cast it, shifted it or taken a scale in. If nothing else has happened, the file's own is exact.
-    originals = {name: original(name, origin) for name in sources}
+    originals = {name: original(name, source_file) for name in sources}
     if not all(_is_lossy_to_load(name, originals[name], source) for name, source in sources.items()):
         return sources
     values = [
@@ -128,9 +134,9 @@ def _of_parameter(
     return originals if torch.equal(layout.from_file(values, config).to(like.dtype), read().cpu()) else sources
 
 
-def original(name: str, origin: Origin) -> Source:
-    tensor = origin.tensors[name]
-    return unchanged(tensor, _sides(name, origin) if is_quantizable(name, tensor.shape) else {})
+def original(name: str, source_file: SourceFile) -> Source:
+    tensor = source_file.tensors[name]
+    return unchanged(tensor, _sides(name, source_file) if is_quantizable(name, tensor.shape) else {})
 
 
 def _is_lossy_to_load(name: str, stored: Source, current: Source) -> bool:
@@ -143,22 +149,24 @@ def _is_lossy_to_load(name: str, stored: Source, current: Source) -> bool:
     return bool(stored.scales) or stored.format != current.format or not is_quantizable(name, stored.shape)
 
 
-def _of_experts(state: State, path: str, name: str, origin: Origin) -> Source:
+def _of_experts(state: State, path: str, name: str, source_file: SourceFile) -> Source:
     stem, suffix = name.split(".")[-2:]
     parameter = f"{path}.{STACKS[stem]}{'_bias' if suffix == 'bias' else ''}"
-    return _as_held(name, *state.take(parameter), state.scale(parameter), origin)
+    return _as_held(name, *state.take(parameter), state.scale(parameter), source_file)
 
 
-def _of_part(state: State, path: str, layout: Layout, name: str, shape: torch.Size, origin: Origin) -> Source:
+def _of_part(state: State, path: str, layout: Layout, name: str, shape: torch.Size, source_file: SourceFile) -> Source:
     index = layout.names.index(name)
     like, read = state.take(part := f"{path}.parts.{index}.weight")
     restore = functools.partial(layout.cut.restore, index, shape)
-    return _as_held(name, restore(like), lambda: restore(read()), state.scale(part), origin)
+    return _as_held(name, restore(like), lambda: restore(read()), state.scale(part), source_file)
 
 
-def _as_held(name: str, like: Tensor, read: Callable[[], Tensor], scales: dict[str, Tensor], origin: Origin) -> Source:
+def _as_held(
+    name: str, like: Tensor, read: Callable[[], Tensor], scales: dict[str, Tensor], source_file: SourceFile
+) -> Source:
     """The source of a tensor, as it is. For what our own modules hold, which is in the file's order already."""
-    source = _of_parameter(like, read, stored_as(name), origin, None)[name]
+    source = _of_parameter(like, read, stored_as(name), source_file, None)[name]
     return source._replace(scales=scales) if scales else source
 
 
@@ -173,15 +181,15 @@ def _part(read: Callable[[], Tensor], layout: Layout, config: Any, name: str) ->
     return layout.to_file(read(), config)[name]
 
 
-def _sides(name: str, origin: Origin) -> dict[str, Tensor]:
+def _sides(name: str, source_file: SourceFile) -> dict[str, Tensor]:
     beside = {side: name.removesuffix("weight") + side for side in _SIDES}
-    return {side: origin.tensors[each] for side, each in beside.items() if each in origin.tensors}
+    return {side: source_file.tensors[each] for side, each in beside.items() if each in source_file.tensors}
 
 
-def _with_input_scale(name: str, source: Source, origin: Origin) -> Source:
+def _with_input_scale(name: str, source: Source, source_file: SourceFile) -> Source:
     """Adds the file's input scale to a tensor's scales. The model has no use for it, but llama.cpp may."""
-    calibration = _sides(name, origin).get("input_scale")
-    if calibration is None or name not in origin.tensors or format_of(origin.tensors[name]) != source.format:
+    calibration = _sides(name, source_file).get("input_scale")
+    if calibration is None or name not in source_file.tensors or format_of(source_file.tensors[name]) != source.format:
         return source
     return source._replace(scales={**source.scales, "input_scale": calibration})
 

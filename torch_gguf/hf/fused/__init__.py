@@ -14,7 +14,7 @@ import torch
 from torch import nn
 
 from torch_gguf.hf.fused import attention, loss, mlp, norm, recurrent, rotation
-from torch_gguf.hf.stock import Code, code_of
+from torch_gguf.hf.fused.stock import Code, code_of
 from torch_gguf.pickling import restore
 
 _RECIPES = [recipe.fused_forward for recipe in (norm, mlp, rotation, attention, recurrent)]

@@ -9,12 +9,12 @@ from torch import Tensor
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
+from torch_gguf.hf.fused.hooks import is_hooked
+from torch_gguf.hf.fused.kv_cache import Caller, buffered, find_cache
 from torch_gguf.hf.fused.latent import Unexpanded, absorbing, is_latent
 from torch_gguf.hf.fused.rebinding import globals_used, rebind
 from torch_gguf.hf.fused.rotation import fused_rotation
-from torch_gguf.hf.hooks import is_hooked
-from torch_gguf.hf.kv_cache import Caller, buffered, find_cache
-from torch_gguf.hf.stock import Code
+from torch_gguf.hf.fused.stock import Code
 from torch_gguf.nn.shared_input import SharedInput
 from torch_gguf.ops.layers import fits_kernels, runner
 from torch_gguf.tensor.matmul import is_autocast

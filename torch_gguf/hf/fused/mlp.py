@@ -6,9 +6,9 @@ import torch
 from torch import Tensor, nn
 from transformers.activations import ACT2FN
 
+from torch_gguf.hf.fused.hooks import has_global_hooks, is_hooked
 from torch_gguf.hf.fused.probing import agrees, sample, stand_in
-from torch_gguf.hf.hooks import has_global_hooks, is_hooked
-from torch_gguf.hf.stock import Code, code_of
+from torch_gguf.hf.fused.stock import Code, code_of
 from torch_gguf.nn import QuantLinear
 from torch_gguf.nn.shared_input import SharedInput, operands
 from torch_gguf.ops import call_gated_linear

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from torch_gguf.backends import reference_layers
 from torch_gguf.hf.fused.probing import agrees, sample, stand_in
-from torch_gguf.hf.stock import Code
+from torch_gguf.hf.fused.stock import Code
 from torch_gguf.ops.layers import fits_kernels, runner
 
 _EPSILONS = {"variance_epsilon": 200.0, "eps": 50.0}  # the attribute's names, each with a value that gives it away

@@ -9,10 +9,10 @@ from transformers.utils.import_utils import is_flash_linear_attention_available
 
 from torch_gguf.backends import native_layers, reference_layers
 from torch_gguf.hf.fused import mamba
+from torch_gguf.hf.fused.kv_cache import find_cache
 from torch_gguf.hf.fused.probing import agrees, sample
 from torch_gguf.hf.fused.rebinding import globals_used, plain, rebind
-from torch_gguf.hf.kv_cache import find_cache
-from torch_gguf.hf.stock import Code
+from torch_gguf.hf.fused.stock import Code
 from torch_gguf.nn.shared_input import SharedInput
 from torch_gguf.ops import dispatch
 from torch_gguf.ops.layers import fits_kernels, kernels, runner

@@ -10,7 +10,7 @@ from torch.overrides import TorchFunctionMode
 from torch_gguf.backends import reference_layers
 from torch_gguf.backends.selection import is_native
 from torch_gguf.hf.fused.probing import agrees, sample
-from torch_gguf.hf.stock import Code
+from torch_gguf.hf.fused.stock import Code
 from torch_gguf.ops.dispatch import is_recording
 from torch_gguf.ops.layers import fits_kernels, rotate_each
 

@@ -12,13 +12,12 @@ from torch import Tensor
 from transformers import PreTrainedConfig
 
 from torch_gguf.errors import GGUFError
-from torch_gguf.hf.architectures import model_class_of
+from torch_gguf.hf.architectures import model_class_of, projections
 from torch_gguf.hf.architectures.keys import Draft, LayerCount
 from torch_gguf.hf.architectures.projectors.table import Projector
 from torch_gguf.hf.architectures.rope import ROPE_TENSORS
 from torch_gguf.hf.architectures.settings import Contents, Settings
 from torch_gguf.hf.architectures.table import Architecture
-from torch_gguf.hf.loading import projections
 from torch_gguf.hf.tokenizer.vocabulary import special_token_ids
 
 _CAUSAL = "attention.causal"

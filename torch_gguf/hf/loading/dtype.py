@@ -5,12 +5,11 @@ from collections.abc import Mapping
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from torch_gguf.hf.architectures.table import Architecture
-from torch_gguf.pickling import PickledByKey
 from torch_gguf.quantization.presets import is_quantizable
-from torch_gguf.tensor import GGUFTensor, halves
+from torch_gguf.tensor import GGUFTensor, half_precision
 from torch_gguf.tensor.packed import Precision
 
 _FIRST_WITH_BFLOAT16 = (8, 0)  # compute capability
@@ -41,28 +40,11 @@ def is_quantized(tensors: Mapping[str, Tensor]) -> bool:
 def keep_halves_mapped(tensors: Mapping[str, Tensor], dtype: torch.dtype, precision: Precision) -> dict[str, Tensor]:
     """The tensors, with the 16-bit matrices packed that a cast to `dtype` would copy."""
     return {
-        name: halves.as_packed(tensor, precision)
-        if tensor.dtype in halves.NAMES and tensor.dtype != dtype and is_quantizable(name, tensor.shape)
+        name: half_precision.as_packed(tensor, precision)
+        if tensor.dtype in half_precision.NAMES and tensor.dtype != dtype and is_quantizable(name, tensor.shape)
         else tensor
         for name, tensor in tensors.items()
     }
-
-
-class OverflowGuard(PickledByKey):
-    """A forward hook for a model that runs in float16 although nobody asked for that."""
-
-    def __call__(self, model: nn.Module, inputs: Any, output: Any) -> None:
-        first = None if torch.compiler.is_compiling() else output[0]
-        if (
-            not isinstance(first, Tensor)
-            or first.is_meta
-            or (first.is_cuda and torch.cuda.is_current_stream_capturing())
-        ):
-            return
-        if first.dim() > 1 and first[:, -1].isnan().any():
-            raise FloatingPointError(
-                "the model's output is NaN. If float16 overflowed, load it with dtype=torch.float32 or torch.bfloat16"
-            )
 
 
 def commonest_dtype(tensors: Mapping[str, Tensor]) -> torch.dtype:

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from torch_gguf.hf.loading.origin import has_outgrown_tokenizer, origin_of
+from torch_gguf.hf.source_file import has_outgrown_tokenizer, source_file_of
 from torch_gguf.nn.first_use import on_first_packed_module
 from torch_gguf.peft.fit import misfit
 from torch_gguf.pickling import Bound
@@ -35,7 +35,7 @@ def _on_new_child(parent: nn.Module, name: str, child: nn.Module | None) -> None
     """Notices a `PeftModel` as it is given its tuner, which holds the model."""
     if name != "base_model" or child is None or not any(kind.__name__ == "PeftModel" for kind in type(parent).__mro__):
         return
-    if any(origin_of(inner).names for inner in child.children()):
+    if any(source_file_of(inner).names for inner in child.children()):
         vars(parent).update({method.__name__: Bound(method, parent) for method in (save_pretrained, load_adapter)})
 
 

@@ -14,13 +14,16 @@ from torch_gguf.checkpoint.tensors import map_tensors
 from torch_gguf.errors import GGUFError, naming
 from torch_gguf.file import GGUFFile
 from torch_gguf.hf.architectures import model_class_of
+from torch_gguf.hf.architectures.dialects.projectors import holds_towers, translate_projector
 from torch_gguf.hf.architectures.projectors import projector_of_file
 from torch_gguf.hf.architectures.projectors.table import ARCHITECTURE
 from torch_gguf.hf.architectures.settings import Contents, Settings
-from torch_gguf.hf.dialects.projectors import translate_projector
 from torch_gguf.hf.loading.config import expressing
-from torch_gguf.hf.loading.origin import Origin
+from torch_gguf.hf.loading.opening import ModelFile
+from torch_gguf.hf.loading.request import LoadRequest
+from torch_gguf.hf.source_file import SourceFile, UntouchedTensors
 from torch_gguf.hf.tokenizer.vocabulary import PREFIX
+from torch_gguf.sources.projectors import find_projector
 from torch_gguf.tensor.packed import Precision
 
 _FOR_THE_PROCESSOR = re.compile(r"vision\.(image_|preproc_).*")
@@ -38,13 +41,12 @@ class ProjectorFile:
             self.metadata, tensors = translate_projector(
                 self._file.metadata, map_tensors(self._file, precision=precision)
             )
-            self.contents = Contents(self.metadata, ARCHITECTURE, tensors)
+            self.contents, self._names = Contents(self.metadata, ARCHITECTURE, tensors), frozenset(tensors)
             self.table = projector_of_file(self.contents, text["general.architecture"])
             self._check_widths()
 
-    def origin(self) -> Origin:
-        tensors = translate_projector(self._file.metadata, map_tensors(self._file))[1]
-        return Origin(self.metadata, frozenset(tensors), None, tensors)
+    def source_file(self) -> SourceFile:
+        return SourceFile(self.metadata, self._names, None, UntouchedTensors(self._file, translate_projector))
 
     def config(self, text: PreTrainedConfig, reads_tokens: bool = True) -> PreTrainedConfig:
         """The config of the whole model, around that of the text model."""
@@ -99,3 +101,18 @@ class ProjectorFile:
                 raise self.contents.error(key, f"is {value!r:.50}, a setting that transformers cannot express")
             if value and not key.startswith("has_") and not _FOR_THE_PROCESSOR.fullmatch(key):
                 warnings.warn(f"ignoring the key {self.contents.prefix + key!r:.200}", stacklevel=2)
+
+
+def open_projector_of(model: ModelFile, request: LoadRequest) -> ProjectorFile:
+    """The projector that the request names, or else the model's own: inside its file, or near it."""
+
+    def check(path: Path) -> None:
+        ProjectorFile(path, model.metadata).token_ids()
+
+    is_inside = request.mmproj is True and holds_towers(model.header.tensors)
+    path = (
+        model.header.path
+        if is_inside
+        else find_projector(request.source, model.header, request.mmproj, request.hub, check)
+    )
+    return ProjectorFile(path, model.metadata, request.precision)

@@ -8,13 +8,13 @@ from transformers import PreTrainedTokenizerFast
 
 from torch_gguf.errors import naming
 from torch_gguf.file.shard import Shard
+from torch_gguf.hf.architectures.dialects import translate
 from torch_gguf.hf.architectures.settings import Settings
-from torch_gguf.hf.dialects import translate
-from torch_gguf.hf.loading.source import HUB_OPTIONS, find_first_shard
 from torch_gguf.hf.tokenizer.models import build_tokenizer
 from torch_gguf.hf.tokenizer.special import frame_pairs, special_options
 from torch_gguf.hf.tokenizer.templates import chat_templates
 from torch_gguf.hf.tokenizer.vocabulary import Vocabulary
+from torch_gguf.sources.finding import HUB_OPTIONS, find_first_shard
 
 
 def load_tokenizer(

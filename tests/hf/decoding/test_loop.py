@@ -1,0 +1,156 @@
+"""Our decoding loop against transformers' own, which an `exact` model keeps until it is compiled."""
+
+import itertools
+
+import pytest
+import torch
+import transformers as hf
+from helpers.families import family_file, require_transformers
+from helpers.generating import COMPRESSED, DEVICE, each_decoder, load
+from helpers.models import random_ids
+from torch.utils._python_dispatch import TorchDispatchMode
+
+import torch_gguf as tg
+from torch_gguf.backends import extension
+from torch_gguf.hf.decoding import sampler
+
+pytestmark = pytest.mark.filterwarnings("error:this generation is not compiled")
+
+SAMPLED = {"do_sample": True, "temperature": 0.7, "top_k": 20, "top_p": 0.8, "min_p": 0.05, "repetition_penalty": 1.05}
+IDS, MASK = random_ids(2, 6).to(DEVICE), torch.tensor([[1] * 6, [0, 0, 1, 1, 1, 1]], device=DEVICE)
+
+
+@pytest.fixture(scope="module")
+def path(tmp_path_factory):
+    return family_file(tmp_path_factory.mktemp("model"), "llama", initializer_range=0.1)
+
+
+@pytest.fixture(scope="module")
+def models(path):
+    return tg.compile(load(path)), load(path)
+
+
+def generate(model, tokens=12, seed=0, **options):
+    torch.manual_seed(seed)
+    return model.generate(IDS, attention_mask=MASK, max_new_tokens=tokens, **options)
+
+
+class Streamer(list):
+    put = list.append
+
+    def end(self):
+        self.append(torch.tensor(-1))
+
+
+def stop_the_first_row(ids, scores):
+    return torch.tensor([ids.shape[1] == 9, False], device=ids.device)
+
+
+OPTIONS = {
+    "plain": lambda plain: {},
+    "penalty": lambda plain: {"repetition_penalty": 1.3},
+    "one row ends": lambda plain: {"eos_token_id": int(plain[0, 8]), "pad_token_id": 2},
+    "both rows end": lambda plain: {"eos_token_id": [int(plain[0, 8]), int(plain[1, 11])]},
+    "least new tokens": lambda plain: {"eos_token_id": plain[:, 7:9].flatten().tolist(), "min_new_tokens": 2},
+    "least length": lambda plain: {"eos_token_id": plain[:, 7:9].flatten().tolist(), "min_length": 8},
+    "suppressed": lambda plain: {"suppress_tokens": plain[0, 6:9].tolist(), "repetition_penalty": 1.2},
+    "in Python": lambda plain: {"no_repeat_ngram_size": 1, "logits_processor": [lambda ids, s: s.roll(len(ids[0]), 1)]},
+    "criterion": lambda plain: {"stopping_criteria": hf.StoppingCriteriaList([stop_the_first_row]), "eos_token_id": 1},
+    "criterion, no end": lambda plain: {"stopping_criteria": hf.StoppingCriteriaList([stop_the_first_row])},
+    "guidance": lambda plain: {"guidance_scale": 2.0, "negative_prompt_ids": plain[:, 3:8]},
+    "one token to draw": lambda plain: SAMPLED | {"top_k": 1},
+}
+
+
+@pytest.mark.parametrize("graphs", [False, True], ids=["tape", "graph"])
+@pytest.mark.parametrize("name", OPTIONS)
+def test_tokens_and_stream_are_transformers_own(request, path, models, name, graphs):
+    graphs and request.getfixturevalue("simulated_graphs")
+    ours, stock = tg.compile(load(path)), models[1]
+    options, streams = OPTIONS[name](generate(stock)), (Streamer(), Streamer())
+    expected = generate(stock, streamer=streams[0], **options)
+    assert torch.equal(generate(ours, **options), expected)
+    assert torch.equal(generate(ours, streamer=streams[1], **options), expected)
+    assert [each.tolist() for each in streams[0]] == [each.tolist() for each in streams[1]]
+
+
+def test_scores_and_logits_are_transformers_own(models):
+    options = SAMPLED | {"top_k": 1, "return_dict_in_generate": True, "output_scores": True, "output_logits": True}
+    found, expected = (generate(model, **options) for model in models)
+    assert type(found) is type(expected) and found.keys() == expected.keys()
+    torch.testing.assert_close((found.scores, found.logits), (expected.scores, expected.logits), rtol=1e-3, atol=1e-3)
+
+
+def test_a_seed_repeats_on_every_path(models):
+    expected = generate(models[0], **SAMPLED)
+    for options in ({}, {"disable_compile": True}, {"logits_processor": [lambda ids, scores: scores]}):
+        assert torch.equal(generate(models[0], **SAMPLED, **options), expected)
+    assert torch.equal(generate(models[0], **SAMPLED, return_dict_in_generate=True, output_scores=True)[0], expected)
+    assert not torch.equal(generate(models[0], seed=1, **SAMPLED), expected)
+
+
+def test_draws_are_fresh_while_the_buffers_grow(models, monkeypatch):
+    monkeypatch.setattr(sampler, "_GROWTH", 5)
+    monkeypatch.setattr(sampler, "_DRAWN_AT_ONCE", 4)
+    options = {"do_sample": True, "temperature": 1e6, "top_k": 0}  # The draws alone then choose the tokens.
+    tokens = generate(models[0], 40, **options)[:, 6:]
+    assert len(set(tokens.flatten().tolist())) > 60 and tokens.min() >= 0
+    assert torch.equal(generate(models[0], 40, repetition_penalty=2.0), generate(models[1], 40, repetition_penalty=2.0))
+
+
+def test_only_processors_in_transformers_order_become_rules():
+    known = [hf.RepetitionPenaltyLogitsProcessor(1.1), hf.TemperatureLogitsWarper(0.5), hf.TopKLogitsWarper(3)]
+    assert sampler.split_processors(known) == ([], {"penalty": 1.1, "temperature": 0.5, "top_k": 3})
+    assert sampler.split_processors(known[::-1]) == (known[:0:-1], {"penalty": 1.1})
+    for last in (
+        hf.TopPLogitsWarper(0.5, min_tokens_to_keep=2),
+        hf.TopKLogitsWarper(2, -1.0),
+        hf.TypicalLogitsWarper(),
+    ):
+        assert sampler.split_processors([*known, last]) == ([*known, last], {})
+
+
+def test_a_callback_may_adjust_a_processor(models):
+    results = []
+    for model in models:
+        penalty = hf.RepetitionPenaltyLogitsProcessor(1.0)
+
+        def turn_down(ids, scores, penalty=penalty):
+            penalty.penalty = 0.1 if ids.shape[1] > 9 else 1.0
+            return torch.zeros(2, dtype=torch.bool, device=ids.device)
+
+        results.append(generate(model, logits_processor=[penalty], stopping_criteria=[turn_down]))
+    assert torch.equal(*results) and not torch.equal(results[0], generate(models[1]))
+
+
+@pytest.mark.parametrize("options", [{}, SAMPLED], ids=["greedy", "sampled"])
+def test_nan_is_an_error_and_no_token(path, options):
+    model = load(path, "fast")
+    model.model.norm.weight.data[0] = torch.nan
+    with pytest.raises(FloatingPointError, match="NaN"):
+        generate(model, **options)
+
+
+@pytest.mark.skipif(DEVICE == "cuda", reason="a GPU's step is a graph")
+@pytest.mark.parametrize(
+    "family", each_decoder("gpt_oss", "nemotron_h_moe", "deepseek_v2", "glm5_next", "inkling2_loop")
+)
+def test_a_token_of_a_default_model_is_one_call_and_none_of_torch(tmp_path, monkeypatch, family):
+    if family == "gemma3n":
+        require_transformers("5.27")
+    if family == "phi3":
+        pytest.skip("its class looks at the text's length for each token")
+    model, calls = load(family_file(tmp_path, family), "fast"), []
+
+    class Counting(TorchDispatchMode):
+        def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+            calls.append("torch")
+            return func(*args, **(kwargs or {}))
+
+    generate(model, **SAMPLED)
+    replay = extension.kernels.replay
+    monkeypatch.setattr(extension.kernels, "replay", lambda kept: calls.append("replay") or replay(kept))
+    growing = family in COMPRESSED  # Their first step brings the cache's states to their fixed size.
+    with Counting():
+        generate(model, 30, **SAMPLED)
+    assert max(len(list(run)) for name, run in itertools.groupby(calls) if name == "replay") == 28 - growing

@@ -1,0 +1,132 @@
+"""`from_pretrained`, and the `save_pretrained` that it gives to a packed model."""
+
+import copy
+import os
+import warnings
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import torch
+from huggingface_hub.serialization._base import parse_size_to_int
+from transformers import PreTrainedConfig, PreTrainedModel
+
+from torch_gguf.hf.loading.pipeline import load
+from torch_gguf.hf.loading.request import LoadRequest
+from torch_gguf.hf.source_file import has_outgrown_tokenizer, set_source_file, source_file_of
+from torch_gguf.pickling import Bound
+from torch_gguf.sources.finding import HUB_OPTIONS
+from torch_gguf.tensor.packed import Precision
+
+FILE_NAME = "model.gguf"
+
+
+def from_pretrained(
+    source: str | os.PathLike[str],
+    gguf_file: str | None = None,
+    *,
+    dtype: torch.dtype | str | None = None,
+    device_map: Any = None,
+    attn_implementation: str | None = None,
+    config: PreTrainedConfig | None = None,
+    model_class: type[PreTrainedModel] | None = None,
+    precision: Precision = "fast",
+    dequantize: bool = False,
+    mmproj: bool | str | os.PathLike[str] = False,
+    **options: Any,
+) -> Any:
+    """Loads a GGUF model as a stock transformers class, without unpacking its weights.
+
+    Args:
+        source: a file, any shard, a folder, a Hub repository or a link to one. A tag picks among several models,
+            as in `"org/repo:Q4_K_M"`.
+        gguf_file: the name of the file in the folder or repository, instead of a tag.
+        dtype: of the activations. By default float32 on the CPU and bfloat16 on a GPU, and float16 on one without
+            bfloat16. An F16 or BF16 file without a projector keeps its own. A family that overflows float16 never gets
+            that by default.
+        device_map: as in transformers, except that layers which are left on the CPU run there.
+        attn_implementation: as in transformers.
+        config: replaces the config that the file describes.
+        model_class: replaces the class that the file calls for, say with the base model that has no head. A
+            classifier's head starts fresh, as in transformers.
+        precision: "fast" lets kernels round activations to int8 and the KV cache to float16, as llama.cpp does, and
+            runs fused layers, which `generate` replays. "exact" computes what the stock model does with the
+            dequantized weights.
+        dequantize: unpacks every weight, which gives an ordinary dense model.
+        mmproj: gives the multimodal class. True finds the projector beside the model, in its repository or inside its
+            blob. A path, a link or a file's name names one.
+        options: the Hub's `revision`, `token`, `cache_dir`, `subfolder`, `local_files_only` and `force_download`;
+            attributes of the config to override; and other arguments of transformers' `from_pretrained`.
+
+    Returns:
+        The model, in evaluation mode. With `output_loading_info=True`, a pair of it and transformers' report.
+
+    Raises:
+        GGUFError: if the file is damaged, lacks a tensor, or holds a tensor or a setting that would go unused, or if
+            the projector is of another model.
+        OSError: if there is no such file or repository.
+
+    Example:
+        >>> model = tg.from_pretrained("org/Model-GGUF:Q4_K_M")
+        >>> ids = model.generate(torch.tensor([[5, 6, 7]]), max_new_tokens=4)
+    """
+    wants_report = options.pop("output_loading_info", False)
+    request = LoadRequest(
+        source,
+        gguf_file,
+        hub={name: options.pop(name) for name in HUB_OPTIONS & options.keys()},
+        dtype=options.pop("torch_dtype", dtype),
+        device_map=device_map,
+        attn_implementation=attn_implementation,
+        config=config,
+        model_class=model_class,
+        precision=precision,
+        dequantize=dequantize,
+        mmproj=mmproj,
+        options=options,
+    )
+    model, report, is_packed = load(request)
+    if is_packed:
+        vars(model)["save_pretrained"] = Bound(save_pretrained, model)
+    return (model, report) if wants_report else model
+
+
+def save_pretrained(
+    model: Any, save_directory: str | os.PathLike[str], is_main_process: bool = True, *args: Any, **options: Any
+) -> None:
+    """Writes the model into a folder as a GGUF file. If it holds an adapter, transformers writes only that."""
+    from torch_gguf.hf.export import save_model  # here, since it would slow every load
+
+    if model._hf_peft_config_loaded:
+        return type(model).save_pretrained(model, save_directory, is_main_process, *args, **options)
+    if not is_main_process:
+        return None
+    folder, limit = Path(save_directory), options.get("max_shard_size") or "50GB"
+    if others := [
+        path.name for pattern in ("model*.safetensors", "pytorch_model*.bin") for path in folder.glob(pattern)
+    ]:
+        raise FileExistsError(f"{folder} holds {others[0]}, which would be loaded instead; save to another folder")
+    folder.mkdir(parents=True, exist_ok=True)
+    limit = parse_size_to_int(limit) if isinstance(limit, str) else limit
+    saved, tokenizer = model, options.get("tokenizer")
+    if tokenizer is None and has_outgrown_tokenizer(model):  # To raise would end a training at its first checkpoint.
+        saved = _without_tokenizer(model)
+        warnings.warn(
+            f"{FILE_NAME} gets no tokenizer, since the old one lacks the new tokens. Pass tokenizer=, or save yours "
+            "in this folder and run `torch-gguf convert` on it.",
+            stacklevel=2,
+        )
+    save_model(saved, folder / FILE_NAME, tokenizer, max_shard_size=limit, torch_only=options.get("torch_only", False))
+    if options.get("push_to_hub"):
+        hub = {name: options[name] for name in ("commit_message", "private", "token") if name in options}
+        model.push_to_hub(options.get("repo_id", folder.name), max_shard_size=limit, **hub)
+    return None
+
+
+def _without_tokenizer(model: Any) -> Any:
+    """A shallow copy of the model, which has forgotten its file's tokenizer, all but the special tokens' ids."""
+    source_file = source_file_of(model)
+    kept = [key for key in source_file.metadata if not key.startswith("tokenizer.") or key.endswith("_token_id")]
+    metadata = {key: source_file.metadata[key] for key in kept}
+    set_source_file(twin := copy.copy(model), replace(source_file, metadata=metadata))
+    return twin

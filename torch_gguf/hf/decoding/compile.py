@@ -1,0 +1,140 @@
+"""Makes `generate` replay a recording of the model's own decoding step."""
+
+import functools
+import warnings
+from functools import partial
+from typing import Any, TypeVar
+
+from torch import nn
+from transformers import DynamicCache, EncoderDecoderCache, PreTrainedModel
+
+from torch_gguf.hf.decoding.generation import Generation, IdleRecordings, Recordings, device_obstacle
+from torch_gguf.hf.decoding.loop import decode
+from torch_gguf.hf.decoding.plain_calls import left_alone, replay_plain_calls
+from torch_gguf.hf.decoding.survey import code_of_module
+from torch_gguf.hf.fused.hooks import is_hooked
+from torch_gguf.hf.fused.kv_cache import find_cache
+from torch_gguf.hf.fused.rebinding import twin_of
+from torch_gguf.hf.source_file import source_file_of
+from torch_gguf.pickling import PickledByKey
+
+Model = TypeVar("Model", bound=nn.Module)
+
+
+def compile(model: Model) -> Model:
+    """Makes `model.generate` decode faster, by recording one step of the model and replaying it for each token.
+
+    A packed model with the default precision does this already. `compile` gives the same to dense and `exact` models.
+    After it, a generation that cannot be replayed also says why, in a warning.
+
+    Args:
+        model: a transformers model that can generate. It may be wrapped by PEFT.
+
+    Returns:
+        `model` itself.
+
+    Raises:
+        TypeError: if `model` cannot generate.
+        ValueError: if it is spread over several devices, or is on neither the CPU nor a CUDA device.
+
+    Example:
+        >>> model = tg.compile(tg.from_pretrained("model.gguf", precision="exact"))
+        >>> ids = model.generate(torch.tensor([[5, 6, 7]]), max_new_tokens=4)
+    """
+    inner = next((module for module in model.modules() if isinstance(module, PreTrainedModel)), None)
+    if inner is None or not inner.can_generate():
+        raise TypeError(f"compile takes a transformers model that can generate, not a {type(model).__name__}")
+    if obstacle := device_obstacle(inner):
+        raise ValueError(f"cannot compile this model's decoding: {obstacle}")
+    if isinstance(generate := vars(inner).setdefault("generate", CompiledGenerate(inner)), CompiledGenerate):
+        generate.warns = True
+    else:
+        warnings.warn("this model is not compiled: its `generate` has been replaced", stacklevel=2)
+    return model
+
+
+def replay_by_default(model: Any) -> None:
+    vars(model)["generate"] = CompiledGenerate(model, warns=False)
+    replay_plain_calls(model)
+
+
+class CompiledGenerate(PickledByKey):
+    """Replaces a model's `generate`: calls transformers' own, over a replayed `forward` and our decoding loop.
+
+    Those belong to a twin of the model, so other threads and plain calls see nothing.
+    """
+
+    def __init__(self, model: Any, warns: bool = True) -> None:
+        self.model, self.warns = model, warns
+        self._idle = IdleRecordings()
+
+    @left_alone()
+    def __call__(self, inputs: Any = None, generation_config: Any = None, *args: Any, **kwargs: Any) -> Any:
+        model, generate = self.model, type(self.model).generate
+
+        def setting(name: str) -> Any:
+            return kwargs.get(name, getattr(generation_config, name, None) or getattr(model.generation_config, name))
+
+        is_disabled = setting("disable_compile")
+        if obstacle := device_obstacle(model) or _cache_obstacle(setting("cache_implementation"), find_cache(kwargs)):
+            self._warn(None if is_disabled else obstacle)
+            return generate(model, inputs, generation_config, *args, **kwargs)
+        twin, recordings = twin_of(model, _with_our_loop(model.__class__)), self._idle.borrow()
+        if not is_disabled:
+            self._warn(self._replace_forward(twin, recordings))
+        try:
+            return generate(twin, inputs, generation_config, *args, **kwargs)
+        finally:
+            self._idle.give_back(recordings)
+
+    def _replace_forward(self, twin: Any, recordings: Recordings) -> str | None:
+        """Replays the whole model, or else its base model under a forward of the user's. Returns why it cannot."""
+        model, base = self.model, self.model.base_model
+        if not (model._can_compile_fullgraph or source_file_of(model).metadata):
+            return "transformers does not say that its class can run over a static cache"
+        if "forward" in vars(model) or vars(model).get("_compiled_call_impl"):
+            return "its forward has been replaced"
+        is_stock = code_of_module(type(model)).is_stock
+        if base is model or (is_stock and not is_hooked(base)):
+            vars(twin)["forward"] = Generation(model, recordings, self.warns)
+        else:
+            replayed = twin_of(base, forward=Generation(base, recordings, self.warns))
+            vars(twin)["_modules"] = model._modules | {model.base_model_prefix: replayed}
+        return None
+
+    def _warn(self, obstacle: str | None) -> None:
+        if obstacle and self.warns:
+            warnings.warn(f"this generation is not compiled: {obstacle}", stacklevel=4)
+
+    @property
+    def __wrapped__(self) -> Any:
+        """For `inspect.signature`."""
+        return partial(type(self.model).generate, self.model)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {"model": self.model, "warns": self.warns}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        CompiledGenerate.__init__(self, **state)
+
+
+def _cache_obstacle(implementation: str | None, cache: Any) -> str | None:
+    is_default = implementation in (None, "dynamic") and type(cache) in (type(None), DynamicCache, EncoderDecoderCache)
+    return None if is_default else "it does not use the default cache"
+
+
+@functools.cache
+def _with_our_loop(kind: Any) -> type:
+    """`generate` takes its loop from the class. Its public `custom_generate` would not be given the tokenizer."""
+    return type(kind.__name__, (kind,), {"_sample": decode, "__module__": kind.__module__})
+
+
+class _FirstReleaseDecoder:
+    """Unpickles a model that the first release compiled. That replaced three methods, which become the stock ones."""
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        model = state["model"]
+        self.generate = vars(model)["generate"] = CompiledGenerate(model)
+        self.prepare_cache = partial(type(model)._prepare_cache_for_generation, model)
+        self.applies = partial(type(model)._valid_auto_compile_criteria, model)
+        self.start = partial(type(model).get_compiled_call, model)

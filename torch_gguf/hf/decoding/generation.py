@@ -1,0 +1,259 @@
+"""The forward calls of one generation: each short one is replayed from a recording, and the rest run as they are."""
+
+import inspect
+import time
+import warnings
+from collections import deque
+from collections.abc import Callable, Hashable
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.utils._pytree import tree_leaves
+
+from torch_gguf.errors import NotFiniteError
+from torch_gguf.hf.decoding.cuda_graph import Pool
+from torch_gguf.hf.decoding.recorder import OtherBranch, Unrecordable
+from torch_gguf.hf.decoding.static_cache import StaticView
+from torch_gguf.hf.decoding.step import Step
+from torch_gguf.hf.decoding.survey import Survey
+from torch_gguf.hf.fused.kv_cache import CACHE_NAMES
+
+_MOST_TOKENS = 32  # in a call that is worth recording, such as one that checks a draft
+_CHECK_SECONDS = 0.25  # how soon a change by another thread takes effect
+_MOST_RESHAPES = 2  # in a row
+_KEPT_STEPS, _KEPT_RECORDINGS = 16, 4  # each step holds its own temporaries
+_CALLS_PER_CHANGE, _FREE_CHANGES = 16, 6  # A recording costs several eager steps, so the model must not change oftener.
+
+
+def device_obstacle(model: Any) -> str | None:
+    if len(set(getattr(model, "hf_device_map", {}).values())) > 1:
+        return "it is spread over several devices"
+    if model.device.type not in ("cpu", "cuda"):
+        return f"it is on {model.device.type}, and only cpu and cuda are supported"
+    return None
+
+
+class Recordings:
+    """The recorded steps of a model, for as long as it fits their description.
+
+    With `same_bits`, a step is recorded only where its replays give an eager step's very bits.
+    """
+
+    def __init__(self, same_bits: bool = False) -> None:
+        self.same_bits = same_bits
+        self.description: Any = None
+        self.steps: dict[Hashable, Step] = {}  # the one that was used longest ago comes first
+        self.pool = Pool()
+
+    def keep(self, key: Hashable, step: Step) -> None:
+        self.steps[key] = step
+        if len(self.steps) > _KEPT_STEPS:
+            del self.steps[next(iter(self.steps))]
+
+    def release(self, but: Step | None = None) -> None:
+        for step in self.steps.values():
+            if step is not but:
+                step.release()
+
+
+class IdleRecordings:
+    """The recordings that no generation is using. Each running one has its own, so threads need no lock."""
+
+    def __init__(self, same_bits: bool = False) -> None:
+        self._same_bits = same_bits
+        self._kept: deque[Recordings] = deque(maxlen=_KEPT_RECORDINGS)
+
+    def borrow(self) -> Recordings:
+        try:
+            return self._kept.pop()
+        except IndexError:
+            return Recordings(self._same_bits)
+
+    def give_back(self, recordings: Recordings) -> None:
+        recordings.release()
+        self._kept.append(recordings)
+
+
+class Generation:
+    """Replaces a model's `forward` during `generate`: replays short calls, and passes prompts to the model.
+
+    Args:
+        model: the module whose forward is replaced.
+        recordings: which no other running generation has.
+        warns: whether to say why the generation runs eagerly.
+    """
+
+    def __init__(self, model: Any, recordings: Recordings, warns: bool) -> None:
+        self.__wrapped__ = model.forward  # `generate` reads its signature
+        self._model, self._recordings, self._warns = model, recordings, warns
+        self._prefix = "decoder_" if model.config.is_encoder_decoder else ""
+        self._takes_mask = f"{self._prefix}attention_mask" in inspect.signature(model.forward).parameters
+        self._survey: Survey | None = None
+        self._view: StaticView | None = None
+        self._last: Step | None = None  # if the last call was a replay of one token
+        self._tensors: list[Tensor] = []
+        self._seen: set[Hashable] = set()
+        self._calls = self._changes = self._reshapes = 0
+        self._next_check = 0.0
+        self._is_eager = self._has_changed = False
+
+    def __call__(self, *args: Any, **arguments: Any) -> Any:
+        ids, self._last = arguments.get(f"{self._prefix}input_ids"), None
+        if not (self._is_eager or args or ids is None or ids.shape[1] > _MOST_TOKENS or torch.is_grad_enabled()):
+            try:
+                if (output := self._replay(arguments, ids)) is not None:
+                    return output
+            except Unrecordable as obstacle:
+                self._give_up(str(obstacle))
+        return self._model.forward(*args, **arguments)
+
+    @property
+    def runs_python(self) -> bool:
+        """Whether the last step called a user's code."""
+        return self._last is None or self._last.runs_python
+
+    @property
+    def has_states(self) -> bool:
+        """Whether a step overwrites part of the cache, so that it cannot be taken back."""
+        return bool(self._view and self._view.states)
+
+    def replay_next(
+        self, cache: Any, ids: Tensor, finish: Callable[[Tensor], Any] | None, may_have_changed: bool
+    ) -> Step | None:
+        """Runs the last call again on the next token, with no call of `forward`. See `Step.replay_next`.
+
+        That call must have been on `cache`. A processor may have made its own since, as guidance does.
+
+        Returns None if that cannot be done. Otherwise the token joins the cache only when `commit` is called.
+        `may_have_changed` says whether a user's code has run since the last step.
+        """
+        step, survey, view = self._last, self._survey, self._view
+        if not (step and survey and view and view.cache is cache and view.has_room()):
+            return None
+        if may_have_changed or step.runs_python or time.monotonic() > self._next_check:
+            if not (view.is_as_left() and survey.is_current() and step.reads_the_same(survey)):
+                return None
+            self._next_check = time.monotonic() + _CHECK_SECONDS
+        try:
+            step.replay_next(ids, finish)
+        except (OtherBranch, OverflowError) as error:
+            self._check_retry(error)
+            self._last = None
+            return None
+        self._calls += 1
+        return step
+
+    def commit(self) -> None:
+        assert self._view is not None
+        self._view.advance()
+
+    def _check_retry(self, error: Exception) -> None:
+        """An eager step moves the layer whose keys overflowed to float32, if this step has changed nothing yet."""
+        if isinstance(error, OverflowError) and (self.has_states or (self._survey and self._survey.foreign)):
+            raise NotFiniteError(f'{error}; load the model with precision="exact" or dtype=torch.bfloat16') from None
+
+    def _give_up(self, obstacle: str) -> None:
+        self._is_eager = True
+        if self._warns:
+            warnings.warn(f"this generation is not compiled: {obstacle}", stacklevel=1)
+
+    def _current_survey(self) -> Survey:
+        self._calls += 1
+        self._has_changed = self._survey is not None and not self._survey.is_current()
+        if self._survey is None or self._has_changed:
+            self._changes += self._has_changed
+            self._survey = Survey(self._model)
+            if self._survey.description != self._recordings.description:
+                self._recordings.description, self._recordings.steps = self._survey.description, {}
+        if self._changes > _FREE_CHANGES + self._calls // _CALLS_PER_CHANGE:
+            raise Unrecordable("the model or its cache keeps changing")
+        if self._survey.obstacle:
+            raise Unrecordable(self._survey.obstacle)
+        return self._survey
+
+    def _replay(self, arguments: dict[str, Any], ids: Tensor) -> Any:
+        """The output of the call, or None if it is to run as it is."""
+        cache_name = next((name for name in CACHE_NAMES if arguments.get(name) is not None), None)
+        if cache_name is None:
+            raise Unrecordable("it uses no cache")
+        view, count = self._view, ids.shape[1]
+        if view is None or view.cache is not arguments[cache_name]:
+            self._view = view = StaticView(arguments[cache_name])
+        if view.is_empty:
+            self._view = None  # The prompt may add layers to the cache.
+            return None
+        earlier, survey = self._survey, self._current_survey()
+        # Other attention than ours changes its bits with the mask. An eager step under this survey shows which runs.
+        if self._recordings.same_bits and (survey is not earlier or survey.foreign or not view.is_fused):
+            return None
+        cache_key = view.prepare(count)
+        unused = cache_name, "tokenizer"  # `generate` takes one for stop strings, and hands it on.
+        used = {name: value for name, value in arguments.items() if name not in unused}
+        if (kinds := used.get("mm_token_type_ids")) is not None:  # which in transformers 5.17 grows with the text
+            used["mm_token_type_ids"] = kinds[:, -count:]
+        if wanted := [name for name in ("attentions", "hidden_states") if used.get(f"output_{name}")]:
+            raise Unrecordable(f"it returns {wanted[0].replace('_', ' ')}")
+        if (fixed := self._with_fixed_mask(used, ids, view)) is None:
+            return None
+        inputs = fixed, view.positions(count)
+        leaves = tree_leaves(inputs)
+        key = cache_key, cache_name, tuple(fixed), *map(_as_key, leaves)
+
+        if count > 1 and key not in self._seen:  # probably the end of a prompt, which will not come again
+            self._seen.add(key)
+            return None
+        step = self._recordings.steps.pop(key, None)
+        if step and not step.reads_the_same(survey):
+            step = None
+        if step:
+            self._recordings.keep(key, step)
+        if list(map(id, view.tensors)) != list(map(id, self._tensors)):  # The cache has outgrown its memory.
+            self._recordings.release(but=step)
+            self._tensors = view.tensors
+        if step and step.obstacle:
+            raise Unrecordable(step.obstacle)
+        try:
+            if step:
+                step.attach(survey, view)
+                output = step.replay(leaves, view.cache)
+            else:
+                self._changes += count == 1 and not self._has_changed  # The cache may keep changing too.
+                step = Step(inputs, cache_name, self._model.device, self._recordings.pool)
+                output = step.record(self._model, survey, view, self._recordings.same_bits)
+                self._adopt(key, step, survey, view)
+        except (OtherBranch, OverflowError) as error:
+            self._check_retry(error)
+            self._recordings.steps.pop(key, None)
+            return None
+        view.advance()
+        self._next_check = 0.0
+        self._last = step if count == 1 and not step.obstacle else None
+        return output
+
+    def _adopt(self, key: Hashable, step: Step, survey: Survey, view: StaticView) -> None:
+        """Keeps a new recording. A step may first have to grow the cache's states to their fixed size."""
+        self._reshapes = self._reshapes + 1 if step.has_reshaped_cache else 0
+        if 0 < self._reshapes <= _MOST_RESHAPES:
+            return
+        self._recordings.keep(key, step)
+        self._give_up(step.obstacle) if step.obstacle else step.attach(survey, view)
+
+    def _with_fixed_mask(self, arguments: dict[str, Any], ids: Tensor, view: StaticView) -> dict[str, Any] | None:
+        """The arguments with a padding mask as wide as the cache's memory. The causal mask hides the unwritten part."""
+        name = f"{self._prefix}attention_mask"
+        mask, (batch, count), width = arguments.get(name), ids.shape, view.mask_width
+        if mask is None:
+            return arguments | {name: ids.new_ones(batch, width)} if width and self._takes_mask else arguments
+        if not isinstance(mask, Tensor) or mask.dim() != 2 or (count > 1 and not mask[:, -count:].all()):
+            return None  # recurrent layers look for this call's padding at the mask's end
+        return arguments | {name: F.pad(mask, (0, width - mask.shape[1]), value=1) if width else mask[:, -count:]}
+
+
+def _as_key(leaf: Any) -> Hashable:
+    if isinstance(leaf, Tensor):
+        return leaf.shape, leaf.dtype
+    if not isinstance(leaf, bool | int | float | str | None):
+        raise Unrecordable(f"its forward is given a {type(leaf).__name__}")
+    return leaf

@@ -1,0 +1,238 @@
+"""Writes down the operators and kernels that a step calls, while the step runs as usual."""
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, UntypedStorage
+from torch.overrides import TorchFunctionMode
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+
+from torch_gguf.backends import extension
+from torch_gguf.backends.native_operators import as_exact_kernels, as_kernels
+from torch_gguf.backends.selection import kernels_for
+from torch_gguf.hf.decoding import lowering
+from torch_gguf.ops.dispatch import is_recording
+from torch_gguf.ops.library import KERNELS
+
+aten = torch.ops.aten
+_ALLOCATIONS = {aten.empty, aten.empty_like, aten.empty_strided, aten.new_empty, aten.new_empty_strided}
+_READERS = {Tensor.tolist, Tensor.numpy, Tensor.__array__}  # which the dispatcher does not see
+
+
+class Unrecordable(Exception):
+    """A step cannot be replayed. The message says why."""
+
+
+class OtherBranch(Exception):
+    """A replay has stopped before it changed anything, since the step would now run other code."""
+
+
+@dataclass
+class Branch:
+    """An entry that checks a flag on which the step's Python code branched."""
+
+    flag: Tensor
+    value: bool
+
+    def __call__(self) -> None:
+        if self.flag.item() != self.value:
+            raise OtherBranch
+
+
+@dataclass(eq=False)
+class Buffer:
+    """One storage that the step used, and the numbers of the first and the last entry that did."""
+
+    storage: UntypedStorage
+    first_use: int
+    last_use: int
+    is_temporary: bool  # The step allocated it.
+
+
+class View(NamedTuple):
+    """A tensor that entries hold. It has no memory until a tape points it at a buffer."""
+
+    tensor: Tensor
+    buffer: Buffer
+    geometry: tuple[Any, ...]
+
+
+class Recorder(TorchDispatchMode):
+    """Never stops the step. If that does something which a replay could not repeat, `obstacle` says what.
+
+    Attributes:
+        entries: calls of our kernels, as tuples, and other callables.
+        round_trips: each clone of a cache's tensor that was copied back: the two entries, the clone and the original.
+    """
+
+    def __init__(self, device: torch.device, cache: Sequence[Tensor], same_bits: bool) -> None:
+        super().__init__()
+        self._as_kernels = as_exact_kernels if same_bits else as_kernels
+        self.entries: list[Any] = []
+        self.buffers: dict[UntypedStorage, Buffer] = {}
+        self.views: dict[Any, View] = {}
+        self.round_trips: list[tuple[int, int, Buffer, Buffer]] = []
+        self.obstacle: str | None = None
+        self._backend = kernels_for(torch.empty(0, dtype=torch.float32, device=device))
+        self._cache = {tensor.untyped_storage() for tensor in cache}
+        self._clones: dict[tuple[Buffer, Buffer], int] = {}
+        self._may_branch = True
+        self._active = contextlib.ExitStack()
+
+    @contextlib.contextmanager
+    def recording(self) -> Iterator[None]:
+        self._start()
+        with self._active:
+            yield
+
+    @contextlib.contextmanager
+    def paused(self) -> Iterator[None]:
+        self._active.close()
+        try:
+            yield
+        finally:
+            self._may_branch = False
+            self._start()
+
+    def _start(self) -> None:
+        listener, flag = extension.listener, is_recording
+        self._active.callback(listener.reset, listener.set(self._add_kernel if self._backend else None))
+        self._active.callback(flag.reset, flag.set(True))
+        self._active.enter_context(_NoReading(self.refuse))
+        self._active.enter_context(self)
+
+    def refuse(self, obstacle: str) -> None:
+        self.obstacle = self.obstacle or obstacle
+
+    def _add_kernel(self, call: extension.Call) -> None:
+        with torch._C._DisableTorchDispatch(), torch._C.DisableTorchFunction():
+            self.entries.append(self.frozen(call))
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if any(kind is not Tensor for kind in types):
+            return NotImplemented  # a packed tensor turns this into calls on plain ones, which come back here
+        if func is aten.lift_fresh.default:  # a literal, which the step may go on to overwrite
+            func = aten.clone.default
+        if parts := KERNELS.get(func) if self._backend and func in KERNELS else _decomposition(func):
+            with self:
+                return parts(*args, **kwargs)
+        token = extension.listener.set(None)  # whatever the operator calls is part of it
+        try:
+            return func(*args, **kwargs) if _is_view(func) or self.obstacle else self._run_operator(func, args, kwargs)
+        finally:
+            extension.listener.reset(token)
+
+    def _run_operator(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        """The kernels of the replay also make this run's values, so that every call gives the same bits."""
+        is_native, in_place = self._backend == "native", func._schema.is_mutable
+        calls = self._as_kernels(func, args, kwargs, args[0]) if is_native and in_place else None
+        result = func(*args, **kwargs) if calls is None else args[0]
+        outputs = [result] if isinstance(result, Tensor) else [leaf for leaf in tree_leaves(result) if leaf is not None]
+        # A flag may choose a branch, as long as a replay can still stop there without having changed anything.
+        if func is aten._local_scalar_dense.default and isinstance(result, bool) and self._may_branch:
+            self.entries.append(Branch(self.frozen(args[0]), result))
+        elif obstacle := _obstacle(func, args, outputs):
+            self.refuse(obstacle)
+        elif func.overloadpacket in _ALLOCATIONS:
+            self.add_temporaries(outputs)
+        else:
+            if not in_place:
+                self.add_temporaries(outputs)
+                calls = self._as_kernels(func, args, kwargs, result) if is_native else None
+            self._note_round_trip(func, args, result)
+            for call in calls or ():
+                extension.run(*call)
+                self.entries.append(self.frozen(call))
+            if calls is None:
+                named = dict(zip(kwargs, self.frozen(list(kwargs.values())), strict=True))
+                self.entries.append(lowering.into(func, self.frozen(args), named, self.frozen(outputs)))
+        return result
+
+    def _note_round_trip(self, func: Any, args: Any, result: Any) -> None:
+        """Recurrent layers clone their state, update the clone and copy it back, which a replay can do in place."""
+        if func not in (aten.clone.default, aten.copy_.default) or args[0].untyped_storage() not in self._cache:
+            return
+        state, other = args[0], result if func is aten.clone.default else args[1]
+        if not (_is_whole(state) and _is_whole(other) and (state.shape, state.dtype) == (other.shape, other.dtype)):
+            return
+        pair = self._buffer_of(other.untyped_storage()), self._buffer_of(state.untyped_storage())
+        if func is aten.clone.default:
+            self._clones[pair] = len(self.entries)
+        elif self._clones.get(pair) == pair[1].last_use:
+            self.round_trips.append((pair[1].last_use, len(self.entries), *pair))
+
+    def add_temporaries(self, tensors: Sequence[Tensor]) -> None:
+        for tensor in tensors:
+            self._buffer_of(tensor.untyped_storage(), is_temporary=True)
+
+    def _buffer_of(self, storage: UntypedStorage, is_temporary: bool = False) -> Buffer:
+        if (buffer := self.buffers.get(storage)) is None:
+            buffer = self.buffers[storage] = Buffer(storage, len(self.entries), len(self.entries), is_temporary)
+            self._may_branch &= storage not in self._cache
+        return buffer
+
+    def frozen(self, value: Any) -> Any:
+        """`value` for the next entry, with a `View`'s tensor for each tensor. The step may reshape its own in place."""
+        if type(value) in (list, tuple):
+            return type(value)(map(self.frozen, value))
+        if not isinstance(value, Tensor):
+            return value
+        buffer, geometry = (
+            self._buffer_of(value.untyped_storage()),
+            (value.storage_offset(), value.shape, value.stride()),
+        )
+        buffer.last_use = len(self.entries)
+        if (view := self.views.get(key := (buffer, value.dtype, geometry))) is None:
+            with torch.inference_mode(False):  # A later replay may run outside it.
+                view = self.views[key] = View(torch.empty(0, dtype=value.dtype, device=value.device), buffer, geometry)
+        return view.tensor
+
+
+class _NoReading(TorchFunctionMode):
+    def __init__(self, refuse: Callable[[str], None]) -> None:
+        self._refuse = refuse
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func in _READERS:
+            self._refuse(f"its forward reads a tensor's values into Python, with {func.__name__}")
+        return func(*args, **(kwargs or {}))
+
+
+@functools.cache
+def _decomposition(func: Any) -> Callable[..., Any] | None:
+    """Inference mode leaves operators such as `reshape` whole."""
+    return func.decompose if func._can_decompose() else None
+
+
+@functools.cache
+def _is_view(func: Any) -> bool:
+    return func.is_view or func is aten._unsafe_view.default or torch.Tag.inplace_view in func.tags
+
+
+def _is_whole(x: Tensor) -> bool:
+    return isinstance(x, Tensor) and x.is_contiguous() and x.nbytes == x.untyped_storage().nbytes()
+
+
+def _obstacle(func: Any, args: Any, outputs: list[Any]) -> str | None:
+    tags = func.tags
+    if torch.Tag.data_dependent_output in tags or not all(isinstance(output, Tensor) for output in outputs):
+        return f"its forward reads a tensor's value into Python, with {func}"
+    if func is aten.index.Tensor:
+        is_shaped = any(index is not None and index.dtype in (torch.bool, torch.uint8) for index in args[1])
+    else:
+        is_shaped = torch.Tag.dynamic_output_shape in tags
+    if is_shaped:
+        return f"a shape in its forward depends on a tensor's values, in {func}"
+    if torch.Tag.nondeterministic_seeded in tags and "attention" not in func.__name__:
+        return f"its forward draws random numbers, with {func}"
+    if func in (aten._to_copy.default, aten.copy_.default):
+        source = args[func is aten.copy_.default]
+        if isinstance(source, Tensor) and source.device != outputs[0].device:
+            return "its forward copies a tensor to another device"
+    return None

@@ -1,0 +1,136 @@
+"""One recorded call of a model's forward, with the buffers that its inputs are copied to."""
+
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, UntypedStorage
+from torch.utils._pytree import tree_flatten
+
+from torch_gguf.hf.decoding import lowering
+from torch_gguf.hf.decoding.cuda_graph import Pool
+from torch_gguf.hf.decoding.recorder import Recorder
+from torch_gguf.hf.decoding.segments import Placeholder, Scene, Segment, with_replaced
+from torch_gguf.hf.decoding.static_cache import StaticView
+from torch_gguf.hf.decoding.survey import Survey, describe_leaf
+from torch_gguf.hf.decoding.tape import Tape
+
+aten = torch.ops.aten
+
+
+class Step:
+    """A forward call that can be repeated with other inputs of the same shapes.
+
+    Args:
+        inputs: the forward's arguments besides the cache, and the cache's `positions`.
+        cache_name: the argument that takes the cache.
+        device: the model's.
+        pool: for its CUDA graphs.
+    """
+
+    def __init__(
+        self, inputs: tuple[dict[str, Any], Tensor], cache_name: str, device: torch.device, pool: Pool
+    ) -> None:
+        leaves, structure = tree_flatten(inputs)
+        with torch.inference_mode(False):
+            self._leaves = [
+                leaf.detach().to(device, copy=True).contiguous() if isinstance(leaf, Tensor) else leaf
+                for leaf in leaves
+            ]
+        self._arguments, self._positions = structure.unflatten(self._leaves)
+        self._cache_name, self._device, self._pool = cache_name, device, pool
+        self._scene = Scene()
+        self._reads: dict[tuple[str, str], Any] = {}  # what stock code took from foreign modules
+        self._outside: list[UntypedStorage] = []
+        self._addresses: list[int] = []
+        self._programs: dict[str, tuple[Any, ...]] = {}
+        self.obstacle: str | None = None
+
+    def record(self, model: Any, survey: Survey, view: StaticView, same_bits: bool) -> Any:
+        """Runs the call and returns its output. Afterwards `obstacle` says whether it can be replayed."""
+
+        def note_read(path: str, name: str) -> None:
+            self._reads[path, name] = describe_leaf(getattr(survey.foreign[path], name))
+
+        recorder, before = Recorder(self._device, view.tensors, same_bits), view.describe_states()
+        self._scene.modules, self._scene.view = survey.foreign, view
+        holders = {path: Placeholder(path, self._scene, recorder, note_read) for path in survey.foreign}
+        with view.fixed(self._positions), recorder.recording():
+            output = with_replaced(model, holders).forward(**self._arguments, **{self._cache_name: view.cache})
+            view.keep_states_in_place()
+        fields = {name: value for name, value in output.items() if value is not view.cache}
+        self.has_reshaped_cache = view.describe_states() != before or not view.has_its_states()
+        if self.has_reshaped_cache:
+            recorder.refuse("its forward replaces the cache's tensors instead of writing to them")
+        if others := [name for name, value in fields.items() if not isinstance(value, Tensor)]:
+            recorder.refuse(f"it returns {others[0].replace('_', ' ')}")
+        self.obstacle = recorder.obstacle
+        if not self.obstacle:
+            self._kind, self._cache_fields = type(output), [name for name in output if name not in fields]
+            self._fields = {name: recorder.frozen(value) for name, value in fields.items()}
+            self._segments = [entry for entry in recorder.entries if isinstance(entry, Segment)]
+            for segment in self._segments:
+                segment.finish()
+            self._tape = Tape(recorder, self._memory_of(survey, view), self._device)
+        return output
+
+    def _memory_of(self, survey: Survey, view: StaticView) -> list[UntypedStorage]:
+        read = [getattr(survey.foreign[path], name) for path, name in self._reads]
+        tensors = [getattr(value, "blocks", value) for value in read if isinstance(value, Tensor)]
+        return [*survey.storages, *(tensor.untyped_storage() for tensor in (*tensors, *view.tensors))]
+
+    def reads_the_same(self, survey: Survey) -> bool:
+        modules, reads = survey.foreign, self._reads.items()
+        return all(describe_leaf(getattr(modules[path], name, None)) == found for (path, name), found in reads)
+
+    @property
+    def runs_python(self) -> bool:
+        return bool(self._segments)
+
+    @property
+    def logits(self) -> Tensor:
+        """The last token's, which the next replay overwrites."""
+        return self._fields["logits"][:, -1]
+
+    def attach(self, survey: Survey, view: StaticView) -> None:
+        """Prepares to run on this cache. Memory can also move under a tensor, as with `share_memory_`."""
+        self._scene.modules, self._scene.view = survey.foreign, view
+        outside = self._memory_of(survey, view)
+        addresses = list(map(UntypedStorage.data_ptr, outside))
+        if addresses != self._addresses or not all(map(operator.is_, outside, self._outside)):
+            self._tape.attach(outside)
+            self._outside, self._addresses, self._programs = outside, addresses, {}
+
+    def release(self) -> None:
+        """Lets go of the model and the cache."""
+        self._scene.modules = self._scene.view = None
+        if self._outside:
+            self._tape.release()
+            self._outside, self._addresses, self._programs = [], [], {}
+
+    def replay(self, leaves: Sequence[Any], cache: Any) -> Any:
+        """The output for these inputs, in memory of its own."""
+        for buffer, leaf in zip(self._leaves, leaves, strict=True):
+            if isinstance(buffer, Tensor):
+                buffer.copy_(leaf, non_blocking=not buffer.is_cpu)  # The positions come from the host.
+        if "given" not in self._programs:
+            self._programs["given"] = (self._tape.program(self._pool),)
+        self._programs["given"][0]()
+        fields = {name: value.clone() for name, value in self._fields.items()}
+        return self._kind(**fields, **dict.fromkeys(self._cache_fields, cache))
+
+    def replay_next(self, ids: Tensor, finish: Callable[[Tensor], Any] | None) -> None:
+        """Replays the last call one position later, on these ids.
+
+        `finish` takes the logits, and gives an entry for the tape's end. It is asked again only when it is replaced.
+        """
+        kept = self._programs.get("next")
+        if not (kept and kept[1] is ids and kept[2] is finish):
+            before = lowering.entries_for(aten.copy_.default, self._arguments["input_ids"], ids)
+            for counter in (self._positions, self._arguments.get("position_ids")):
+                before += [] if counter is None else lowering.entries_for(aten.add_.Tensor, counter, 1)
+            after = [finish(self.logits)] if finish else []
+            # C++ keeps only the addresses of the entries' tensors.
+            self._programs["next"] = self._tape.program(self._pool, before, after), ids, finish, before, after
+        self._programs["next"][0]()

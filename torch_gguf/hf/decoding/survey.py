@@ -1,0 +1,165 @@
+"""Finds which of a model's modules run a user's code, and what a recording of its step relies on."""
+
+import operator
+import weakref
+from itertools import repeat
+from typing import Any
+
+import torch
+from torch import Tensor, UntypedStorage, nn
+from torch._C._dynamo.guards import dict_version
+from torch.utils.hooks import RemovableHandle
+from transformers import PreTrainedConfig, PreTrainedModel
+
+from torch_gguf.backends import selection
+from torch_gguf.hf.fused.hooks import has_global_hooks, is_hooked
+from torch_gguf.hf.fused.stock import Code, code_of, package_of
+from torch_gguf.tensor import GGUFTensor
+
+_BOOKKEEPING = vars(nn.Module()).keys() - {"training"}
+_PLAIN = frozenset({bool, int, float, str, type(None), torch.dtype, torch.device})
+_KNOWN = _PLAIN | {Tensor, nn.Parameter, GGUFTensor}
+_ATTENTIONS = (None, "sdpa", "eager")
+
+
+def code_of_module(kind: type) -> Code:
+    """What calling a module runs. A parent may call its child's other methods too, but not a whole model's."""
+    if issubclass(kind, PreTrainedModel):
+        return code_of(kind, "__call__", "forward", "__getattr__")
+    own = [base for base in kind.__mro__ if base.__module__.startswith("transformers.models.")]
+    others = (name for base in own for name, value in vars(base).items() if callable(value) and name[:2] != "__")
+    return code_of(kind, "__call__", "forward", "__getattr__", *others)
+
+
+class Survey:
+    """A model as it is now. It holds the model's parts, so only its `description` is kept between generations.
+
+    Attributes:
+        foreign: by their paths, the outermost modules that have a hook or code that is not stock.
+        obstacle: why no step of this model can be replayed, or None.
+        description: equal for two surveys if a recording made under one serves the other. It keeps nothing alive.
+        storages: the memory of the stock modules' tensors, in an order that equal descriptions share.
+    """
+
+    def __init__(self, model: Any) -> None:
+        self.foreign: dict[str, nn.Module] = {}
+        self.obstacle = "a hook is registered for every module" if has_global_hooks() else None
+        self.storages: list[UntypedStorage] = []
+        self._device = model.device
+        self._dicts: list[dict[Any, Any]] = []
+        self._collections: list[Any] = []
+        self._tensors: list[Tensor] = []
+        self._typed: list[Any] = []
+        self._codes: dict[type, Code] = {}
+        self._configs: set[int] = set()
+        self._settings = self._current_settings()
+        if "forward" in vars(model) or not self._has_stock_code(model):
+            self.obstacle = "its own forward is not transformers'"
+        self.description = self._settings, self._describe_module(model, "")
+
+        bindings = {(id(each[0]), each[1]): each for code in self._codes.values() for each in code.bindings}
+        self._holders, self._names, self._values = zip(*bindings.values(), strict=True)
+        self._copies = [collection.copy() for collection in self._collections]
+        self._marks = self._current_marks()
+
+    def is_current(self) -> bool:
+        """Whether nothing has been assigned, hooked or patched since. It takes about a microsecond for each module."""
+        return (
+            self._marks == self._current_marks()
+            and self._settings == self._current_settings()
+            and all(map(operator.is_, map(getattr, self._holders, self._names, repeat(None)), self._values))
+            and self._collections == self._copies
+        )
+
+    def _current_marks(self) -> list[Any]:
+        versions, addresses = map(dict_version, self._dicts), map(Tensor.data_ptr, self._tensors)
+        return [RemovableHandle.next_id, *versions, *addresses, *map(type, self._typed)]  # Each new hook takes an id.
+
+    def _current_settings(self) -> tuple[Any, ...]:
+        kind = self._device.type
+        autocast = torch.is_autocast_enabled(kind) and torch.get_autocast_dtype(kind)
+        stream = torch.cuda.current_stream(self._device) if kind == "cuda" else None
+        return autocast, stream, has_global_hooks(), selection.forced_backend(), selection.triton_fault
+
+    def _has_stock_code(self, module: nn.Module) -> bool:
+        kind = type(module)
+        code = self._codes.get(kind) or self._codes.setdefault(kind, code_of_module(kind))
+        # These launch kernels that a recording would not see, unless a fused operator takes their place.
+        replaced = {"fla", "causal_conv1d"} if hasattr(kind, "_stock_class") else set()
+        is_hidden = code.kernel_packages - replaced or kind.__module__.startswith("transformers.integrations.")
+        return code.is_stock and not is_hidden
+
+    def _describe_module(self, module: nn.Module, path: str) -> Any:
+        own, children = vars(module), module._modules
+        attributes = {name: own[name] for name in own.keys() - _BOOKKEEPING}
+        tensors = module._parameters | module._buffers
+        others = [value for value in (*attributes.values(), *tensors.values()) if type(value) not in _KNOWN]
+        if path and (is_hooked(module) or not self._has_stock_code(module) or any(map(_is_foreign_value, others))):
+            self.foreign[path[1:]] = module
+            if isinstance(module, PreTrainedModel | nn.ModuleList | nn.ModuleDict):
+                self.obstacle = f"its {path[1:]} has a hook, or code that is not transformers'"
+            return weakref.ref(module)
+        self._dicts += filter(None, (own, children, module._parameters, module._buffers))
+        self._typed.append(module)
+        for name, value in (attributes | tensors).items():
+            attributes[name] = value if type(value) in _PLAIN else self._describe(value)
+        inner = [
+            (name, child if child is None else self._describe_module(child, f"{path}.{name}"))
+            for name, child in children.items()
+        ]
+        return weakref.ref(module), self._codes[type(module)], attributes, inner
+
+    def _describe(self, value: Any) -> Any:
+        """An attribute's value as plain data, with weak references. From now on `is_current` watches it."""
+        if type(value) in _PLAIN:
+            return value
+        if isinstance(value, GGUFTensor):
+            self._dicts.append(vars(value))
+            return self._describe(value.blocks), value._encoding
+        if type(value) in (Tensor, nn.Parameter):
+            self._tensors.append(value)
+            self.storages.append(value.untyped_storage())
+            return describe_leaf(value)
+        if isinstance(value, dict):
+            self._dicts.append(value)
+            return [(key, self._describe(item)) for key, item in value.items()]
+        if isinstance(value, list | set | tuple):
+            if not isinstance(value, tuple) and not any(isinstance(item, Tensor) for item in value):
+                self._collections.append(value)
+            return [self._describe(item) for item in value]
+        if isinstance(value, PreTrainedConfig) and id(value) not in self._configs:
+            self._configs.add(id(value))
+            if value._attn_implementation not in _ATTENTIONS:
+                self.obstacle = f"its attention is {value._attn_implementation}, and not sdpa or eager"
+            return self._describe(vars(value))
+        if isinstance(value, nn.Module) and is_hooked(value):  # such as the helpers that `kernelize` replaces
+            self.obstacle = f"its {type(value).__name__} has a hook, or code that is not transformers'"
+        return _Identity(value)
+
+
+def _is_foreign_value(value: Any) -> bool:
+    if isinstance(value, Tensor):  # A subclass sees every operator.
+        return package_of(value) not in ("torch", "torch_gguf", "transformers")
+    return callable(value) and not Code(value).is_stock
+
+
+def describe_leaf(value: Any) -> Any:
+    """A plain value as it is, and a tensor by its memory and its geometry."""
+    if isinstance(value, GGUFTensor):
+        return describe_leaf(value.blocks), value._encoding
+    if isinstance(value, Tensor):
+        return weakref.ref(value.untyped_storage()), value.dtype, value.storage_offset(), value.shape, value.stride()
+    return value
+
+
+class _Identity:
+    """Equal to another of the same object. It holds only those few objects that take no weak reference."""
+
+    def __init__(self, value: Any) -> None:
+        is_weak = type(value).__weakrefoffset__ and not isinstance(value, Tensor)  # `swap_tensors` allows none
+        self._find = weakref.ref(value) if is_weak else lambda: value
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, _Identity) and self._find() is other._find() is not None
+
+    __hash__ = None  # type: ignore[assignment]

@@ -1,0 +1,72 @@
+"""The third step of a load: the model's config, dtype and tensors, from its files and the request."""
+
+import copy
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from transformers import PreTrainedConfig
+
+from torch_gguf.errors import naming
+from torch_gguf.hf.architectures.dialects import translate
+from torch_gguf.hf.architectures.table import Architecture
+from torch_gguf.hf.loading.config import read_config, skip_config
+from torch_gguf.hf.loading.dtype import UNSAID, choose_dtype, commonest_dtype, is_quantized, keep_halves_mapped
+from torch_gguf.hf.loading.opening import ModelFile
+from torch_gguf.hf.loading.projector import ProjectorFile
+from torch_gguf.hf.loading.request import LoadRequest
+from torch_gguf.hf.source_file import SourceFile, UntouchedTensors, name_of
+
+_IMAGE_TOKEN = ("image_token_id", "image_token_index")  # with which a caller vouches for a vocabulary
+
+
+class Description(NamedTuple):
+    architecture: Architecture  # joined with the projector's table, if there is one
+    config: PreTrainedConfig
+    dtype: torch.dtype
+    tensors: dict[str, Tensor]  # the weights, by their names in the files
+    options: dict[str, Any]  # those of the request that the config has not taken
+    source_file: SourceFile
+    place: str  # the files' names, for errors
+
+
+def describe(file: ModelFile, projector: ProjectorFile | None, request: LoadRequest) -> Description:
+    architecture, contents, place = file.architecture, file.contents(), str(file.header.path)
+    # A tower's long inputs are slow in 16 bits on most processors.
+    own_dtype = None if projector or is_quantized(file.tensors) else commonest_dtype(file.tensors)
+    dtype = choose_dtype(request.dtype, request.device_map, own_dtype, architecture)
+
+    is_foreign = request.config is not None and name_of(request.config.name_or_path or "") != name_of(request.source)
+    with naming(place):
+        if is_foreign:
+            skip_config(architecture, contents)
+        recorded = None if is_foreign else read_config(architecture, file.metadata, contents)
+    source_file = SourceFile(file.metadata, frozenset(file.tensors), recorded, UntouchedTensors(file.header, translate))
+    config = copy.deepcopy(request.config or recorded)
+    assert config is not None
+
+    if projector:
+        if not hasattr(config, "vision_config"):
+            config = projector.config(config, reads_tokens=request.options.keys().isdisjoint(_IMAGE_TOKEN))
+        architecture = projector.table.joined(architecture, config)
+        contents.tensors |= projector.contents.tensors
+        source_file, place = (
+            replace(source_file, projector=projector.source_file()),
+            f"{place} with {projector.path.name}",
+        )
+
+    tensors = contents.tensors
+    if not request.dequantize and (request.never_casts_matrices or request.dtype in UNSAID or is_quantized(tensors)):
+        tensors = keep_halves_mapped(tensors, dtype, request.precision)
+    return Description(architecture, config, dtype, tensors, _override(config, request.options), source_file, place)
+
+
+def _override(config: PreTrainedConfig, options: Mapping[str, Any]) -> dict[str, Any]:
+    """Sets the options that are attributes of a config, or of its text model's. Returns the others."""
+    parts = config, getattr(config, "text_config", config)
+    others = {name: value for name, value in options.items() if not any(hasattr(part, name) for part in parts)}
+    for part in parts:
+        part.update({name: value for name, value in options.items() if hasattr(part, name)})
+    return others

@@ -1,0 +1,47 @@
+"""A load from end to end: find, open, describe, build, attach."""
+
+import os
+from typing import Any
+
+import torch
+from transformers import PreTrainedConfig
+
+from torch_gguf.hf.loading.attaching import attach
+from torch_gguf.hf.loading.building import Built, build
+from torch_gguf.hf.loading.describing import describe
+from torch_gguf.hf.loading.opening import check_support, open_model_file
+from torch_gguf.hf.loading.projector import ProjectorFile, open_projector_of
+from torch_gguf.hf.loading.request import LoadRequest
+from torch_gguf.hf.source_file import name_of
+from torch_gguf.sources.finding import find_file
+
+
+def load(request: LoadRequest) -> Built:
+    path = find_file(request.source, request.gguf_file, check=check_support, **request.hub)
+    file = open_model_file(path, request.precision)
+    projector = open_projector_of(file, request) if request.mmproj else None
+    description = describe(file, projector, request)
+    built = build(description, request)
+    attach(built, description, request)
+    return built
+
+
+def open_in_float32(source: str | os.PathLike[str], device: torch.device | str = "cpu", mmproj: bool = False) -> Any:
+    """A frozen model that computes in float32, and whose 16-bit matrices stay in the map. A GPU takes what fits."""
+    device_map = None if torch.device(device).type == "cpu" else "auto"
+    request = LoadRequest(source, dtype=torch.float32, device_map=device_map, mmproj=mmproj, never_casts_matrices=True)
+    return load(request).model.requires_grad_(False)
+
+
+def load_config(source: str | os.PathLike[str], gguf_file: str | None = None, **hub: Any) -> PreTrainedConfig:
+    """The config that a file describes."""
+    config = open_model_file(find_file(source, gguf_file, check=check_support, **hub)).read_config()
+    config.name_or_path = name_of(source)
+    return config
+
+
+def open_projector(request: LoadRequest) -> tuple[ProjectorFile, PreTrainedConfig]:
+    """A model's projector, and the config of its text model."""
+    file = open_model_file(find_file(request.source, request.gguf_file, check=check_support, **request.hub))
+    config = file.read_config()
+    return open_projector_of(file, request), config

@@ -1,0 +1,1 @@
+"""From a name to local files: paths, folders, tags and the Hub. None of it needs transformers."""

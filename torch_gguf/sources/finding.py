@@ -1,0 +1,246 @@
+"""Finds the file that a user means by a path, a folder, a Hub repository or a link, with or without a tag."""
+
+import contextlib
+import os
+import re
+from collections.abc import Callable, Mapping
+from functools import partial
+from pathlib import Path, PurePosixPath
+from typing import Any, NamedTuple
+from urllib.parse import parse_qs, unquote
+
+import huggingface_hub
+from huggingface_hub.errors import EntryNotFoundError
+
+from torch_gguf.errors import naming
+from torch_gguf.file.header import MAGIC
+from torch_gguf.file.reader import GGUFFile, shard_names
+from torch_gguf.file.shard import Shard
+from torch_gguf.sources.choosing import choose, match
+
+HUB_OPTIONS = ("cache_dir", "force_download", "local_files_only", "revision", "subfolder", "token")
+
+_REPOSITORY = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*")
+_SITE = re.compile(r"hf://|(https?://)?(www\.)?(hf|huggingface)\.co/")
+_LINK = re.compile(
+    r"(?P<repository>[^/@]+/[^/@]+)(@(?P<at>[^/]+))?"
+    r"(/(blob|resolve|tree)/(?P<revision>refs/pr/\d+|[^/]+))?(/(?P<path>.*))?"
+)
+
+
+def find_file(
+    source: str | os.PathLike[str],
+    gguf_file: str | None = None,
+    *,
+    check: Callable[[Mapping[str, Any]], None] | None = None,
+    **hub: Any,
+) -> Path:
+    """The local path of the model's file, with all its shards beside it. Downloads them if `source` is on the Hub.
+
+    `check` sees the first shard's metadata before any other is downloaded.
+    """
+    first, *others = _locate(source, gguf_file, **hub)
+    path = first()
+    if others and check:
+        metadata = Shard(path).header.metadata
+        with naming(path):
+            check(metadata)
+    for download in others:
+        download()
+    return path
+
+
+def names_gguf(source: str) -> bool:
+    """Whether this is no checkpoint's folder or repository. A path that does not exist is none either."""
+    if (path := Path(source).expanduser()).is_dir():
+        return not (path / "config.json").exists() and bool(files_in(path, depth=2))
+    return path.exists() or _is_gguf(source) or not _REPOSITORY.fullmatch(source)
+
+
+def is_gguf_source(source: str | os.PathLike[str], *, subfolder: str | None = None, **hub: Any) -> bool:
+    """Whether a name means a GGUF model, and nothing that transformers could load without us.
+
+    Only a repository with "gguf" in its name is listed, so that other names cost no request.
+    """
+    location = os.path.expanduser(source)
+    if os.path.isfile(location):
+        return _is_gguf(location) or _is_blob(Path(location))
+    if os.path.isdir(location):
+        folder = Path(location, subfolder or "")
+        return not any(map(_is_checkpoint, map(str, folder.glob("*")))) and bool(files_in(folder, depth=2))
+    if is_no_repository(location):
+        return _is_gguf(location) or bool(_SITE.match(location) or re.fullmatch(r".{2,}:[^:/\\]+", location))
+    if _is_gguf(location) or "gguf" not in location.lower():
+        return _is_gguf(location)
+    try:
+        names = _all_files_on_hub(location, **hub)
+    except OSError:
+        return False
+    return any(map(_is_gguf, names)) and not any(map(_is_checkpoint, names))
+
+
+def is_no_repository(source: str | os.PathLike[str]) -> bool:
+    """Whether this is neither a folder nor the bare name of a repository."""
+    location = os.path.expanduser(source)
+    return os.path.isfile(location) or not (os.path.isdir(location) or _REPOSITORY.fullmatch(location))
+
+
+def find_first_shard(source: str | os.PathLike[str], gguf_file: str | None = None, **hub: Any) -> Path:
+    """The local path of the file that holds the model's metadata."""
+    path = _locate(source, gguf_file, **hub)[0]()
+    first = path.with_name(shard_names(path.name)[0])
+    return first if first.exists() else GGUFFile(path).path  # which says what is missing
+
+
+def repository_of(source: str | os.PathLike[str]) -> tuple[str, str | None] | None:
+    """The repository and the revision that a source names, unless it is local."""
+    location = untagged(source)[0]
+    if os.path.exists(location):
+        return None
+    return link[:2] if (link := _as_link(location)) else (location, None)
+
+
+def list_on_hub(repository: str, **hub: Any) -> list[str]:
+    """The GGUF files in a repository."""
+    return list(filter(_is_gguf, _all_files_on_hub(repository, **hub)))
+
+
+def untagged(source: str | os.PathLike[str]) -> tuple[str, str | None]:
+    location = os.path.expanduser(source)
+    if os.path.exists(location) or not (tagged := re.fullmatch(r"(.{2,}):([^:/\\]+)", location)):
+        return location, None
+    return tagged[1], None if tagged[2] == "latest" else tagged[2]
+
+
+def _locate(
+    source: str | os.PathLike[str], gguf_file: str | None, *, subfolder: str | None = None, **hub: Any
+) -> list[Callable[[], Path]]:
+    """For a local file, or for each shard on the Hub, a function that gives its local path."""
+    location, tag = untagged(source)
+    if isinstance(source, str) and not os.path.exists(location) and (link := _as_link(location)):
+        location, revision, inside = link
+        hub["revision"] = hub.get("revision") or revision
+        if _is_gguf(inside) and gguf_file:
+            raise ValueError(f"{source} names a file, so there is nothing for {gguf_file!r} to choose from")
+        gguf_file, subfolder = (inside, None) if _is_gguf(inside) else (gguf_file, inside or subfolder)
+        try:
+            return _on_hub(location, _picker(location, tag, gguf_file, subfolder), **hub)
+        except OSError as error:
+            if _SITE.match(source):
+                raise
+            raise FileNotFoundError(f"no such file or folder: {source}. Nor is it on the Hub: {error}") from None
+    picker, path = _picker(location, tag, gguf_file, subfolder), Path(location)
+    if path.is_dir():
+        if picker.name and (path / picker.name).is_file():
+            return [lambda: path / str(picker.name)]
+        # Large models keep their shards one folder down.
+        names = files_in(path, depth=len(PurePosixPath(picker.name or subfolder or "").parts) + 2)
+        return [lambda: path / picker.pick(names, guesses=False)]
+    if path.exists():
+        if tag or gguf_file:
+            raise ValueError(f"{path} is a file, so there is nothing for {tag or gguf_file!r} to choose from")
+        return [lambda: path]
+    is_file_name = _is_gguf(location) and not (tag or gguf_file)  # some repositories are named like one too
+    if not isinstance(source, str) or not _REPOSITORY.fullmatch(location) or is_file_name:
+        raise FileNotFoundError(f"no such file or folder: {location}")
+    return _on_hub(location, picker, **hub)
+
+
+def _as_link(location: str) -> tuple[str, str | None, str] | None:
+    """The repository, revision and path in a link to the Hub, or in `org/repository/file.gguf`."""
+    if site := _SITE.match(location):
+        address, _, query = location[site.end() :].partition("#")[0].partition("?")
+    elif _is_gguf(location) and location.count("/") > 1 and not os.path.exists(location.partition("/")[0] or "/"):
+        address, query = location, ""
+    else:
+        return None
+    found = _LINK.fullmatch(address.rstrip("/"))
+    if not found or not _REPOSITORY.fullmatch(found["repository"]):
+        return None
+    revision, shown = found["revision"] or found["at"], parse_qs(query).get("show_file_info", [""])[0]
+    return found["repository"], revision and unquote(revision), unquote(found["path"] or "") or shown
+
+
+class _Picker(NamedTuple):
+    place: str
+    tag: str | None
+    name: str | None
+    subfolder: str | None
+
+    def pick(self, names: list[str], guesses: bool) -> str:
+        if self.name:
+            return match(names, self.name, self.place)
+        return choose(names, self.tag, self.subfolder, self.place, guesses)
+
+
+def _picker(place: str, tag: str | None, gguf_file: str | None, subfolder: str | None) -> _Picker:
+    if tag and gguf_file:
+        raise ValueError(f"give either the tag {tag!r} or gguf_file={gguf_file!r}, not both")
+    return _Picker(place, tag, gguf_file and PurePosixPath(subfolder or "", gguf_file).as_posix(), subfolder)
+
+
+def _on_hub(repository: str, picker: _Picker, **hub: Any) -> list[Callable[[], Path]]:
+    def download(name: str) -> Path:
+        try:
+            return Path(huggingface_hub.hf_hub_download(repository, name, **hub))
+        except EntryNotFoundError as error:
+            raise FileNotFoundError(f"cannot get {name} from {repository}: {error}") from None
+
+    if picker.name:
+        with contextlib.suppress(FileNotFoundError):  # an exact name needs no listing
+            first, *others = shard_names(picker.name)
+            path = download(first)
+            return [lambda: path, *(partial(download, name) for name in others)]
+    chosen = picker.pick(list_on_hub(repository, **hub), guesses=True)
+    return [partial(download, name) for name in shard_names(chosen)]
+
+
+def _is_gguf(name: str) -> bool:
+    return name.lower().endswith(".gguf")
+
+
+def _is_checkpoint(name: str) -> bool:
+    return bool(re.search(r"\.safetensors$|(pytorch|adapter)_model[^/]*\.bin$", name))
+
+
+def _is_blob(path: Path) -> bool:
+    if path.suffix or "-partial" in path.name or not os.access(path, os.R_OK):
+        return False
+    with path.open("rb") as file:
+        return file.read(len(MAGIC)) == MAGIC
+
+
+def files_in(folder: Path, depth: int) -> list[str]:
+    """The GGUF files, including those with no extension, such as Ollama's blobs."""
+
+    paths = [path for level in range(depth) for path in folder.glob("*/" * level + "*") if path.is_file()]
+    return [path.relative_to(folder).as_posix() for path in paths if _is_gguf(path.name) or _is_blob(path)]
+
+
+def _all_files_on_hub(repository: str, local_files_only: bool = False, **hub: Any) -> list[str]:
+    revision, token = hub.get("revision"), hub.get("token")
+
+    def cached() -> list[str]:
+        try:
+            snapshot = huggingface_hub.snapshot_download(
+                repository,
+                revision=revision,
+                cache_dir=hub.get("cache_dir"),
+                local_files_only=True,
+                ignore_patterns="*",
+            )
+        except FileNotFoundError:
+            what = f"its revision {revision!r}" if revision else "it"
+            raise FileNotFoundError(f"{repository} is not a local path, and the offline cache lacks {what}") from None
+        return [path.relative_to(snapshot).as_posix() for path in Path(snapshot).rglob("*") if path.is_file()]
+
+    if local_files_only or huggingface_hub.is_offline_mode():
+        return cached()
+    try:
+        names = huggingface_hub.list_repo_files(repository, revision=revision, token=token)
+    except Exception as unreachable:  # its class depends on the Hub's HTTP client, which changes between versions
+        try:
+            names = cached()
+        except FileNotFoundError:
+            raise OSError(f"{repository} is not a local path, and the Hub cannot list it: {unreachable}") from None
+    return names

@@ -1,0 +1,110 @@
+"""Finds the projector that goes with a model: beside it, or in its repository."""
+
+import contextlib
+import os
+import re
+from collections.abc import Callable, Collection, Mapping
+from pathlib import Path, PurePosixPath
+from typing import Any
+
+from torch_gguf.errors import GGUFError
+from torch_gguf.file import GGUFFile
+from torch_gguf.file.reader import shard_stem
+from torch_gguf.file.shard import Shard
+from torch_gguf.sources.choosing import match
+from torch_gguf.sources.finding import files_in, find_file, list_on_hub, repository_of, untagged
+
+Source = str | os.PathLike[str]
+
+_PRECISIONS = ("f16", "bf16", "q8_0", "f32")  # the best first. The first two are as good as the last, at half its size.
+_NO_PART_OF_A_NAME = re.compile(r"mmproj|model|gguf|ud|(b?fp?|i?q)\d+(_\w+)?|")
+
+
+def find_projector(
+    source: Source, model: GGUFFile, named: bool | Source, hub: Mapping[str, Any], check: Callable[[Path], object]
+) -> Path:
+    """The local path of the projector that is `named`, or else of the one for `model`.
+
+    `check` raises a `GGUFError` for a projector that the model cannot take.
+    """
+    if not isinstance(named, bool) and (path := Path(named).expanduser()).is_file():
+        return path
+    hub = {name: value for name, value in hub.items() if name != "subfolder"}
+    if on_hub := repository_of(source):
+        place, hub["revision"] = on_hub[0], hub.get("revision") or on_hub[1]
+        names = list_on_hub(place, **hub)
+    else:
+        folder, depth = _where_to_search(source, model.path)
+        place, names = str(folder), files_in(folder, depth)
+
+    if not isinstance(named, bool):
+        try:
+            name = match(names, Path(named).as_posix(), place)
+        except FileNotFoundError:
+            if ".gguf" not in os.fspath(named).lower():  # A repository's name would fetch its model.
+                raise
+            return find_file(named, **hub | {"revision": None})  # It may be a link, or lie in another repository.
+    elif on_hub:
+        name = _likeliest([name for name in names if _is_so_called(name)], model.path, place)
+    else:
+        name = _likeliest(_fitting(folder, names, model, check), model.path, place)
+    return find_file(place, name, **hub)
+
+
+def _where_to_search(source: Source, model: Path) -> tuple[Path, int]:
+    """A folder, and how deep. The model's own comes first. Shards often lie one folder below their projector."""
+    if any(map(_is_so_called, files_in(model.parent, depth=1))):
+        return model.parent, 1
+    if (named := Path(untagged(source)[0])).is_dir():
+        return named, 2
+    return model.absolute().parent.parent if shard_stem(model.name) else model.parent, 1
+
+
+def _is_so_called(name: str) -> bool:
+    return bool(re.match(r"(?!\.).*mmproj", PurePosixPath(name).name, re.IGNORECASE))
+
+
+def _fitting(folder: Path, names: Collection[str], model: GGUFFile, check: Callable[[Path], object]) -> list[str]:
+    """The projectors that the model could take. If some bear its `general.name`, only those."""
+    titles, refusals = {}, []
+    for name in names:
+        if _is_so_called(name) or (not Path(name).suffix and _is_projector_blob(folder / name)):
+            try:
+                check(folder / name)
+                titles[name] = Shard(folder / name).header.metadata.get("general.name")
+            except GGUFError as error:
+                refusals.append(error)
+    if refusals and not titles:
+        raise refusals[0]
+    return [name for name, title in titles.items() if title and title == model.metadata.get("general.name")] or [
+        *titles
+    ]
+
+
+def _is_projector_blob(path: Path) -> bool:
+    with contextlib.suppress(GGUFError):
+        return Shard(path).header.metadata.get("general.architecture") == "clip"
+    return False
+
+
+def _likeliest(names: Collection[str], model: Path, place: str) -> str:
+    """The one that is named after the model's file, or else after its model, in the best precision."""
+    if not names:
+        raise FileNotFoundError(
+            f"{place} holds no projector for {model.name}; give its path, as in mmproj='mmproj.gguf'"
+        )
+    own = _words(f"{model.parent.name}/{model.name}")
+
+    def kinship(name: str) -> tuple[bool, int, int]:
+        is_its_own = PurePosixPath(name).stem == f"mmproj-{shard_stem(model.name) or model.stem}"
+        return is_its_own, len(_words(name) & own), -len(_words(name) - own)
+
+    nearest = sorted(name for name in names if kinship(name) == max(map(kinship, names)))
+    if len({frozenset(_words(name)) for name in nearest}) > 1:
+        raise ValueError(f"{place} holds several projectors that may be {model.name}'s. Name one: {', '.join(nearest)}")
+    by_precision = (name for each in _PRECISIONS for name in nearest if each in re.split(r"[-.]", name.lower()))
+    return next(by_precision, nearest[0])
+
+
+def _words(name: str) -> set[str]:
+    return {word for word in re.split(r"[-./]", name.lower()) if not _NO_PART_OF_A_NAME.fullmatch(word)}
