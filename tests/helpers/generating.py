@@ -1,5 +1,7 @@
 """Generating with and without `compile`, on the GPU if there is one."""
 
+import contextlib
+
 import pytest
 import torch
 import transformers
@@ -7,6 +9,7 @@ import transformers
 import torch_gguf as tg
 from helpers.families import FAMILIES
 from helpers.support import relative_error
+from torch_gguf.hf.decoding.plain_calls import left_alone
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 
@@ -21,7 +24,8 @@ def generate(model, ids, tokens=8, **options):
     torch.manual_seed(0)
     options = {"attention_mask": torch.ones_like(ids), "input_ids": ids} | options
     options = {name: value.to(DEVICE) if torch.is_tensor(value) else value for name, value in options.items()}
-    return model.generate(max_new_tokens=tokens, return_dict_in_generate=True, output_logits=True, **options)
+    with left_alone() if options.get("disable_compile") else contextlib.nullcontext():  # A reference replays nothing.
+        return model.generate(max_new_tokens=tokens, return_dict_in_generate=True, output_logits=True, **options)
 
 
 def assert_same(actual, expected):

@@ -6,6 +6,7 @@ import pickle
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 
+import peft
 import pytest
 import torch
 from helpers.families import family_file, require_transformers
@@ -75,10 +76,22 @@ def test_a_recording_serves_later_loops_but_not_short_ones(model, monkeypatch):
     recorded, record = [], Step.record
     monkeypatch.setattr(Step, "record", lambda *arguments: recorded.append(1) or record(*arguments))
     loop(model, IDS[:, :7])
-    model.generate(IDS, max_new_tokens=8, disable_compile=True)
     assert not recorded
     assert_same_bits(loop(model), loop(model))
     assert len(recorded) == 1
+
+
+@pytest.mark.parametrize("has_adapter", [False, True])
+def test_disable_compile_gives_the_bits_of_eager_calls(model, eager_calls, has_adapter):
+    """TRL's trainers pass it for every rollout."""
+    if has_adapter:
+        model = peft.get_peft_model(model, peft.LoraConfig(target_modules="all-linear", init_lora_weights=False)).eval()
+    mask = torch.tensor([[1] * 14, [0] * 2 + [1] * 12])
+    options = {"max_new_tokens": 24, "disable_compile": True, "output_logits": True, "return_dict_in_generate": True}
+    with left_alone():
+        expected, in_eager = model.generate(IDS, attention_mask=mask, **options), len(eager_calls)
+    assert_same_bits(model.generate(IDS, attention_mask=mask, **options).logits, expected.logits)
+    assert len(eager_calls) - in_eager < in_eager / 2
 
 
 CHANGES = {

@@ -68,7 +68,6 @@ class CompiledGenerate(PickledByKey):
         self.model, self.warns = model, warns
         self._idle = IdleRecordings()
 
-    @left_alone()
     def __call__(self, inputs: Any = None, generation_config: Any = None, *args: Any, **kwargs: Any) -> Any:
         model, generate = self.model, type(self.model).generate
 
@@ -78,12 +77,16 @@ class CompiledGenerate(PickledByKey):
         is_disabled = setting("disable_compile")
         if obstacle := device_obstacle(model) or _cache_obstacle(setting("cache_implementation"), find_cache(kwargs)):
             self._warn(None if is_disabled else obstacle)
-            return generate(model, inputs, generation_config, *args, **kwargs)
-        twin, recordings = twin_of(model, _with_our_loop(model.__class__)), self._idle.borrow()
-        if not is_disabled:
-            self._warn(self._replace_forward(twin, recordings))
-        try:
+            with left_alone():
+                return generate(model, inputs, generation_config, *args, **kwargs)
+        twin = twin_of(model, _with_our_loop(model.__class__))
+        if is_disabled:  # Each token is then a plain call of the model, as in a hand-written loop.
             return generate(twin, inputs, generation_config, *args, **kwargs)
+        recordings = self._idle.borrow()
+        try:
+            with left_alone():
+                self._warn(self._replace_forward(twin, recordings))
+                return generate(twin, inputs, generation_config, *args, **kwargs)
         finally:
             self._idle.give_back(recordings)
 
@@ -104,7 +107,7 @@ class CompiledGenerate(PickledByKey):
 
     def _warn(self, obstacle: str | None) -> None:
         if obstacle and self.warns:
-            warnings.warn(f"this generation is not compiled: {obstacle}", stacklevel=4)
+            warnings.warn(f"this generation is not compiled: {obstacle}", stacklevel=3)
 
     @property
     def __wrapped__(self) -> Any:
