@@ -1,3 +1,4 @@
+import gc
 import os
 from pathlib import Path
 
@@ -16,6 +17,10 @@ def reference_data():
     if not folder:
         pytest.skip("TORCH_GGUF_TEST_DATA does not name the folder of reference data")
     return Path(folder)
+
+
+def pytest_collection_finish():
+    gc.freeze()  # Or each full collection walks all of torch and transformers again.
 
 
 def pytest_generate_tests(metafunc):
