@@ -7,6 +7,7 @@
 #include "layers/delta_rule.h"
 #include "layers/dense_linear.h"
 #include "layers/elementwise.h"
+#include "layers/hadamard.h"
 #include "layers/norm.h"
 #include "layers/rotation.h"
 #include "layers/scores.h"
@@ -24,6 +25,7 @@ constinit const LayerKernels layer_kernels = {
     .rms_norm = rms_norm,
     .rms_norm_backward = rms_norm_backward,
     .rotate = rotate,
+    .hadamard = hadamard,
     .attend_few = attend_few,
     .attend_many = attend_many,
     .attend_backward = attend_backward,

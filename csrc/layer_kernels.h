@@ -126,6 +126,8 @@ struct LayerKernels {
   void (*rms_norm_backward)(Row out, Row grad, Row x, Row weight, int64_t count, float epsilon, float offset);
   // Turns each `x[i]` with `x[half + i]`. The second half's angles start at `second`. See `rotate` in layers.h.
   void (*rotate)(Row out, Row x, Row cos, Row sin, int64_t half, int64_t second, bool transposed);
+  // `scratch` has `count` floats. See `hadamard` in layers.h.
+  void (*hadamard)(Row out, Row x, Row signs, int64_t count, int64_t block, bool inverse, float* scratch);
   void (*attend_few)(const AttentionTile& tile);
   void (*attend_many)(const AttentionTile& tile);
   void (*attend_backward)(const HeadGradient& head);

@@ -125,6 +125,30 @@ void cross_entropy_backward(const Machine& machine, const Tensor& out, const Ten
   });
 }
 
+void hadamard(const Machine& machine, const Tensor& out, const Tensor& x, const Tensor& signs, int64_t block,
+              bool inverse) {
+  const int64_t width = out.width(), rows = out.rows();
+  require(block > 0 && (block & (block - 1)) == 0 && width % block == 0,
+          "a Hadamard block must be a power of two that divides the width");
+  const Tensor to = out.as_rows(), from = x.as_rows(out.shape), flips = signs.as_rows({1, 1, 1, width});
+  // A piece of a row stays in the first cache through all its stages.
+  const int64_t piece = std::min(width, std::max<int64_t>(block, 1024));
+  const int64_t per_task = divide_up(kValuesPerThread / 2, width), room = piece + 2 * kWidestVector;
+  const Threads threads = machine.threads.limited(rows * width, kValuesPerThread);
+  std::vector<float> scratch(threads.count * room);
+  threads.run(divide_up(rows, per_task), [&](int64_t task, int worker) {
+    float* own = scratch.data() + worker * room;
+    own += (0 - reinterpret_cast<uintptr_t>(own) / sizeof(float)) % kWidestVector;  // to a cache line's start
+    for (int64_t n = task * per_task; n < std::min(rows, (task + 1) * per_task); ++n) {
+      const int64_t i = n / (to.shape[1] * to.shape[2]), j = n / to.shape[2] % to.shape[1], k = n % to.shape[2];
+      for (int64_t start = 0; start < width; start += piece) {
+        machine.set.layers->hadamard(to.row(i, j, k, start), from.row(i, j, k, start), flips.row(0, 0, 0, start),
+                                     std::min(piece, width - start), block, inverse, own);
+      }
+    }
+  });
+}
+
 void rotate(const Machine& machine, const Tensor& out, const Tensor& x, const Tensor& cos, const Tensor& sin,
             int64_t half, bool transposed) {
   require(half > 0 && 2 * half <= out.width() && (cos.width() == half || cos.width() == 2 * half),

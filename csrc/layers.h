@@ -32,6 +32,11 @@ void rms_norm_backward(const Machine& machine, const Tensor& out, const Tensor& 
 void rotate(const Machine& machine, const Tensor& out, const Tensor& x, const Tensor& cos, const Tensor& sin,
             int64_t half, bool transposed);
 
+// Multiplies each row by `signs`, if there are any, and then each `block` of it by the orthonormal Hadamard matrix. The
+// inverse, which is also the transpose, applies the signs last.
+void hadamard(const Machine& machine, const Tensor& out, const Tensor& x, const Tensor& signs, int64_t block,
+              bool inverse);
+
 struct Attention {
   Tensor out;           // [batch, queries, heads, value size]
   Tensor queries;       // [batch, heads, queries, key size]

@@ -142,6 +142,7 @@ Call prepare(std::string_view name, Arguments in) {
     return with(rms_norm_backward, std::tuple{out, in.tensor(), in.tensor(), in.optional(), in.number(), in.number()});
   if (name == "rotate")
     return with(rotate, std::tuple{out, in.tensor(), in.tensor(), in.tensor(), in.integer(), in.flag()});
+  if (name == "hadamard") return with(hadamard, std::tuple{out, in.tensor(), in.optional(), in.integer(), in.flag()});
   if (name == "attention") return with(attention, std::tuple{attention_problem(out, in)});
   if (name == "attention_backward")
     return with(attention_backward, std::tuple{out, in.tensor(), in.tensor(), attention_problem(in.tensor(), in)});

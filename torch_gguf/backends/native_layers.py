@@ -55,6 +55,12 @@ def rotate_backward(grad: Tensor, x: Tensor, cos: Tensor, sin: Tensor, half: int
     return (rotate(grad, cos, sin, half, not transposed),)
 
 
+def hadamard(x: Tensor, signs: Tensor | None, block: int, inverse: bool) -> Tensor:
+    out = x.new_empty(x.shape)
+    run("hadamard", out, _rows(x), signs if signs is None else _rows(signs), block, inverse)
+    return out
+
+
 def attention(
     query: Tensor,
     key: Tensor,

@@ -36,6 +36,20 @@ def rotate(x: Tensor, cos: Tensor, sin: Tensor, half: int, transposed: bool) -> 
     return torch.cat([a * cos[..., :half] + b * from_b, b * cos[..., -half:] + a * from_a, rest], -1).to(x.dtype)
 
 
+def hadamard(x: Tensor, signs: Tensor | None, block: int, inverse: bool) -> Tensor:
+    """`(x * signs) @ H`, where `H` has the orthonormal Hadamard matrix of size `block` along its diagonal.
+
+    `H` is its own inverse, so the inverse transform only applies the signs last. It is also the transpose.
+    """
+    if block < 1 or block & (block - 1) or x.shape[-1] % block:
+        raise ValueError("a Hadamard block must be a power of two that divides the width")
+    wide = (_wide(x) if signs is None or inverse else _wide(x) * signs) * block**-0.5
+    for stage in range(block.bit_length() - 1):
+        a, b = wide.unflatten(-1, (x.shape[-1] >> (stage + 1), 2, 1 << stage)).unbind(-2)
+        wide = torch.stack([a + b, a - b], -2).flatten(-3)
+    return (wide * signs if signs is not None and inverse else wide).to(x.dtype).contiguous()
+
+
 def attention(
     query: Tensor,
     key: Tensor,

@@ -87,6 +87,7 @@ def _fake_delta_rule(query: Tensor, key: Tensor, value: Tensor, *rest: Any) -> t
 rms_norm = _define("rms_norm(Tensor x, Tensor? weight, float epsilon, float offset) -> Tensor", _like)
 gated = _define("gated(Tensor gate, Tensor up, str activation) -> Tensor", _like)
 rotate = _define("rotate(Tensor x, Tensor cos, Tensor sin, int half, bool transposed) -> Tensor", _like)
+hadamard = _define("hadamard(Tensor x, Tensor? signs, int block, bool inverse) -> Tensor", _like)
 attention = _define(
     "attention(Tensor query, Tensor key, Tensor value, Tensor? mask, Tensor? sinks, float scale, float softcap, "
     "bool causal) -> Tensor",
@@ -112,6 +113,25 @@ _differentiate(attention, covers=3)
 _differentiate(cross_entropy, covers=1)
 _differentiate(causal_conv)
 _differentiate(delta_rule)
+
+
+def _keep_hadamard(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+    _, signs, ctx.block, ctx.inverse = inputs
+    ctx.save_for_backward(signs)  # and not the input, which a linear map's gradient does not need
+
+
+def _hadamard_backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+    return call_hadamard(grad, ctx.saved_tensors[0], ctx.block, not ctx.inverse), None, None, None
+
+
+torch.library.register_autograd(hadamard, _hadamard_backward, setup_context=_keep_hadamard, lib=library)
+
+
+def call_hadamard(x: Tensor, signs: Tensor | None, block: int, inverse: bool = False) -> Tensor:
+    """`hadamard` for any tensor, by the shortest way that autograd and compilers allow."""
+    if torch.compiler.is_compiling():
+        return hadamard(x, signs, block, inverse)
+    return (runner(x, signs) if fits_kernels(x) else reference_layers).hadamard(x, signs, block, inverse)
 
 
 def runner(first: Tensor, *others: Tensor | None) -> Any:
