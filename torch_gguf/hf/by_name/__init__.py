@@ -14,7 +14,7 @@ _HOOKS = {
     "transformers.models.auto.processing_auto:AutoProcessor.from_pretrained": "auto:processor",
     "transformers.models.auto.modeling_auto:AutoModelForImageTextToText.from_pretrained": "auto:multimodal",
     "transformers.models.auto.modeling_auto:AutoModelForMultimodalLM.from_pretrained": "auto:multimodal",
-    "transformers.utils.hub:cached_files": "auto:side_files",
+    "transformers.utils.hub:cached_files": "auto:cached_files",
     "sentence_transformers.base.model:BaseModel.__init__": "sentences:construct",
     "sentence_transformers:SentenceTransformer.__init__": "releases:sentence_transformers",
     "sentence_transformers:CrossEncoder.__init__": "releases:sentence_transformers",

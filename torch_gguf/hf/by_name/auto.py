@@ -50,7 +50,6 @@ def multimodal(stock: Stock, cls: Any, /, pretrained_model_name_or_path: Any, *a
         projector, _ = open_projector(
             LoadRequest(source, options.get("gguf_file"), hub, mmproj=options.get("mmproj", True))
         )
-
         options["mmproj"] = projector.path
         whole = getattr(transformers, projector.table.model_class)
         if not hasattr(options.get("config"), "vision_config"):
@@ -94,7 +93,7 @@ def _without(options: dict[str, Any], *others: str) -> dict[str, Any]:
     return {name: value for name, value in _meaningful(options).items() if name not in (*for_the_model, *others)}
 
 
-def side_files(stock: Stock, _: None, /, path_or_repo_id: Any, *args: Any, **options: Any) -> Any:
+def cached_files(stock: Stock, _: None, /, path_or_repo_id: Any, *args: Any, **options: Any) -> Any:
     """Callers look for an adapter's config and the like under any name. A GGUF file has nothing under it."""
     if not (is_no_repository(path_or_repo_id) and is_gguf_source(path_or_repo_id)):
         return stock(path_or_repo_id, *args, **options)

@@ -25,6 +25,8 @@ def has_hooks(module: nn.Module, besides: type | tuple[()] = ()) -> bool:
 
 
 def _is_idle(hook: Any) -> bool:
+    if getattr(hook, "waits_for_labels", False) and package_of(hook) == "torch_gguf":  # the chunked loss's
+        return True
     return getattr(hook, "__name__", "").startswith(_IDLE_HOOKS) and package_of(hook) in ("transformers", "peft")
 
 
