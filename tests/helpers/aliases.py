@@ -6,8 +6,22 @@ import json
 import torch
 import transformers
 
-from helpers.families import BASE, DENSE, EXPERTS, FAMILIES, GROUPED, LATENT, T5, TOWER, WIDE, family_model, rope
+from helpers.families import (
+    BASE,
+    DENSE,
+    EXPERTS,
+    FAMILIES,
+    GROUPED,
+    LATENT,
+    T5,
+    TOWER,
+    WIDE,
+    family_model,
+    require_transformers,
+    rope,
+)
 from helpers.models import VOCAB_SIZE, byte_level_tokenizer, randomized
+from helpers.shapes import LLAMA3
 
 ROBERTA = {**BASE, "vocab_size": VOCAB_SIZE, "intermediate_size": 96, "type_vocab_size": 1}
 
@@ -28,6 +42,7 @@ ALIASES = {
     "roberta": ("RobertaModel", ROBERTA),
     "xlm_roberta_classifier": ("XLMRobertaForSequenceClassification", {**ROBERTA, "num_labels": 1}),
     "mt5": ("MT5ForConditionalGeneration", {**T5, "vocab_size": VOCAB_SIZE, "num_decoder_layers": 2}),
+    "exaone3": ("LlamaForCausalLM", {**DENSE, **LLAMA3, "vocab_size": VOCAB_SIZE}),
     "glm4_moe_lite": ("Glm4MoeLiteForCausalLM", {**LATENT, **GROUPED, "vocab_size": VOCAB_SIZE}),
 }
 
@@ -38,7 +53,10 @@ def original(name, **changes):
     class_name, settings = ALIASES[name]
     torch.manual_seed(0)
     model_class = getattr(transformers, class_name)
-    model = model_class(model_class.config_class(**copy.deepcopy(settings | changes), attn_implementation="eager"))
+    if name == "exaone3":
+        require_transformers("5.27")
+    config_class = transformers.ExaoneConfig if name == "exaone3" else model_class.config_class
+    model = model_class(config_class(**copy.deepcopy(settings | changes), attn_implementation="eager"))
     if name == "mt5":
         model.lm_head.weight = torch.nn.Parameter(model.lm_head.weight.clone())
     return randomized(model)

@@ -9,23 +9,10 @@ from packaging.version import Version
 
 import torch_gguf as tg
 from helpers.models import VOCAB_SIZE, randomized
+from helpers.sampled_families import SAMPLED
+from helpers.shapes import BASE, DENSE, EXPERTS, GROUPED, INDEXER, LATENT, LOCAL_EXPERTS, WIDE, YARN, rope
 from torch_gguf.hf.architectures import ARCHITECTURES
 
-
-def rope(kind="default", **parameters):
-    return {"rope_parameters": {"rope_type": kind, "rope_theta": 3000.0, **parameters}}
-
-
-BASE = {"hidden_size": 64, "num_hidden_layers": 2, "num_attention_heads": 4}
-DENSE = {**BASE, "intermediate_size": 96, "num_key_value_heads": 2, "max_position_embeddings": 2**17}
-WIDE = {**DENSE, "head_dim": 32}
-YARN = {"factor": 32.0, "original_max_position_embeddings": 4096}
-EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32}
-LOCAL_EXPERTS = {"num_local_experts": 4, "num_experts_per_tok": 2}
-ROUTED = {"n_routed_experts": 8, "num_experts_per_tok": 2, "moe_intermediate_size": 32, "first_k_dense_replace": 1}
-GROUPED = {**ROUTED, "n_group": 4, "topk_group": 2, "routed_scaling_factor": 1.5}
-LATENT = {**DENSE, "num_key_value_heads": 4, "kv_lora_rank": 32, "qk_rope_head_dim": 16, "qk_nope_head_dim": 64}
-LATENT |= {"v_head_dim": 24, "q_lora_rank": 32}
 DELTA = {**WIDE, "layer_types": ["linear_attention", "full_attention"], "linear_key_head_dim": 16}
 DELTA |= {"linear_value_head_dim": 48, "linear_num_key_heads": 2, "linear_num_value_heads": 6}
 DELTA_MOE = {**DELTA, **EXPERTS, "shared_expert_intermediate_size": 64}
@@ -45,7 +32,6 @@ GRANITE_HYBRID |= {"mamba_n_heads": 2, "mamba_d_state": 16, "mamba_chunk_size": 
 NEMOTRON_H = {name: value for name, value in WIDE.items() if name != "num_hidden_layers"} | {"chunk_size": 16}
 NEMOTRON_H |= {"mamba_num_heads": 4, "mamba_head_dim": 32, "n_groups": 2, "ssm_state_size": 16}
 TOWER = {"depth": 1, "hidden_size": 32, "intermediate_size": 32, "num_heads": 2, "out_hidden_size": 64}
-INDEXER = {"index_topk": 8, "index_head_dim": 64, "index_n_heads": 16}
 GLM5_NEXT = {**LATENT, **GROUPED, **INDEXER, "qk_rope_head_dim": 0, "index_kpool": 4, "vocab_size": VOCAB_SIZE}
 GLM5_NEXT |= {"layer_types": ["linear_attention", "indexed_attention"], "mlp_layer_types": ["dense", "sparse"]}
 GLM5_NEXT |= {"linear_head_dim": 32, "linear_num_heads": 4, "pad_token_id": None, "swiglu_limit": 0.7}
@@ -170,7 +156,15 @@ FAMILIES = {
     "t5_encoder": ("T5EncoderModel", T5),
     "umt5": ("UMT5ForConditionalGeneration", T5),
     "umt5_encoder": ("UMT5EncoderModel", T5),
+    **SAMPLED,
 }
+
+
+def sampled(names, *quick):
+    """Families as a test's parameters. Those of `SAMPLED` are exhaustive, unless they are `quick`."""
+    return [
+        pytest.param(name, marks=pytest.mark.exhaustive if name in SAMPLED.keys() - quick else ()) for name in names
+    ]
 
 
 def require_transformers(version):

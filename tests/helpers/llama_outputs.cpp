@@ -33,7 +33,10 @@ int main(int count, char** arguments) {
   settings.n_threads = settings.n_threads_batch = 1;
   // Without its roundings, a small difference from the original shows.
   settings.type_k = settings.type_v = GGML_TYPE_F32;
-  settings.flash_attn_type = LLAMA_FLASH_ATTN_TYPE_DISABLED;
+  char architecture[64] = "";
+  llama_model_meta_val_str(model, "general.architecture", architecture, sizeof architecture);
+  const bool needs_flash = std::string(architecture) == "minimax-m3";  // or it ignores the indexer
+  settings.flash_attn_type = needs_flash ? LLAMA_FLASH_ATTN_TYPE_ENABLED : LLAMA_FLASH_ATTN_TYPE_DISABLED;
   settings.embeddings = kind != "logits";
   if (kind == "states") settings.pooling_type = LLAMA_POOLING_TYPE_NONE;
   llama_context* context = llama_init_from_model(model, settings);

@@ -7,21 +7,14 @@ windows and RoPE's original contexts are far shorter, so that a few tokens reach
 from helpers.aliases import ALIASES, original
 from helpers.families import FAMILIES, GLM5_NEXT, rope
 from helpers.models import VOCAB_SIZE
+from helpers.shapes import LLAMA3, SHORT_YARN, TIED, UNTIED, windows
 
-TIED, UNTIED = {"tie_word_embeddings": True}, {"tie_word_embeddings": False}
 GROUPS_OF_3 = {"hidden_size": 96, "num_attention_heads": 6, "intermediate_size": 224}
 NO_GROUPS = {"num_key_value_heads": 4}
-YARN = {"factor": 4.0, "original_max_position_embeddings": 16}
-LLAMA3 = rope("llama3", factor=8.0, low_freq_factor=1.0, high_freq_factor=4.0, original_max_position_embeddings=16)
 LONGROPE = rope("longrope", short_factor=[1.0] * 6, long_factor=[1.0, 1.5, 2.0, 4.0, 8.0, 16.0])
 LONGROPE["rope_parameters"]["partial_rotary_factor"] = 0.75
 EXPERTS = {"num_experts": 8, "num_experts_per_tok": 3}
 ROUTED = {"n_routed_experts": 16, "num_experts_per_tok": 3}
-
-
-def windows(period, layers):
-    kinds = ["sliding_attention" if (layer + 1) % period else "full_attention" for layer in range(layers)]
-    return {"num_hidden_layers": layers, "layer_types": kinds, "sliding_window": 6}
 
 
 DELTA = {"linear_key_head_dim": 16, "linear_value_head_dim": 16, "num_hidden_layers": 4}
@@ -47,7 +40,7 @@ _DIFFERENT = {
     "Command-R": ("cohere", {}),
     "OLMo-3": ("olmo3", windows(4, 4)),
     "OLMoE": ("olmoe", {**NO_GROUPS, **EXPERTS, "intermediate_size": 32, "clip_qkv": None}),
-    "Qwen2.5": ("qwen2", {**GROUPS_OF_3, **rope("yarn", **YARN), **TIED}),
+    "Qwen2.5": ("qwen2", {**GROUPS_OF_3, **rope("yarn", **SHORT_YARN), **TIED}),
     "Qwen3-Next": ("qwen3_next", {**DELTA, **EXPERTS}),
     "Qwen3.5": ("qwen3_5", {**DELTA, **TIED}),
     "Qwen3.5-MoE": ("qwen3_5_moe", {**DELTA, **EXPERTS}),
@@ -71,6 +64,12 @@ _DIFFERENT = {
     "Granite-4.0-H-Micro": ("granite_hybrid", {"shared_intermediate_size": 160, **TIED}),
     "DeepSeek-V4": ("deepseek_v4", {"head_dim": 256, "index_head_dim": 128}),
     "Inkling-2-Loop": ("inkling2_loop", {"unpadded_vocab_size": VOCAB_SIZE - 8}),
+    "EXAONE-4.0-1.2B": ("exaone4", {"sliding_window": None, "layer_types": ["full_attention"] * 2, **TIED}),
+    "EXAONE-4.0-32B": ("exaone4", windows(4, 64)),
+    "Falcon-H1-34B": ("falcon_h1", {}),
+    "Falcon-H1-Tiny": ("falcon_h1", {"mamba_rms_norm": False, "mamba_n_groups": 1, **TIED}),
+    "Jamba-Mini": ("jamba", {}),
+    "Jamba-Reasoning-3B": ("jamba", {"num_experts": 1, "num_experts_per_tok": 1, "num_key_value_heads": 1, **TIED}),
     "T5": ("t5", {"feed_forward_proj": "relu", "num_decoder_layers": 2}),
 }
 _COVERED = {family for family, _ in _DIFFERENT.values()}
@@ -80,7 +79,8 @@ RELEASED = _DIFFERENT | {family: (family, {}) for family in FAMILIES | ALIASES i
 def released_model(name, **changes):
     family, settings = RELEASED[name]
     model = original(family, **settings | changes)
-    if family in ("gemma3n", "gemma4"):  # They do not scale attention's scores. Sharp ones would magnify any rounding.
-        for layer in model.model.layers:
+    # These do not scale attention's scores. Sharp ones would magnify any rounding.
+    if family in ("gemma3n", "gemma4", "gemma_embedding2"):
+        for layer in model.base_model.layers:
             layer.self_attn.q_norm.weight.mul_(0.2)
     return model

@@ -45,7 +45,7 @@ def bound(model):
 def all_linear(path, *left_out):
     model = exact(path)
     # PEFT itself refuses the first in Mamba's layers, and breaks Llama 4's router.
-    beyond_peft = {"mamba": "out_proj", "nemotron_h": "out_proj", "llama4": "router"}
+    beyond_peft = {"mamba": "out_proj", "nemotron_h": "out_proj", "llama4": "router", "falcon_h1": "out_proj"}
     left_out += tuple(module for kind, module in beyond_peft.items() if kind in model.config.model_type)
     return tuned(model, exclude_modules=list(left_out) or None)
 
@@ -58,6 +58,7 @@ def refused_modules(path):
 
 IGNORED_IN_PART = {"Gemma-3n", "Gemma-4-E2B", "nemotron_h_moe", "glm4_moe_lite", "glm_dsa", "GLM-5-Next"}
 IGNORED_IN_PART |= {"DeepSeek-V2-Lite", "DeepSeek-V3", "DeepSeek-V4"}
+IGNORED_IN_PART |= {"mistral4", "deepseek_v32", "minicpm3", "kimi_linear", "gemma_embedding2"}
 IGNORED_IN_PART |= {"Qwen3-Reranker", "Qwen3-Reranker-seq-cls"}
 IGNORED_IN_PART |= {"bert_classifier", "modern_bert_classifier", "xlm_roberta_classifier"}
 

@@ -13,23 +13,38 @@ from torch_gguf.hf.architectures.projectors.table import Projector
 from torch_gguf.hf.architectures.settings import Contents, Settings
 from torch_gguf.hf.architectures.table import Architecture
 from torch_gguf.hf.architectures.text import (
+    apertus,
+    arcee,
     bert,
+    cohere,
     deepseek,
+    ernie,
+    exaone,
+    falcon_h1,
     gemma,
     gemma3n,
     gpt,
     gpt_oss,
+    hunyuan,
     hybrid,
     indexed,
     inkling,
+    jamba,
+    kimi,
+    latent,
+    lfm3,
     llama,
     llama4,
     llama_like,
+    minimax,
+    muse,
     phi,
     qwen,
     qwen4,
     recurrent,
+    step,
     t5,
+    windowed_experts,
 )
 from torch_gguf.hf.source_file import source_file_of
 
@@ -45,12 +60,27 @@ _FAMILIES = (
     phi,
     gpt,
     gpt_oss,
+    latent,  # It has a form of one of `deepseek`'s.
     deepseek,
     indexed,
     inkling,
     recurrent,
     bert,
     t5,
+    apertus,
+    arcee,
+    cohere,
+    ernie,
+    exaone,
+    falcon_h1,
+    hunyuan,
+    jamba,
+    kimi,
+    lfm3,
+    minimax,
+    muse,
+    step,
+    windowed_experts,
 )
 ARCHITECTURES: tuple[Architecture, ...] = tuple(each for family in _FAMILIES for each in family.ARCHITECTURES)
 
@@ -76,8 +106,6 @@ def architectures_named_by(metadata: Mapping[str, Any]) -> list[Architecture]:
     if kind in _NOT_MODELS or (kind := "adapter" if "adapter.type" in metadata else None):
         advice = "; load the model that it belongs to, with this file as mmproj" if kind == "mmproj" else ""
         raise GGUFError(f"this is {_NOT_MODELS[kind]}, not a model{advice}")
-    if rotated := [key for key in metadata if key.startswith("prism.hadamard.")]:
-        raise GGUFError(f"the key {rotated[0]!r:.200} asks for rotated activations, which transformers cannot express")
     name = general.get("architecture", str)
     if named := [architecture for architecture in ARCHITECTURES if architecture.name == name]:
         return named
@@ -116,8 +144,11 @@ def architecture_of_config(config: transformers.PreTrainedConfig, class_name: st
     fitting = {
         each.model_class: each
         for each in ARCHITECTURES
-        if type(config) is getattr(getattr(transformers, each.model_class, None), "config_class", None)
-        and each.suits(config)
+        if config.model_type == each.model_type
+        or (
+            type(config) is getattr(getattr(transformers, each.model_class, None), "config_class", None)
+            and each.suits(config)
+        )
     }
     if not fitting:
         classes = ", ".join(sorted({each.model_class for each in ARCHITECTURES}))

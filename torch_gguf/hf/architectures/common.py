@@ -1,13 +1,15 @@
 """The settings and tensor names that many families share."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
 from torch_gguf.errors import GGUFError
 from torch_gguf.hf.architectures.keys import Draft, Fixed, Implied, Key, LayerCount, LayerPattern, Revealed
 from torch_gguf.hf.architectures.rotary import head_size
 from torch_gguf.hf.architectures.settings import Contents
-from torch_gguf.hf.architectures.table import Layout, Table, in_layers, stored_as
-from torch_gguf.hf.architectures.transforms import Config, Cut
+from torch_gguf.hf.architectures.table import Layout, Table, in_layers, stored_as, with_transform
+from torch_gguf.hf.architectures.transforms import PLUS_ONE, Config, Cut
 
 _MOST_HEADS = 2**16
 _WHOLE_CONTEXT = "torch_gguf.context_length"
@@ -69,6 +71,7 @@ WINDOW = Key("attention.sliding_window", "sliding_window")
 
 TRUNK = (LayerCount(), CONTEXT, WIDTH, HEADS)
 DECODER = (*TRUNK, KV_HEADS, *FREE_HEAD_SIZE)
+SWIGLU = (FEED_FORWARD, RMS_EPSILON, SILU)  # with RMS norms
 
 
 def layer_norm_epsilon(attribute: str) -> Key:
@@ -89,8 +92,13 @@ class EitherEpsilon:
         file.keys.update(dict.fromkeys(self._NAMES, float(getattr(config, self.attribute))))
 
 
-def sliding_layers(period: object) -> LayerPattern:
-    return LayerPattern("attention.sliding_window_pattern", period)
+def sliding_layers(period: object, shift: int = 1) -> LayerPattern:
+    return LayerPattern("attention.sliding_window_pattern", period, shift=shift)
+
+
+def optional_windows(period: int, shift: int = 1) -> tuple[Key, LayerPattern]:
+    """For a family in which some models have no window in any layer."""
+    return OPTIONAL_WINDOW, sliding_layers(lambda c: period if c.sliding_window else 1, shift)
 
 
 def expert_counts(total: str, chosen: str = "num_experts_per_tok") -> tuple[Key, Key]:
@@ -142,5 +150,35 @@ def decoder(*layer_tables: Table) -> dict[str, str | Layout]:
     return {"model.embed_tokens": "token_embd", "model.norm": "output_norm", "lm_head": "output", **in_layers(layer)}
 
 
+def with_shifted_norms(table: Table) -> dict[str, str | Layout]:
+    """For a class whose norms multiply by one plus their weight. A file holds that sum."""
+    return {name: with_transform(entry, PLUS_ONE) if name.endswith("norm") else entry for name, entry in table.items()}
+
+
+def headless(table: Table) -> dict[str, str | Layout]:
+    """A decoder's names in the class that has no head."""
+    return {name.removeprefix("model."): entry for name, entry in table.items() if name != "lm_head"}
+
+
+def beside_towers(table: Table) -> dict[str, str | Layout]:
+    """A decoder's names in the class for images."""
+    return {name.replace("model.", "model.language_model.", 1): entry for name, entry in table.items()}
+
+
+def text_alone(*towers: str) -> Callable[[Any], None]:
+    """The `adjust` of a family that has a head only in its class for images. It removes these parts of that."""
+
+    def remove(model: Any) -> None:
+        for tower in towers:
+            setattr(model.model, tower, None)
+
+    return remove
+
+
 # In some families the norm before the MLP goes by this name, and in others a norm after attention does.
 POST_ATTENTION_NORM = {"post_attention_layernorm": "post_attention_norm"}
+SANDWICH_NORMS = {
+    **POST_ATTENTION_NORM,
+    "pre_feedforward_layernorm": "ffn_norm",
+    "post_feedforward_layernorm": "post_ffw_norm",
+}

@@ -52,6 +52,10 @@ class Key:
 
     def write(self, config: Config, file: Draft) -> None:
         value = getattr(config, self.attribute, None)
+        if isinstance(value, list):  # one for each layer
+            if len(set(value)) > 1:
+                raise ValueError(f"GGUF cannot express {self.attribute}={value} for this architecture")
+            value = value[0]
         if value is None and callable(self.default):
             value = self.default(config)
         if value is not None:
@@ -69,6 +73,22 @@ class Number(Key):
 
     def read(self, file: Contents, config: Config) -> None:
         setattr(config, self.attribute, file.optional(self.name, self.kind))
+
+
+@dataclass(frozen=True)
+class PerLayer:
+    """A list with a number for each layer. It is None if the key is absent."""
+
+    name: str
+    attribute: str
+
+    def read(self, file: Contents, config: Config) -> None:
+        values = file.numbers_per_layer(self.name, config.num_hidden_layers) if self.name in file else None
+        setattr(config, self.attribute, values)
+
+    def write(self, config: Config, file: Draft) -> None:
+        if values := getattr(config, self.attribute):
+            file.keys[self.name] = [float(value or 0) for value in values[: config.num_hidden_layers]]
 
 
 @dataclass(frozen=True)
@@ -196,6 +216,38 @@ class Quotient:
 
     def write(self, config: Config, file: Draft) -> None:
         file.keys[self.name] = getattr(config, self.attribute) * getattr(config, self.other)
+
+
+@dataclass(frozen=True)
+class Product:
+    """An attribute that the file records only as a multiple of another."""
+
+    name: str
+    attribute: str
+    other: str
+
+    def read(self, file: Contents, config: Config) -> None:
+        setattr(config, self.attribute, file.positive(self.name, int) * getattr(config, self.other))
+
+    def write(self, config: Config, file: Draft) -> None:
+        file.keys[self.name], remainder = divmod(getattr(config, self.attribute), getattr(config, self.other))
+        if remainder:
+            raise ValueError(f"GGUF cannot express a {self.attribute} that is no multiple of {self.other}")
+
+
+@dataclass(frozen=True)
+class Multiple:
+    """A key that holds an attribute times a constant. Any remainder has no effect."""
+
+    name: str
+    attribute: str
+    factor: int
+
+    def read(self, file: Contents, config: Config) -> None:
+        setattr(config, self.attribute, file.positive(self.name, int) // self.factor)
+
+    def write(self, config: Config, file: Draft) -> None:
+        file.keys[self.name] = getattr(config, self.attribute) * self.factor
 
 
 @dataclass(frozen=True)

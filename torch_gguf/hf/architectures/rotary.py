@@ -5,12 +5,17 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+import torch
+
+from torch_gguf.errors import GGUFError
+from torch_gguf.hf.architectures.heads import FULL, SLIDING
 from torch_gguf.hf.architectures.keys import Draft
 from torch_gguf.hf.architectures.rope import ROPE_TENSORS, read_rope, write_rope
 from torch_gguf.hf.architectures.settings import Contents
 from torch_gguf.hf.architectures.transforms import Config
 
 _DIMENSIONS, _LOCAL_THETA = "rope.dimension_count", "rope.freq_base_swa"
+_LOCAL_DIMENSIONS, _SHARE = "rope.dimension_count_swa", "partial_rotary_factor"
 
 
 def head_size(config: Config) -> int:
@@ -25,19 +30,17 @@ class Rope:
 
     def read(self, file: Contents, config: Config) -> None:
         size = self.size(config)
-        rotated = file.get(_DIMENSIONS, int, 0) or size
-        if rotated % 2 or not 0 < rotated <= size or (rotated < size and not self.partial):
-            raise file.error(_DIMENSIONS, f"is {rotated}, which transformers cannot express for these heads of {size}")
+        rotated = _rotated(file, _DIMENSIONS, size, size, self.partial)
         parameters = read_rope(file, file.take(ROPE_TENSORS), rotated, config.max_position_embeddings)
         if parameters["rope_type"] == "yarn":
             parameters = {**self.yarn, **parameters}
         if self.partial:
-            parameters["partial_rotary_factor"] = share(rotated, size)
+            parameters[_SHARE] = share(rotated, size)
         config.rope_parameters = self.read_own(file, parameters)
 
     def write(self, config: Config, file: Draft) -> None:
         parameters = self.write_own(config.rope_parameters, file)
-        rotated = int(self.size(config) * parameters.get("partial_rotary_factor", 1))
+        rotated = int(self.size(config) * parameters.get(_SHARE, 1))
         if rotated != self.size(config) and not self.partial:
             raise ValueError("a file of this architecture cannot express partial_rotary_factor")
         keys, tensors = write_rope(parameters, rotated, config.max_position_embeddings)
@@ -62,13 +65,75 @@ class RopeByLayerType(Rope):
 
     def read_own(self, file: Contents, parameters: dict[str, Any]) -> dict[str, Any]:
         theta = file.positive(_LOCAL_THETA, float, self.local_theta or parameters["rope_theta"])
-        return {"full_attention": parameters, "sliding_attention": {"rope_type": "default", "rope_theta": theta}}
+        return {FULL: parameters, SLIDING: {"rope_type": "default", "rope_theta": theta}}
 
     def write_own(self, parameters: dict[str, Any], file: Draft) -> dict[str, Any]:
-        if parameters["sliding_attention"]["rope_type"] != "default":
-            raise ValueError("GGUF cannot express RoPE scaling in layers with a sliding window")
-        file.keys[_LOCAL_THETA] = float(parameters["sliding_attention"]["rope_theta"])
-        return parameters["full_attention"]
+        if local := parameters.get(SLIDING):
+            if local["rope_type"] != "default":
+                raise ValueError("GGUF cannot express RoPE scaling in layers with a sliding window")
+            file.keys[_LOCAL_THETA] = float(local["rope_theta"])
+        return parameters.get(FULL) or parameters[SLIDING]
+
+
+@dataclass(frozen=True)
+class PartialRopeByLayerType(RopeByLayerType):
+    """Each kind of layer also rotates its own share of a head."""
+
+    partial: bool = True
+
+    def read(self, file: Contents, config: Config) -> None:
+        super().read(file, config)
+        size = self.size(config)
+        rotated = _rotated(file, _LOCAL_DIMENSIONS, size, file.get(_DIMENSIONS, int, 0) or size)
+        config.rope_parameters[SLIDING][_SHARE] = share(rotated, size)
+
+    def write(self, config: Config, file: Draft) -> None:
+        super().write(config, file)
+        if local := config.rope_parameters.get(SLIDING):
+            file.keys[_LOCAL_DIMENSIONS] = int(self.size(config) * local.get(_SHARE, 1))
+
+
+class ProportionalRope:
+    """In layers without a window, the slowest frequencies stand still. A file gives them an enormous divisor."""
+
+    _DIVISORS, _STILL, _SIZE = "rope_freqs.weight", 1e30, "attention.key_length"
+
+    def read(self, file: Contents, config: Config) -> None:
+        size = file.positive(self._SIZE, int)
+        file.require(_DIMENSIONS, size)
+        config.rope_parameters = {
+            SLIDING: {"rope_type": "default", "rope_theta": file.positive(_LOCAL_THETA, float, 10000.0)},
+            FULL: {
+                "rope_type": "proportional",
+                "rope_theta": file.positive("rope.freq_base", float, 10000.0),
+                _SHARE: share(2 * self._turning(file, size // 2), size),
+            },
+        }
+
+    def _turning(self, file: Contents, frequencies: int) -> int:
+        divisors = file.take([self._DIVISORS]).get(self._DIVISORS)
+        if divisors is None:
+            raise GGUFError(f"tensors are missing: {self._DIVISORS!r}")
+        turning = int((divisors == 1).sum())
+        if divisors.shape != (frequencies,) or not (divisors[turning:] > self._STILL / 2).all():
+            raise GGUFError(f"tensor {self._DIVISORS!r} does not describe a proportional RoPE of {frequencies} angles")
+        return turning
+
+    def write(self, config: Config, file: Draft) -> None:
+        local, full, size = config.rope_parameters[SLIDING], config.rope_parameters[FULL], file.keys[self._SIZE]
+        if (local["rope_type"], full["rope_type"], full.get("factor", 1)) != ("default", "proportional", 1):
+            raise ValueError(f"a file of this architecture cannot express the RoPE parameters {config.rope_parameters}")
+        bases = {"rope.freq_base": float(full["rope_theta"]), _LOCAL_THETA: float(local["rope_theta"])}
+        file.keys.update(bases | {_DIMENSIONS: size})
+        file.tensors[self._DIVISORS] = divisors = torch.ones(size // 2)
+        divisors[int(full.get(_SHARE, 1) * size // 2) :] = self._STILL
+
+
+def _rotated(file: Contents, key: str, size: int, default: int, partial: bool = True) -> int:
+    rotated = file.get(key, int, 0) or default
+    if rotated % 2 or not 0 < rotated <= size or (rotated < size and not partial):
+        raise file.error(key, f"is {rotated}, which transformers cannot express for these heads of {size}")
+    return rotated
 
 
 def share(part: int, whole: int) -> float:

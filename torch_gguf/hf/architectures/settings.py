@@ -74,6 +74,13 @@ class Settings:
         values = self.list_of(key, int) if self.is_list(key) else [self.get(key, int, default)] * layers
         return [int(value) for value in self.of_layers(key, values, layers)]
 
+    def numbers_per_layer(self, key: str, layers: int) -> list[float]:
+        """One finite number for each layer. A file may give one for all."""
+        values = self.list_of(key, float) if self.is_list(key) else [self.get(key, float)] * layers
+        if not all(map(math.isfinite, values)):
+            raise self.error(key, "must hold finite numbers")
+        return [float(value) for value in self.of_layers(key, values, layers)]
+
     def of_layers(self, key: str, values: list[T], layers: int) -> list[T]:
         """The values of a key's list for the first `layers`. The list may not be longer than the file is deep."""
         problem = f"has {len(values)} values for {layers} layers"
@@ -102,7 +109,7 @@ class Contents(Settings):
 
     def __init__(self, metadata: Mapping[str, Any], architecture: str, tensors: Mapping[str, Tensor]) -> None:
         super().__init__(metadata, f"{architecture}.")
-        self.tensors = dict(tensors)
+        self.metadata, self.tensors = metadata, dict(tensors)
 
     def has(self, name: str) -> bool:
         """Whether a tensor is there, alone or fused with others. `{}` stands for any layer."""

@@ -51,6 +51,12 @@ def stored_as(name: str, *transforms: Transform) -> Layout:
     return Layout((name,), transforms)
 
 
+def with_transform(entry: str | Layout, transform: Transform) -> Layout:
+    """An entry of a table, with one more transform on the model's side."""
+    layout = _as_layout(entry)
+    return replace(layout, transforms=(*layout.transforms, transform))
+
+
 Table = Mapping[str, str | Layout]
 
 
@@ -74,6 +80,7 @@ class Architecture:
     applies: Callable[[Contents], bool] = lambda file: True
     # A model that came from no file is saved as the last architecture of its class that suits its config.
     suits: Callable[[Config], bool] = lambda config: True
+    model_type: str | None = None  # of checkpoints that have a config class of their own, but no model class
     # What the model needs besides its config. It may take parameters away, for a file that lacks them.
     adjust: Callable[[Any], None] = lambda model: None
     adjusts_any_class: bool = False  # rather than only `model_class`
@@ -83,6 +90,8 @@ class Architecture:
     # For a form that llama.cpp runs rightly: the name under which converters write the same model. Their adapters fit.
     stands_for: str | None = None
     spare: tuple[str, ...] = ()  # tensors that some files hold although the model never reads them
+    # For parameters of one number that files list, layer by layer, under a key: that key, by their name in `modules`.
+    listed: Mapping[str, str] = field(default_factory=dict)
     unadapted: tuple[str, ...] = ()  # stems of the matrices for which llama.cpp ignores or misapplies an adapter
     # Stems of the matrices whose weight the class reads without calling their module, so that it ignores an adapter.
     bypassed: Callable[[Config], tuple[str, ...]] = lambda config: ()

@@ -89,6 +89,15 @@ class Indices:
         return tensor.int()
 
 
+def scaled(factor: float | Sequence[Sequence[float]]) -> Recoded:
+    """A tensor that the file holds times a number, or times a column with one for each row."""
+
+    def beside(tensor: Tensor) -> Tensor:
+        return torch.as_tensor(factor, device=tensor.device)
+
+    return Recoded(lambda stored: stored / beside(stored), lambda weight, c: weight * beside(weight))
+
+
 TRANSPOSED = Transposed()
 UNPACKED = Recoded(lambda stored: stored, lambda weight, c: weight)  # for a matrix that no matmul takes
 PLUS_ONE = Recoded(lambda stored: stored - 1, lambda weight, c: weight + 1)

@@ -4,18 +4,17 @@ Its code for an architecture fits the released models, and hard-codes what they 
 """
 
 import re
-from collections.abc import Callable, Iterator
-
-import torch
+from collections.abc import Iterator
 
 from torch_gguf.hf.architectures.settings import Contents
+from torch_gguf.hf.export.proportions import CHECKS, DELTA_NETWORKS
 
 _LLAMAS = ("llama", "mistral3", "granite", "granitemoe", "granite_swa")
-_DELTA_NETWORKS = ("qwen3next", "qwen35", "qwen35moe", "qwen4exp")
+_EXAONES = ("exaone", "exaone4", "exaone-moe")
 _NEMOTRONS = ("nemotron_h", "nemotron_h_moe")
-_MAMBAS = ("mamba", "mamba2", "granitehybrid", *_NEMOTRONS)
-_HYBRIDS = (*_DELTA_NETWORKS, *_NEMOTRONS, "lfm2", "lfm2moe", "glm5-next")
-_WITH_BIASES = ("phi2", "starcoder2", "gpt2", "gptneox", "bloom", "bert", "nomic-bert")
+_MAMBAS = ("mamba", "mamba2", "granitehybrid", "jamba", *_NEMOTRONS)
+_HYBRIDS = (*DELTA_NETWORKS, *_NEMOTRONS, "lfm2", "lfm2moe", "lfm3", "glm5-next", "jamba", "kimi-linear")
+_WITH_BIASES = ("phi2", "starcoder2", "gpt2", "gptneox", "bloom", "bert", "nomic-bert", "starcoder", "jais2")
 _MAY_HAVE_BIASES = (*_WITH_BIASES, *_LLAMAS, "granitehybrid", "nemotron", "nemotron_h")
 _WITH_ONE_PROJECTION = ("qwen3", "lfm2", "lfm2moe")
 
@@ -23,14 +22,26 @@ _WITH_ONE_PROJECTION = ("qwen3", "lfm2", "lfm2moe")
 NEED_A_HEAD = (
     *("qwen2moe", "phi2", "gpt-oss", "deepseek4", "glm5-next", "minimax-m2"),
     *("olmo2", "olmoe", "nemotron", "stablelm", "gptneox"),
+    *("muse-glimmer", "apertus", "kimi-linear", "minimax-m3", "step35", "dots1", "exaone-moe"),
+    *("mellum", "mimo2", "kolibri1", "flint"),
 )
 # Tensors that only some architectures read. A file is refused if one is left over.
 _READ_ONLY_BY = {
-    r"blk\.\d+\.attn_output\.bias": (*_MAY_HAVE_BIASES, "gpt-oss", "nemotron_h_moe"),
+    r"blk\.\d+\.attn_output\.bias": (*_MAY_HAVE_BIASES, "gpt-oss", "nemotron_h_moe", "apertus"),
     r"blk\.\d+\.ffn_(up|down)(_shexp)?\.bias": _MAY_HAVE_BIASES,
     r"blk\.\d+\.(ssm_in|shortconv\.conv)\.bias": (),
-    r"rope_freqs\.weight": (*_LLAMAS, "granitehybrid", "llama4", "gemma4"),
-    r"rope_factors_\w+\.weight": (*_LLAMAS, "phi3"),
+    r"rope_freqs\.weight": (
+        *_LLAMAS,
+        *_EXAONES,
+        "granitehybrid",
+        "llama4",
+        "gemma4",
+        "lfm3",
+        "apertus",
+        "arcee",
+        "step35",
+    ),
+    r"rope_factors_\w+\.weight": (*_LLAMAS, "phi3", "minicpm3", "apertus", "step35"),
     r"dense_2\.weight": (*_WITH_ONE_PROJECTION, "gemma-embedding"),
     r"dense_2\.bias": _WITH_ONE_PROJECTION,
     r"dense_3\.weight": ("gemma-embedding",),
@@ -38,7 +49,9 @@ _READ_ONLY_BY = {
 }
 _ALWAYS_TIED = ("gemma", "gemma2", "command-r", "cohere2")
 _REQUIRED_BY = {
-    "blk.{}.attn_output.bias": ("starcoder2", "gptneox", "gpt-oss"),
+    "blk.{}.attn_output.bias": ("starcoder2", "gptneox", "gpt-oss", "jais2"),
+    "blk.{}.ffn_up.bias": ("jais2",),
+    "blk.{}.attn_gate.weight": ("lfm3",),
     "blk.{}.exp_probs_b.bias": ("lfm2moe",),
 }
 # Keys that it ignores, or takes with one value only. The value is what it computes with.
@@ -48,6 +61,9 @@ _HARD_CODED: dict[str, dict[str, float | str]] = {
     "granitemoe": {"rope.scaling.finetuned": True},
     "llama4": {"attention.chunk_size": 8192},
     "gemma3n": {"altup.num_inputs": 4, "altup.active_idx": 0, "final_logit_softcapping": 30.0},
+    "ernie4_5-moe": {"interleave_moe_layer_step": 1},
+    "kimi-linear": {"expert_weights_norm": True},
+    "mimo2": {"expert_weights_scale": 1.0, "expert_weights_norm": True},
     "glm5-next": {"hyper_connection.count": 4},
     "deepseek4": {"hyper_connection.count": 4, "expert_gating_func": 4},
 }
@@ -58,7 +74,7 @@ def obstacles(name: str, file: Contents) -> Iterator[str]:
     """What keeps llama.cpp from running a file of this architecture as its model. Each completes "it ..."."""
     yield from _tensors(name, file)
     yield from _keys(name, file)
-    for names, check in _CHECKS:
+    for names, check in CHECKS:
         if name in names:
             yield from check(file)
 
@@ -89,145 +105,9 @@ def _tensors(name: str, file: Contents) -> Iterator[str]:
 def _keys(name: str, file: Contents) -> Iterator[str]:
     fixed = dict(_HARD_CODED.get(name, {}))
     if file.optional("rope.scaling.type", str) == "yarn":
-        fixed |= {} if name == "mistral3" else _YARN
+        fixed |= {} if name in ("mistral3", "laguna") else _YARN
         # No gpt-oss truncates. llama.cpp does, in every file of it, which moves a few frequencies a little.
         fixed |= {} if name == "gpt-oss" else {"rope.scaling.yarn_truncate": True}
     for key, value in fixed.items():
         if (own := file.get(key, type(value), value)) != value:
             yield f"computes with {key}={value}, where the model has {own}"
-
-
-def _layers(file: Contents) -> int:
-    return file.get("block_count", int) - file.get("nextn_predict_layers", int, 0)
-
-
-def _window(file: Contents) -> Iterator[str]:
-    pattern = "attention.sliding_window_pattern"
-    is_used = not file.is_list(pattern) or any(file.list_of(pattern, int))
-    if is_used and 0 < (window := file.get("attention.sliding_window", int, 0)) < file.get("context_length", int):
-        yield f"ignores the attention window of {window} tokens"
-
-
-def _even_heads(file: Contents) -> Iterator[str]:
-    width, heads = file.get("embedding_length", int), file.get("attention.head_count", int)
-    if heads * file.get("attention.key_length", int, width // heads) != width:
-        yield "needs heads that are together as wide as the model"
-
-
-def _no_grouped_queries(file: Contents) -> Iterator[str]:
-    heads = file.get("attention.head_count", int)
-    if file.get("attention.head_count_kv", int, heads) != heads:
-        yield "needs as many key-value heads as query heads"
-
-
-def _norms_by_depth(file: Contents) -> Iterator[str]:
-    if file.has("blk.{}.attn_q_norm.weight") != (_layers(file) >= 64):
-        yield "normalizes queries and keys if the model has 64 layers or more, and only then"
-
-
-def _every_fourth_unrotated(file: Contents) -> Iterator[str]:
-    layers = _layers(file)
-    period = layers if file.optional("attention.sliding_window", int) == 0 else 4
-    expected = [int((layer + 1) % period != 0) for layer in range(layers)]
-    if file.is_list("attention.rope_pattern") and file.per_layer("attention.rope_pattern", layers) != expected:
-        yield f"leaves RoPE out of every {period}th layer, and of no other"
-
-
-def _one_rope_base(file: Contents) -> Iterator[str]:
-    base = file.get("rope.freq_base", float, 10000.0)
-    if file.get("rope.freq_base_swa", float, base) != base:
-        yield "uses one rope_theta for all layers"
-
-
-def _llama4(file: Contents) -> Iterator[str]:
-    if not (experts := file.get("expert_count", int, 0)):
-        yield "needs experts"
-    if file.get("use_qk_norm", bool, experts != 128) != (experts != 128):
-        yield "normalizes queries and keys unless the model has 128 experts, and only then"
-
-
-def _square_delta_heads(file: Contents) -> Iterator[str]:
-    if file.get("ssm.inner_size", int) != file.get("ssm.state_size", int) * file.get("ssm.time_step_rank", int):
-        yield "needs linear_key_head_dim and linear_value_head_dim to be equal"
-
-
-def _ngram_width(file: Contents) -> Iterator[str]:
-    width = file.get("embedding_length", int)
-    if any(tensor.shape[-1] != width for name, tensor in file.tensors.items() if name.endswith(".ple_key.weight")):
-        yield "needs ple_embed_dim to be the model's width"
-
-
-def _twice_as_wide(file: Contents) -> Iterator[str]:
-    if file.get("ssm.inner_size", int) != 2 * file.get("embedding_length", int):
-        yield "needs Mamba layers that are twice as wide as the model"
-
-
-def _latent_attention(file: Contents) -> Iterator[str]:
-    is_scaled = file.get("rope.scaling.factor", float, 1.0) not in (0, 1)
-    if is_scaled and not file.optional("rope.scaling.yarn_log_multiplier", float):
-        yield "scales this RoPE only by YaRN, with mscale and mscale_all_dim equal"
-
-
-def _deepseek2(file: Contents) -> Iterator[str]:
-    if file.get("expert_gating_func", int, 0) == 1 and file.get("expert_group_count", int, 1) > 1:
-        yield "ranks groups of experts by their best two, where DeepSeek V2 goes by the best"
-    if _layers(file) in (26, 27) and file.has("blk.{}.attn_q_a.weight"):
-        yield "takes a model of this depth for V2-Lite, which has no q_lora_rank"
-
-
-def _shared_expert(file: Contents) -> Iterator[str]:
-    if file.has("blk.{}.ffn_gate_inp.weight") and not file.has("blk.{}.ffn_up_shexp.weight"):
-        yield "needs a shared expert"
-
-
-def _borrowed_keys(file: Contents) -> Iterator[str]:
-    layers, shared = _layers(file), int(file.get("attention.shared_kv_layers", float, 0.0))
-    pattern = "attention.sliding_window_pattern"
-    if layers - shared < 2:
-        yield "needs two layers with keys of their own"
-    elif shared and file.is_list(pattern) and file.per_layer(pattern, layers)[-shared - 2 : -shared] != [1, 0]:
-        yield "needs the last two layers with keys of their own to be one with a window and one without"
-
-
-def _gemma3n(file: Contents) -> Iterator[str]:
-    layers = _layers(file)
-    if file.get("attention.shared_kv_layers", float, 0.0) != max(layers - 20, 0):
-        yield "gives keys of their own to the first 20 layers, and to no other"
-    shares = torch.special.ndtr(torch.tensor(file.list_of("activation_sparsity_scale", float)[:layers]))
-    if not torch.allclose(shares, 0.95 * (torch.arange(layers) < 10), atol=1e-4):
-        yield "makes the first 10 layers 95% sparse, and no other"
-    if len(set(file.per_layer("feed_forward_length", layers))) > 1:
-        yield "needs MLPs of one width"
-    if file.rows("per_layer_token_embd.weight", 0) != file.rows("token_embd.weight", 0):
-        yield "needs one per-layer input for each token"
-
-
-def _decoder_depth(file: Contents) -> Iterator[str]:
-    if file.get("decoder_block_count", int, 0) > _layers(file):
-        yield "needs a decoder that is no deeper than the encoder"
-
-
-def _several_classes(file: Contents) -> Iterator[str]:
-    if file.rows("cls.output.weight", 2) == 1:
-        yield "takes a softmax over the classes, and so scores every text 1 if there is one"
-
-
-_CHECKS: tuple[tuple[tuple[str, ...], Callable[[Contents], Iterator[str]]], ...] = (
-    (("llama", "mistral3", "phi3", "starcoder2"), _window),
-    (("command-r", "cohere2", "nomic-bert", "olmoe"), _even_heads),
-    (("olmoe",), _no_grouped_queries),
-    (("command-r",), _norms_by_depth),
-    (("smollm3", "llama4"), _every_fourth_unrotated),
-    (("olmo2",), _one_rope_base),
-    (("llama4",), _llama4),
-    (_DELTA_NETWORKS, _square_delta_heads),
-    (("qwen4exp",), _ngram_width),
-    (("mamba", "granitehybrid"), _twice_as_wide),
-    (("deepseek2", "glm-dsa"), _latent_attention),
-    (("deepseek2",), _deepseek2),
-    (("deepseek2", "glm4moe", "glm-dsa", "glm5-next"), _shared_expert),
-    (("gemma3n", "gemma4"), _borrowed_keys),
-    (("gemma3n",), _gemma3n),
-    (("t5",), _decoder_depth),
-    (("qwen3", "qwen3vl"), _several_classes),
-)

@@ -14,6 +14,7 @@ from transformers import PreTrainedConfig
 from torch_gguf.errors import GGUFError
 from torch_gguf.hf.architectures import model_class_of, projections
 from torch_gguf.hf.architectures.keys import Draft, LayerCount
+from torch_gguf.hf.architectures.listing import listed_tensors
 from torch_gguf.hf.architectures.projectors.table import Projector
 from torch_gguf.hf.architectures.rope import ROPE_TENSORS
 from torch_gguf.hf.architectures.settings import Contents, Settings
@@ -58,6 +59,8 @@ def read_config(architecture: Architecture, metadata: Mapping[str, Any], file: C
     values = SimpleNamespace(vocab_size=_read_vocab_size(file), tie_word_embeddings=not file.has("output.weight"))
     for setting in architecture.settings:
         setting.read(file, values)
+    if architecture.listed:
+        file.tensors |= listed_tensors(architecture, file.metadata, values.num_hidden_layers)
     if file.unread().get(_CAUSAL) is False and _can_be_bidirectional(values):
         values.is_causal = file.get(_CAUSAL, bool)
     _refuse_unread(file, values)
@@ -90,6 +93,8 @@ def skip_config(architecture: Architecture, file: Contents) -> None:
     for setting in architecture.settings:
         if isinstance(setting, LayerCount):
             setting.read(file, values)
+    if architecture.listed:
+        file.tensors |= listed_tensors(architecture, file.metadata, values.num_hidden_layers)
 
 
 def write_config(

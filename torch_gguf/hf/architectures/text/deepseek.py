@@ -1,4 +1,4 @@
-"""DeepSeek V2 and V3, and the families that took V3's router: GLM-4.5 and MiniMax-M2."""
+"""DeepSeek V2 and V3, and the families that took V3's router: GLM-4.5 and dots.llm1."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -7,15 +7,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torch_gguf.hf.architectures import common
-from torch_gguf.hf.architectures.common import FEED_FORWARD, RMS_EPSILON, SILU, decoder, expert_counts
+from torch_gguf.hf.architectures import common, routing
+from torch_gguf.hf.architectures.common import decoder, expert_counts
 from torch_gguf.hf.architectures.keys import Draft, Fixed, Implied, Key, Revealed
 from torch_gguf.hf.architectures.rotary import Rope
+from torch_gguf.hf.architectures.routing import GATING, MIXTURE, SIGMOID, SOFTMAX
 from torch_gguf.hf.architectures.settings import Contents
 from torch_gguf.hf.architectures.table import Architecture, Layout, stored_as
 from torch_gguf.hf.architectures.transforms import Config, Cut, Reordered, ungrouped
-
-_GATING, _SOFTMAX, _SIGMOID = "expert_gating_func", 1, 2
 
 # Older converters left the groups of experts out. By layers and experts: the groups, and those that a token uses.
 _UNRECORDED_GROUPS = {(60, 160): (8, 3), (61, 256): (8, 4)}
@@ -25,30 +24,15 @@ def _groups(config: Config) -> tuple[int, int]:
     return _UNRECORDED_GROUPS.get((config.num_hidden_layers, config.n_routed_experts), (1, 1))
 
 
-class _GroupsThatMatter:
-    """Drops groups that limit no token's choice. llama.cpp would abort on them, or apply them."""
-
-    def read(self, file: Contents, config: Config) -> None:
-        """The keys of the groups say it."""
-
-    def write(self, config: Config, file: Draft) -> None:
-        is_greedy = getattr(config, "topk_method", None) == "greedy"
-        if is_greedy or file.keys["expert_group_count"] == file.keys["expert_group_used_count"]:
-            file.keys.update(expert_group_count=1, expert_group_used_count=1)
-
-
-_ROUTING = (
+ROUTING = (
     *expert_counts("n_routed_experts"),
-    Key("expert_feed_forward_length", "moe_intermediate_size"),
+    routing.EXPERT_WIDTH,
     Key("expert_shared_count", "n_shared_experts", default=0),
-    Key("leading_dense_block_count", "first_k_dense_replace", default=0),
-    Key("expert_weights_scale", "routed_scaling_factor", float, 1.0),
-    Key("expert_group_count", "n_group", default=lambda c: _groups(c)[0]),
-    Key("expert_group_used_count", "topk_group", default=lambda c: _groups(c)[1]),
-    _GroupsThatMatter(),
+    Key(routing.DENSE_COUNT, "first_k_dense_replace", default=0),
+    routing.routed_scale(),
+    *routing.expert_groups(lambda c: _groups(c)[0], lambda c: _groups(c)[1]),
 )
-SIGMOID_ROUTING = (*_ROUTING, Implied(_GATING, _SIGMOID), Key("expert_weights_norm", "norm_topk_prob", bool, False))
-MIXTURE = {**common.gated_mlp("mlp.shared_experts", "_shexp"), "mlp.gate.e_score_correction_bias": "exp_probs_b.bias"}
+SIGMOID_ROUTING = (*ROUTING, routing.BY_SIGMOID, routing.MAYBE_NORMALIZED)
 
 
 class LatentHeads:
@@ -79,7 +63,7 @@ class LatentHeads:
         return {"head_count_kv": 1, "key_length": rank + config.qk_rope_head_dim, "value_length": rank}
 
 
-class _RopeThatScalesScores(Rope):
+class RopeThatScalesScores(Rope):
     """DeepSeek's RoPE.
 
     This YaRN leaves the rotation's length alone, and scales the scores of the whole head instead.
@@ -116,17 +100,18 @@ class _KeysAndValues(Cut):
         return keys.unflatten(0, (heads, -1)).mT, values.unflatten(0, (heads, -1))
 
 
-_LATENT_ATTENTION = (
-    *common.TRUNK,
-    FEED_FORWARD,
-    RMS_EPSILON,
-    SILU,
+LATENT_RANKS = (
     Key("attention.q_lora_rank", "q_lora_rank", default=None),
     Key("attention.kv_lora_rank", "kv_lora_rank"),
+)
+UNROTATED = (
+    *common.TRUNK,
+    *common.SWIGLU,
+    *LATENT_RANKS,
     LatentHeads(),
-    _RopeThatScalesScores(size=lambda c: c.qk_rope_head_dim),
     Revealed(attention_bias="blk.{}.attn_output.bias"),
 )
+_LATENT_ATTENTION = (*UNROTATED, RopeThatScalesScores(size=lambda c: c.qk_rope_head_dim))
 _BY_HEAD = Reordered(lambda rows, c: ungrouped(rows, c.num_attention_heads, [c.qk_nope_head_dim, c.v_head_dim]))
 
 DEEPSEEK_V2 = Architecture(
@@ -134,8 +119,8 @@ DEEPSEEK_V2 = Architecture(
     "DeepseekV2ForCausalLM",
     (
         *_LATENT_ATTENTION,
-        *_ROUTING,
-        Implied(_GATING, _SOFTMAX),
+        *ROUTING,
+        Implied(GATING, SOFTMAX),
         Implied("expert_weights_norm", False),
         Revealed(topk_method=lambda file, c: "group_limited_greedy" if c.n_group > 1 else "greedy"),
     ),
@@ -159,29 +144,36 @@ DEEPSEEK_V3 = replace(
     DEEPSEEK_V2,
     model_class="DeepseekV3ForCausalLM",
     settings=(*_LATENT_ATTENTION, *SIGMOID_ROUTING, Fixed(rope_interleave=True)),
-    applies=lambda file: file.optional(_GATING, int) == _SIGMOID or file.has("blk.{}.exp_probs_b.bias"),
+    applies=lambda file: file.optional(GATING, int) == SIGMOID or file.has("blk.{}.exp_probs_b.bias"),
 )
-
-_PARTLY_ROTATED = (*common.DECODER, FEED_FORWARD, RMS_EPSILON, SILU, Rope(partial=True))
 
 GLM4_MOE = Architecture(
     "glm4moe",
     "Glm4MoeForCausalLM",
-    (*_PARTLY_ROTATED, *SIGMOID_ROUTING, common.ATTENTION_BIAS, Revealed(use_qk_norm="blk.{}.attn_q_norm.weight")),
+    (
+        *common.DECODER,
+        *common.SWIGLU,
+        Rope(partial=True),
+        *SIGMOID_ROUTING,
+        common.ATTENTION_BIAS,
+        Revealed(use_qk_norm="blk.{}.attn_q_norm.weight"),
+    ),
     decoder(MIXTURE, common.POST_ATTENTION_NORM),
 )
 
-MINIMAX_M2 = Architecture(
-    "minimax-m2",
-    "MiniMaxM2ForCausalLM",
+DOTS1 = Architecture(
+    "dots1",
+    "Dots1ForCausalLM",
     (
-        *_PARTLY_ROTATED,
-        *expert_counts("num_local_experts"),
-        Implied(_GATING, _SIGMOID),
-        Implied("expert_feed_forward_length", lambda c: c.intermediate_size),
-        Implied("expert_weights_norm", True),
+        *common.DECODER,
+        *common.SWIGLU,
+        Rope(),
+        *SIGMOID_ROUTING,
+        common.ATTENTION_BIAS,
+        Fixed(layer_types=lambda c: ["full_attention"] * c.num_hidden_layers),
+        Revealed(sliding_window=lambda file, c: None),
     ),
-    decoder({"mlp.e_score_correction_bias": "exp_probs_b.bias"}),
+    decoder(MIXTURE),
 )
 
-ARCHITECTURES = (DEEPSEEK_V3, DEEPSEEK_V2, GLM4_MOE, MINIMAX_M2)
+ARCHITECTURES = (DEEPSEEK_V3, DEEPSEEK_V2, GLM4_MOE, DOTS1)

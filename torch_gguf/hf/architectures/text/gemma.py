@@ -1,31 +1,23 @@
-"""Gemma 1 to 4, and EmbeddingGemma."""
+"""Gemma 1 to 4, and EmbeddingGemma 1 and 2."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
-import torch
-
-from torch_gguf.errors import GGUFError
 from torch_gguf.hf.architectures import common
-from torch_gguf.hf.architectures.common import ATTENTION_BIAS, decoder, sliding_layers
-from torch_gguf.hf.architectures.keys import Draft, Fixed, Implied, Key, Revealed
-from torch_gguf.hf.architectures.rotary import Rope, RopeByLayerType, head_size, share
+from torch_gguf.hf.architectures.common import (
+    ATTENTION_BIAS,
+    SANDWICH_NORMS,
+    decoder,
+    sliding_layers,
+    with_shifted_norms,
+)
+from torch_gguf.hf.architectures.heads import FULL, SLIDING
+from torch_gguf.hf.architectures.keys import Draft, Fixed, Implied, Key, Multiple, Revealed
+from torch_gguf.hf.architectures.rotary import ProportionalRope, Rope, RopeByLayerType, head_size
 from torch_gguf.hf.architectures.settings import Contents
-from torch_gguf.hf.architectures.table import Architecture, Layout, in_layers, stored_as
-from torch_gguf.hf.architectures.transforms import PLUS_ONE, Config
-
-_NORMS = {"input_layernorm": "attn_norm", "self_attn.q_norm": "attn_q_norm", "self_attn.k_norm": "attn_k_norm"}
-SANDWICH_NORMS = {
-    **common.POST_ATTENTION_NORM,
-    "pre_feedforward_layernorm": "ffn_norm",
-    "post_feedforward_layernorm": "post_ffw_norm",
-}
-
-
-def _with_shifted_norms(norms: Mapping[str, str]) -> dict[str, str | Layout]:
-    layer = {module: stored_as(stem, PLUS_ONE) for module, stem in {**_NORMS, **norms}.items()}
-    return decoder(layer) | {"model.norm": stored_as("output_norm", PLUS_ONE)}
+from torch_gguf.hf.architectures.table import Architecture, in_layers
+from torch_gguf.hf.architectures.transforms import Config
 
 
 def _query_scalar(layers_of_27b: int) -> Callable[[Config], int]:
@@ -44,7 +36,7 @@ GEMMA = Architecture(
     "gemma",
     "GemmaForCausalLM",
     (*_SETTINGS, Rope(), Fixed(hidden_act="gelu_pytorch_tanh")),
-    _with_shifted_norms({"post_attention_layernorm": "ffn_norm"}),
+    with_shifted_norms(decoder()),
 )
 
 GEMMA2 = Architecture(
@@ -60,7 +52,7 @@ GEMMA2 = Architecture(
         replace(_FINAL_CAP, default=30.0),
         Fixed(query_pre_attn_scalar=_query_scalar(46)),
     ),
-    _with_shifted_norms(SANDWICH_NORMS),
+    with_shifted_norms(decoder(SANDWICH_NORMS)),
     overflows_float16=True,
 )
 
@@ -113,21 +105,18 @@ GEMMA_EMBEDDING = replace(
         Implied("attention.causal", False),
         Fixed(query_pre_attn_scalar=head_size, attn_logit_softcapping=None, use_bidirectional_attention=True),
     ),
-    modules={name.removeprefix("model."): entry for name, entry in GEMMA3.modules.items() if name != "lm_head"},
+    modules=common.headless(GEMMA3.modules),
     suits=lambda config: config.use_bidirectional_attention,
     adjust=_name_itself_model,
 )
 
-_SLIDING, _FULL = "sliding_attention", "full_attention"
-_SUFFIXES = {_SLIDING: "_swa", _FULL: ""}
-_FREQUENCIES = "rope_freqs.weight"
-_STILL = 1e30  # the divisor of a frequency that does not turn
+_SUFFIXES = {SLIDING: "_swa", FULL: ""}
 
 
 class _HeadsByLayerType:
     """The attention heads of each kind of layer.
 
-    Gemma 4's layers with a window differ from the others in the number, size and rotation of their heads.
+    Gemma 4's layers with a window differ from the others in the number and size of their heads.
     """
 
     def read(self, file: Contents, config: Config) -> None:
@@ -141,25 +130,8 @@ class _HeadsByLayerType:
             sizes[kind] = file.positive(f"attention.key_length{suffix}", int)
             file.require(f"attention.value_length{suffix}", sizes[kind])
             file.require(f"rope.dimension_count{suffix}", sizes[kind])
-        config.num_key_value_heads, config.num_global_key_value_heads = heads[_SLIDING], heads[_FULL]
-        config.head_dim, config.global_head_dim = sizes[_SLIDING], sizes[_FULL]
-        config.rope_parameters = {
-            _SLIDING: {"rope_type": "default", "rope_theta": file.positive("rope.freq_base_swa", float, 10000.0)},
-            _FULL: {
-                "rope_type": "proportional",
-                "rope_theta": file.positive("rope.freq_base", float, 10000.0),
-                "partial_rotary_factor": share(2 * self._turning(file, sizes[_FULL] // 2), sizes[_FULL]),
-            },
-        }
-
-    def _turning(self, file: Contents, frequencies: int) -> int:
-        divisors = file.take([_FREQUENCIES]).get(_FREQUENCIES)
-        if divisors is None:
-            raise GGUFError(f"tensors are missing: {_FREQUENCIES!r}")
-        turning = int((divisors == 1).sum())
-        if divisors.shape != (frequencies,) or not (divisors[turning:] > _STILL / 2).all():
-            raise GGUFError(f"tensor {_FREQUENCIES!r} does not describe a proportional RoPE of {frequencies} angles")
-        return turning
+        config.num_key_value_heads, config.num_global_key_value_heads = heads[SLIDING], heads[FULL]
+        config.head_dim, config.global_head_dim = sizes[SLIDING], sizes[FULL]
 
     def write(self, config: Config, file: Draft) -> None:
         layers = [config.per_layer_config[layer] for layer in range(config.num_hidden_layers)]
@@ -167,13 +139,7 @@ class _HeadsByLayerType:
         sizes = {kind: layer.head_dim for kind, layer in zip(config.layer_types, layers, strict=True)}
         for kind, suffix in _SUFFIXES.items():
             for key in ("attention.key_length", "attention.value_length", "rope.dimension_count"):
-                file.keys[key + suffix] = sizes.get(kind, sizes[_FULL])
-            file.keys[f"rope.freq_base{suffix}"] = float(config.rope_parameters[kind]["rope_theta"])
-        local, full = config.rope_parameters[_SLIDING], config.rope_parameters[_FULL]
-        if (local["rope_type"], full["rope_type"], full.get("factor", 1)) != ("default", "proportional", 1):
-            raise ValueError(f"a gemma4 file cannot express the RoPE parameters {config.rope_parameters}")
-        file.tensors[_FREQUENCIES] = divisors = torch.ones(sizes[_FULL] // 2)
-        divisors[int(full.get("partial_rotary_factor", 1) * sizes[_FULL] // 2) :] = _STILL
+                file.keys[key + suffix] = sizes.get(kind, sizes[FULL])
 
 
 class _FeedForwardByLayer:
@@ -198,16 +164,23 @@ class _FeedForwardByLayer:
 
 def _values_are_keys(file: Contents, config: Config) -> bool:
     own = config.layer_types[: config.num_hidden_layers - config.num_kv_shared_layers]
-    return _FULL in own and not file.has(f"blk.{own.index(_FULL)}.attn_v.weight")
+    return FULL in own and not file.has(f"blk.{own.index(FULL)}.attn_v.weight")
 
 
+def _global_head_size(config: Config) -> int:
+    return getattr(config, "global_head_dim", None) or config.per_layer_config[config.num_hidden_layers - 1].head_dim
+
+
+_PER_LAYER_BLOCK = {
+    "per_layer_input_gate": "inp_gate",
+    "per_layer_projection": "proj",
+    "post_per_layer_input_norm": "post_norm",
+}
 PER_LAYER_INPUTS = {
     "model.embed_tokens_per_layer": "per_layer_token_embd",
     "model.per_layer_model_projection": "per_layer_model_proj",
     "model.per_layer_projection_norm": "per_layer_proj_norm",
-    **in_layers(
-        {"per_layer_input_gate": "inp_gate", "per_layer_projection": "proj", "post_per_layer_input_norm": "post_norm"}
-    ),
+    **in_layers(_PER_LAYER_BLOCK),
 }
 PER_LAYER_VOCABULARY = Revealed(
     vocab_size_per_layer_input=lambda file, c: file.rows("per_layer_token_embd.weight", c.vocab_size)
@@ -231,6 +204,7 @@ GEMMA4 = Architecture(
         Key("expert_used_count", "top_k_experts", default=None),
         Key("expert_feed_forward_length", "moe_intermediate_size", default=None),
         _HeadsByLayerType(),
+        ProportionalRope(),
         _FeedForwardByLayer(),
         PER_LAYER_VOCABULARY,
         Revealed(attention_k_eq_v=_values_are_keys, enable_moe_block="blk.{}.ffn_gate_inp.weight"),
@@ -253,4 +227,39 @@ GEMMA4 = Architecture(
     overflows_float16=True,
 )
 
-ARCHITECTURES = (GEMMA, GEMMA2, GEMMA3, GEMMA_EMBEDDING, GEMMA4)
+GEMMA_EMBEDDING2 = Architecture(
+    "gemma-embedding2",
+    "EmbeddingGemma2TextModel",
+    (
+        *common.TRUNK,
+        common.FEED_FORWARD,
+        common.RMS_EPSILON,
+        ATTENTION_BIAS,
+        _GELU,
+        Multiple(common.WINDOW.name, "sliding_window", 2),  # The class counts one side of it.
+        sliding_layers(6),
+        _HeadsByLayerType(),
+        RopeByLayerType(size=_global_head_size, local_theta=10000.0),
+        Key("embedding_length_per_layer_input", "hidden_size_per_layer_input"),
+        Key("embedding_length_out", "embedding_dim"),
+        Implied("attention.causal", False),
+    ),
+    common.headless(
+        decoder(
+            SANDWICH_NORMS,
+            {f"ple_block.{name}": stem for name, stem in _PER_LAYER_BLOCK.items()},
+            {"layer_scalar": "layer_output_scale.weight"},
+        )
+    )
+    | {
+        "ple.per_layer_model_projection": "per_layer_model_proj",
+        "ple.per_layer_projection_norm": "per_layer_proj_norm",
+        "embedding_projection": "output",
+    },
+    adjust=_name_itself_model,
+    unadapted=("per_layer_model_proj",),
+    overflows_float16=True,
+    since="5.27",
+)
+
+ARCHITECTURES = (GEMMA, GEMMA2, GEMMA3, GEMMA_EMBEDDING, GEMMA4, GEMMA_EMBEDDING2)

@@ -54,7 +54,7 @@ GEMMA3N = Architecture(
         Fixed(hidden_activation="gelu_pytorch_tanh", altup_correct_scale=True),
     ),
     common.decoder(
-        gemma.SANDWICH_NORMS,
+        common.SANDWICH_NORMS,
         {
             "altup.correct_output_scale": "altup_correct_scale.weight",
             "altup.correction_coefs": "altup_correct_coef",

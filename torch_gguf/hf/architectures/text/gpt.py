@@ -1,4 +1,4 @@
-"""GPT-2, and its descendants with one projection for Q, K and V: GPT-NeoX, BLOOM and Falcon."""
+"""GPT-2, and its descendants with one projection for Q, K and V: StarCoder, GPT-NeoX, BLOOM and Falcon."""
 
 from torch import Tensor
 
@@ -11,6 +11,7 @@ from torch_gguf.hf.architectures.table import Architecture, Table, in_layers, st
 from torch_gguf.hf.architectures.transforms import TRANSPOSED, Config, Reordered, ungrouped
 
 _EPSILON = layer_norm_epsilon("layer_norm_epsilon")
+_FEED_FORWARD = Key("feed_forward_length", "n_inner", default=lambda c: 4 * c.hidden_size)
 _END = {"transformer.ln_f": "output_norm", "lm_head": "output"}
 
 GPT2 = Architecture(
@@ -21,7 +22,7 @@ GPT2 = Architecture(
         NO_KV_HEADS,
         *EVEN_HEAD_SIZE,
         _EPSILON,
-        Key("feed_forward_length", "n_inner", default=lambda c: 4 * c.hidden_size),
+        _FEED_FORWARD,
         Fixed(activation_function="gelu_new", scale_attn_weights=True, scale_attn_by_inverse_layer_idx=False),
     ),
     {"transformer.wte": "token_embd", "transformer.wpe": "position_embd", **_END}
@@ -36,6 +37,22 @@ GPT2 = Architecture(
         },
         "transformer.h",
     ),
+)
+
+
+STARCODER = Architecture(
+    "starcoder",
+    "GPTBigCodeForCausalLM",
+    (
+        *TRUNK,
+        Implied("attention.head_count_kv", 1),
+        *EVEN_HEAD_SIZE,
+        _EPSILON,
+        _FEED_FORWARD,
+        Fixed(activation_function="gelu_pytorch_tanh", scale_attn_weights=True, multi_query=True),
+    ),
+    # GPT-2's names, on layers that are not transposed
+    {name: entry if isinstance(entry, str) else entry.names[0] for name, entry in GPT2.modules.items()},
 )
 
 
@@ -134,4 +151,4 @@ FALCON = Architecture(
     | in_layers({**_layer("self_attention"), "ln_mlp": "attn_norm", "ln_attn": "attn_norm_2"}, "transformer.h"),
 )
 
-ARCHITECTURES = (GPT2, GPT_NEOX, BLOOM, FALCON)
+ARCHITECTURES = (GPT2, STARCODER, GPT_NEOX, BLOOM, FALCON)

@@ -2,39 +2,17 @@
 
 from dataclasses import dataclass, replace
 
-from torch_gguf.hf.architectures import common
-from torch_gguf.hf.architectures.keys import Choice, Draft, Fixed, Idle, Implied, Key, Quotient, Revealed
+from torch_gguf.hf.architectures import common, routing
+from torch_gguf.hf.architectures.heads import FULL, RECURRENT, LayersWithoutHeads, one_size
+from torch_gguf.hf.architectures.keys import Choice, Draft, Fixed, Idle, Key, Quotient, Revealed
 from torch_gguf.hf.architectures.rotary import Rope
 from torch_gguf.hf.architectures.settings import Contents
 from torch_gguf.hf.architectures.table import Architecture, Layout, Table, in_layers, marked, stored_as
 from torch_gguf.hf.architectures.text import llama
-from torch_gguf.hf.architectures.text.recurrent import mamba2_mixer
+from torch_gguf.hf.architectures.text.recurrent import MAMBA2_SIZES, mamba2_mixer
 from torch_gguf.hf.architectures.transforms import DEPTHWISE_KERNEL, Config
 
-_ATTENTION, _MAMBA = "full_attention", "linear_attention"
-_HEADS, _WIDTHS = "attention.head_count_kv", "feed_forward_length"
-_SIGMOID = 2
-
-
-def _one_size(file: Contents, key: str, sizes: list[int]) -> int:
-    if len(set(sizes) - {0}) > 1 or min(sizes) < 0:
-        raise file.error(key, "differs between layers of one kind, which transformers cannot express")
-    return max(sizes)
-
-
-@dataclass(frozen=True)
-class _LayersWithoutHeads:
-    """A layer with no key-value heads is of the other kind."""
-
-    kind: str
-
-    def read(self, file: Contents, config: Config) -> None:
-        heads = file.per_layer(_HEADS, config.num_hidden_layers, config.num_attention_heads)
-        config.layer_types = [_ATTENTION if count else self.kind for count in heads]
-        config.num_key_value_heads = _one_size(file, _HEADS, heads) or config.num_attention_heads
-
-    def write(self, config: Config, file: Draft) -> None:
-        file.keys[_HEADS] = [config.num_key_value_heads * (kind == _ATTENTION) for kind in config.layer_types]
+_WIDTHS = "feed_forward_length"
 
 
 class _AdjustedFeedForward(Key):
@@ -48,12 +26,11 @@ class _AdjustedFeedForward(Key):
         file.keys[self.name] = len(file.tensors["blk.0.ffn_up.weight"])
 
 
-_LFM2 = (
+CONVOLUTIONS = (
     *common.TRUNK,
-    _LayersWithoutHeads("conv"),
+    LayersWithoutHeads("conv"),
     *common.FREE_HEAD_SIZE,
     replace(common.RMS_EPSILON, attribute="norm_eps"),
-    Rope(),
     Key("shortconv.l_cache", "conv_L_cache"),
     Revealed(conv_bias="blk.{}.shortconv.conv.bias"),
 )
@@ -61,7 +38,7 @@ _LFM2 = (
 LFM2 = Architecture(
     "lfm2",
     "Lfm2ForCausalLM",
-    (*_LFM2, _AdjustedFeedForward("feed_forward_length", "intermediate_size")),
+    (*CONVOLUTIONS, Rope(), _AdjustedFeedForward("feed_forward_length", "intermediate_size")),
     common.decoder(
         {
             "operator_norm": "attn_norm",
@@ -87,14 +64,15 @@ LFM2_MOE = replace(
     name="lfm2moe",
     model_class="Lfm2MoeForCausalLM",
     settings=(
-        *_LFM2,
+        *CONVOLUTIONS,
+        Rope(),
         common.FEED_FORWARD,
         *common.expert_counts("num_experts"),
         *common.normalized_routing(True),
         Key("expert_feed_forward_length", "moe_intermediate_size"),
         Key("leading_dense_block_count", "num_dense_layers", default=0),
         Key("expert_weights_scale", "routed_scaling_factor", float, 1.0),
-        Implied("expert_gating_func", _SIGMOID),
+        routing.BY_SIGMOID,
         Revealed(use_expert_bias="blk.{}.exp_probs_b.bias"),
     ),
 )
@@ -111,7 +89,7 @@ def _granite(shared: str) -> dict[str, str | Layout]:
 
 _GRANITE = (
     *common.TRUNK,
-    _LayersWithoutHeads(_MAMBA),
+    LayersWithoutHeads(RECURRENT),
     *common.EVEN_HEAD_SIZE,
     *llama.GRANITE_SCALES,
     common.FEED_FORWARD,
@@ -120,13 +98,9 @@ _GRANITE = (
     common.ATTENTION_BIAS,
     Rope(),
     Choice("rope.scaling.finetuned", "position_embedding_type", {"rope": True, "nope": False, None: False}),
-    Key("ssm.conv_kernel", "mamba_d_conv"),
-    Key("ssm.state_size", "mamba_d_state"),
-    Key("ssm.group_count", "mamba_n_groups"),
-    Key("ssm.time_step_rank", "mamba_n_heads"),
+    *MAMBA2_SIZES,
     Quotient("ssm.inner_size", "mamba_expand", "hidden_size"),
-    Quotient("ssm.inner_size", "mamba_d_head", "mamba_n_heads"),
-    Revealed(mamba_conv_bias="blk.{}.ssm_conv1d.bias", mamba_proj_bias="blk.{}.ssm_in.bias"),
+    Revealed(mamba_proj_bias="blk.{}.ssm_in.bias"),
 )
 
 GRANITE_HYBRID_MOE = Architecture(
@@ -139,7 +113,7 @@ GRANITE_HYBRID_MOE = Architecture(
     ),
     _granite("_shexp"),
     applies=lambda file: bool(file.optional("expert_count", int)),
-    suits=lambda config: config.num_local_experts > 0 and _MAMBA in config.layer_types,
+    suits=lambda config: config.num_local_experts > 0 and RECURRENT in config.layer_types,
 )
 
 # Without experts, the class's shared expert is the file's MLP.
@@ -148,7 +122,7 @@ GRANITE_HYBRID = Architecture(
     "GraniteMoeHybridForCausalLM",
     (*_GRANITE, Key(_WIDTHS, "shared_intermediate_size"), Fixed(num_local_experts=0)),
     _granite(""),
-    suits=lambda config: not config.num_local_experts and _MAMBA in config.layer_types,
+    suits=lambda config: not config.num_local_experts and RECURRENT in config.layer_types,
 )
 
 # llama.cpp aborts on a hybrid that has no Mamba layer.
@@ -157,21 +131,21 @@ _WITHOUT_MAMBA = (
         GRANITE_HYBRID_MOE,
         "Granite 4",
         name="granitemoe",
-        suits=lambda config: config.num_local_experts > 0 and _MAMBA not in config.layer_types,
+        suits=lambda config: config.num_local_experts > 0 and RECURRENT not in config.layer_types,
         stands_for="granitehybrid",
     ),
     marked(
         GRANITE_HYBRID,
         "Granite 4",
         name="granite",
-        suits=lambda config: not config.num_local_experts and _MAMBA not in config.layer_types,
+        suits=lambda config: not config.num_local_experts and RECURRENT not in config.layer_types,
         stands_for="granitehybrid",
     ),
 )
 
 
 @dataclass(frozen=True)
-class _OneMixerEach(_LayersWithoutHeads):
+class _OneMixerEach(LayersWithoutHeads):
     """Each of Nemotron-H's layers is attention, Mamba or an MLP of this `kind`, whose width is the `attribute`."""
 
     attribute: str
@@ -181,11 +155,11 @@ class _OneMixerEach(_LayersWithoutHeads):
         widths = file.per_layer(_WIDTHS, config.num_hidden_layers)
         kinds = zip(config.layer_types, widths, strict=True)
         del config.num_hidden_layers, config.layer_types  # The class takes only the list, under another name.
-        config.layers_block_type = [kind if width or kind == _ATTENTION else _MAMBA for kind, width in kinds]
-        setattr(config, self.attribute, _one_size(file, _WIDTHS, widths) or 1)
+        config.layers_block_type = [kind if width or kind == FULL else RECURRENT for kind, width in kinds]
+        setattr(config, self.attribute, one_size(file, _WIDTHS, widths) or 1)
 
     def write(self, config: Config, file: Draft) -> None:
-        if set(config.layer_types) - {_ATTENTION, _MAMBA, self.kind}:
+        if set(config.layer_types) - {FULL, RECURRENT, self.kind}:
             raise ValueError("a file cannot express Nemotron-H's layers with and without experts in one model")
         super().write(config, file)
         file.keys[_WIDTHS] = [getattr(config, self.attribute) * (kind == self.kind) for kind in config.layer_types]
@@ -245,7 +219,7 @@ NEMOTRON_H_MOE = replace(
         Key("expert_group_count", "n_group", default=1),
         Key("expert_group_used_count", "topk_group", default=1),
         Key("moe_latent_size", "moe_latent_size", default=None),
-        Implied("expert_gating_func", _SIGMOID),
+        routing.BY_SIGMOID,
     ),
     suits=lambda config: "moe" in config.layer_types,
     unadapted=("ffn_latent_down", "ffn_latent_up"),

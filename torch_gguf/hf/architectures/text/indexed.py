@@ -1,15 +1,15 @@
-"""Attention over the keys that an indexer picks: GLM-5 and GLM-5-Next, and DeepSeek V4, which compresses them too."""
+"""Attention over the keys that an indexer picks: GLM-5, GLM-5-Next, and DeepSeek V3.2 and V4."""
 
 from dataclasses import replace
 from typing import Any
 
-from torch_gguf.hf.architectures import common
+from torch_gguf.hf.architectures import common, routing
 from torch_gguf.hf.architectures.keys import Choice, Draft, Fixed, Idle, Implied, Key, LayerPattern, Number, Revealed
 from torch_gguf.hf.architectures.rotary import Rope
 from torch_gguf.hf.architectures.settings import Contents
-from torch_gguf.hf.architectures.table import Architecture, Layout, Table, in_layers, stored_as
-from torch_gguf.hf.architectures.text import deepseek
-from torch_gguf.hf.architectures.transforms import NEGATIVE_EXPONENTIAL, UNPACKED, Config, Cut, Indices
+from torch_gguf.hf.architectures.table import Architecture, Table, in_layers, stored_as
+from torch_gguf.hf.architectures.text import deepseek, kimi
+from torch_gguf.hf.architectures.transforms import UNPACKED, Config, Indices
 
 _INDEXER = (
     Key("attention.indexer.head_count", "index_n_heads"),
@@ -35,25 +35,10 @@ class _SharedIndexers(LayerPattern):
             config.indexer_types = [self.unusual if max(layer - 2, 0) % 4 else self.usual for layer in layers]
 
 
-class _DenseLayersFirst:
-    """These classes list their MLPs' kinds, and may not heed the count that a file gives."""
-
-    def read(self, file: Contents, config: Config) -> None:
-        config.mlp_layer_types = self._kinds(config.first_k_dense_replace, config)
-
-    def write(self, config: Config, file: Draft) -> None:
-        file.keys["leading_dense_block_count"] = count = config.mlp_layer_types.count("dense")
-        if config.mlp_layer_types != self._kinds(count, config):
-            raise ValueError("GGUF cannot express a dense layer after one with experts")
-
-    def _kinds(self, count: int, config: Config) -> list[str]:
-        return ["dense" if layer < count else "sparse" for layer in range(config.num_hidden_layers)]
-
-
 _GLM = (
     *_INDEXER,
     _SharedIndexers("attention.indexer.types", 0, "full", "shared", "indexer_types"),
-    _DenseLayersFirst(),
+    routing.MlpKinds(),
 )
 
 GLM_DSA = replace(
@@ -66,6 +51,14 @@ GLM_DSA = replace(
     spare=(*deepseek.DEEPSEEK_V3.spare, *_OF_LAYERS_THAT_SHARE),
     unadapted=(*deepseek.DEEPSEEK_V3.unadapted, *_INDEXER_NAMES.values()),
     since="5.27",
+)
+
+DEEPSEEK_V32 = replace(
+    GLM_DSA,
+    name="deepseek32",
+    model_class="DeepseekV32ForCausalLM",
+    settings=(*deepseek.DEEPSEEK_V3.settings, *_INDEXER, routing.MlpKinds()),
+    spare=deepseek.DEEPSEEK_V3.spare,
 )
 
 # Several residual streams, which each sublayer mixes.
@@ -84,40 +77,8 @@ _STREAM_NAMES: Table = {
 }
 
 
-class _DeltaOrLatent(deepseek.LatentHeads):
-    """A layer with no key-value head has a delta network. The others have latent attention without RoPE."""
-
-    _HEADS = "attention.head_count_kv"
-
-    def read(self, file: Contents, config: Config) -> None:
-        heads = file.per_layer(self._HEADS, config.num_hidden_layers)
-        config.layer_types = ["indexed_attention" if count else "linear_attention" for count in heads]
-        super().read(file, config)
-
-    def write(self, config: Config, file: Draft) -> None:
-        super().write(config, file)
-        file.keys[self._HEADS] = [int(kind != "linear_attention") for kind in config.layer_types]
-        file.keys["rope.dimension_count"] = config.qk_rope_head_dim
-
-    def _latent(self, config: Config) -> dict[str, int]:
-        return {key: value for key, value in super()._latent(config).items() if key != "head_count_kv"}
-
-
-def _remove_tower(model: Any) -> None:
-    model.model.visual = None
-
-
-_THIRDS = Cut(lambda c: [c.linear_num_heads * c.linear_head_dim] * 3)
 _GLM5_NEXT_LAYER: Table = {
-    "self_attn.conv1d": Layout(tuple(f"ssm_conv1d_{part}" for part in "qkv"), cut=_THIRDS),
-    "self_attn.forget_gate.dt_bias": "ssm_dt.bias",
-    "self_attn.forget_gate.A_log": stored_as("ssm_a", NEGATIVE_EXPONENTIAL),
-    "self_attn.forget_gate.f_a_proj": "ssm_f_a",
-    "self_attn.forget_gate.f_b_proj": "ssm_f_b",
-    "self_attn.b_proj": "ssm_beta",
-    "self_attn.g_a_proj": "ssm_g_a",
-    "self_attn.g_b_proj": "ssm_g_b",
-    "self_attn.o_norm": "ssm_norm",
+    **kimi.DELTA_ATTENTION,
     "self_attn.indexer.index_kpool_compress_ape": stored_as("indexer_compressor_ape.weight", UNPACKED),
     "self_attn.indexer.index_kpool_compress_gate": stored_as("indexer_compressor_gate.weight", UNPACKED),
     **_STREAM_NAMES,
@@ -133,30 +94,22 @@ GLM5_NEXT = Architecture(
         common.SILU,
         Key("attention.q_lora_rank", "q_lora_rank"),
         Key("attention.kv_lora_rank", "kv_lora_rank"),
-        _DeltaOrLatent(),
+        kimi.DeltaOrLatent("indexed_attention"),
         *deepseek.SIGMOID_ROUTING,
         *_GLM,
         *_STREAMS,
         Key("attention.indexer.kpool", "index_kpool"),
         Key("attention.indexer.kpool_select_tail", "index_kpool_always_select_tail", bool, True),
-        Key("ssm.conv_kernel", "linear_conv_kernel_dim"),
-        Key("kda.head_dim", "linear_head_dim"),
+        *kimi.DELTA_SIZES,
         Number("kda.gate_lower_bound", "linear_lower_bound"),
         Idle("attention.layer_norm_epsilon", 1e-6),  # of the indexer's norm
-        Fixed(linear_num_heads=lambda c: c.num_attention_heads, attention_bias=False),
+        Fixed(attention_bias=False),
     ),
-    {
-        name.replace("model.", "model.language_model.", 1): entry
-        for name, entry in {**GLM_DSA.modules, **in_layers(_GLM5_NEXT_LAYER)}.items()
-    },
+    common.beside_towers({**GLM_DSA.modules, **in_layers(_GLM5_NEXT_LAYER)}),
     other_configs={"vision_config": {"depth": 0, "hidden_size": 32, "num_heads": 1, "out_hidden_size": 32}},
-    adjust=_remove_tower,
+    adjust=common.text_alone("visual"),
     spare=GLM_DSA.spare,
-    unadapted=(
-        *GLM_DSA.unadapted,
-        *(f"attn_{part}" for part in ("k", "v", "output")),
-        *(f"ssm_{part}" for part in ("f_a", "f_b", "g_a", "g_b", "beta")),
-    ),
+    unadapted=(*GLM_DSA.unadapted, *kimi.KIMI_LINEAR.unadapted),
     since="5.27",
 )
 
@@ -241,7 +194,7 @@ DEEPSEEK_V4 = Architecture(
         Revealed(num_nextn_predict_layers=lambda file, c: 0),
     ),
     common.decoder(
-        deepseek.MIXTURE,
+        routing.MIXTURE,
         _STREAM_NAMES,
         _compressor("compressor", "attn_compressor"),
         _compressor("compressor.indexer", "indexer_compressor"),
@@ -265,4 +218,4 @@ DEEPSEEK_V4 = Architecture(
     since="5.27",
 )
 
-ARCHITECTURES = (GLM_DSA, GLM5_NEXT, DEEPSEEK_V4)
+ARCHITECTURES = (GLM_DSA, DEEPSEEK_V32, GLM5_NEXT, DEEPSEEK_V4)

@@ -13,14 +13,14 @@ from torch_gguf.hf.architectures.settings import Contents
 from torch_gguf.hf.architectures.table import Architecture, Layout, marked, only_from_files, stored_as
 from torch_gguf.hf.architectures.transforms import Config, Reordered
 
-_UNROTATED = (*common.DECODER, common.FEED_FORWARD, common.RMS_EPSILON, common.SILU)
+_UNROTATED = (*common.DECODER, *common.SWIGLU)
 SETTINGS = (*_UNROTATED, Rope())
 
 # The file keeps each pair of rows that RoPE rotates side by side; transformers keeps them half a head apart.
 _PAIRED = Reordered(lambda rows, c: rows.view(-1, 2, head_size(c) // 2).mT)
-_ATTENTION = {"self_attn.q_proj": stored_as("attn_q", _PAIRED), "self_attn.k_proj": stored_as("attn_k", _PAIRED)}
+PAIRED_ATTENTION = {"self_attn.q_proj": stored_as("attn_q", _PAIRED), "self_attn.k_proj": stored_as("attn_k", _PAIRED)}
 
-LLAMA = Architecture("llama", "LlamaForCausalLM", (*SETTINGS, ATTENTION_BIAS, MLP_BIAS), decoder(_ATTENTION))
+LLAMA = Architecture("llama", "LlamaForCausalLM", (*SETTINGS, ATTENTION_BIAS, MLP_BIAS), decoder(PAIRED_ATTENTION))
 
 
 def _beyond_llama_class(file: Contents) -> bool:
@@ -165,7 +165,7 @@ GRANITE_MOE = Architecture(
     "GraniteMoeForCausalLM",
     (*_GRANITE, *_EXPERTS),
     decoder(
-        _ATTENTION,
+        PAIRED_ATTENTION,
         common.experts("block_sparse_moe.experts", "block_sparse_moe.router"),
         {
             "shared_mlp.input_linear": Layout(("ffn_gate_shexp", "ffn_up_shexp")),
@@ -181,6 +181,21 @@ GRANITE_MOE_SHARED = replace(
     applies=lambda file: file.has("blk.{}.ffn_up_shexp.weight"),
 )
 
+OLMO = replace(
+    LLAMA,
+    name="olmo",
+    model_class="OlmoForCausalLM",
+    settings=(
+        *common.DECODER,
+        common.FEED_FORWARD,
+        common.SILU,
+        Rope(),
+        ATTENTION_BIAS,
+        Implied("attention.layer_norm_epsilon", 1e-5),
+        Key("attention.clamp_kqv", "clip_qkv", float, None),
+    ),
+)
+
 ARCHITECTURES = (
     MIXTRAL,
     MINISTRAL,
@@ -193,4 +208,5 @@ ARCHITECTURES = (
     GRANITE,
     GRANITE_MOE_SHARED,
     GRANITE_MOE,
+    OLMO,
 )

@@ -17,7 +17,7 @@ from torch_gguf.hf.architectures.common import (
     layer_norm_epsilon,
     sliding_layers,
 )
-from torch_gguf.hf.architectures.keys import Fixed, Idle, Key, Revealed
+from torch_gguf.hf.architectures.keys import Fixed, Idle, Implied, Key, Revealed
 from torch_gguf.hf.architectures.rotary import Rope, RopeByLayerType, head_size
 from torch_gguf.hf.architectures.table import Architecture, in_layers, only_from_files, stored_as
 from torch_gguf.hf.architectures.text import llama
@@ -26,21 +26,17 @@ from torch_gguf.hf.architectures.transforms import PLUS_ONE, Config, Reordered
 _DENSE = (*DECODER, FEED_FORWARD)
 _QK_NORM, _QKV_BIAS = "blk.{}.attn_q_norm.weight", "blk.{}.attn_q.bias"
 
-_COHERE = (
-    *_DENSE,
-    SILU,
-    ATTENTION_BIAS,
-    Rope(),
-    layer_norm_epsilon("layer_norm_eps"),
-    Key("logit_scale", "logit_scale", float, 1.0),
+CHATGLM = Architecture(
+    "chatglm",
+    "GlmForCausalLM",
+    (*DECODER, *common.SWIGLU, ATTENTION_BIAS, Rope(partial=True)),
+    decoder({"mlp.gate_up_proj": "ffn_up"}),
 )
-COHERE = Architecture("command-r", "CohereForCausalLM", (*_COHERE, Revealed(use_qk_norm=_QK_NORM)), decoder())
-COHERE2 = Architecture("cohere2", "Cohere2ForCausalLM", (*_COHERE, WINDOW, sliding_layers(4)), decoder())
 
 GLM4 = Architecture(
     "glm4",
     "Glm4ForCausalLM",
-    (*_DENSE, RMS_EPSILON, SILU, ATTENTION_BIAS, Rope(partial=True)),
+    CHATGLM.settings,
     decoder(
         {
             "post_self_attn_layernorm": "post_attention_norm",
@@ -160,4 +156,31 @@ STARCODER2 = Architecture(
     decoder({"mlp.c_fc": "ffn_up", "mlp.c_proj": "ffn_down"}),
 )
 
-ARCHITECTURES = (COHERE, COHERE2, GLM4_FOR_IMAGES, GLM4, SEED_OSS, NEMOTRON, OLMO3, OLMO2, OLMOE, STABLELM, STARCODER2)
+JAIS2 = Architecture(
+    "jais2",
+    "Jais2ForCausalLM",
+    (*_DENSE, Rope(), ATTENTION_BIAS, common.MLP_BIAS, layer_norm_epsilon("layer_norm_eps"), Fixed(hidden_act="relu2")),
+    decoder(),
+)
+
+EUROBERT = Architecture(
+    "eurobert",
+    "EuroBertModel",
+    (*llama.SETTINGS, ATTENTION_BIAS, common.MLP_BIAS, Implied("attention.causal", False)),
+    common.headless(decoder()),
+)
+
+ARCHITECTURES = (
+    CHATGLM,
+    GLM4_FOR_IMAGES,
+    GLM4,
+    SEED_OSS,
+    NEMOTRON,
+    OLMO3,
+    OLMO2,
+    OLMOE,
+    STABLELM,
+    STARCODER2,
+    JAIS2,
+    EUROBERT,
+)

@@ -26,20 +26,26 @@ _MIXER: Table = {"in_proj": "ssm_in", "conv1d": stored_as("ssm_conv1d", DEPTHWIS
 
 
 def _backbone(mixer: Table) -> dict[str, str | Layout]:
-    layer = {"norm": "attn_norm"} | {f"mixer.{name}": entry for name, entry in {**_MIXER, **mixer}.items()}
+    layer = {"norm": "attn_norm"} | {f"mixer.{name}": entry for name, entry in mixer.items()}
     outer = {"backbone.embeddings": "token_embd", "backbone.norm_f": "output_norm", "lm_head": "output"}
     return {**outer, **in_layers(layer, "backbone.layers")}
 
 
 _MAMBA = (*_STATE_SPACE, Key("ssm.time_step_rank", "time_step_rank"))
 
+MAMBA_MIXER: Table = {
+    **_MIXER,
+    "x_proj": "ssm_x",
+    "dt_proj": "ssm_dt",
+    "A_log": stored_as("ssm_a", NEGATIVE_EXPONENTIAL),
+    "D": "ssm_d",
+}
+
 MAMBA = Architecture(
     "mamba",
     "MambaForCausalLM",
     (*_MAMBA, Implied("ssm.dt_b_c_rms", False)),
-    _backbone(
-        {"x_proj": "ssm_x", "dt_proj": "ssm_dt", "A_log": stored_as("ssm_a", NEGATIVE_EXPONENTIAL), "D": "ssm_d"}
-    ),
+    _backbone(MAMBA_MIXER),
     bypassed=lambda config: ("ssm_dt",),
 )
 
@@ -51,6 +57,15 @@ FALCON_MAMBA = replace(
     bypassed=lambda config: () if hasattr(config, "_is_quantized") else ("ssm_dt",),
 )
 
+# As hybrids name them.
+MAMBA2_SIZES = (
+    Key("ssm.conv_kernel", "mamba_d_conv"),
+    Key("ssm.state_size", "mamba_d_state"),
+    Key("ssm.group_count", "mamba_n_groups"),
+    Key("ssm.time_step_rank", "mamba_n_heads"),
+    Quotient("ssm.inner_size", "mamba_d_head", "mamba_n_heads"),
+    Revealed(mamba_conv_bias="blk.{}.ssm_conv1d.bias"),
+)
 _COLUMN = Recoded(lambda stored: stored.flatten(), lambda weight, c: weight.view(-1, 1))
 
 
