@@ -39,6 +39,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     importance.add_argument(
         "--calibration", type=Path, metavar="TEXT", help="a text, JSON or JSONL to measure the model on"
     )
+    rotating = (
+        "stores matrices after a Hadamard transform, which loses less but needs a recent llama.cpp; default: as MODEL"
+    )
+    add("--rotate", action=argparse.BooleanOptionalAction, help=rotating)
     add("--statistics", type=Path, metavar="FOLDER", help="keeps the measurements there, or reuses those that it holds")
     add("--lora", type=Path, metavar="ADAPTER", help="merges a GGUF adapter, or a folder that PEFT saved")
     add("--max-shard-size", type=_size, metavar="SIZE", help="splits the file, as in 500M or 4G")
@@ -78,6 +82,7 @@ def _recipe(options: argparse.Namespace) -> "Recipe":
         preset=options.preset or _DEFAULT_PRESET,
         formats=dict(options.format),
         projector_format=options.projector_format,
+        rotate=options.rotate,
         importance=options.importance and torch_gguf.Importance.load(options.importance),
         calibration=options.calibration and read_text(options.calibration),
         **{name: getattr(options, name) for name in ("max_shard_size", "effort", "size", "statistics", "torch_only")},

@@ -32,13 +32,95 @@ class ScaledMatrix(PickledByKey, nn.Module):
         return summarize_weight(self, "weight")
 
 
-class AssembledLinear(PickledByKey, nn.Linear):
-    """An `nn.Linear` whose weight is `cat(parts)[rows]`, and applies to `input[..., columns]`."""
+class Assembled(PickledByKey, nn.Module):
+    """A layer whose weight is `cat(parts)[rows]`, with its columns in the order `columns`."""
 
     parts: Any
     rows: Tensor | None
     columns: Tensor | None
+    _stock: type[nn.Module] = nn.Linear  # the class that it stands in for
     _keeps_columns = False  # whether `columns` is known to change nothing, as for a Qwen3.5 with ungrouped heads
+
+    def disassemble(self) -> None:
+        """Makes this a plain layer around its first part, as that is stored. It is about to get another weight."""
+        weight = self.parts[0].weight
+        del self.parts, self.rows, self.columns
+        self.__class__ = self._stock  # type: ignore[assignment]
+        self.register_parameter("weight", weight)
+
+    def become_stock(self) -> nn.Parameter:
+        """Makes this a plain layer with a dense weight, in place. Returns that weight."""
+        weight = nn.Parameter(self._dequantize().contiguous())
+        self.disassemble()
+        self.register_parameter("weight", weight)
+        return weight
+
+    def _take(self, parts: Sequence[ScaledMatrix], rows: Tensor | None, columns: Tensor | None) -> None:
+        self.parts = nn.ModuleList(parts).train(self.training)
+        self.register_buffer("rows", rows)
+        self.register_buffer("columns", columns)
+        self._keeps_columns = columns is not None and not columns.is_meta and bool((columns.diff() == 1).all())
+
+    @property
+    def weight(self) -> Tensor:
+        """The matrix that a plain layer would hold, for code that bypasses `forward`. Writing to it raises."""
+        if draft := vars(self).get("_draft"):
+            return draft[0]
+        shape = sum(len(part.weight) for part in self.parts), self.parts[0].weight.shape[1]
+        view = DeferredView(self._dequantize, shape, first := self.parts[0].weight)
+        vars(view)["data_ptr"] = first.data_ptr  # by which PEFT tells whether a head is still tied
+        return view
+
+    @contextlib.contextmanager
+    def editing(self) -> Iterator[None]:
+        """Makes the weight writable for a while.
+
+        Meanwhile `weight` is a plain parameter. What is written to it goes to the parts, which become dense.
+        """
+        self._draft = [draft := nn.Parameter(self._dequantize(), requires_grad=False)]
+        try:
+            yield
+        finally:
+            del self._draft
+        weight = draft if self.columns is None else draft[:, self.columns]
+        weight = weight if self.rows is None else weight[self.rows.argsort()]
+        for part, rows in zip(self.parts, weight.split([len(part.weight) for part in self.parts]), strict=True):
+            self._set_part_values(part, rows)
+
+    def holds(self, values: Tensor) -> bool:
+        """Whether these are the weight's own values."""
+        return torch.equal(self._dequantize().to(values), values)
+
+    def join_in_state(self, state: dict[str, Tensor], prefix: str) -> None:
+        """Replaces this layer's entries in a state dict with those of the stock layer."""
+        for name in self.state_dict(prefix=prefix).keys() - {f"{prefix}bias"}:
+            del state[name]
+        state[f"{prefix}weight"] = self._dequantize()
+
+    def split_in_state(self, state: dict[str, Tensor], prefix: str) -> None:
+        """Prepares to load such entries. The layer stays as it is if they bring its own values back."""
+        if (values := state.get(f"{prefix}weight")) is None:
+            return
+        if self.holds(values):
+            del state[f"{prefix}weight"]
+            state.update(self.state_dict(prefix=prefix) | state)
+        else:
+            self.become_stock().requires_grad_(False)
+
+    def _dequantize(self) -> Tensor:
+        weight = torch.cat([self._part_values(part) for part in self.parts])
+        weight = weight if self.rows is None else weight[self.rows]
+        return weight if self.columns is None else weight[:, self.columns.argsort()]
+
+    def _part_values(self, part: ScaledMatrix) -> Tensor:
+        return held_values(part, "weight")
+
+    def _set_part_values(self, part: ScaledMatrix, values: Tensor) -> None:
+        set_held_values(part, "weight", values)
+
+
+class AssembledLinear(Assembled, nn.Linear):  # type: ignore[misc]
+    """An `nn.Linear` whose weight is `cat(parts)[rows]`, and applies to `input[..., columns]`."""
 
     def __init__(
         self,
@@ -59,52 +141,18 @@ class AssembledLinear(PickledByKey, nn.Linear):
         layer.__class__ = cls
         layer._take([part], None, None)
 
-    def disassemble(self) -> None:
-        """Undoes `assemble`, all but the scale: the layer is about to get another weight."""
-        weight = self.parts[0].weight
-        del self.parts, self.rows, self.columns
-        self.__class__ = nn.Linear  # type: ignore[assignment]
-        self.register_parameter("weight", weight)
-
-    def _take(self, parts: Sequence[ScaledMatrix], rows: Tensor | None, columns: Tensor | None) -> None:
-        self.parts = nn.ModuleList(parts).train(self.training)
-        self.register_buffer("rows", rows)
-        self.register_buffer("columns", columns)
-        self._keeps_columns = columns is not None and not columns.is_meta and bool((columns.diff() == 1).all())
-
     def forward(self, input: Tensor) -> Tensor:
-        x = input if self.columns is None or self._keeps_columns else input[..., self.columns]
-        out = torch.cat([part(x) for part in self.parts], -1) if len(self.parts) > 1 else self.parts[0](x)
+        out = self._multiply(input if self.columns is None or self._keeps_columns else input[..., self.columns])
         out = out if self.rows is None else out[..., self.rows]
         return out if self.bias is None else out + self.bias.to(out.dtype)
 
-    @property
-    def weight(self) -> Tensor:  # type: ignore[override]
-        """The matrix that a plain layer would hold, for code that bypasses `forward`. Writing to it raises."""
-        if draft := vars(self).get("_draft"):
-            return draft[0]
-        return DeferredView(self._dequantize, (self.out_features, self.in_features), self.parts[0].weight)
+    def _multiply(self, x: Tensor) -> Tensor:
+        return torch.cat([part(x) for part in self.parts], -1) if len(self.parts) > 1 else self.parts[0](x)
 
-    @contextlib.contextmanager
-    def editing(self) -> Iterator[None]:
-        """Makes the weight writable for a while.
 
-        Meanwhile `weight` is a plain parameter. What is written to it goes to the parts, which become dense.
-        """
-        self._draft = [draft := nn.Parameter(self._dequantize(), requires_grad=False)]
-        try:
-            yield
-        finally:
-            del self._draft
-        weight = draft if self.columns is None else draft[:, self.columns]
-        weight = weight if self.rows is None else weight[self.rows.argsort()]
-        for part, rows in zip(self.parts, weight.split([len(part.weight) for part in self.parts]), strict=True):
-            set_held_values(part, "weight", rows)
-
-    def _dequantize(self) -> Tensor:
-        weight = torch.cat([held_values(part, "weight") for part in self.parts])
-        weight = weight if self.rows is None else weight[self.rows]
-        return weight if self.columns is None else weight[:, self.columns.argsort()]
+def held_weight(layer: Any) -> Tensor:
+    """The tensor by whose identity a head and an embedding are tied."""
+    return layer.parts[0].weight if isinstance(layer, Assembled) else layer.weight
 
 
 def hold(module: nn.Module, name: str, weight: Tensor, scale: Tensor | None) -> None:
@@ -116,9 +164,9 @@ def hold(module: nn.Module, name: str, weight: Tensor, scale: Tensor | None) -> 
     module.register_buffer(f"{name}_scale", None if scale is None else scale.float().view(torch.int32))
 
 
-def held_values(module: nn.Module, name: str) -> Tensor:
+def held_values(module: nn.Module, name: str, dtype: torch.dtype | None = None) -> Tensor:
     weight, bits = getattr(module, name).detach(), getattr(module, f"{name}_scale")
-    return dense(weight, None if bits is None else bits.view(torch.float32), weight.dtype)
+    return dense(weight, None if bits is None else bits.view(torch.float32), dtype or weight.dtype)
 
 
 def set_held_values(module: nn.Module, name: str, values: Tensor) -> None:

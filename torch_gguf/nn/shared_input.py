@@ -1,6 +1,7 @@
 """Runs linear layers that take the same input, such as Q, K and V, in one call.
 
-The model's own code still calls each layer. The first call does the work of all, and the others pick theirs up.
+The model's own code still calls each layer. The first call does the work of all, and the others pick theirs up. Rotated
+layers share the transform of that input in the same way.
 """
 
 import threading
@@ -12,6 +13,8 @@ from torch import Tensor, nn
 
 from torch_gguf import ops
 from torch_gguf.tensor import GGUFTensor
+
+Operands = tuple[Tensor, Tensor | None, str]  # blocks, bias and format
 
 
 class _Current(threading.local):
@@ -25,9 +28,11 @@ class SharedInput:
     """A context in which `layers` are expected to be called with one tensor. Nothing breaks if they are not."""
 
     def __init__(self, layers: Iterable[Any]) -> None:
-        self._waiting = {layer: found for layer in layers if (found := operands(layer))}
-        self._input: Tensor | None = None
-        self._results: dict[nn.Module, Tensor] = {}
+        self._layers = [layer for layer in layers if isinstance(layer, nn.Module)]
+        self._plain = {layer: found for layer in self._layers if (found := operands(layer))}
+        self._rotated = {layer: found for layer in self._layers if (found := _rotated_operands(layer))}
+        self._results: dict[nn.Module, tuple[Tensor, Tensor]] = {}  # each with its input
+        self._rotation: tuple[Any, Tensor, Tensor] | None = None  # the first one's key, input and result
 
     def __enter__(self) -> None:
         _current.group = self
@@ -36,28 +41,58 @@ class SharedInput:
         _current.group = None
 
     def _result_of(self, layer: nn.Module, x: Tensor) -> Tensor | None:
-        if layer in self._waiting:
-            layers, self._waiting = self._waiting, {}
-            if results := ops.call_fast_linears(x, list(layers.values())):
-                self._input, self._results = x, dict(zip(layers, results, strict=True))
-        return self._results.pop(layer, None) if x is self._input else None
+        if layer in (waiting := self._plain if layer in self._plain else self._rotated):
+            if results := ops.call_fast_linears(x, list(waiting.values())):
+                self._results |= {each: (x, result) for each, result in zip(waiting, results, strict=True)}
+            waiting.clear()
+        given, result = self._results.pop(layer, (None, None))
+        return result if x is given else None
+
+    def _rotation_of(self, hadamard: Any, x: Tensor) -> Tensor:
+        if self._rotation and self._rotation[0] == hadamard.key and self._rotation[1] is x:
+            return self._rotation[2]
+        result = hadamard(x)
+        if self._rotation is None and not any(_is_hooked(each) for layer in self._layers for each in layer.modules()):
+            self._rotation = hadamard.key, x, result
+        return result
 
 
 def shared_result(layer: nn.Module, x: Tensor) -> Tensor | None:
-    """The layer's output, if it is one of a group that can run together."""
+    """The layer's output, if it is one of a group that can run together. A rotated layer's lacks its bias."""
     if torch.compiler.is_compiling() or (group := _current.group) is None:
         return None
     return group._result_of(layer, x)
 
 
-def operands(layer: Any) -> tuple[Tensor, Tensor | None, str] | None:
+def shared_rotation(hadamard: nn.Module, x: Tensor) -> Tensor:
+    """`hadamard(x)`, which is computed once for the layers of a group."""
+    if torch.compiler.is_compiling() or (group := _current.group) is None:
+        return hadamard(x)
+    return group._rotation_of(hadamard, x)
+
+
+def operands(layer: Any) -> Operands | None:
     """The blocks, bias and format of a layer that is no more than the fast kernel. A hook might change its input."""
-    if not isinstance(layer, nn.Linear) or layer._forward_pre_hooks or layer._forward_hooks:
+    if not isinstance(layer, nn.Linear) or _is_hooked(layer):
         return None
-    weight = layer._parameters.get("weight")
+    return _of_weight(layer._parameters.get("weight"), layer.bias)
+
+
+def _rotated_operands(layer: Any) -> Operands | None:
+    """The same for the product with the rotated input."""
+    if "hadamard" not in layer._modules or len(layer.parts) > 1 or any(map(_is_hooked, layer.modules())):
+        return None
+    return _of_weight(layer.parts[0].weight, None) if layer.parts[0].weight_scale is None else None
+
+
+def _of_weight(weight: Tensor | None, bias: Tensor | None) -> Operands | None:
     if not isinstance(weight, GGUFTensor) or (torch.is_grad_enabled() and weight.requires_grad):
         return None
     format, _, precision, transposed, folded = weight._encoding
     if precision != "fast" or transposed or folded or torch._C._is_any_autocast_enabled():
         return None
-    return weight.blocks, layer.bias, format
+    return weight.blocks, bias, format
+
+
+def _is_hooked(layer: nn.Module) -> bool:
+    return bool(layer._forward_pre_hooks or layer._forward_hooks)

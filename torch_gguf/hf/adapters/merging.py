@@ -12,6 +12,7 @@ from peft.utils.other import AuxiliaryTrainingWrapper
 from torch import nn
 
 from torch_gguf.hf.adapters.peft_folder import untie
+from torch_gguf.nn.assembled import Assembled
 from torch_gguf.tensor import GGUFTensor
 
 
@@ -51,7 +52,9 @@ def _move_to_disk(layer: nn.Module, scratch: Path) -> None:
 def _tie_if_equal(model: Any) -> None:
     """A file then holds the matrix once, as its base did."""
     head, embedding = model.get_output_embeddings(), model.get_input_embeddings()
-    if head is None or any(isinstance(end.weight, GGUFTensor) for end in (head, embedding)):
+    if head is None or any(
+        isinstance(end, Assembled) or isinstance(end.weight, GGUFTensor) for end in (head, embedding)
+    ):
         return
     if "lm_head.weight" in model.all_tied_weights_keys and torch.equal(head.weight, embedding.weight):
         head.weight, model.config.tie_word_embeddings = embedding.weight, True

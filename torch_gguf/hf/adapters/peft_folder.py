@@ -13,6 +13,7 @@ from peft.tuners.tuners_utils import check_target_module_exists
 from torch import Tensor, nn
 
 from torch_gguf.hf.loading.dequantizing import make_dense
+from torch_gguf.nn.assembled import Assembled, held_weight
 from torch_gguf.peft.fit import PREFIX, misfit
 from torch_gguf.tensor import GGUFTensor
 from torch_gguf.tensor.movement import holds
@@ -178,7 +179,7 @@ def _resize(model: Any, adapter: SavedAdapter) -> None:
         return
 
     known = {path for path in paths if path in whole or trained[path] >= set(range(was, size))}
-    is_tied = model.get_submodule(paths[0]).weight is model.get_submodule(paths[-1]).weight
+    is_tied = held_weight(model.get_submodule(paths[0])) is held_weight(model.get_submodule(paths[-1]))
     copies = {path for path in paths if path.endswith(tuple(getattr(adapter.config, "modules_to_save", None) or ()))}
     if is_tied and (known - copies or (known and getattr(adapter.config, "ensure_weight_tying", False))):
         known = set(paths)
@@ -195,7 +196,9 @@ def _unpack_what_changes(model: Any, adapter: SavedAdapter) -> None:
     paths = _targets(model, adapter.config) if _initialization(adapter.config).startswith(_FROM_WEIGHTS) else []
     ends = {path: weight for path in _ends(model) if (weight := _whole_weight(adapter, path)) is not None}
     for path, values in ends.items():
-        if isinstance(weight := model.get_submodule(path).weight, GGUFTensor) and not holds(weight, values):
+        if isinstance(layer := model.get_submodule(path), Assembled):
+            paths += [] if layer.holds(values) else [path]
+        elif isinstance(layer.weight, GGUFTensor) and not holds(layer.weight, values):
             paths.append(path)
     if paths:
         make_dense(model, map(model.get_submodule, paths))

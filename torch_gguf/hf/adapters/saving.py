@@ -23,6 +23,7 @@ from torch_gguf.hf.architectures.regrouping import fused_parts
 from torch_gguf.hf.architectures.table import Architecture, Layout
 from torch_gguf.hf.architectures.transforms import Recoded
 from torch_gguf.hf.loading.parameters import plan
+from torch_gguf.hf.loading.rotation import read_rotation
 from torch_gguf.hf.source_file import source_file_of
 from torch_gguf.peft.factors import Factors, factors_of, lora_layers
 
@@ -73,6 +74,7 @@ def save_adapter(
 
     # llama.cpp then takes the embedding for a head, even in a model that has none.
     is_tied = "output" in architecture.modules.values() and "output.weight" not in {*wanted, *present}
+    has_rotated_table = EMBEDDING in read_rotation(source_file_of(base).metadata, present).names
     updates: dict[str, Factors] = {}
     ignored, unplaced = [], []
     for parameter, layer in lora_layers(base):
@@ -86,6 +88,8 @@ def save_adapter(
             )
         if layout and _stem(layout) in architecture.bypassed(base.config):  # llama.cpp would apply it.
             continue
+        if has_rotated_table and layout and layout.names == (EMBEDDING,) and not torch_only:
+            raise ValueError(f"llama.cpp refuses an adapter on {parameter}, since the file holds it rotated. {_ADVICE}")
         if layout is None or not _is_applied(architecture, layout, layer):
             if not any(term.b.any() for term in terms):  # a layer that training never ran
                 continue

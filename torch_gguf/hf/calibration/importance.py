@@ -26,6 +26,7 @@ from torch_gguf.hf.architectures.table import Layout
 from torch_gguf.hf.architectures.transforms import Cut, Reordered
 from torch_gguf.hf.calibration.imatrix_dat import read_entries
 from torch_gguf.hf.loading.parameters import plan
+from torch_gguf.hf.loading.rotation import Basis, read_rotation
 from torch_gguf.hf.source_file import source_file_of
 from torch_gguf.nn.experts import PackedExperts, is_experts, routed_rows
 from torch_gguf.pickling import PickledByKey
@@ -33,6 +34,8 @@ from torch_gguf.quantization.in_place import LAYERS
 from torch_gguf.tensor.matmul import expert_linear
 
 _SUMS, _COUNTS = ".in_sum2", ".counts"
+
+_ByBasis = dict[Basis | None, list[str]]  # the names of the matrices that share an input
 
 
 class Importance(PickledByKey, Mapping[str, Tensor]):
@@ -205,22 +208,28 @@ class Importance(PickledByKey, Mapping[str, Tensor]):
     def _recorders(self, model: Any) -> Iterator[tuple[nn.Module, Any]]:
         architecture, model = as_saved(model)  # whose modules are the given model's
         present = source_file_of(model).names
-        for parameter, layout in plan(architecture, model.config, present).layouts.items():
+        _, layouts, wanted, _ = plan(architecture, model.config, present)
+        # As llama-imatrix does, it measures the input that the stored matrix takes.
+        bases = read_rotation(source_file_of(model).metadata, present).bases(wanted)
+        for parameter, layout in layouts.items():
             path, _, attribute = parameter.rpartition(".")
             module = model.get_submodule(path)
             names = [name for name in present if set(layout.names) & set(fused_parts(name)[:1])] + list(layout.names)
+            by_basis: _ByBasis = {}
+            for name in names:
+                by_basis.setdefault(bases.get(name if name in wanted else layout.names[0]), []).append(name)
             if is_experts(module) and attribute in ("gate_up_proj", "up_proj", "down_proj"):
-                yield module, functools.partial(self._record_experts, names, attribute == "down_proj", model.config)
+                yield module, functools.partial(self._record_experts, by_basis, attribute == "down_proj", model.config)
             elif isinstance(module, nn.Linear | Conv1D) and attribute == "weight" and type(layout.cut) is Cut:
-                yield module, functools.partial(self._record, names, layout, model.config)
+                yield module, functools.partial(self._record, by_basis, layout, model.config)
 
-    def _record(self, names: list[str], layout: Layout, config: Any, module: nn.Module, inputs: tuple[Tensor]) -> None:
-        x = inputs[0].flatten(0, -2)
-        sums = x.float().square().sum(0, keepdim=True)
+    def _record(self, names: _ByBasis, layout: Layout, config: Any, module: nn.Module, inputs: tuple[Tensor]) -> None:
+        x = inputs[0].flatten(0, -2).float()
         for transform in layout.transforms:
             if isinstance(transform, Reordered) and transform.dim == 1:
-                sums = transform.to_file(sums, config)
-        self._add(names, sums, torch.tensor([[len(x)]]))
+                x = transform.to_file(x, config)
+        for basis, own in names.items():
+            self._add(own, (basis.rotate(x) if basis else x).square().sum(0, keepdim=True), torch.tensor([[len(x)]]))
 
     def _record_layer(self, name: str, layer: Any, args: tuple[Tensor, ...], kwargs: dict[str, Tensor]) -> None:
         kernel = getattr(layer, "kernel_size", ())
@@ -231,16 +240,16 @@ class Importance(PickledByKey, Mapping[str, Tensor]):
         self._add([name], sums, torch.tensor([[len(x)]]))
 
     def _record_experts(
-        self, names: list[str], is_down: bool, config: Any, experts: Any, inputs: tuple[Tensor, ...]
+        self, names: _ByBasis, is_down: bool, config: Any, experts: Any, inputs: tuple[Tensor, ...]
     ) -> None:
         x, ids = (
             inputs[:2] if inputs[1:] else routed_rows(inputs[0], experts.num_experts, config.num_experts_per_tok)[1:]
         )
-        squares = (_inner(experts, x, ids) if is_down else x.unsqueeze(1)).float().square().expand(*ids.shape, -1)
-        sums = squares.new_zeros(experts.num_experts, squares.shape[-1]).index_add_(
-            0, ids.flatten(), squares.flatten(0, 1)
-        )
-        self._add(names, sums, ids.flatten().bincount(minlength=experts.num_experts).unsqueeze(1))
+        x = (_inner(experts, x, ids) if is_down else x.unsqueeze(1)).float()
+        for basis, own in names.items():
+            squares = (basis.rotate(x) if basis else x).square().expand(*ids.shape, -1).flatten(0, 1)
+            sums = squares.new_zeros(experts.num_experts, x.shape[-1]).index_add_(0, ids.flatten(), squares)
+            self._add(own, sums, ids.flatten().bincount(minlength=experts.num_experts).unsqueeze(1))
 
     def _add(self, names: list[str], sums: Tensor, counts: Tensor) -> None:
         for name in names:

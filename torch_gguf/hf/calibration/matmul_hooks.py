@@ -15,8 +15,9 @@ from torch_gguf.hf.architectures.table import reorders_rows
 from torch_gguf.hf.architectures.transforms import Cut, Reordered
 from torch_gguf.hf.loading.parameters import plan
 from torch_gguf.hf.source_file import source_file_of
-from torch_gguf.nn.assembled import AssembledLinear
+from torch_gguf.nn.assembled import Assembled, held_weight
 from torch_gguf.nn.experts import STACKS, PackedExperts
+from torch_gguf.nn.rotated import RotatedExperts
 from torch_gguf.tensor import GGUFTensor
 
 
@@ -49,15 +50,15 @@ def matrices_of(model: Any) -> list[Matrix]:
             found += [Matrix(name, module, STACKS[name.split(".")[-2]]) for name in layout.names]
         elif attribute != "weight" or type(layout.cut) is not Cut:
             continue
-        elif isinstance(module, AssembledLinear):
-            found += [Matrix(name, part) for name, part in zip(layout.names, module.parts, strict=True)]
         elif isinstance(module, nn.Linear | nn.Embedding | Conv1D):
             order = None
-            for transform in filter(reorders_rows, layout.transforms):
+            for transform in filter(reorders_rows, layout.transforms if getattr(module, "rows", None) is None else ()):
                 assert isinstance(transform, Reordered)
                 order = transform.file_order(len(module.weight), config)
-            found.append(Matrix(layout.names[0], module, rows=order))
-    if not any(matrix.module is head for matrix in found) and head.weight is model.get_input_embeddings().weight:
+            parts = module.parts if isinstance(module, Assembled) else [module]
+            found += [Matrix(name, part, rows=order) for name, part in zip(layout.names, parts, strict=False)]
+    is_tied, head = held_weight(head) is held_weight(model.get_input_embeddings()), getattr(head, "parts", [head])[0]
+    if is_tied and not any(matrix.module is head for matrix in found):
         found.append(Matrix("token_embd.weight", head))
     return [matrix for matrix in found if isinstance(matrix.weight, GGUFTensor)]
 
@@ -83,7 +84,10 @@ def hooked_matmuls(matrices: list[Matrix], observe: Observer) -> Iterator[None]:
 
     def project(matrix: Matrix, stock: Callable[..., Tensor], stack: str, x: Tensor, ids: Tensor) -> Tensor:
         out = stock(stack, x, ids)
-        return tap(matrix, out, x, ids) if stack == matrix.attribute else out
+        if stack != matrix.attribute:
+            return out
+        hadamard = matrix.module.hadamard_of(stack) if isinstance(matrix.module, RotatedExperts) else None
+        return tap(matrix, out, hadamard(x.detach()) if hadamard else x, ids)
 
     with contextlib.ExitStack() as hooks:
         for matrix in matrices:

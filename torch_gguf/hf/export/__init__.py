@@ -27,6 +27,7 @@ def save_model(
     statistics: str | os.PathLike[str] | None = None,
     torch_only: bool = False,
     projector_format: str | None = None,
+    rotate: bool | None = None,
 ) -> Path:
     """Writes a transformers model as a GGUF file that llama.cpp runs.
 
@@ -56,6 +57,8 @@ def save_model(
         statistics: a folder in which those measurements are kept, and from which later calls reuse them.
         torch_only: writes even a file that llama.cpp would refuse, or run as another model.
         projector_format: that of the projector's matrices, such as "Q8_0".
+        rotate: whether matrices are stored after a Hadamard transform, which spreads their outliers before rounding.
+            Only readers that know llama.cpp's `prism.hadamard` keys run such a file. None follows the model's own file.
 
     Returns:
         The path of the file, or of its first shard.
@@ -80,5 +83,6 @@ def save_model(
         folder,
         torch_only,
         projector_format,
+        rotate,
     )
     return export_model(lambda scratch: read_model(model, tokenizer), Path(path), recipe).shards[0]

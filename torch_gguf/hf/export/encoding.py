@@ -8,7 +8,9 @@ from torch_gguf.hf.export.amplifying import keeping_the_tuning
 from torch_gguf.hf.export.calibrated import Calibration
 from torch_gguf.hf.export.merge_loss import bases_of
 from torch_gguf.hf.export.planning import Export, warn_of_requantizing, with_formats
+from torch_gguf.hf.export.rotating import rebased_importance
 from torch_gguf.hf.export.writing import Converter, Plan, nearest
+from torch_gguf.hf.source_file import source_file_of
 from torch_gguf.hf.tokenizer import read_tokenizer
 
 
@@ -40,4 +42,5 @@ def encode(export: Export, calibration: Calibration) -> Encoded:
     if recipe.calibration is not None:
         tokenizer = export.input.tokenizer or read_tokenizer(plan.metadata)
         importance = Importance.collect(export.input.model, tokenizer, recipe.calibration).of_tensors(plan.shapes())
+        importance = rebased_importance(importance, plan.sources, source_file_of(export.input.model))
     return Encoded(plan, lambda name, source, format: nearest(name, source, format, importance.get(name)))

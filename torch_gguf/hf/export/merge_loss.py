@@ -12,7 +12,7 @@ from torch import Tensor
 
 from torch_gguf.checkpoint.tensors import format_of
 from torch_gguf.formats import Format, PlainType
-from torch_gguf.hf.export.tensors import Source, original
+from torch_gguf.hf.export.tensors import Source, original, rebased
 from torch_gguf.hf.export.writing import Plan, row_reader
 from torch_gguf.hf.source_file import source_file_of
 from torch_gguf.peft.merge import merged_weights
@@ -66,7 +66,7 @@ def bases_of(model: Any, plan: Plan) -> dict[str, Source]:
         if not (is_dense and plan.formats[name] != source.format and was in source_file.tensors):
             continue
         if len((base := original(was, source_file)).shape) > 1 and base.shape[1:] == source.shape[1:]:
-            bases[name] = base
+            bases[name] = rebased(base, source.basis)
     return bases
 
 

@@ -17,6 +17,7 @@ from torch_gguf.hf.architectures import architecture_of_source_file
 from torch_gguf.hf.architectures.classifier import POOLING
 from torch_gguf.hf.architectures.table import Architecture
 from torch_gguf.hf.export.limits import NEED_A_HEAD
+from torch_gguf.hf.export.rotating import with_rotation
 from torch_gguf.hf.export.tensors import Source, fuse_as, leftovers, unchanged
 from torch_gguf.hf.loading.config import write_config
 from torch_gguf.hf.loading.sampling import with_sampling
@@ -37,6 +38,7 @@ def file_contents(
     model: PreTrainedModel,
     weights: dict[str, Source],
     tokenizer: PreTrainedTokenizerFast | None,
+    rotate: bool | None = None,
 ) -> tuple[dict[str, Any], dict[str, Source]]:
     """The metadata, and `weights` together with the tensors that go with that metadata."""
     source_file = source_file_of(model)
@@ -47,7 +49,7 @@ def file_contents(
     metadata = (
         dict(source_file.metadata) if source_file.names else _first_keys(architecture, model) | source_file.metadata
     )
-    sources = fuse_as(weights, source_file)
+    sources = weights if rotate else fuse_as(weights, source_file)  # Some fused tensors cannot be rotated.
     if (
         architecture is architecture_of_source_file(model)
         and source_file.config
@@ -59,6 +61,7 @@ def file_contents(
     else:
         metadata = _without_config(metadata, architecture.name) | keys
         sources = {name: unchanged(tensor) for name, tensor in extra.items()} | sources
+    metadata, sources = with_rotation(metadata, sources, source_file, rotate)
     metadata = _with_tokenizer(metadata, model, tokenizer)
     if _generates(model):
         metadata = with_sampling(metadata, model.generation_config)

@@ -15,6 +15,7 @@ from torch_gguf.file.writer import check_target, earlier_saves
 from torch_gguf.formats import Format, PlainType
 from torch_gguf.hf.architectures.aliases import as_saved
 from torch_gguf.hf.architectures.settings import Settings
+from torch_gguf.hf.export import rotating
 from torch_gguf.hf.export.calibrated import check_calibration
 from torch_gguf.hf.export.effort import with_effort
 from torch_gguf.hf.export.merge_record import with_fragile_tensors
@@ -23,9 +24,9 @@ from torch_gguf.hf.export.projector import plan_projector, projector_path
 from torch_gguf.hf.export.reading import Input
 from torch_gguf.hf.export.recipe import Recipe
 from torch_gguf.hf.export.runnable import check_runnable
-from torch_gguf.hf.export.tensors import sources_of
+from torch_gguf.hf.export.tensors import Source, sources_of
 from torch_gguf.hf.export.writing import Plan
-from torch_gguf.hf.source_file import has_outgrown_tokenizer
+from torch_gguf.hf.source_file import has_outgrown_tokenizer, source_file_of
 from torch_gguf.quantization.presets import TYPES, Traits, choose_formats, is_quantizable, matrices_among
 
 
@@ -49,13 +50,16 @@ def plan_export(given: Input, path: Path, recipe: Recipe) -> Export:
         size = given.model.config.get_text_config().vocab_size
         raise ValueError(f"the model now has {size} embeddings; pass the tokenizer that goes with it")
     architecture, model = as_saved(given.model)
-    metadata, sources = file_contents(architecture, model, sources_of(architecture, model), given.tokenizer)
-    unchanged = Plan(metadata, sources, {name: source.format for name, source in sources.items()})
+    metadata, sources = file_contents(
+        architecture, model, sources_of(architecture, model), given.tokenizer, recipe.rotate
+    )
+    unchanged = Plan(metadata, sources, {name: _own_format(source) for name, source in sources.items()})
     shapes = unchanged.shapes()
 
     pinned = _overrides(recipe.formats, shapes)
     if not recipe.size:
         pinned = _overrides(given.formats, shapes) | pinned
+    _check_rebased_have_formats(sources, pinned, recipe)
     text = _in_formats(unchanged, model, recipe, pinned)
     if not recipe.torch_only:
         check_runnable(given.base or model, metadata, shapes, text.formats)
@@ -63,6 +67,7 @@ def plan_export(given: Input, path: Path, recipe: Recipe) -> Export:
         check_target(projector_path(path))
         _check_inputs_are_spared(inputs, projector_path(path), False)
     importance = {} if recipe.importance is None else recipe.importance.of_tensors(shapes)
+    importance = rotating.rebased_importance(importance, sources, source_file_of(model))
 
     asked, recipe = recipe.effort, with_effort(recipe, model, text)
     formats = _in_formats(unchanged, model, recipe, pinned).formats  # A mix depends on whether the model is measured.
@@ -70,6 +75,8 @@ def plan_export(given: Input, path: Path, recipe: Recipe) -> Export:
     text = _in_formats(unchanged, model, recipe, pinned)
     undecided = [name for name in matrices_among(shapes) if name not in pinned] if recipe.size else []
     check_calibration(model, text, undecided, recipe)
+    if recipe.rotate:
+        warnings.warn(rotating.WARNING, stacklevel=5)
     return Export(
         given, recipe, unchanged, text, projector, undecided, importance, asked is None and recipe.effort == "high"
     )
@@ -83,11 +90,25 @@ def with_formats(export: Export, formats: Mapping[str, Format | PlainType]) -> E
 
 
 def warn_of_requantizing(plan: Plan) -> None:
-    if again := [own.name for name in plan.changed() if isinstance(own := plan.sources[name].format, Format)]:
+    former = (plan.sources[name].former or plan.sources[name].format for name in plan.changed())
+    if again := [format.name for format in former if isinstance(format, Format)]:
         warnings.warn(
             f"{len(again)} tensors are quantized already, as {', '.join(sorted(set(again)))}. Quantizing them again "
             "adds to their error, so start from the dense model if there is one.",
             stacklevel=6,
+        )
+
+
+def _own_format(source: Source) -> Format | PlainType:
+    """What a tensor is written in if nothing else is asked for. A 16-bit one stays so when its basis changes."""
+    return source.former if isinstance(source.former, PlainType) else source.format
+
+
+def _check_rebased_have_formats(sources: Mapping[str, Source], pinned: Collection[str], recipe: Recipe) -> None:
+    packed = [name for name, source in sources.items() if isinstance(source.former, Format) and name not in pinned]
+    if packed and not (recipe.preset or recipe.size):
+        raise ValueError(
+            f"in another basis {packed[0]} has other values, so it cannot keep its blocks; name a preset or a size"
         )
 
 

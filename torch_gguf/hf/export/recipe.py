@@ -23,6 +23,7 @@ class Recipe:
     statistics: Path | None = None
     torch_only: bool = False
     projector_format: str | None = None
+    rotate: bool | None = None
 
     def __post_init__(self) -> None:
         if self.preset is not None:
@@ -43,6 +44,8 @@ class Recipe:
         for name in ("max_shard_size", "size"):
             if (size := getattr(self, name)) is not None and not (isinstance(size, int) and size > 0):
                 raise ValueError(f"{name} must be a positive number of bytes, not {size!r}")
+        if self.rotate is not None and not isinstance(self.rotate, bool):
+            raise TypeError(f"rotate must be True, False or None, not {self.rotate!r}")
         if self.effort not in (None, *EFFORTS):
             raise ValueError(f"unknown effort {self.effort!r}; the efforts are {', '.join(EFFORTS)}")
         if self.calibration is not None and not isinstance(self.calibration, str):

@@ -8,6 +8,7 @@ from accelerate.utils import has_offloaded_params
 from torch import Tensor, nn
 
 from torch_gguf.checkpoint.tensors import stored
+from torch_gguf.nn.assembled import Assembled, held_weight
 from torch_gguf.tensor.half_precision import as_plain
 
 
@@ -43,17 +44,19 @@ class State:
     def has_own_head(self) -> bool:
         ends = head, embedding = self.model.get_output_embeddings(), self.model.get_input_embeddings()
         if head is None or not (head.weight.is_meta or embedding.weight.is_meta):
-            return head is not None and head.weight is not embedding.weight
+            return head is not None and held_weight(head) is not held_weight(embedding)
         # Offloading hides a tie, and T5's class claims one even where the checkpoint has a head.
         paths = [next(path for path, module in self.model.named_modules() if module is end) for end in ends]
         if f"{paths[0]}.weight" not in self.model.all_tied_weights_keys:
             return True
-        ours, theirs = (stored(self._values(f"{path}.weight")).cpu() for path in paths)
+        names = ("parts.0.weight" if isinstance(end, Assembled) else "weight" for end in ends)
+        ours, theirs = (stored(self._values(f"{path}.{name}")).cpu() for path, name in zip(paths, names, strict=True))
         return not torch.equal(ours, theirs)
 
     def check_all_taken(self, skeleton: Any) -> None:
         aliases = skeleton.get_expanded_tied_weights_keys(all_submodels=True)
         weights = [name for name, tensor in self.left.items() if tensor.is_floating_point() and tensor.numel()]
+        weights = [name.replace(".parts.0.", ".") for name in weights]  # A rotated head is tied by its one part.
         # llama.cpp's converter drops BERT's pooler too.
         if extra := [name for name in weights if name not in aliases and not name.startswith("pooler.")]:
             raise ValueError(f"a file of this architecture has no place for {', '.join(extra[:4])}")

@@ -11,12 +11,14 @@ from torch_gguf.checkpoint.tensors import format_of
 from torch_gguf.formats import Format, PlainType
 from torch_gguf.hf.architectures import projections
 from torch_gguf.hf.architectures.regrouping import fused_parts, is_one_expert
-from torch_gguf.hf.architectures.table import Architecture, Layout, stored_as
+from torch_gguf.hf.architectures.table import Architecture, Layout, reorders_rows, stored_as
 from torch_gguf.hf.export.state import State
 from torch_gguf.hf.loading.parameters import plan
+from torch_gguf.hf.loading.rotation import Basis, Rotation, in_basis, read_rotation
 from torch_gguf.hf.source_file import SourceFile, source_file_of
 from torch_gguf.nn.assembled import AssembledLinear, dense
 from torch_gguf.nn.experts import STACKS, PackedExperts
+from torch_gguf.nn.rotated import Rotated
 from torch_gguf.quantization.presets import is_quantizable
 from torch_gguf.tensor import GGUFTensor
 
@@ -28,6 +30,8 @@ class Source(NamedTuple):
     read: Callable[[], Tensor]
     scales: Mapping[str, Tensor] = {}  # those that go beside it while it keeps its format
     is_original: bool = False  # the very tensor of the file that the model came from
+    basis: Basis | None = None  # how the values that `read` gives are rotated
+    former: Format | PlainType | None = None  # its format before it was put in this basis, if it has been
 
     @property
     def shape(self) -> torch.Size:
@@ -79,28 +83,32 @@ def take_sources(
 ) -> dict[str, Source]:
     """The tensors that hold the parameters in `layouts`."""
     sources: dict[str, Source] = {}
+    bases, config = rotation_of(source_file).bases(wanted), state.model.config.get_text_config()
     for parameter, layout in layouts.items():
         path, _, attribute = parameter.rpartition(".")
         module = state.module(path, parameter)
         if isinstance(module, PackedExperts):
-            sources |= {name: _of_experts(state, path, name, source_file) for name in layout.names}
+            sources |= {name: _of_experts(state, path, name, source_file, bases.get(name)) for name in layout.names}
+        elif isinstance(module, Rotated) and attribute == "weight":
+            sources |= _of_rotated(state, path, layout, bases)
         elif isinstance(module, AssembledLinear) and attribute == "weight":
             sources |= {
                 name: _of_part(state, path, layout, name, wanted[name].shape, source_file) for name in layout.names
             }
         else:
-            sources |= _of_parameter(*state.take(parameter), layout, source_file, state.model.config.get_text_config())
+            sources |= _of_parameter(*state.take(parameter), layout, source_file, config)
     return {name: _with_input_scale(name, source, source_file) for name, source in sources.items()}
 
 
 def fuse_as(sources: dict[str, Source], source_file: SourceFile) -> dict[str, Source]:
-    """Joins again what the file had fused, where the parts still share their format and their scale."""
+    """Joins again what the file had fused, where the parts still share their format, their scale and their basis."""
     sources = dict(sources)
     for name in sorted(source_file.names - sources.keys()):
         parts = [sources.get(part) for part in fused_parts(name)]
         if parts and all(part is not None and _can_join(part, parts[0]) for part in parts):
             own = [sources.pop(part) for part in fused_parts(name)]
             joined = Source(torch.cat([part.like for part in own]), functools.partial(_join, own), own[0].scales)
+            joined = joined._replace(basis=own[0].basis)
             sources[name] = _with_input_scale(name, joined, source_file)
     return sources
 
@@ -123,20 +131,43 @@ def _of_parameter(
         sources[name] = _plain_or_packed(name, part, functools.partial(_part, read, layout, config, name))
     if isinstance(like, GGUFTensor) or not source_file.tensors.keys() >= sources.keys():
         return sources
-    # Loading may have cast it, shifted it or taken a scale in. If nothing else has happened, the file's own is exact.
+    # Loading may have cast, shifted or rotated it, or taken a scale in. If that is all, the file's own is exact.
     originals = {name: original(name, source_file) for name in sources}
-    if not all(_is_lossy_to_load(name, originals[name], source) for name, source in sources.items()):
+    if any(each.basis for each in originals.values()):
+        if any(originals[name].shape != source.shape for name, source in sources.items()):
+            return sources
+    elif not all(_is_lossy_to_load(name, originals[name], source) for name, source in sources.items()):
         return sources
-    values = [
-        dense(each.read(), each.scales.get("scale"), torch.float32).view(sources[name].shape)
-        for name, each in originals.items()
-    ]
+    values = [_true_values(each).view(sources[name].shape) for name, each in originals.items()]
     return originals if torch.equal(layout.from_file(values, config).to(like.dtype), read().cpu()) else sources
+
+
+def _true_values(source: Source) -> Tensor:
+    tensor, scale = source.read(), source.scales.get("scale")
+    if source.basis:
+        return in_basis(tensor, scale, source.basis, None, torch.float32)
+    return dense(tensor, scale, torch.float32)
+
+
+def rebased(source: Source, basis: Basis | None) -> Source:
+    """The tensor in a rotated basis, or with None in the true one. Unless it is there already, it becomes float32."""
+    if source.basis == basis:
+        return source
+
+    def read() -> Tensor:
+        return in_basis(source.read(), source.scales.get("scale"), source.basis, basis, torch.float32)
+
+    return Source(torch.empty(source.shape, device="meta"), read, basis=basis, former=source.format)
+
+
+def rotation_of(source_file: SourceFile) -> Rotation:
+    return read_rotation(source_file.metadata, source_file.names)
 
 
 def original(name: str, source_file: SourceFile) -> Source:
     tensor = source_file.tensors[name]
-    return unchanged(tensor, _sides(name, source_file) if is_quantizable(name, tensor.shape) else {})
+    source = unchanged(tensor, _sides(name, source_file) if is_quantizable(name, tensor.shape) else {})
+    return source._replace(basis=rotation_of(source_file).bases({name: tensor}).get(name))
 
 
 def _is_lossy_to_load(name: str, stored: Source, current: Source) -> bool:
@@ -149,10 +180,21 @@ def _is_lossy_to_load(name: str, stored: Source, current: Source) -> bool:
     return bool(stored.scales) or stored.format != current.format or not is_quantizable(name, stored.shape)
 
 
-def _of_experts(state: State, path: str, name: str, source_file: SourceFile) -> Source:
+def _of_experts(state: State, path: str, name: str, source_file: SourceFile, basis: Basis | None) -> Source:
     stem, suffix = name.split(".")[-2:]
     parameter = f"{path}.{STACKS[stem]}{'_bias' if suffix == 'bias' else ''}"
-    return _as_held(name, *state.take(parameter), state.scale(parameter), source_file)
+    return _as_held(name, *state.take(parameter), state.scale(parameter), source_file)._replace(basis=basis)
+
+
+def _of_rotated(state: State, path: str, layout: Layout, bases: Mapping[str, Basis]) -> dict[str, Source]:
+    """The parts of a rotated layer. A single one has its rows in the model's order, and its columns as stored."""
+    sources, config = {}, state.model.config.get_text_config()
+    transforms = tuple(filter(reorders_rows, layout.transforms)) if len(layout.names) == 1 else ()
+    for index, name in enumerate(layout.names):
+        (like, read), own = state.take(part := f"{path}.parts.{index}.weight"), stored_as(name, *transforms)
+        source = _plain_or_packed(name, like, functools.partial(_part, read, own, config, name))
+        sources[name] = source._replace(scales=state.scale(part), basis=bases[name])
+    return sources
 
 
 def _of_part(state: State, path: str, layout: Layout, name: str, shape: torch.Size, source_file: SourceFile) -> Source:
@@ -196,7 +238,7 @@ def _with_input_scale(name: str, source: Source, source_file: SourceFile) -> Sou
 
 def _can_join(part: Source, first: Any) -> bool:
     scales = [each.scales["scale"].tolist() if "scale" in each.scales else None for each in (part, first)]
-    return part.format == first.format and scales[0] == scales[1]
+    return part.format == first.format and scales[0] == scales[1] and part.basis == first.basis
 
 
 def _join(parts: list[Source]) -> Tensor:

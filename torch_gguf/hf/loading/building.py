@@ -11,6 +11,7 @@ from torch_gguf.hf.loading.describing import Description
 from torch_gguf.hf.loading.parameters import Weights
 from torch_gguf.hf.loading.registration import PackedConfig, untie
 from torch_gguf.hf.loading.request import LoadRequest
+from torch_gguf.nn.rotated import Rotated
 from torch_gguf.tensor import GGUFTensor
 
 
@@ -24,7 +25,7 @@ def build(description: Description, request: LoadRequest) -> Built:
     architecture, config, tensors = description.architecture, description.config, dict(description.tensors)
     after_pooling = {name: tensors.pop(name) for name in projections.TENSORS if name in tensors}
     with naming(description.place):
-        weights = Weights(architecture, config, tensors, description.dtype, request.dequantize)
+        weights = Weights(architecture, config, tensors, description.dtype, request.dequantize, description.rotation)
 
     vars(config).pop("quantization_config", None)  # a config that was taken from another model brings its own
     if is_packed := any(isinstance(tensor, GGUFTensor) for tensor in weights.state.values()):
@@ -49,7 +50,18 @@ def build(description: Description, request: LoadRequest) -> Built:
             architecture.adjust(model)
         projections.attach(model, after_pooling, request.dequantize)
     untie(model, weights.state)
+    if description.rotation.is_tied:
+        _tie_rotated_ends(model)
     return Built(model, report, is_packed)
+
+
+def _tie_rotated_ends(model: PreTrainedModel) -> None:
+    """transformers ties only parameters named `weight`, so it has placed the head and the embedding apart."""
+    head, embedding = model.get_output_embeddings(), model.get_input_embeddings()
+    if isinstance(head, Rotated) and isinstance(embedding, Rotated) and head.weight.device == embedding.weight.device:
+        head.parts[0].weight = embedding.parts[0].weight
+        table = next(path for path, module in model.named_modules() if module is embedding)
+        model.all_tied_weights_keys["lm_head.weight"] = f"{table}.weight"
 
 
 def _options(description: Description, request: LoadRequest) -> dict[str, Any]:

@@ -10,7 +10,7 @@ from accelerate.utils import has_offloaded_params
 from torch import Tensor, nn
 
 from torch_gguf.nn import QuantLinear
-from torch_gguf.nn.assembled import AssembledLinear, ScaledMatrix
+from torch_gguf.nn.assembled import Assembled, ScaledMatrix, held_weight
 from torch_gguf.nn.experts import PackedExperts
 from torch_gguf.tensor import GGUFTensor
 
@@ -33,12 +33,12 @@ def make_dense(model: nn.Module, layers: Iterable[Any]) -> None:
     """Dequantizes these layers' own weights, together with any that are tied to them."""
     if any(map(has_offloaded_params, model.modules())):
         raise RuntimeError("an offloaded packed weight cannot be unpacked; load the model on one device")
+    layers = list(layers)
+    _make_tied_ends_stock(model, layers)
     dense: dict[Tensor, nn.Parameter] = {}
-    for layer in list(layers):
-        if isinstance(layer, AssembledLinear):
-            values = layer._dequantize()
-            layer.disassemble()
-            layer.register_parameter("weight", nn.Parameter(values.contiguous()))
+    for layer in layers:
+        if isinstance(layer, Assembled):
+            layer.become_stock()
         elif not isinstance(layer, PackedExperts | ScaledMatrix):
             for name, weight in layer.named_parameters(recurse=False):
                 if isinstance(weight, GGUFTensor) and weight not in dense:
@@ -51,6 +51,17 @@ def make_dense(model: nn.Module, layers: Iterable[Any]) -> None:
                 setattr(layer, name, dense[weight])
         if type(layer) is QuantLinear and not isinstance(layer.weight, GGUFTensor):
             layer.__class__ = nn.Linear  # type: ignore[assignment]
+
+
+def _make_tied_ends_stock(model: Any, layers: list[Any]) -> None:
+    """Gives a rotated head and embedding that are tied one dense weight, and tells transformers of the tie."""
+    head, embedding = ends = model.get_output_embeddings(), model.get_input_embeddings()
+    is_tied = all(isinstance(end, Assembled) for end in ends) and held_weight(head) is held_weight(embedding)
+    if is_tied and (head in layers or embedding in layers):
+        head.disassemble()
+        head.weight = embedding.become_stock()
+        vars(model).pop("_tied_weights_keys", None)
+        model.all_tied_weights_keys = model.get_expanded_tied_weights_keys(all_submodels=True)
 
 
 def _skeleton(model: Any) -> nn.Module:

@@ -17,6 +17,7 @@ from torch_gguf.hf.loading.dtype import UNSAID, choose_dtype, commonest_dtype, i
 from torch_gguf.hf.loading.opening import ModelFile
 from torch_gguf.hf.loading.projector import ProjectorFile
 from torch_gguf.hf.loading.request import LoadRequest
+from torch_gguf.hf.loading.rotation import Rotation
 from torch_gguf.hf.source_file import SourceFile, UntouchedTensors, name_of
 
 _IMAGE_TOKEN = ("image_token_id", "image_token_index")  # with which a caller vouches for a vocabulary
@@ -27,6 +28,7 @@ class Description(NamedTuple):
     config: PreTrainedConfig
     dtype: torch.dtype
     tensors: dict[str, Tensor]  # the weights, by their names in the files
+    rotation: Rotation
     options: dict[str, Any]  # those of the request that the config has not taken
     source_file: SourceFile
     place: str  # the files' names, for errors
@@ -60,7 +62,8 @@ def describe(file: ModelFile, projector: ProjectorFile | None, request: LoadRequ
     tensors = contents.tensors
     if not request.dequantize and (request.never_casts_matrices or request.dtype in UNSAID or is_quantized(tensors)):
         tensors = keep_halves_mapped(tensors, dtype, request.precision)
-    return Description(architecture, config, dtype, tensors, _override(config, request.options), source_file, place)
+    options = _override(config, request.options)
+    return Description(architecture, config, dtype, tensors, file.rotation, options, source_file, place)
 
 
 def _override(config: PreTrainedConfig, options: Mapping[str, Any]) -> dict[str, Any]:

@@ -15,6 +15,7 @@ from torch_gguf.hf.architectures.dialects import translate
 from torch_gguf.hf.architectures.settings import Contents
 from torch_gguf.hf.architectures.table import Architecture
 from torch_gguf.hf.loading.config import read_config
+from torch_gguf.hf.loading.rotation import Rotation, read_rotation
 from torch_gguf.tensor.packed import Precision
 
 
@@ -23,6 +24,7 @@ class ModelFile(NamedTuple):
     metadata: dict[str, Any]  # as llama.cpp's converter writes it today, and so are the tensors
     tensors: dict[str, Tensor]
     architecture: Architecture
+    rotation: Rotation
 
     def contents(self) -> Contents:
         return Contents(self.metadata, self.architecture.name, self.tensors)
@@ -36,7 +38,8 @@ def open_model_file(path: Path, precision: Precision = "exact") -> ModelFile:
     header = GGUFFile(path)
     with naming(header.path):
         metadata, tensors = translate(header.metadata, map_tensors(header, precision=precision))
-        return ModelFile(header, metadata, tensors, architecture_of_file(metadata, tensors))
+        architecture = architecture_of_file(metadata, tensors)
+        return ModelFile(header, metadata, tensors, architecture, read_rotation(metadata, tensors))
 
 
 def check_support(metadata: Mapping[str, Any]) -> None:

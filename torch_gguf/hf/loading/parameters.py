@@ -14,12 +14,14 @@ from torch_gguf.checkpoint.matching import match
 from torch_gguf.checkpoint.tensors import stored
 from torch_gguf.hf.architectures import model_class_of
 from torch_gguf.hf.architectures.regrouping import split_fused, stack_experts
-from torch_gguf.hf.architectures.table import Architecture, Layout, generalize, reorders_rows
+from torch_gguf.hf.architectures.table import Architecture, Layout, generalize, reorders_rows, stored_as
 from torch_gguf.hf.architectures.transforms import TRANSPOSED, Padded, Recoded, Reordered, Transposed
 from torch_gguf.hf.loading.config import expressing
+from torch_gguf.hf.loading.rotation import EMBEDDING, Rotation, in_basis
 from torch_gguf.nn.assembled import AssembledLinear, ScaledMatrix, dense
 from torch_gguf.nn.experts import STACKS, PackedExperts, ScaledInputExperts, Stack, is_experts
 from torch_gguf.nn.installing import is_plain_linear
+from torch_gguf.nn.rotated import RotatedEmbedding, RotatedExperts, RotatedLinear
 from torch_gguf.tensor import GGUFTensor
 
 
@@ -70,6 +72,7 @@ class Weights:
         tensors: Mapping[str, Tensor],
         dtype: torch.dtype,
         dequantize: bool,
+        rotation: Rotation,
     ) -> None:
         self.state: dict[str, Tensor] = {}
         self.replacements: dict[str, nn.Module] = {}  # on the meta device
@@ -87,6 +90,10 @@ class Weights:
         }
         self._tensors, self._scales = match(split_fused(used, wanted), wanted)
         self._packed = set() if dequantize else {name for name, t in self._tensors.items() if isinstance(t, GGUFTensor)}
+        self._bases = rotation.bases(self._tensors)
+        is_table_packed = EMBEDDING in self._packed and EMBEDDING not in self._scales
+        if rotation.is_tied and is_table_packed and skeleton.get_output_embeddings() is not None:
+            layouts = layouts | {"lm_head.weight": stored_as(EMBEDDING)}  # It needs a rotated module of its own.
 
         by_module: dict[str, dict[str, Layout]] = {}
         for name, layout in layouts.items():
@@ -109,22 +116,51 @@ class Weights:
         if is_experts(module):
             stems = dict.fromkeys(name.rpartition(".")[0] for name in sources)
             stacks = {STACKS[stem.rpartition(".")[2]]: self._stack(stem) for stem in stems}
+            bases = {STACKS[stem.rpartition(".")[2]]: self._bases.get(f"{stem}.weight") for stem in stems}
+            if hadamards := {stack: basis.hadamard() for stack, basis in bases.items() if basis}:
+                return RotatedExperts(module, stacks, hadamards)
             if len(inspect.signature(module.forward).parameters) == 1:
                 return ScaledInputExperts(module, stacks, self._config.num_experts_per_tok)
             return PackedExperts(module, stacks)
+        if "weight" in layouts and any(name in self._bases for name in layouts["weight"].names):
+            return self._rotated(module, layouts)
         if not is_plain_linear(module, "weight") or self._fits_one_tensor(layout := layouts["weight"]):
             return None
         if any(isinstance(transform, Recoded) for transform in layout.transforms):
             return None
+        return AssembledLinear(self._parts(layout), self._bias(layouts), **self._orders(module, layout))
+
+    def _rotated(self, module: nn.Module, layouts: dict[str, Layout]) -> nn.Module | None:
+        """None where the weight has to become dense: if only some of its parts are rotated, or it is a scaled table."""
+        layout = layouts["weight"]
+        basis, *others = (self._bases.get(name) for name in layout.names)
+        if basis is None or any(other != basis for other in others):
+            return None
+        if isinstance(module, nn.Embedding):
+            weight, scale = self._factors(layout.names[0])
+            return RotatedEmbedding(basis.hadamard(), weight, module.padding_idx) if scale is None else None
+        parts, orders = self._parts(layout), self._orders(module, layout)
+        if len(parts) == 1 and (rows := orders.pop("rows", None)) is not None:
+            stored(parts[0].weight).copy_(stored(parts[0].weight)[rows])
+        if basis.heads:  # In Qwen3.5 this undoes the file's order of the columns.
+            grouped = basis.column_order(parts[0].weight.shape[1])
+            orders["columns"] = orders["columns"][grouped] if "columns" in orders else grouped
+        return RotatedLinear(basis.hadamard(), parts, self._bias(layouts), **orders)
+
+    def _parts(self, layout: Layout) -> list[ScaledMatrix]:
         tensors, scales = zip(*map(self._factors, layout.names), strict=True)
-        parts = [ScaledMatrix(run, scale) for run, scale in zip(layout.cut.runs(tensors), scales, strict=True)]
+        return [ScaledMatrix(run, scale) for run, scale in zip(layout.cut.runs(tensors), scales, strict=True)]
+
+    def _orders(self, module: nn.Module, layout: Layout) -> dict[str, Any]:
         orders: dict[str, Any] = {}
         for transform in layout.transforms:
             assert isinstance(transform, Reordered)
             order = transform.file_order(module.get_parameter("weight").shape[transform.dim], self._config)
             orders |= {"rows": order.argsort()} if transform.dim == 0 else {"columns": order}
-        bias = self._dense(layouts["bias"]) if "bias" in layouts else None
-        return AssembledLinear(parts, bias, **orders)
+        return orders
+
+    def _bias(self, layouts: dict[str, Layout]) -> Tensor | None:
+        return self._dense(layouts["bias"]) if "bias" in layouts else None
 
     def _stack(self, stem: str) -> Stack:
         bias = self._tensors.get(f"{stem}.bias")
@@ -137,7 +173,8 @@ class Weights:
 
     def _fits_one_tensor(self, layout: Layout) -> bool:
         keeps_blocks = all(reorders_rows(each) or isinstance(each, Transposed | Padded) for each in layout.transforms)
-        return keeps_blocks and len(layout.names) == 1 and layout.names[0] not in self._scales
+        name, *others = layout.names
+        return keeps_blocks and not (others or name in self._scales or name in self._bases)
 
     def _parameter(self, layout: Layout) -> Tensor:
         tensor = self._tensors[layout.names[0]]
@@ -160,5 +197,6 @@ class Weights:
             tensor = self._tensors[name]
             # transformers keeps some weights wider than the rest, so float32 ones are left for it to cast.
             dtype = own if (own := stored(tensor).dtype) in (torch.float32, torch.int32) else self._dtype
-            values.append(dense(tensor, self._scales.get(name), dtype))
+            scale, basis = self._scales.get(name), self._bases.get(name)
+            values.append(in_basis(tensor, scale, basis, None, dtype) if basis else dense(tensor, scale, dtype))
         return layout.from_file(values, self._config).contiguous()
