@@ -333,7 +333,7 @@ def test_bench_takes_turns_with_llama_bench(command, path, tmp_path):
 def test_errors_take_one_line(command, path, tmp_path):
     (tmp_path / "bad.gguf").write_text("<html>")
     failures = {
-        "No such file": ["inspect", tmp_path / "absent\x1b.gguf"],
+        "no such file": ["inspect", tmp_path / "absent\x1b.gguf"],
         "HTML page": ["generate", tmp_path / "bad.gguf", "Hi"],
         "prompt is empty": ["generate", path, "", "--raw"],
         "context holds only": ["generate", edited(path, {"llama.context_length": 4}), "Hello"],

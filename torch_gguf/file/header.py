@@ -35,6 +35,10 @@ _TENSOR_TYPES: dict[int, Format | PlainType] = {
 _LENGTH = struct.Struct("<Q")
 
 
+class TruncatedHeaderError(GGUFError):
+    """The bytes end before the header does."""
+
+
 @dataclass(frozen=True)
 class TensorInfo:
     """A tensor's entry in the header. `shape` is in torch's order, the reverse of the file's."""
@@ -148,7 +152,8 @@ class _Cursor:
 
     def expect(self, size: int) -> None:
         if self.position + size > len(self.data):
-            raise GGUFError("truncated: the header runs past the end of the file")
+            kind = TruncatedHeaderError if self.position + size <= MAX_HEADER_BYTES else GGUFError
+            raise kind("truncated: the header runs past the end of the file")
         if self.position + size > MAX_HEADER_BYTES:
             raise GGUFError(f"the header is longer than the limit of {MAX_HEADER_BYTES:,} bytes")
 

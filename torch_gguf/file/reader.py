@@ -54,7 +54,10 @@ class GGUFFile:
     """
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
-        self._shards = _open_shards(Shard(Path(path)))
+        self._gather(Shard(Path(path)))
+
+    def _gather(self, given: Shard) -> None:
+        self._shards = _open_shards(given)
         first = self._shards[0]
         self.path: Path = first.path
         self.version: int = first.header.version
@@ -69,6 +72,17 @@ class GGUFFile:
 
     def __repr__(self) -> str:
         return f"<GGUFFile {str(self.path)!r}: {len(self.metadata)} keys, {len(self.tensors)} tensors>"
+
+
+def gather_shards(given: Shard) -> GGUFFile:
+    """The file that an open shard belongs to."""
+    file = object.__new__(GGUFFile)
+    file._gather(given)
+    return file
+
+
+def shards_of(file: GGUFFile) -> list[Shard]:
+    return file._shards
 
 
 def map_stored(file: GGUFFile) -> dict[str, torch.Tensor]:
@@ -93,9 +107,7 @@ def _open_shards(given: Shard) -> list[Shard]:
         raise GGUFError(f"{given.path}: one of {count!r:.20} shards, but not named NAME-00001-of-0000N.gguf to match")
     shards: list[Shard] = []
     for index, path in enumerate(paths):
-        if not path.is_file():
-            raise GGUFError(f"{given.path}: the shard {path.name} is missing")
-        shard = given if path == given.path else Shard(path)
+        shard = given if path == given.path else given.beside(path)
         own = shard.header.metadata
         is_in_place = [own.get(key) for key in SPLIT_KEYS] == [index, count, metadata.get(_TENSOR_COUNT)]
         if not is_in_place or (shards and _contradicts(own, shards[0].header.metadata)):

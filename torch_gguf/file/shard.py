@@ -33,6 +33,12 @@ class Shard:
                 self.header = parse_header(data)
                 check_layout(self.header, len(data))
 
+    def beside(self, path: Path) -> "Shard":
+        """Another shard of the same model."""
+        if not path.is_file():
+            raise GGUFError(f"{self.path}: the shard {path.name} is missing")
+        return Shard(path)
+
     def kept_open(self) -> "Shard":
         kept = copy.copy(self)
         kept._descriptor = os.open(self.path, os.O_RDONLY)
@@ -65,11 +71,15 @@ def _map_copy_on_write(descriptor: int) -> mmap.mmap:
     return mmap.mmap(descriptor, 0, access=mmap.ACCESS_COPY)
 
 
-def _view(data: mmap.mmap, data_start: int, info: TensorInfo) -> torch.Tensor:
+def stored_as(info: TensorInfo) -> tuple[torch.dtype, tuple[int, ...]]:
+    """The dtype and shape of a tensor in a map."""
     if isinstance(info.format, Format):
-        dtype, shape = torch.uint8, (*info.shape[:-1], info.format.row_bytes(info.shape[-1]))
-    else:
-        dtype, shape = info.format.dtype, info.shape
+        return torch.uint8, (*info.shape[:-1], info.format.row_bytes(info.shape[-1]))
+    return info.format.dtype, info.shape
+
+
+def _view(data: mmap.mmap, data_start: int, info: TensorInfo) -> torch.Tensor:
+    dtype, shape = stored_as(info)
     if not info.nbytes:
         return torch.empty(shape, dtype=dtype, device="cpu")
     # Each tensor gets its own storage, or pickling one of them would copy the whole file.

@@ -3,20 +3,18 @@
 import contextlib
 import os
 import re
-from collections.abc import Callable, Mapping
-from functools import partial
+from collections.abc import Callable
 from pathlib import Path, PurePosixPath
 from typing import Any, NamedTuple
 from urllib.parse import parse_qs, unquote
 
 import huggingface_hub
-from huggingface_hub.errors import EntryNotFoundError
 
-from torch_gguf.errors import naming
 from torch_gguf.file.header import MAGIC
 from torch_gguf.file.reader import GGUFFile, shard_names
 from torch_gguf.file.shard import Shard
 from torch_gguf.sources.choosing import choose, match
+from torch_gguf.sources.hub import HubFile, RemoteShard, UnreadableError
 
 HUB_OPTIONS = ("cache_dir", "force_download", "local_files_only", "revision", "subfolder", "token")
 
@@ -32,22 +30,27 @@ def find_file(
     source: str | os.PathLike[str],
     gguf_file: str | None = None,
     *,
-    check: Callable[[Mapping[str, Any]], None] | None = None,
+    check: Callable[[RemoteShard], None] | None = None,
     **hub: Any,
 ) -> Path:
     """The local path of the model's file, with all its shards beside it. Downloads them if `source` is on the Hub.
 
-    `check` sees the first shard's metadata before any other is downloaded.
+    Before anything is downloaded, `check` sees the first shard's header, and may raise a `GGUFError`.
     """
-    first, *others = _locate(source, gguf_file, **hub)
-    path = first()
-    if others and check:
-        metadata = Shard(path).header.metadata
-        with naming(path):
-            check(metadata)
-    for download in others:
-        download()
-    return path
+    if isinstance(files := _locate(source, gguf_file, **hub), Path):
+        return files
+    if check and any(file.would_download() for file in files):
+        with contextlib.suppress(UnreadableError):  # The download has more ways than a range request.
+            check(RemoteShard(files[0]))
+    return [file.download() for file in files][0]  # noqa: RUF015
+
+
+def find_header(source: str | os.PathLike[str], gguf_file: str | None = None, **hub: Any) -> Shard:
+    """The shard that holds the model's metadata. From the Hub only its header is read, unless it is in the cache."""
+    if not isinstance(path := _locate(source, gguf_file, **hub), Path):
+        return RemoteShard(path[0]) if path[0].would_download() else Shard(path[0].download())
+    first = path.with_name(shard_names(path.name)[0])
+    return Shard(first if first.exists() else GGUFFile(path).path)  # which says what is missing
 
 
 def names_gguf(source: str) -> bool:
@@ -87,9 +90,8 @@ def is_no_repository(source: str | os.PathLike[str]) -> bool:
 
 def find_first_shard(source: str | os.PathLike[str], gguf_file: str | None = None, **hub: Any) -> Path:
     """The local path of the file that holds the model's metadata."""
-    path = _locate(source, gguf_file, **hub)[0]()
-    first = path.with_name(shard_names(path.name)[0])
-    return first if first.exists() else GGUFFile(path).path  # which says what is missing
+    shard = find_header(source, gguf_file, **hub)
+    return shard.file.download() if isinstance(shard, RemoteShard) else shard.path
 
 
 def repository_of(source: str | os.PathLike[str]) -> tuple[str, str | None] | None:
@@ -114,8 +116,8 @@ def untagged(source: str | os.PathLike[str]) -> tuple[str, str | None]:
 
 def _locate(
     source: str | os.PathLike[str], gguf_file: str | None, *, subfolder: str | None = None, **hub: Any
-) -> list[Callable[[], Path]]:
-    """For a local file, or for each shard on the Hub, a function that gives its local path."""
+) -> Path | list[HubFile]:
+    """A local file, or the shards on the Hub."""
     location, tag = untagged(source)
     if isinstance(source, str) and not os.path.exists(location) and (link := _as_link(location)):
         location, revision, inside = link
@@ -132,14 +134,14 @@ def _locate(
     picker, path = _picker(location, tag, gguf_file, subfolder), Path(location)
     if path.is_dir():
         if picker.name and (path / picker.name).is_file():
-            return [lambda: path / str(picker.name)]
+            return path / picker.name
         # Large models keep their shards one folder down.
         names = files_in(path, depth=len(PurePosixPath(picker.name or subfolder or "").parts) + 2)
-        return [lambda: path / picker.pick(names, guesses=False)]
+        return path / picker.pick(names, guesses=False)
     if path.exists():
         if tag or gguf_file:
             raise ValueError(f"{path} is a file, so there is nothing for {tag or gguf_file!r} to choose from")
-        return [lambda: path]
+        return path
     is_file_name = _is_gguf(location) and not (tag or gguf_file)  # some repositories are named like one too
     if not isinstance(source, str) or not _REPOSITORY.fullmatch(location) or is_file_name:
         raise FileNotFoundError(f"no such file or folder: {location}")
@@ -179,20 +181,13 @@ def _picker(place: str, tag: str | None, gguf_file: str | None, subfolder: str |
     return _Picker(place, tag, gguf_file and PurePosixPath(subfolder or "", gguf_file).as_posix(), subfolder)
 
 
-def _on_hub(repository: str, picker: _Picker, **hub: Any) -> list[Callable[[], Path]]:
-    def download(name: str) -> Path:
-        try:
-            return Path(huggingface_hub.hf_hub_download(repository, name, **hub))
-        except EntryNotFoundError as error:
-            raise FileNotFoundError(f"cannot get {name} from {repository}: {error}") from None
+def _on_hub(repository: str, picker: _Picker, **hub: Any) -> list[HubFile]:
+    def shards(name: str) -> list[HubFile]:
+        return [HubFile(repository, each, hub) for each in shard_names(name)]
 
-    if picker.name:
-        with contextlib.suppress(FileNotFoundError):  # an exact name needs no listing
-            first, *others = shard_names(picker.name)
-            path = download(first)
-            return [lambda: path, *(partial(download, name) for name in others)]
-    chosen = picker.pick(list_on_hub(repository, **hub), guesses=True)
-    return [partial(download, name) for name in shard_names(chosen)]
+    if picker.name and (named := shards(picker.name))[0].exists():  # an exact name needs no listing
+        return named
+    return shards(picker.pick(list_on_hub(repository, **hub), guesses=True))
 
 
 def _is_gguf(name: str) -> bool:

@@ -210,7 +210,6 @@ REFUSED = {
     "a LoRA adapter": ({"general.type": "adapter"}, {}),
     "adapter, not a model": ({"general.type": None, "adapter.type": "lora"}, {}),
     "an importance matrix": ({"general.type": "imatrix"}, {}),
-    "rotated activations": ({"prism.hadamard.version": 1}, {}),
     "hidden_activation": ({"llama.hidden_activation": "gelu"}, {}),
     "nextn_predict_layers": ({"llama.nextn_predict_layers": 2}, {}),
     "projector": ({"general.architecture": "clip"}, {}),

@@ -15,6 +15,7 @@ from torch_gguf.errors import GGUFError
 from torch_gguf.formats import Format, PlainType
 from torch_gguf.hf.architectures import architecture_of_source_file
 from torch_gguf.hf.architectures.classifier import POOLING
+from torch_gguf.hf.architectures.listing import take_listed
 from torch_gguf.hf.architectures.table import Architecture
 from torch_gguf.hf.export.limits import NEED_A_HEAD
 from torch_gguf.hf.export.rotating import with_rotation
@@ -41,7 +42,8 @@ def file_contents(
     rotate: bool | None = None,
 ) -> tuple[dict[str, Any], dict[str, Source]]:
     """The metadata, and `weights` together with the tensors that go with that metadata."""
-    source_file = source_file_of(model)
+    source_file, weights = source_file_of(model), dict(weights)
+    listed = take_listed(architecture, weights, lambda source: source.read())
     if architecture.name in NEED_A_HEAD and "output.weight" not in weights:
         weights = weights | {"output.weight": weights["token_embd.weight"]}
     likes = {name: source.like for name, source in weights.items()}
@@ -62,7 +64,7 @@ def file_contents(
         metadata = _without_config(metadata, architecture.name) | keys
         sources = {name: unchanged(tensor) for name, tensor in extra.items()} | sources
     metadata, sources = with_rotation(metadata, sources, source_file, rotate)
-    metadata = _with_tokenizer(metadata, model, tokenizer)
+    metadata = _with_tokenizer(metadata | listed, model, tokenizer)
     if _generates(model):
         metadata = with_sampling(metadata, model.generation_config)
     return _with_fitting_name(metadata, is_new=not source_file.names), sources

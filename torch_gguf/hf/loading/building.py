@@ -22,10 +22,7 @@ class Built(NamedTuple):
 
 
 def build(description: Description, request: LoadRequest) -> Built:
-    architecture, config, tensors = description.architecture, description.config, dict(description.tensors)
-    after_pooling = {name: tensors.pop(name) for name in projections.TENSORS if name in tensors}
-    with naming(description.place):
-        weights = Weights(architecture, config, tensors, description.dtype, request.dequantize, description.rotation)
+    architecture, config, weights = description.architecture, description.config, weights_of(description, request)
 
     vars(config).pop("quantization_config", None)  # a config that was taken from another model brings its own
     if is_packed := any(isinstance(tensor, GGUFTensor) for tensor in weights.state.values()):
@@ -48,11 +45,19 @@ def build(description: Description, request: LoadRequest) -> Built:
             raise GGUFError(f"{chosen.__name__} needs weights that the file lacks: {lacking[:4]}")
         if is_own_class or architecture.adjusts_any_class:
             architecture.adjust(model)
+        after_pooling = {name: description.tensors[name] for name in projections.TENSORS if name in description.tensors}
         projections.attach(model, after_pooling, request.dequantize)
     untie(model, weights.state)
     if description.rotation.is_tied:
         _tie_rotated_ends(model)
     return Built(model, report, is_packed)
+
+
+def weights_of(description: Description, request: LoadRequest) -> Weights:
+    architecture, config, dtype = description.architecture, description.config, description.dtype
+    tensors = {name: tensor for name, tensor in description.tensors.items() if name not in projections.TENSORS}
+    with naming(description.place):
+        return Weights(architecture, config, tensors, dtype, request.dequantize, description.rotation)
 
 
 def _tie_rotated_ends(model: PreTrainedModel) -> None:

@@ -10,7 +10,7 @@ from transformers import PreTrainedConfig
 from torch_gguf.checkpoint.tensors import map_tensors
 from torch_gguf.errors import naming
 from torch_gguf.file import GGUFFile
-from torch_gguf.hf.architectures import architecture_of_file, architectures_named_by, model_class_of
+from torch_gguf.hf.architectures import architecture_of_file
 from torch_gguf.hf.architectures.dialects import translate
 from torch_gguf.hf.architectures.settings import Contents
 from torch_gguf.hf.architectures.table import Architecture
@@ -36,12 +36,11 @@ class ModelFile(NamedTuple):
 
 def open_model_file(path: Path, precision: Precision = "exact") -> ModelFile:
     header = GGUFFile(path)
+    return read_model_file(header, map_tensors(header, precision=precision))
+
+
+def read_model_file(header: GGUFFile, stored: Mapping[str, Tensor]) -> ModelFile:
     with naming(header.path):
-        metadata, tensors = translate(header.metadata, map_tensors(header, precision=precision))
+        metadata, tensors = translate(header.metadata, stored)
         architecture = architecture_of_file(metadata, tensors)
         return ModelFile(header, metadata, tensors, architecture, read_rotation(metadata, tensors))
-
-
-def check_support(metadata: Mapping[str, Any]) -> None:
-    """Refuses an architecture by the first shard's header, before the others are downloaded."""
-    model_class_of(architectures_named_by(translate(metadata, {})[0])[-1])

@@ -80,9 +80,8 @@ class Weights:
 
         tensors = stack_experts(tensors)
         skeleton, layouts, wanted, removed = plan(architecture, config, tensors)
-        self.state |= {
-            name: torch.zeros_like(like, device="cpu") for name, like in removed.items()
-        }  # until it is loaded
+        self.removed = {name: torch.zeros_like(like, device="cpu") for name, like in removed.items()}
+        self.state |= self.removed  # until the model is loaded
         # A model with no shared experts still has their parameters.
         self.state |= {name: torch.empty(like.shape) for name, like in skeleton.named_parameters() if not like.numel()}
         used = {

@@ -1,23 +1,27 @@
 """A load from end to end: find, open, describe, build, attach."""
 
+import functools
 import os
+from pathlib import Path
 from typing import Any
 
 import torch
 from transformers import PreTrainedConfig
 
+from torch_gguf.hf.architectures.dialects.projectors import holds_towers
 from torch_gguf.hf.loading.attaching import attach
 from torch_gguf.hf.loading.building import Built, build
 from torch_gguf.hf.loading.describing import describe
-from torch_gguf.hf.loading.opening import check_support, open_model_file
+from torch_gguf.hf.loading.opening import open_model_file
+from torch_gguf.hf.loading.previewing import check_before_download, open_header
 from torch_gguf.hf.loading.projector import ProjectorFile, open_projector_of
 from torch_gguf.hf.loading.request import LoadRequest
 from torch_gguf.hf.source_file import name_of
-from torch_gguf.sources.finding import find_file
+from torch_gguf.sources.finding import find_file, find_header
 
 
 def load(request: LoadRequest) -> Built:
-    path = find_file(request.source, request.gguf_file, check=check_support, **request.hub)
+    path = _find(request)
     file = open_model_file(path, request.precision)
     projector = open_projector_of(file, request) if request.mmproj else None
     description = describe(file, projector, request)
@@ -34,14 +38,21 @@ def open_in_float32(source: str | os.PathLike[str], device: torch.device | str =
 
 
 def load_config(source: str | os.PathLike[str], gguf_file: str | None = None, **hub: Any) -> PreTrainedConfig:
-    """The config that a file describes."""
-    config = open_model_file(find_file(source, gguf_file, check=check_support, **hub)).read_config()
+    """The config that a file describes. Nothing is downloaded."""
+    config = open_header(find_header(source, gguf_file, **hub)).read_config()
     config.name_or_path = name_of(source)
     return config
 
 
 def open_projector(request: LoadRequest) -> tuple[ProjectorFile, PreTrainedConfig]:
     """A model's projector, and the config of its text model."""
-    file = open_model_file(find_file(request.source, request.gguf_file, check=check_support, **request.hub))
+    file = open_header(find_header(request.source, request.gguf_file, **request.hub))
+    if holds_towers(file.header.tensors):
+        file = open_model_file(_find(request))
     config = file.read_config()
     return open_projector_of(file, request), config
+
+
+def _find(request: LoadRequest) -> Path:
+    check = functools.partial(check_before_download, request)
+    return find_file(request.source, request.gguf_file, check=check, **request.hub)
