@@ -78,8 +78,9 @@ LAGUNA |= {"shared_expert_intermediate_size": 64, "moe_routed_scaling_factor": 2
 THIRD = {"partial_rotary_factor": 0.334}
 MIMO = {**WIDE, **windows(6, 2, 0), **ropes(rope(**THIRD), **THIRD), "head_dim": 48, "v_head_dim": 32}
 MIMO |= {"n_routed_experts": 8, "num_experts_per_tok": 3, "moe_intermediate_size": 32}
+STRETCHED = {f"{reach}_factor": [1.0, 1.5, 2.0, 3.0, 5.0, 8.0, 13.0, 21.0] for reach in ("short", "long")}
 MINICPM3 = {**LATENT, "v_head_dim": 16}
-MINICPM3 |= rope("longrope", short_factor=[1.5] * 8, long_factor=[1.5] * 8, original_max_position_embeddings=2**17)
+MINICPM3 |= rope("longrope", rope_theta=10000.0, original_max_position_embeddings=2**17, **STRETCHED)
 WINDOWED_EXPERTS = {**WIDE, **windows(2, 2), **MANY_EXPERTS}
 
 SAMPLED = {

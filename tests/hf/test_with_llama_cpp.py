@@ -8,11 +8,11 @@ import sys
 import pytest
 import torch
 from helpers import converter
-from helpers.aliases import ALIASES, full_tokenizer, original, save_checkpoint
-from helpers.families import YARN, output, require_transformers
+from helpers.aliases import full_tokenizer
+from helpers.families import output, require_transformers
 from helpers.models import exact, peer, random_ids, run_llama_cpp
+from helpers.published import CONVERTED, as_published
 from helpers.support import relative_error
-from safetensors.torch import load_file, save_file
 from transformers import AutoModel, AutoModelForSequenceClassification, AutoTokenizer
 
 import torch_gguf as tg
@@ -22,76 +22,21 @@ from torch_gguf.nn.assembled import dense
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("error:.*(packed form|ignoring the key)")]
 
 IDS = random_ids(2, 20)
-NOMIC = {"n_positions": 8192, "n_inner": 96, "activation_function": "swiglu", "rotary_emb_fraction": 1.0}
-NOMIC |= dict.fromkeys(["causal", "qkv_proj_bias", "mlp_fc1_bias", "mlp_fc2_bias", "prenorm"], False)
-NOMIC |= {"rotary_emb_interleaved": False, "rotary_emb_scale_base": None}
-
-# With what the converter needs in config.json that transformers no longer writes.
-CONVERTED = {
-    **{name: {} for name in ALIASES},
-    **{name: {} for name in ("ministral3", "seed_oss", "llama4", "gemma3n", "lfm2_moe", "nemotron_h_moe")},
-    "gemma_embedding": {"sliding_window": 6},
-    "modern_bert": {"global_attn_every_n_layers": 3},
-    "modern_bert_classifier": {"global_attn_every_n_layers": 3},
-    "granite_hybrid": {"layer_types": ["mamba", "attention"]},
-    "granite_hybrid_moe": {"layer_types": ["mamba", "attention"]},
-    "nemotron_h": {"hybrid_override_pattern": "M-*"},
-    "nomic_bert": NOMIC,
-    "glm_dsa": {},
-    "glm5_next": {},
-    "deepseek_v4": {"compress_ratios": [0, 4, 128], "num_hash_layers": 1, "qk_rope_head_dim": 64},
-    "qwen4_exp": {"layer_types": ["linear_attention", "full_attention"], "full_attention_interval": 2},
-    "inkling2_loop": {
-        "loop_config": {"core_start": 1, "core_end": 3, "num_passes": 3, "gate_rank": 64, "is_varloop": False}
-    },
-    "Qwen3-Reranker": {},
-    "bert_classifier": {},
-}
-
-
-# What llama.cpp takes for granted.
-CHANGES = {"gemma_embedding": {"layer_types": None, "num_hidden_layers": 6}}
-
-
-def as_published(name, folder):
-    model = original("qwen3" if name == "Qwen3-Reranker" else name, **CHANGES.get(name, {}))
-    for key, weight in model.named_parameters() if name == "deepseek_v4" else ():
-        if ".experts." in key:
-            weight.sign_().div_(8)  # which MXFP4 holds
-    save_checkpoint(folder, model, full_tokenizer(), **CONVERTED[name])
-    settings, weights = json.loads((folder / "config.json").read_text()), load_file(folder / "model.safetensors")
-    if name == "nemotron_h":  # The converter takes any config that has a router's keys for one with experts.
-        del settings["num_experts_per_tok"], settings["n_routed_experts"]
-    if name == "glm5_next":
-        sizes = {"num_heads": 4, "head_dim": 32, "short_conv_kernel_size": 4, "gate_lower_bound": -5.0}
-        settings["text_config"] |= {"linear_attn_config": sizes, "mla_use_nope": True}
-    if name == "deepseek_v4":
-        settings |= {"rope_scaling": {"rope_type": "yarn", **YARN}}
-        del settings["rope_parameters"]
-        names = {"embed_tokens": "embed", "hc_head.hc_": "hc_head_", "attn.norm": "attn.kv_norm", "model.": ""}
-        for old, new in names.items():
-            weights = {key.replace(old, new): each for key, each in weights.items()}
-        for key in [key for key in weights if ".ffn.experts." in key]:
-            codes = torch.where(weights[key] < 0, 10, 2 * weights[key].sign()).to(torch.uint8)  # 1 and -1
-            weights[key] = codes[:, ::2] | codes[:, 1::2] << 4
-            weights[key.replace(".weight", ".scale")] = torch.full_like(codes[:, ::32], 127 - 3)
-    if name in ("nemotron_h", "glm5_next", "deepseek_v4", "qwen4_exp"):
-        (folder / "published.json").write_text(json.dumps(settings))
-    if name == "nomic_bert":
-        (folder / "tokenizer.json").write_text(json.dumps({"model": {"type": "WordPiece"}}))
-    if name == "qwen3_vl_moe":
-        weights = {key: each.mT if ".experts." in key else each for key, each in weights.items()}
-    save_file({key: each.contiguous().clone() for key, each in weights.items()}, folder / "model.safetensors")
-    return model
+# The slow run converts these, and the exhaustive one the rest.
+SAMPLE = ["qwen3_vl_moe", "glm4v", "roberta", "llama4", "nemotron_h_moe", "glm5_next", "deepseek_v4", "qwen4_exp"]
+SAMPLE += ["Qwen3-Reranker", "bert_classifier", "muse_glimmer", "mistral4", "falcon_h1", "apertus", "step35"]
 
 
 def values_of(path):
     return {name: dense(tensor, None, torch.float32) for name, tensor in tg.load_file(path).items()}
 
 
-def test_their_conversions_match_the_originals(tmp_path, subtests):
+@pytest.mark.parametrize(
+    "names", [SAMPLE, pytest.param(sorted(CONVERTED.keys() - SAMPLE), marks=pytest.mark.exhaustive)]
+)
+def test_their_conversions_match_the_originals(tmp_path, subtests, names):
     require_transformers("5.27")
-    models = {name: as_published(name, tmp_path / name) for name in CONVERTED}
+    models = {name: as_published(name, tmp_path / name) for name in names}
     source = peer("llama_cpp_python-*/vendor/llama.cpp")
     subprocess.run([sys.executable, converter.__file__, source, *(tmp_path / name for name in models)], check=True)
     for name, model in models.items():

@@ -137,19 +137,24 @@ def _fit_llama3(divisors: np.ndarray, theta: float) -> dict[str, Any] | None:
     """The Llama 3 parameters behind `divisors`, if there are any. They spare longrope's check on every forward."""
     wavelengths, factor = _wavelengths(theta, 2 * len(divisors)), divisors.max()
     blended = (divisors > 1) & (divisors < factor)
-    if blended.sum() < 2 or theta <= 1 or not np.isfinite(factor):
+    if theta <= 1 or not 1 < factor < math.inf:
         return None
     # The share that is kept rises in a straight line from 0 at `low` turns in the original context to 1 at `high`.
-    kept = (factor / divisors[blended] - 1) / (factor - 1)
-    slope, intercept = np.polyfit(kept, 1 / wavelengths[blended], 1)
+    kept = (factor / divisors - 1) / (factor - 1)
+    if blended.sum() > 1:
+        slope, intercept = np.polyfit(kept[blended], 1 / wavelengths[blended], 1)
+    else:  # In a small head, any line will do that is steep enough to pass between the neighbouring frequencies.
+        first = np.argmax(divisors > 1)
+        slope = (1 - theta ** (-1 / len(divisors))) / wavelengths[first]
+        intercept = 1 / wavelengths[first] - kept[first] * slope
     if slope <= 0 or not 2**-31 < intercept < 1:
         return None
-    original = round(1 / intercept)
+    original, digits = round(1 / intercept), 5 if blended.sum() > 1 else 12
     fitted = {
         "rope_type": "llama3",
         "factor": float(factor),
         "original_max_position_embeddings": original,
-        "low_freq_factor": round(float(original * intercept), 5),
-        "high_freq_factor": round(float(original * (intercept + slope)), 5),
+        "low_freq_factor": round(float(original * intercept), digits),
+        "high_freq_factor": round(float(original * (intercept + slope)), digits),
     }
     return fitted if np.allclose(_llama3_divisors(fitted, wavelengths), divisors, rtol=1e-5, atol=0) else None
