@@ -25,6 +25,7 @@ MINIMAX_M3 = {"sparse_attention_config": SPARSE, "moe_layer_freq": [0, 1], "n_sh
 MINIMAX_M3 |= {"scoring_func": "sigmoid", "architectures": ["MiniMaxM3SparseForCausalLM"]}
 MIMO = {"swa_head_dim": 48, "swa_num_attention_heads": 4, "swa_v_head_dim": 32, "swa_num_key_value_heads": 4}
 MIMO |= {"topk_method": "noaux_tc", "hybrid_layer_pattern": [0, 1], "partial_rotary_factor": 0.334}
+MIMO |= {"rope_theta": 3000.0, "swa_rope_theta": 200.0}
 STEP = {"partial_rotary_factors": [0.5, 1.0, 1.0], "rope_theta": [3000.0, 200.0, 200.0], "moe_layers_enum": "1,2"}
 STEP |= {"num_attention_heads": 4, "num_attention_groups": 2, "attention_other_setting": {"num_attention_heads": 6}}
 STEP |= {"moe_num_experts": 8, "moe_top_k": 3, "norm_expert_weight": True, "rope_scaling": LLAMA3["rope_parameters"]}
@@ -104,10 +105,12 @@ def _edit_settings(name, settings):
     if name == "deepseek_v4":
         settings |= {"rope_scaling": {"rope_type": "yarn", **YARN}}
         del settings["rope_parameters"]
+    if name == "mimo2":
+        del settings["rope_parameters"]
     if name == "step35":
         settings["text_config"] |= STEP
         del settings["text_config"]["rope_parameters"]
-    return name in ("nemotron_h", "glm5_next", "deepseek_v4", "qwen4_exp", "step35", "minimax_m3")
+    return name in ("nemotron_h", "glm5_next", "deepseek_v4", "qwen4_exp", "step35", "minimax_m3", "mimo2")
 
 
 def _weights(name, weights):
