@@ -160,11 +160,10 @@ FAMILIES = {
 }
 
 
-def sampled(names, *quick):
-    """Families as a test's parameters. Those of `SAMPLED` are exhaustive, unless they are `quick`."""
-    return [
-        pytest.param(name, marks=pytest.mark.exhaustive if name in SAMPLED.keys() - quick else ()) for name in names
-    ]
+def sampled(names, sample=None):
+    """Families as a test's parameters. Outside the `sample` they are exhaustive, and by default those of `SAMPLED`."""
+    left_out = SAMPLED if sample is None else set(names) - set(sample)
+    return [pytest.param(name, marks=pytest.mark.exhaustive if name in left_out else ()) for name in names]
 
 
 def require_transformers(version):

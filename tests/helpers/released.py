@@ -8,6 +8,7 @@ from helpers.aliases import ALIASES, original
 from helpers.families import FAMILIES, GLM5_NEXT, rope
 from helpers.models import VOCAB_SIZE
 from helpers.shapes import LLAMA3, SHORT_YARN, TIED, UNTIED, windows
+from helpers.tuning import tuned
 
 GROUPS_OF_3 = {"hidden_size": 96, "num_attention_heads": 6, "intermediate_size": 224}
 NO_GROUPS = {"num_key_value_heads": 4}
@@ -84,3 +85,11 @@ def released_model(name, **changes):
         for layer in model.base_model.layers:
             layer.self_attn.q_norm.weight.mul_(0.2)
     return model
+
+
+def all_linear(model, *left_out):
+    """The model with a LoRA on every linear layer that PEFT can adapt."""
+    # PEFT itself refuses the first in Mamba's layers, and breaks Llama 4's router.
+    beyond_peft = {"mamba": "out_proj", "nemotron_h": "out_proj", "falcon_h1": "out_proj", "llama4": "router"}
+    left_out += tuple(module for kind, module in beyond_peft.items() if kind in model.config.model_type)
+    return tuned(model, exclude_modules=list(left_out) or None)

@@ -15,6 +15,7 @@ from helpers.shapes import (
     ROUTED,
     SHORT_YARN,
     TIED,
+    UNTIED,
     WIDE,
     rope,
     windows,
@@ -42,7 +43,7 @@ LFM3["layer_types"] = ["conv", "full_attention", "sliding_attention"]
 MUSE = beside_tower({**WIDE, **windows(4, 4), **rope()}, intermediate_size=32)
 MUSE |= {"out_hidden_size": 128, "projector_hidden_size": 32}
 MISTRAL4 = {**LATENT, **ROUTED, **rope("yarn", **DAMPED_YARN, llama_4_scaling_beta=0.1), "first_k_dense_replace": 0}
-GEMMA_EMBEDDING2 = {**WIDE, **windows(3, 3), "global_head_dim": 64, "hidden_size_per_layer_input": 32}
+GEMMA_EMBEDDING2 = {**DENSE, **windows(3, 3), "head_dim": 16, "global_head_dim": 32, "hidden_size_per_layer_input": 32}
 ERNIE_MOE = {**DENSE, "moe_num_experts": 8, "moe_k": 3, "moe_intermediate_size": 32, "intermediate_size": 128}
 HUNYUAN = {**WIDE, **rope("dynamic", rope_theta=10000.0, alpha=1000.0, factor=1.0), "max_position_embeddings": 2**15}
 HUNYUAN_MOE = {**HUNYUAN, "hidden_size": 256, "num_attention_heads": 2, "num_key_value_heads": 1, "head_dim": 128}
@@ -70,6 +71,7 @@ STEP |= {"swiglu_limits": [0.0, 0.0, 0.5], "swiglu_limits_shared": [0.0, 0.0, 0.
 TRINITY = {**WIDE, **windows(4, 4), **MANY_EXPERTS, "num_shared_experts": 1, "route_scale": 2.826, "mup_enabled": True}
 COHERE2_MOE = {**WIDE, **windows(2, 3, 0), "first_k_dense_replace": 1, "num_shared_experts": 2, "intermediate_size": 32}
 COHERE2_MOE |= {"prefix_dense_intermediate_size": 96, "expert_selection_fn": "sigmoid", "rms_norm_eps": 1e-6}
+DEEPSEEK_V32 = {**LATENT, **GROUPED, **INDEXER, **rope("yarn", **DAMPED_YARN), "n_routed_experts": 16}
 DOTS1 = {**DENSE, **ROUTED, "num_key_value_heads": 4, "n_shared_experts": 2, "routed_scaling_factor": 2.5}
 JAMBA = {**DENSE, "num_hidden_layers": 4, "attn_layer_period": 4, "attn_layer_offset": 2, "num_experts": 4}
 LAGUNA = {**WIDE, **windows(4, 2, 0), **MANY_EXPERTS, "num_attention_heads_per_layer": [4, 6]}
@@ -79,7 +81,7 @@ THIRD = {"partial_rotary_factor": 0.334}
 MIMO = {**WIDE, **windows(6, 2, 0), **ropes(rope(**THIRD), **THIRD), "head_dim": 48, "v_head_dim": 32}
 MIMO |= {"n_routed_experts": 8, "num_experts_per_tok": 3, "moe_intermediate_size": 32}
 STRETCHED = {f"{reach}_factor": [1.0, 1.5, 2.0, 3.0, 5.0, 8.0, 13.0, 21.0] for reach in ("short", "long")}
-MINICPM3 = {**LATENT, "v_head_dim": 16}
+MINICPM3 = {**LATENT, **UNTIED, "v_head_dim": 16}
 MINICPM3 |= rope("longrope", rope_theta=10000.0, original_max_position_embeddings=2**17, **STRETCHED)
 WINDOWED_EXPERTS = {**WIDE, **windows(2, 2), **MANY_EXPERTS}
 
@@ -103,7 +105,7 @@ SAMPLED = {
     "afm": ("ArceeForCausalLM", {**DENSE, **rope("yarn", **SHORT_YARN)}),
     "trinity": ("AfmoeForCausalLM", TRINITY),
     "cohere2_moe": ("Cohere2MoeForCausalLM", COHERE2_MOE),
-    "deepseek_v32": ("DeepseekV32ForCausalLM", {**LATENT, **GROUPED, **INDEXER, **rope("yarn", **DAMPED_YARN)}),
+    "deepseek_v32": ("DeepseekV32ForCausalLM", DEEPSEEK_V32),
     "dots1": ("Dots1ForCausalLM", {**DOTS1, "norm_topk_prob": True}),
     "jais2": ("Jais2ForCausalLM", {**DENSE, "num_key_value_heads": 4}),
     "jamba": ("JambaForCausalLM", JAMBA),

@@ -7,11 +7,12 @@ import re
 import pytest
 import torch
 from helpers.aliases import original
-from helpers.families import YARN, output, rope
+from helpers.families import YARN, output, rope, sampled
 from helpers.llama_cpp import RefusedError, llama_output
 from helpers.models import VOCAB_SIZE, byte_level_tokenizer, edited, exact, random_ids, tiny_model
 from helpers.ollama import OLLAMA, as_blob, as_embedding_blob
-from helpers.released import GEMMA3N, LLAMA3, RELEASED, TIED, UNTIED, released_model, windows
+from helpers.released import GEMMA3N, LLAMA3, RELEASED, TIED, UNTIED, all_linear, released_model, windows
+from helpers.sampled_families import SAMPLED
 from helpers.support import relative_error
 from helpers.tuning import EXPERTS, tuned
 
@@ -42,17 +43,9 @@ def bound(model):
     return 0.006 if "Gemma" in type(model).__name__ else 0.002
 
 
-def all_linear(path, *left_out):
-    model = exact(path)
-    # PEFT itself refuses the first in Mamba's layers, and breaks Llama 4's router.
-    beyond_peft = {"mamba": "out_proj", "nemotron_h": "out_proj", "llama4": "router", "falcon_h1": "out_proj"}
-    left_out += tuple(module for kind, module in beyond_peft.items() if kind in model.config.model_type)
-    return tuned(model, exclude_modules=list(left_out) or None)
-
-
 def refused_modules(path):
     with pytest.raises(ValueError, match="would ignore") as refusal:
-        tg.save_adapter(all_linear(path), path.with_name("lora.gguf"))
+        tg.save_adapter(all_linear(exact(path)), path.with_name("lora.gguf"))
     return ast.literal_eval(re.search(r"exclude_modules=(\[.*?\])", str(refusal.value))[1])
 
 
@@ -63,7 +56,13 @@ IGNORED_IN_PART |= {"Qwen3-Reranker", "Qwen3-Reranker-seq-cls"}
 IGNORED_IN_PART |= {"bert_classifier", "modern_bert_classifier", "xlm_roberta_classifier"}
 
 
-@pytest.mark.parametrize("name", RELEASED)
+# The rest have 64 layers, or have one check in the default run and nothing that is theirs alone.
+SAMPLE = [name for name, (family, _) in RELEASED.items() if family not in SAMPLED and name != "Command-R-Plus"]
+SAMPLE += ["lfm3", "muse_glimmer", "mistral4", "gemma_embedding2", "hunyuan_moe", "Falcon-H1-Tiny", "apertus"]
+SAMPLE += ["kimi_linear", "minimax_m3", "step35", "laguna"]
+
+
+@pytest.mark.parametrize("name", sampled(RELEASED, SAMPLE))
 def test_it_runs_our_file_and_our_adapter(tmp_path, name):
     model, adapter = released_model(name), tmp_path / "lora.gguf"
     path = tg.save_model(model, tmp_path / "model.gguf", TOKENIZER, "F32")
@@ -71,7 +70,7 @@ def test_it_runs_our_file_and_our_adapter(tmp_path, name):
     assert relative_error(output(exact(path), IDS), output(model, IDS)) < 1e-4
 
     advice = refused_modules(path) if name in IGNORED_IN_PART else []  # The way out must work.
-    tg.save_adapter(adapted := all_linear(path, *advice), adapter)
+    tg.save_adapter(adapted := all_linear(exact(path), *advice), adapter)
     assert relative_error(output(adapted, IDS), output(model, IDS)) > 10 * bound(model)
     assert distance(adapted.get_base_model(), path, adapter) < bound(model)
 
@@ -161,6 +160,15 @@ WITHOUT_A_FORM = [
         GEMMA3N | windows(2, 2) | {"num_kv_shared_layers": 0, "activation_sparsity_pattern": [0.0] * 2},
         "95%",
     ),
+    ("EXAONE-4.0-32B", windows(2, 2), "64 layers"),
+    ("trinity", windows(2, 4), "every 4th layer"),
+    ("lfm3", {"use_attention_gate": False}, "needs blk.N.attn_gate"),
+    ("mellum", {"mlp_layer_types": ["dense", "sparse"]}, "experts in every layer"),
+    ("kimi_linear", {"q_lora_rank": 32}, "q_lora_rank"),
+    ("mimo2", {"routed_scaling_factor": 2.0}, "expert_weights_scale"),
+    ("ernie_moe", {"moe_layer_start_index": 0, "moe_layer_interval": 2}, "interleave_moe_layer_step"),
+    ("dots1", {"num_key_value_heads": 2}, "as many key-value heads"),
+    ("jais2", {"mlp_bias": False}, "needs blk.N.ffn_up.bias"),
     ("T5", {"num_decoder_layers": 3}, "no deeper"),
 ]
 

@@ -81,7 +81,7 @@ _FALLBACKS |= dict.fromkeys(("TQ1_0", "TQ2_0", "Q2_0"), "Q4_0")
 # Small matrices that llama.cpp reads only as floats, or whose rounding would send tokens to other experts.
 _FLOATS = re.compile(
     r"_norm\.|ffn_gate_inp|ffn_gate_tid2eid|position_embd|token_types|attn_rel_b|conv1d|conv\.(conv|weight)|altup|laurel"
-    r"|^cls\.|_(ape|fn|query|clip)\.|_ctrl_"
+    r"|^cls\.|_(ape|fn|query|clip)\.|_ctrl_|indexer\.[qk]_proj"
 )
 _VALUES = re.compile(r"attn_(v|qkv|qkv_gate|kv_b)\.weight")
 

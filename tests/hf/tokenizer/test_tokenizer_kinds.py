@@ -224,6 +224,8 @@ def test_a_tokenizer_survives_saving_and_pickling(load, tmp_path, kind):
         ("<|endoftext|> <|user|> <|observation|>", "[gMASK] <|assistant|>"),  # GLM
         ("<EOS_TOKEN> <|END_OF_TURN_TOKEN|>", "<PAD> <|END_RESPONSE|>"),  # Command R
         ("<|end_of_text|> <|eom_id|> <|eot_id|>", "<|end_header_id|>"),  # Llama 3
+        ("<|end_of_text|> <|eom|> <|eot|>", "<|header_start|>"),  # Llama 4
+        ("<|end_of_text|> <|eot|>", "<|start|> <|message|> <|eom|>"),  # Muse Glimmer
     ],
 )
 def test_where_each_family_stops(ends, others):

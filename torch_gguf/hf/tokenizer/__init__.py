@@ -7,14 +7,13 @@ from typing import Any
 from transformers import PreTrainedTokenizerFast
 
 from torch_gguf.errors import naming
-from torch_gguf.file.shard import Shard
 from torch_gguf.hf.architectures.dialects import translate
 from torch_gguf.hf.architectures.settings import Settings
 from torch_gguf.hf.tokenizer.models import build_tokenizer
 from torch_gguf.hf.tokenizer.special import frame_pairs, special_options
 from torch_gguf.hf.tokenizer.templates import chat_templates
 from torch_gguf.hf.tokenizer.vocabulary import Vocabulary
-from torch_gguf.sources.finding import HUB_OPTIONS, find_first_shard
+from torch_gguf.sources.finding import HUB_OPTIONS, find_header
 
 
 def load_tokenizer(
@@ -37,10 +36,9 @@ def load_tokenizer(
         >>> tokenizer.decode(tokenizer.encode("Hello, world!"), skip_special_tokens=True)
         'Hello, world!'
     """
-    path = find_first_shard(source, gguf_file, **{name: options.pop(name) for name in HUB_OPTIONS & options.keys()})
-    metadata = Shard(path).header.metadata
-    with naming(path):
-        tokenizer = read_tokenizer(translate(metadata, {})[0], **options)
+    shard = find_header(source, gguf_file, **{name: options.pop(name) for name in HUB_OPTIONS & options.keys()})
+    with naming(shard.path):
+        tokenizer = read_tokenizer(translate(shard.header.metadata, {})[0], **options)
     tokenizer.name_or_path = os.fspath(source)
     return tokenizer
 

@@ -134,7 +134,7 @@ class Vocabulary:
 
     def end_ids(self, vocab_size: int) -> list[int]:
         """Every token that ends a generation, the file's EOS first."""
-        watched = _END_TEXTS | _GLM_ENDS | {"[gMASK]"}
+        watched = _END_TEXTS | _GLM_ENDS | {"[gMASK]", "<|message|>"}
         # Converters have typed any of these as normal text. `</s>` really is text in a vocabulary such as Qwen's.
         found = {
             token: id
@@ -147,9 +147,10 @@ class Vocabulary:
         ids = [self.special_id(key, vocab_size) for key in END_KEYS]
         ids += [id for id in self.settings.list_of("eos_token_ids", int, []) if 0 <= id < vocab_size]  # Ollama's
         ids += [id for token, id in found.items() if token in texts]
-        # In gpt-oss's format, `<|end|>` only closes the reasoning that comes before the answer.
-        pause = found.get("<|end|>") if found.keys() & {"<|call|>", "<|calls|>"} else None
-        return list(dict.fromkeys(id for id in ids if id is not None and id != pause))
+        # In gpt-oss's format and in Muse's, one of these only closes the reasoning that comes before the answer.
+        pauses = [found.get("<|end|>")] if found.keys() & {"<|call|>", "<|calls|>"} else []
+        pauses += [found.get("<|eom|>")] if "<|message|>" in found else []
+        return list(dict.fromkeys(id for id in ids if id is not None and id not in pauses))
 
     def _restore_lost_tokens(self) -> None:
         """Fills in tokens that a file left blank.

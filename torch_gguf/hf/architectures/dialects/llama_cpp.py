@@ -18,7 +18,8 @@ _SPLITS_BY_TOKEN = {
 }
 _SPLITS_BY_ARCHITECTURE = {
     "gpt-oss": "gpt-4o",
-    "gptneox": "olmo",
+    **dict.fromkeys(("gptneox", "olmo"), "olmo"),
+    "starcoder": "refact",
     "starcoder2": "starcoder",
     **dict.fromkeys(("lfm2", "lfm2moe"), "lfm2"),
     **dict.fromkeys(("gpt2", "phi2"), "gpt-2"),
