@@ -15,7 +15,7 @@ from helpers import offline
 
 from torch_gguf.backends import triton as backend
 from torch_gguf.backends.triton import layers
-from torch_gguf.backends.triton.layers.attention import _suits_tensor_cores
+from torch_gguf.backends.triton.layers.softmax_attention import _suits_tensor_cores
 
 if backend.INTERPRETED:
     pytest.skip("the interpreter compiles nothing", allow_module_level=True)

@@ -10,7 +10,7 @@ from helpers.models import random_ids
 from helpers.support import relative_error
 from torch.utils._pytree import tree_leaves
 
-from torch_gguf.backends import selection
+from torch_gguf.backends import proving, selection
 from torch_gguf.ops import checking
 
 gpu.skip_without_triton()
@@ -31,7 +31,7 @@ def plant(monkeypatch, name, spoil):
         if name in self.kernel.fn.__name__:
             spoil(dict(zip(self.kernel.arg_names, arguments, strict=False)))
 
-    launch.launched.clear()
+    proving.launched.clear()
     monkeypatch.setattr(launch.Launch, "_run", faulty)
 
 
@@ -44,7 +44,7 @@ def negate_results(arguments):
 def test_right_kernels_pass_and_a_wrong_one_is_replaced(monkeypatch, name):
     assert checking.check(name, torch.device(DEVICE)) is None
     plant(monkeypatch, "kernel", negate_results)
-    monkeypatch.setattr("torch_gguf.backends.triton.layers.proven._rehearsed", set())
+    monkeypatch.setattr(proving, "rehearsed", set())
     with pytest.warns(match="differs from the reference") as caught:
         assert checking.largest_error(name, torch.device(DEVICE)) < checking.TOLERANCE
     assert sum("Triton" in str(each.message) for each in caught) == 1

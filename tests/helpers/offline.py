@@ -11,7 +11,8 @@ from unittest import mock
 import triton
 from triton.backends.compiler import GPUTarget
 
-from torch_gguf.backends.triton import card, launch, proving
+from torch_gguf.backends import proving
+from torch_gguf.backends.triton import card, launch
 from torch_gguf.backends.triton.card import Card
 
 # Each card, and the shared memory that one program may have.

@@ -13,7 +13,8 @@ from torch_gguf.backends.extension import run
 from torch_gguf.backends.selection import kernels_for, layer_kernels
 from torch_gguf.formats import PLAIN_TYPES, Format
 
-KERNEL_TOKENS = {"native": 32, "triton": 4}  # for each matrix. More repay converting a panel for torch's GEMM.
+# For each matrix. More repay converting a panel for torch's GEMM.
+KERNEL_TOKENS = {"native": 32, "triton": 4, "metal": 4}
 
 
 def _values(blocks: Tensor, format: Format) -> Tensor:
@@ -34,10 +35,10 @@ def _on_kernels(x: Tensor, weights: Tensor, bias: Tensor | None, ids: Tensor | N
         return None
     out = x.new_empty((*leading, weights.shape[-2]))
     flat = out.view(-1, out.shape[-1]), x.view(-1, x.shape[-1])
-    if name == "triton":
-        layer_kernels(name).half_linear(*flat, weights, bias, ids)
-    else:
+    if name == "native":
         run("dense_linear", *flat, weights, bias, ids)
+    else:
+        layer_kernels(name).half_linear(*flat, weights, bias, ids)
     return out
 
 

@@ -14,25 +14,33 @@ import torch
 from torch_gguf.backends import Backend, extension
 
 # By the values of TORCH_GGUF_BACKEND.
-_MODULES = {"native": "native", "triton": "triton", "compiled": "inductor", "reference": "reference"}
+_MODULES = {"native": "native", "triton": "triton", "metal": "metal", "compiled": "inductor", "reference": "reference"}
+_LAYER_MODULES = {"native": "native_layers", "triton": "triton.layers", "metal": "metal.layers"}
 _KERNEL_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
-_PREFERRED = {"cpu": "native", "cuda": "triton"}
+_PREFERRED = {"cpu": "native", "cuda": "triton", "mps": "metal"}
+_FALLBACKS = {"triton": "reference", "metal": "compiled"}  # On CUDA, Inductor would write Triton too.
 _OLDEST_TRITON = "3.6"
 VARIABLE = "TORCH_GGUF_BACKEND"
 _ENCODED_VARIABLE = os.environ.encodekey(VARIABLE)
 
-triton_fault: str | None = None  # set once a kernel has failed its proof
+faults: dict[str, str] = {}  # the back ends with a kernel that has failed its proof
+triton_fault: str | None = None
 
 
-def give_up_triton(fault: str) -> None:
+def give_up(name: str, fault: str) -> None:
+    """From now on, the next back end takes this one's place."""
     global triton_fault
-    triton_fault = fault
+    faults[name] = triton_fault = fault
     _backend.cache_clear()
-    _runs_triton.cache_clear()
+    _runs.cache_clear()
     _warn_once(
-        f"torch_gguf is using its much slower reference back end, since Triton's failed: {fault}. Please report this, "
-        "with the output of `torch-gguf info --check`"
+        f"torch_gguf is using its much slower {_FALLBACKS[name]} back end, since {name.capitalize()}'s failed: "
+        f"{fault}. Please report this, with the output of `torch-gguf info --check`"
     )
+
+
+def fallback_of(name: str) -> Backend:
+    return _load(_FALLBACKS[name])
 
 
 def forced_backend() -> str | None:
@@ -46,14 +54,17 @@ def backend_for(device: torch.device, dtype: torch.dtype) -> Backend:
 
 
 def kernels_for(tensor: torch.Tensor) -> str | None:
-    """Which back end with kernels of our own serves this tensor: "native", "triton" or neither. Dynamo can trace it."""
+    """Which back end with kernels of our own serves this tensor: "native", "triton", "metal" or none.
+
+    Dynamo can trace it.
+    """
     if tensor.dtype not in _KERNEL_DTYPES:
         return None
-    name = forced_backend() or ("native" if tensor.is_cpu else "triton" if tensor.is_cuda else None)
+    name = forced_backend() or ("native" if tensor.is_cpu else _PREFERRED.get(tensor.device.type))
     if name == "native":
         return name if tensor.is_cpu and extension.unavailable_reason is None else None
     # A compiled graph calls the operator, which asks again.
-    return name if name == "triton" and (torch.compiler.is_compiling() or _runs_triton(tensor.device)) else None
+    return name if name in _FALLBACKS and (torch.compiler.is_compiling() or _runs(name, tensor.device)) else None
 
 
 def is_native(tensor: torch.Tensor) -> bool:
@@ -64,7 +75,7 @@ def is_native(tensor: torch.Tensor) -> bool:
 @functools.cache
 def layer_kernels(name: str) -> Any:
     """The module with the fused layer operations of the back end that `kernels_for` named."""
-    return importlib.import_module(f"torch_gguf.backends.{'native_layers' if name == 'native' else 'triton.layers'}")
+    return importlib.import_module(f"torch_gguf.backends.{_LAYER_MODULES[name]}")
 
 
 def describe_backend(device: torch.device | str) -> str:
@@ -78,8 +89,8 @@ def _backend(device: torch.device, dtype: torch.dtype, forced: str | None) -> Ba
 
 
 @functools.cache
-def _runs_triton(device: torch.device) -> bool:
-    return triton_fault is None and _triton_obstacle(device.type) is None
+def _runs(name: str, device: torch.device) -> bool:
+    return name not in faults and _obstacle(name, device.type, torch.float32) is None
 
 
 def _load(name: str) -> Any:
@@ -87,8 +98,8 @@ def _load(name: str) -> Any:
 
 
 def _choose(device_type: str, dtype: torch.dtype, forced: str | None) -> str:
-    if triton_fault and (forced or _PREFERRED.get(device_type)) == "triton":
-        return "reference"
+    if (wanted := forced or _PREFERRED.get(device_type, "")) in faults:
+        return "reference" if dtype == torch.float64 else _FALLBACKS[wanted]
     if forced:
         if forced not in _MODULES:
             raise ValueError(f"TORCH_GGUF_BACKEND is {forced!r}; it must be one of {', '.join(_MODULES)}")
@@ -129,7 +140,13 @@ def _obstacle(name: str, device_type: str, dtype: torch.dtype) -> str | None:
         return "only the reference back end computes in float64"
     if name == "native":
         return _load(name).unavailable_reason() if device_type == "cpu" else f"it takes CPU tensors, not {device_type}"
+    if name == "metal":
+        return _metal_obstacle(device_type)
     return _triton_obstacle(device_type) if name == "triton" else None
+
+
+def _metal_obstacle(device_type: str) -> str | None:
+    return None if device_type == "mps" else f"it takes MPS tensors, not {device_type}"
 
 
 def _triton_obstacle(device_type: str) -> str | None:

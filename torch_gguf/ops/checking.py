@@ -39,9 +39,9 @@ NAMES = *FORMATS, *LAYERS
 
 def check(name: str, device: torch.device) -> str | None:
     """What is wrong with one of `NAMES` on this device, or None."""
-    fault_before, error = selection.triton_fault, largest_error(name, device)
-    if selection.triton_fault != fault_before:
-        return selection.triton_fault
+    known, error = set(selection.faults), largest_error(name, device)
+    if failed := selection.faults.keys() - known:
+        return selection.faults[failed.pop()]
     return None if error < TOLERANCE else f"it differs from the reference by {error:.1%}"
 
 

@@ -28,7 +28,7 @@ def readable(tensor: Tensor) -> Tensor:
     Contiguous, and with all its bytes behind its address. FSDP frees a storage while its tensors live on.
     """
     tensor = tensor.contiguous()
-    if tensor.is_cpu or tensor.is_cuda:  # elsewhere no kernel of ours takes an address
+    if tensor.is_cpu or tensor.is_cuda or tensor.is_mps:  # elsewhere no kernel of ours takes an address
         storage = tensor.untyped_storage()
         if not (start := storage.data_ptr()) or tensor.data_ptr() + tensor.nbytes > start + storage.nbytes():
             raise RuntimeError(f"the memory of a {tensor.dtype} {list(tensor.shape)} is freed or was never allocated")

@@ -1,16 +1,17 @@
 """The GPU back end: chooses a Triton kernel by the card and the number of tokens."""
 
+import functools
 from collections.abc import Hashable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from torch_gguf.backends import Layer, panels, reference
-from torch_gguf.backends.triton import chunked, decode, floats, gemm, gemv, proofs
+from torch_gguf.backends import Layer, panels
+from torch_gguf.backends.proving import proven_matmul
+from torch_gguf.backends.triton import chunked, decode, floats, gemm, gemv
 from torch_gguf.backends.triton.card import card_of
 from torch_gguf.backends.triton.launch import geometry, keep, plans
-from torch_gguf.backends.triton.proving import proven
 from torch_gguf.backends.triton.unpacker import aligned
 from torch_gguf.formats import Format
 
@@ -22,13 +23,15 @@ GEMV_TOKENS_WITHOUT_GEMM = 16
 GEMM_TOKENS = 128
 GEMV_SLOTS = 64
 
+_proven = functools.partial(proven_matmul, "triton")
 
-@proven(proofs.dequantize, reference.dequantize)
+
+@_proven
 def dequantize(blocks: Tensor, format: Format, dtype: torch.dtype) -> Tensor:
     return decode.rows(aligned(blocks, format), None, format, dtype)
 
 
-@proven(proofs.gather, reference.gather)
+@_proven
 def gather(blocks: Tensor, ids: Tensor, format: Format, dtype: torch.dtype) -> Tensor:
     return decode.rows(aligned(blocks, format), ids, format, dtype)
 
@@ -69,7 +72,7 @@ def repeat_linear(x: Tensor, blocks: Tensor, bias: Tensor | None, format: Format
     return plan(x, (blocks,), (bias,), None)[0] if plan else None
 
 
-@proven(proofs.linear, reference.linear)
+@_proven
 def linear(x: Tensor, blocks: Tensor, bias: Tensor | None, format: Format, fast: bool) -> Tensor:
     if _suits_gemv(x):
         return _run(gemv, x, [(blocks, bias, format)], None, fast=fast)[0]
@@ -78,26 +81,26 @@ def linear(x: Tensor, blocks: Tensor, bias: Tensor | None, format: Format, fast:
     return chunked.linear(x, aligned(blocks, format), bias, format)
 
 
-@proven(proofs.linears, lambda *arguments: None)
+@_proven
 def linears(x: Tensor, layers: Sequence[Layer], fast: bool) -> Sequence[Tensor] | None:
     """`linear` for each layer in one launch, or None if there are too many tokens for that."""
     return _run(gemv, x, layers, None, fast=fast) if _suits_gemv(x) else None
 
 
-@proven(proofs.gated_linear, lambda *arguments: None)
+@_proven
 def gated_linear(x: Tensor, gate: Layer, up: Layer, activation: str) -> Tensor | None:
     """The fast `activation(gate(x)) * up(x)` in one launch, or None if there are too many tokens for that."""
     return _run(gemv, x, [gate, up], None, fast=True, activation=activation)[0] if _suits_gemv(x) else None
 
 
-@proven(proofs.linear_backward, reference.linear_backward)
+@_proven
 def linear_backward(grad: Tensor, blocks: Tensor, format: Format, fast: bool) -> Tensor:
     if len(grad) <= GEMM_TOKENS and _has_gemm(grad):
         return _run(gemm, grad, [(blocks, None, format)], None, backward=True)[0]
     return chunked.linear_backward(grad, aligned(blocks, format), format)
 
 
-@proven(proofs.experts, reference.experts)
+@_proven
 def experts(x: Tensor, blocks: Tensor, ids: Tensor, format: Format, fast: bool) -> Tensor:
     has_gemm = _has_gemm(x)
     if ids.numel() <= (min(GEMV_SLOTS, 2 * len(blocks)) if has_gemm else 8 * len(blocks)):
@@ -107,7 +110,7 @@ def experts(x: Tensor, blocks: Tensor, ids: Tensor, format: Format, fast: bool) 
     return panels.experts_in_batches(dequantize, x, blocks, ids, format, backward=False)
 
 
-@proven(proofs.experts_backward, reference.experts_backward)
+@_proven
 def experts_backward(grad: Tensor, blocks: Tensor, ids: Tensor, format: Format, fast: bool) -> Tensor:
     if _has_gemm(grad):
         return _run(gemm, grad, [(blocks, None, format)], ids, backward=True)[0]

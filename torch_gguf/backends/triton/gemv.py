@@ -12,6 +12,7 @@ import triton.language as tl
 from torch import Tensor
 
 from torch_gguf.backends import Layer
+from torch_gguf.backends.shapes import check_layers
 from torch_gguf.backends.triton.card import card_of
 from torch_gguf.backends.triton.fields import as_half, load
 from torch_gguf.backends.triton.floats import activate, narrow
@@ -20,7 +21,6 @@ from torch_gguf.backends.triton.launch import Launch, allocator, cdiv
 from torch_gguf.backends.triton.overlap import prefetch, wait_for_inputs
 from torch_gguf.backends.triton.unpack import Unpacked
 from torch_gguf.backends.triton.unpacker import UNIT, code_as_float, table_on, unpack_units, unpacker_for
-from torch_gguf.formats import Format
 
 MOST_TOKENS = 4  # in a thread's registers. More take another pass over the weights.
 BUSY_WARPS = 8  # on each multiprocessor, so that some compute while others wait for memory
@@ -183,13 +183,6 @@ def units_at_once(row_units: int) -> int:
     return next((n for n in (128, 64, 32, 16) if 8 * (-row_units % n) < cdiv(row_units, n) * n), 8)
 
 
-def _fits(x: Tensor, blocks: Tensor, bias: Tensor | None, format: Format) -> bool:
-    """Layers that share an input come here unchecked."""
-    has_width = blocks.dim() == 2 and len(blocks) > 0 and format.columns(blocks.shape[1]) == x.shape[-1]
-    takes_bias = bias is None or (bias.shape, bias.dtype, bias.device) == (blocks.shape[:1], x.dtype, x.device)
-    return has_width and takes_bias and blocks.device == x.device
-
-
 class Plan:
     """Multiplies inputs like `x` by the blocks of each layer, in one launch.
 
@@ -201,10 +194,8 @@ class Plan:
         self, x: Tensor, layers: Sequence[Layer], ids: Tensor | None, fast: bool, activation: str | None = None
     ) -> None:
         blocks, _, formats = zip(*layers, strict=True)
-        if ids is None and not all(_fits(x, *layer) for layer in layers):
-            raise ValueError("the input does not fit every layer")
-        if activation and len(blocks[0]) != len(blocks[1]):
-            raise ValueError("the gate and the up projection differ in width")
+        if ids is None:
+            check_layers(x, layers, is_gated=activation is not None)
         card, row_units, inputs = card_of(x.device), x.shape[-1] // UNIT, x.shape[:-1].numel()
         tokens = inputs if ids is None else ids.numel()
         # Each count is another kernel to compile, so only cards that have no other one for small batches take several.

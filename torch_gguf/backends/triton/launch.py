@@ -3,7 +3,6 @@
 import functools
 import math
 import subprocess
-import threading
 from collections.abc import Callable, Hashable
 from typing import Any
 
@@ -15,24 +14,13 @@ from triton.errors import TritonError
 from triton.runtime import driver
 
 from torch_gguf.backends.extension import listener
+from torch_gguf.backends.proving import CompileError, note_launch
 from torch_gguf.backends.triton.card import card_of
 
 Plan = Callable[..., Any]
 
 _KEPT_PLANS = 4096  # Eager attention makes one for each length of the cache.
 plans: dict[Hashable, Plan] = {}  # They hold no tensor of a caller, so weights of one geometry share theirs.
-launched: dict[int, Any] = {}  # the compiled kernels that have run
-
-
-class CompileError(Exception):
-    """Triton could not compile a kernel or launch it."""
-
-
-class _Thread(threading.local):
-    has_new_kernel = False  # It has run one that `proving` has yet to check.
-
-
-thread = _Thread()
 
 
 # Triton's own two are meant for kernels, and take microseconds to call.
@@ -86,8 +74,7 @@ class Launch:
             raise CompileError(str(error).strip().rpartition("\n")[2] or type(error).__name__) from error
         if compiled:  # not if interpreted
             self._direct = _direct_launcher(compiled, self._grid)
-        if id(binary := compiled or self.kernel) not in launched:
-            launched[id(binary)], thread.has_new_kernel = binary, True
+        note_launch(compiled or self.kernel)
 
 
 def _has_hooks() -> bool:

@@ -1,39 +1,36 @@
-"""The fused layer operations on Triton kernels. `reference_layers` says what each computes."""
+"""The fused layer operations on Triton kernels, each behind its proof. `reference_layers` says what each computes."""
 
-from torch_gguf.backends.triton.layers.proven import (
-    add_and_normalize,
-    attention,
-    causal_conv,
-    cross_entropy,
-    cross_entropy_backward,
-    delta_rule,
-    gated,
-    gated_backward,
-    half_linear,
-    rms_norm,
-    rms_norm_backward,
-    rotate,
-    rotate_and_store,
-    rotate_backward,
-    rotate_each,
-    store,
+import functools
+
+from torch_gguf.backends.proving import proven_layer
+from torch_gguf.backends.triton.layers import (
+    convolution,
+    gating,
+    half_gemv,
+    kv_cache,
+    loss,
+    norm,
+    recurrence,
+    rotation,
+    softmax_attention,
 )
 
-__all__ = [
-    "add_and_normalize",
-    "attention",
-    "causal_conv",
-    "cross_entropy",
-    "cross_entropy_backward",
-    "delta_rule",
-    "gated",
-    "gated_backward",
-    "half_linear",
-    "rms_norm",
-    "rms_norm_backward",
-    "rotate",
-    "rotate_and_store",
-    "rotate_backward",
-    "rotate_each",
-    "store",
-]
+_proven = functools.partial(proven_layer, "triton")
+
+rms_norm = _proven(norm.rms_norm)
+rms_norm_backward = _proven(norm.rms_norm_backward)
+gated = _proven(gating.gated)
+gated_backward = _proven(gating.gated_backward)
+rotate = _proven(rotation.rotate)
+rotate_each = _proven(rotation.rotate_each)
+rotate_backward = _proven(rotation.rotate_backward)
+attention = _proven(softmax_attention.attention)
+store = _proven(kv_cache.store)
+half_linear = _proven(half_gemv.half_linear)
+causal_conv = _proven(convolution.causal_conv)
+delta_rule = _proven(recurrence.delta_rule)
+cross_entropy = _proven(loss.cross_entropy)
+cross_entropy_backward = _proven(loss.cross_entropy_backward)
+# A replayed step merges two launches into each of these.
+add_and_normalize = _proven(norm.add_and_normalize)
+rotate_and_store = _proven(kv_cache.rotate_and_store)

@@ -4,9 +4,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from torch_gguf.backends.shapes import check_convolution
 from torch_gguf.backends.triton.floats import activate, narrow
 from torch_gguf.backends.triton.launch import Launch, cdiv, planned
-from torch_gguf.backends.triton.layers.rows import check_fit
 
 CHANNELS, TOKENS = 256, 16
 
@@ -75,8 +75,7 @@ def _launch(
     out: Tensor, x: Tensor, weight: Tensor, bias: Tensor | None, history: Tensor | None, *, silu: bool
 ) -> Launch:
     (batch, channels, tokens), taps = x.shape, weight.shape[-1]
-    fits = weight.shape == (channels, taps) and taps <= TOKENS and (bias is None or bias.shape == (channels,))
-    check_fit(fits and (history is None or history.shape == (batch, channels, taps)), x, weight, bias, history)
+    check_convolution(x, weight, bias, history, most_taps=TOKENS)
     runs = cdiv(tokens, TOKENS)
     settings = x.stride(), channels, tokens, runs, silu, taps, CHANNELS, TOKENS
     return Launch(convolution_kernel, (batch * runs, cdiv(channels, CHANNELS)), x.device, *settings)

@@ -7,10 +7,11 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from torch_gguf.backends.shapes import check_fit, with_rows
 from torch_gguf.backends.triton.floats import narrow
 from torch_gguf.backends.triton.launch import Launch, next_power_of_2, planned
 from torch_gguf.backends.triton.layers.rotation import Rotation, rotate_rows
-from torch_gguf.backends.triton.layers.rows import check_fit, layout_of, row_at, tile_for, tile_rows, veiled, with_rows
+from torch_gguf.backends.triton.layers.rows import layout_of, row_at, tile_for, tile_rows, veiled
 from torch_gguf.backends.triton.overlap import wait_for_inputs
 
 

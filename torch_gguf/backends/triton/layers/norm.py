@@ -6,9 +6,10 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from torch_gguf.backends.shapes import check_fit, with_rows
 from torch_gguf.backends.triton.floats import narrow
 from torch_gguf.backends.triton.launch import Launch, planned
-from torch_gguf.backends.triton.layers.rows import check_fit, layout_of, row_at, tile_for, tile_rows, with_rows
+from torch_gguf.backends.triton.layers.rows import layout_of, row_at, tile_for, tile_rows
 from torch_gguf.backends.triton.overlap import wait_for_inputs
 
 

@@ -7,9 +7,10 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from torch_gguf.backends.shapes import check_rotation, with_rows
 from torch_gguf.backends.triton.floats import narrow
 from torch_gguf.backends.triton.launch import Launch, next_power_of_2, planned
-from torch_gguf.backends.triton.layers.rows import check_fit, layout_of, row_at, tile_for, tile_rows, veiled, with_rows
+from torch_gguf.backends.triton.layers.rows import layout_of, row_at, tile_for, tile_rows, veiled
 from torch_gguf.backends.triton.overlap import wait_for_inputs
 
 
@@ -77,8 +78,7 @@ def _launch(
     outs: tuple[Tensor, ...], inputs: tuple[Tensor, ...], cos: Tensor, sin: Tensor, *, half: int, transposed: bool
 ) -> Launch:
     width, angles = inputs[0].shape[-1], cos.shape[-1]
-    has_angles = angles == sin.shape[-1] and angles in (half, 2 * half)
-    check_fit(has_angles and all(x.shape[-1] == width >= 2 * half for x in inputs), *inputs, cos, sin)
+    check_rotation(inputs, cos, sin, half)
     tile = tile_for(width)
     return Launch(
         rotate_kernel,

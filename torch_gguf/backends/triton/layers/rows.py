@@ -1,34 +1,15 @@
 """Tensors as rows: up to three leading dimensions with any strides, and a last one that is contiguous."""
 
-from collections.abc import Sequence
 from typing import NamedTuple
 
 import triton
 import triton.language as tl
 from torch import Tensor
 
+from torch_gguf.backends.shapes import strides_as
 from torch_gguf.backends.triton.launch import cdiv, next_power_of_2
 
 TILE = 1024  # values in a program of four warps: 16 bytes of 16-bit floats for each thread
-
-
-def with_rows(x: Tensor) -> Tensor:
-    return x if x.stride(-1) == 1 else x.contiguous()
-
-
-def check_fit(fits: bool, *tensors: Tensor | None) -> None:
-    """A kernel would read past the end of a tensor that is too small."""
-    if not fits:
-        shown = ", ".join(f"{each.dtype} {list(each.shape)}" for each in tensors if each is not None)
-        raise ValueError(f"these tensors do not fit together: {shown}")
-
-
-def strides_as(x: Tensor, leading: Sequence[int]) -> tuple[int, ...]:
-    """The strides of `x`, broadcast to `leading` dimensions and its own last one."""
-    missing = len(leading) + 1 - x.dim()
-    sizes, strides = (1,) * missing + x.shape[:-1], (0,) * missing + x.stride()[:-1]
-    check_fit(missing >= 0 and all(size in (1, wanted) for size, wanted in zip(sizes, leading, strict=True)), x)
-    return tuple(0 if size == 1 else stride for size, stride in zip(sizes, strides, strict=True))
 
 
 def veiled(size: int) -> int:

@@ -5,9 +5,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from torch_gguf.backends.shapes import check_delta_rule, strides_as, with_rows
 from torch_gguf.backends.triton.floats import narrow
 from torch_gguf.backends.triton.launch import Launch, cdiv, next_power_of_2, planned
-from torch_gguf.backends.triton.layers.rows import check_fit, strides_as, with_rows
 
 STATE_TILE = 1024  # values, so 32 registers for each thread
 
@@ -63,11 +63,9 @@ def delta_rule_kernel(
 
 @planned
 def _launch(out: Tensor, new_state: Tensor, *inputs: Tensor) -> Launch:
-    query, key, value, log_decay, beta, state = inputs
+    query, key, value, *_ = inputs
     (batch, tokens, heads, size), (key_heads, key_size) = value.shape, key.shape[2:]
-    fits = query.shape == key.shape == (batch, tokens, key_heads, key_size) and heads % key_heads == 0
-    fits &= log_decay.shape == beta.shape == value.shape[:3]
-    check_fit(fits and (state is None or state.shape == (batch, heads, key_size, size)), *inputs)
+    check_delta_rule(*inputs)
     rows = next_power_of_2(key_size)
     columns = min(max(1, STATE_TILE // rows), next_power_of_2(size))
     return Launch(

@@ -5,9 +5,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from torch_gguf.backends.shapes import check_fit, with_rows
 from torch_gguf.backends.triton.floats import LOWEST, narrow
 from torch_gguf.backends.triton.launch import Launch, next_power_of_2, planned
-from torch_gguf.backends.triton.layers.rows import check_fit, with_rows
 
 
 @triton.jit(do_not_specialize=["ignored"])

@@ -1,4 +1,4 @@
-"""What `proving` compares for each matmul: a few rows of the weight, which the CPU decodes, and a few tokens."""
+"""The proof of each matmul: a few rows of the weight, which the CPU decodes, and a few tokens."""
 
 from collections.abc import Sequence
 
@@ -6,13 +6,8 @@ import torch
 from torch import Tensor
 
 from torch_gguf.backends import Layer, reference, reference_layers
-from torch_gguf.backends.triton.proving import is_close
+from torch_gguf.backends.proving.closeness import few, is_close, is_product
 from torch_gguf.formats import Format
-
-
-def few(count: int) -> list[int]:
-    """Indices from the first to the last."""
-    return sorted({(count - 1) * i // 15 for i in range(16)})
 
 
 def _decoded(blocks: Tensor, format: Format) -> Tensor:
@@ -22,12 +17,6 @@ def _decoded(blocks: Tensor, format: Format) -> Tensor:
 def _tokens(x: Tensor) -> Tensor:
     rows = x.reshape(-1, x.shape[-1])
     return rows[few(len(rows))].cpu().double()
-
-
-def is_product(found: Tensor, x: Tensor, weights: Tensor, bias: Tensor | None = None) -> bool:
-    """Errors count against the size of the terms, which may cancel."""
-    scale = float((x.square() @ weights.square().T).nan_to_num(0, 0, 0).sum().sqrt())
-    return is_close(found, x @ weights.T + (0 if bias is None else bias.cpu()), scale)
 
 
 def dequantize(out: Tensor, blocks: Tensor, format: Format, dtype: torch.dtype) -> bool:

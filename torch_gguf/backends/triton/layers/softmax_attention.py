@@ -13,10 +13,10 @@ import triton.language as tl
 from torch import Tensor
 
 from torch_gguf.backends import reference_layers
+from torch_gguf.backends.shapes import check_attention, strides_as, with_rows
 from torch_gguf.backends.triton.card import Card, card_of
 from torch_gguf.backends.triton.floats import LOWEST, dot, narrow
 from torch_gguf.backends.triton.launch import Launch, cdiv, next_power_of_2, planned
-from torch_gguf.backends.triton.layers.rows import check_fit, strides_as, with_rows
 from torch_gguf.backends.triton.overlap import wait_for_inputs
 
 FEW_QUERIES = 32
@@ -233,9 +233,7 @@ def _launch(
     causal: bool,
 ) -> Launch:
     (batch, heads, queries, key_size), (_, key_heads, keys, value_size) = query.shape, value.shape
-    fits = key.shape == (batch, key_heads, keys, key_size) and len(value) == batch and heads % key_heads == 0
-    fits &= (mask is None or mask.shape[-1] == keys) and (sinks is None or sinks.shape == (heads,))
-    check_fit(fits, query, key, value, mask, sinks)
+    check_attention(query, key, value, mask, sinks)
     card = card_of(query.device)
     tile, row_tiles, splits = _divide(card, query.dtype, query.shape, value.shape)
     hiding = torch.finfo(mask.dtype).min if mask is not None and mask.is_floating_point() else 0.0

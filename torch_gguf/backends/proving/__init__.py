@@ -1,0 +1,134 @@
+"""Makes each GPU kernel prove itself on the user's device, since few devices and compilers can be tested.
+
+When a call has launched a kernel for the first time, some of its result is compared with the reference. If they
+differ, or the kernel does not compile, the next back end serves that call and all later ones.
+"""
+
+import contextlib
+import functools
+import importlib
+import platform
+import threading
+from collections.abc import Iterator
+from typing import Any, TypeVar, cast
+
+import torch
+from torch import Tensor
+from torch.utils._pytree import tree_leaves
+
+from torch_gguf.backends import extension, selection
+from torch_gguf.backends.proving import layers, matmuls
+from torch_gguf.backends.proving.layers import Operation, Proof
+
+Function = TypeVar("Function", bound=Operation)
+
+
+class CompileError(Exception):
+    """A kernel could not be compiled or launched."""
+
+
+class _Thread(threading.local):
+    has_new_kernel = False  # It has launched one that has yet to be checked.
+
+
+_thread = _Thread()
+launched: dict[int, Any] = {}  # the compiled kernels that have run
+rehearsed: set[Any] = set()  # the kinds of call that have been tried on a copy of their state
+
+
+def note_launch(kernel: Any) -> None:
+    """Tells that a compiled kernel has been launched. The first time, the call under way is then checked."""
+    if id(kernel) not in launched:
+        launched[id(kernel)], _thread.has_new_kernel = kernel, True
+
+
+def proven_matmul(backend: str, function: Function) -> Function:
+    """Puts a function of `Backend` behind the proof of its name."""
+    name = function.__name__
+
+    def fallback(*arguments: Any) -> Any:
+        """A back end without `linears` or `gated_linear` answers None, and the layers then run apart."""
+        theirs = getattr(selection.fallback_of(backend), name, None)
+        return theirs and theirs(*arguments)
+
+    return _guarded(backend, function, getattr(matmuls, name), fallback)
+
+
+def proven_layer(backend: str, function: Function) -> Function:
+    """Puts a fused layer operation behind the proof of its name."""
+    name = function.__name__
+    definition = layers.definition_of(name)
+    if name in layers.STATE_AT:
+        return _rehearsing(backend, function, definition, layers.STATE_AT[name])
+    return _guarded(backend, function, layers.PROOFS.get(name) or layers.agrees_with(definition), definition)
+
+
+def _guarded(backend: str, function: Function, proof: Proof, fallback: Operation) -> Function:
+    @functools.wraps(function)
+    def call(*arguments: Any) -> Any:
+        if backend not in selection.faults:
+            try:
+                result = function(*arguments)
+                if not _thread.has_new_kernel or _passes(proof, result, arguments):
+                    return result
+                fault = "differs from the reference"
+            except CompileError as error:
+                fault = f"does not compile or start ({error})"
+            selection.give_up(backend, f"its {function.__name__} {fault}, {_describe(backend, arguments)}")
+        return fallback(*arguments)
+
+    return cast(Function, call)
+
+
+def _rehearsing(backend: str, function: Function, definition: Operation, state_at: int) -> Function:
+    """For an operation that may overwrite one argument, so that a proof has to be a rehearsal on a copy of that."""
+
+    def on_copy(run: Operation) -> Operation:
+        @functools.wraps(run)
+        def rehearse(*arguments: Any) -> Any:
+            return run(*(x.clone() if i == state_at and x is not None else x for i, x in enumerate(arguments)))
+
+        return rehearse
+
+    rehearse = _guarded(backend, on_copy(function), layers.agrees_with(on_copy(definition)), lambda *_: None)
+    perform = _guarded(backend, function, lambda *_: True, definition)
+
+    @functools.wraps(function)
+    def call(*arguments: Any) -> Any:
+        x = arguments[0]
+        kind = function, x.device, x.dtype, 1 in x.shape[1:], len(arguments), arguments[-1] is None
+        if kind not in rehearsed:
+            rehearsed.add(kind)
+            with _unrecorded():
+                rehearse(*arguments)
+        return perform(*arguments)
+
+    return cast(Function, call)
+
+
+def _passes(proof: Proof, result: Any, arguments: tuple[Any, ...]) -> bool:
+    _thread.has_new_kernel = False
+    if torch.cuda.is_available() and torch.cuda.is_current_stream_capturing():  # No value can be read now.
+        return True
+    with _unrecorded(), torch._C._DisableAutocast():
+        return proof(result, *arguments)
+
+
+@contextlib.contextmanager
+def _unrecorded() -> Iterator[None]:
+    """Hides some work from the recording of a step."""
+    token = extension.listener.set(None)
+    try:
+        with torch._C._DisableTorchDispatch(), torch._C.DisableTorchFunction():
+            yield
+    finally:
+        extension.listener.reset(token)
+
+
+def _describe(backend: str, arguments: tuple[Any, ...]) -> str:
+    tensors = [leaf for leaf in tree_leaves(arguments) if isinstance(leaf, Tensor)]
+    shown = [f"{x.dtype} {list(x.shape)}" for x in tensors]
+    shown += [leaf.name for leaf in tree_leaves(arguments) if hasattr(leaf, "block_bytes")]
+    device = torch.cuda.get_device_name(tensors[0].device) if tensors[0].is_cuda else platform.platform()
+    compiler = importlib.import_module("triton" if backend == "triton" else "torch")
+    return f"for {', '.join(shown)} on {device} with {compiler.__name__} {compiler.__version__}"
