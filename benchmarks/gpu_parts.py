@@ -24,8 +24,8 @@ CONTEXTS = (5,) if TINY else (4096, 8192)
 MAIN_FORMATS = ("Q4_0",) if TINY else ("Q4_0", "Q4_K", "Q6_K", "Q8_0")
 OTHER_FORMATS = ("IQ4_NL",) if TINY else tuple(name for name in FORMATS if name not in MAIN_FORMATS)
 TOKENS = (2, 16) if TINY else (2, 4, 8, 16, 32, 64, 128, 512)
-TESTS = ["backends/test_triton_kernels.py", "backends/test_triton_layers.py", "hf/test_on_triton.py"]
-TESTS += ["backends/test_triton_proving.py", "backends/test_sampling.py", "hf/decoding/test_loop.py"]
+TESTS = ["backends/test_gpu_kernels.py", "backends/test_gpu_layers.py", "hf/test_on_gpu.py"]
+TESTS += ["backends/test_gpu_proving.py", "backends/test_sampling.py", "hf/decoding/test_loop.py"]
 TESTS += ["hf/decoding/test_cuda_graph.py", "hf/loading/test_gpu_placement.py"]
 
 Figures = tuple[str, str]  # ours, and what to set beside it

@@ -74,7 +74,14 @@ def listening(launches):
 @contextlib.contextmanager
 def compiling_for(name, current_stream=lambda device: 0):
     """Yields a list that collects each launch. Kernels are compiled as usual, and stop short of the driver."""
-    stand_in = CARDS[name][0]
+    nothing_to_prove = mock.patch.object(proving, "_passes", lambda *arguments: True)
+    with driving(name, CARDS[name][0], current_stream), nothing_to_prove, listening([]) as launches:
+        yield launches
+
+
+@contextlib.contextmanager
+def driving(name, stand_in, current_stream=lambda device: 0):
+    """Stands in for a card's driver, which hands each launch to the `append` of the innermost listener."""
     target = GPUTarget("hip" if stand_in.is_amd else "cuda", stand_in.architecture, stand_in.lanes)
     driver = SimpleNamespace(
         get_current_device=lambda: name,  # Triton keeps a cache, and a target, per device.
@@ -85,10 +92,8 @@ def compiling_for(name, current_stream=lambda device: 0):
         standing_in_for(stand_in),
         mock.patch.object(triton.runtime.driver, "_active", driver),
         mock.patch.object(triton.compiler.CompiledKernel, "_init_handles", lambda self: self._run or _load(self)),
-        mock.patch.object(proving, "_passes", lambda *arguments: True),  # Nothing runs.
-        listening([]) as launches,
     ):
-        yield launches
+        yield
 
 
 def _dump(kernel, what):

@@ -64,3 +64,9 @@ def check_delta_rule(
     fits &= log_decay.shape == beta.shape == value.shape[:3]
     fits &= state is None or state.shape == (batch, heads, key_size, size)
     check_fit(fits, query, key, value, log_decay, beta, state)
+
+
+def check_hadamard(x: Tensor, signs: Tensor | None, block: int) -> None:
+    if block < 1 or block & (block - 1) or x.shape[-1] % block:
+        raise ValueError("a Hadamard block must be a power of two that divides the width")
+    check_fit(signs is None or signs.shape == x.shape[-1:], x, signs)

@@ -24,6 +24,7 @@ LAYERS: dict[str, Callable[[Random], list[Case]]] = {
         (layers.gated, (new(3, 200), new(3, 200), name)) for name in ("silu", "gelu_tanh")
     ],
     "rotation": lambda new: [(layers.rotate, (new(1, 4, 3, 64), new(1, 1, 3, 32), new(1, 1, 3, 32), 16, False))],
+    "Hadamard transform": lambda new: [(layers.hadamard, (new(3, 256), new(256).sign(), 128, False))],
     "attention": lambda new: [
         (layers.attention, (new(1, 4, 1, 64), *new(2, 1, 2, 300, 64), new(1, 1, 1, 300) > 0, new(4), 0.1, 30.0, False)),
         (layers.attention, (new(1, 4, 20, 64), *new(2, 1, 2, 20, 64), None, None, 0.1, 0.0, True)),

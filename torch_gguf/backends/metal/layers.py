@@ -10,7 +10,9 @@ from torch_gguf.backends import reference_layers
 from torch_gguf.backends.metal import matmul, recurrent, softmax_attention
 from torch_gguf.backends.metal.launch import LANES, cdiv, check_device, kernel
 from torch_gguf.backends.proving import proven_layer
-from torch_gguf.backends.shapes import check_fit, check_rotation, strides_as, with_rows
+from torch_gguf.backends.shapes import check_fit, check_hadamard, check_rotation, strides_as, with_rows
+
+_LARGEST_HADAMARD_BLOCK = 4096  # in half of a threadgroup's memory
 
 _proven = functools.partial(proven_layer, "metal")
 
@@ -75,6 +77,20 @@ def rotate_each(inputs: Sequence[Tensor], cos: Tensor, sin: Tensor, half: int, t
 
 def rotate(x: Tensor, cos: Tensor, sin: Tensor, half: int, transposed: bool) -> Tensor:
     return rotate_each([x], cos, sin, half, transposed)[0]
+
+
+@_proven
+def hadamard(x: Tensor, signs: Tensor | None, block: int, inverse: bool) -> Tensor:
+    check_hadamard(x, signs, block)
+    if block > _LARGEST_HADAMARD_BLOCK:
+        return reference_layers.hadamard(x, signs, block, inverse)
+    check_device(x, signs)
+    out, x, given, width = x.new_empty(x.shape), with_rows(x), x if signs is None else with_rows(signs), x.shape[-1]
+    when = {"SIGNS_FIRST": signs is not None and not inverse, "SIGNS_LAST": signs is not None and bool(inverse)}
+    simd_groups = min(8, cdiv(block, 2 * LANES))
+    transform = kernel("hadamard", DTYPE=x.dtype, SIGN=given.dtype, BLOCK=block, SIMD_GROUPS=simd_groups, **when)
+    transform.over_groups(width // block, _rows(x), out, x, given, _layout(x), width)
+    return out
 
 
 @_proven

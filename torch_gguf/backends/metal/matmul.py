@@ -41,11 +41,10 @@ def decode(blocks: Tensor, ids: Tensor | None, format: Format, dtype: torch.dtyp
     return out
 
 
-@functools.cache
-def _gemv(dtype: torch.dtype, has_ids: bool, activation: str | None, *layers: tuple[Format, bool]) -> Kernel:
+def _gemv(dtype: torch.dtype, has_ids: bool, activation: str | None, layers: Sequence[Layer]) -> Kernel:
     macros: dict[str, Any] = {"DTYPE": dtype, "HAS_IDS": has_ids, "ACTIVATION": activation, "SIMD_GROUPS": SIMD_GROUPS}
-    for i, (format, has_bias) in enumerate(layers):
-        macros |= {f"FORMAT{i}": format, f"HAS_BIAS{i}": has_bias}
+    for i, (_, bias, format) in enumerate(layers):
+        macros |= {f"FORMAT{i}": format, f"HAS_BIAS{i}": bias is not None}
     return kernel("gemv", **macros)
 
 
@@ -65,11 +64,10 @@ def gemv(x: Tensor, layers: Sequence[Layer], ids: Tensor | None = None, activati
         matrices.append(x if bias is None else bias)
     sizes = *rows, *[0] * unused, x.shape[-1] // UNIT, len(layers[0][0]), leading.numel() // inputs
     groups = cdiv(sum(cdiv(width, ROWS) for width in widths), SIMD_GROUPS)
-    multiply = _gemv(x.dtype, ids is not None, activation, *((format, bias is not None) for _, bias, format in layers))
+    multiply = _gemv(x.dtype, ids is not None, activation, layers)
     # Metal wants a buffer for every parameter, also for those that the macros leave unread.
-    multiply.over_groups(
-        leading.numel(), groups, x, x if ids is None else ids, *matrices, *matrices[:4] * unused, sizes
-    )
+    buffers = x, x if ids is None else ids, *matrices, *matrices[:4] * unused
+    multiply.over_groups(leading.numel(), groups, *buffers, sizes)
     return outs
 
 

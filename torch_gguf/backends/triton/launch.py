@@ -133,6 +133,7 @@ def planned(make_plan: Callable[..., Launch]) -> Callable[..., None]:
     Positional arguments are the kernel's first ones. Keyword arguments are for the plan alone.
     """
 
+    @functools.wraps(make_plan, assigned=("__name__", "__doc__"))
     def launch(*arguments: Any, **choices: Hashable) -> None:
         key = make_plan, _describe(arguments), *choices.items()
         if (plan := plans.get(key)) is None:

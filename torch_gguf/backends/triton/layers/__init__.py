@@ -4,6 +4,7 @@ import functools
 
 from torch_gguf.backends.proving import proven_layer
 from torch_gguf.backends.triton.layers import (
+    butterflies,
     convolution,
     gating,
     half_gemv,
@@ -24,6 +25,7 @@ gated_backward = _proven(gating.gated_backward)
 rotate = _proven(rotation.rotate)
 rotate_each = _proven(rotation.rotate_each)
 rotate_backward = _proven(rotation.rotate_backward)
+hadamard = _proven(butterflies.hadamard)
 attention = _proven(softmax_attention.attention)
 store = _proven(kv_cache.store)
 half_linear = _proven(half_gemv.half_linear)

@@ -1,20 +1,22 @@
-"""Whole models on the Triton kernels: on a GPU, or on CPU tensors with TRITON_INTERPRET=1."""
+"""Whole models on the kernels of Triton or Metal, on a GPU or under an emulator."""
 
 import peft
 import pytest
 import torch
-from helpers import gpu
+from helpers import gpu, metal
 from helpers.families import family_file, require_transformers
-from helpers.generating import generate, load
+from helpers.generating import cache_of, generate, load
 from helpers.gpu import DEVICE
 from helpers.models import random_ids
 from helpers.support import relative_error
 from safetensors.torch import load_file
+from torch.utils._python_dispatch import TorchDispatchMode
 
 import torch_gguf as tg
 from torch_gguf.hf.architectures import architecture_of_file
+from torch_gguf.ops import dispatch
 
-gpu.skip_without_triton()
+gpu.skip_without_gpu()
 pytestmark = [*gpu.marks, pytest.mark.filterwarnings("error:this generation is not compiled")]
 
 MODELS = ["llama_untied", "qwen3_5", "gemma3", "qwen3_moe"]
@@ -42,7 +44,7 @@ def from_zoo(reference_data, name, precision):
     path = reference_data / "zoo" / name / "model.gguf"
     require_transformers(architecture_of_file(tg.GGUFFile(path).metadata, tg.load_file(path)).since)
     expected = load_file(path.with_name("expected.safetensors"), DEVICE)
-    return load(path, precision), expected["input_ids"][:1], expected["logits"][:1]
+    return load(path, precision).to(DEVICE), expected["input_ids"][:1], expected["logits"][:1]
 
 
 @each_model(sample=4)
@@ -53,6 +55,48 @@ def test_a_prompt_gives_the_original_models_logits(reference_data, name, precisi
         assert (model(ids).logits - expected).abs().max() <= TOLERANCE[precision] * expected.abs().max()
 
 
+@gpu.needs_metal
+@each_model(sample=4)
+def test_eager_steps_decode_the_original_models_logits(reference_data, name):
+    model, ids, expected = from_zoo(reference_data, name, "fast")
+    logits = torch.cat(list(decode_eagerly(model, ids[:, :9], prompt=6)), 1)
+    assert (logits - expected[:, :9]).abs().max() <= TOLERANCE["fast"] * expected.abs().max()
+
+
+@torch.no_grad()
+def decode_eagerly(model, ids, prompt):
+    """The logits of a prompt, and then of each further token. On the CPU, `generate` would replay what MPS does not."""
+    cache = {}
+    for tokens in ids.tensor_split(list(range(prompt, ids.shape[1])), 1):
+        out = model(tokens, use_cache=True, **cache)
+        cache = cache_of(out)
+        yield out.logits
+
+
+@pytest.mark.skipif(gpu.EMULATOR != "metal", reason="only the emulator lists its dispatches")
+@pytest.mark.parametrize(("prompt", "count"), [(2, 11), (150, 12)])
+def test_the_dispatches_of_a_llama_layer(tmp_path, monkeypatch, prompt, count):
+    """Ours, and those of torch's operators that neither make a view nor only allocate."""
+
+    class Listing(TorchDispatchMode):
+        def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+            if not func.is_view and "empty" not in func.__name__:
+                metal.dispatches.append(func.__name__)
+            return func(*args, **(kwargs or {}))
+
+    monkeypatch.setattr(dispatch, "is_traced", lambda *tensors: False)  # or the mode would keep layers apart
+    steps = []
+    for layers in (1, 2):
+        model = load(family_file(tmp_path, "llama", num_hidden_layers=layers), "fast")
+        logits = decode_eagerly(model, random_ids(1, prompt + 2), prompt)
+        next(logits), next(logits), metal.dispatches.clear()
+        with Listing():
+            next(logits)
+        steps.append(list(metal.dispatches))
+    assert len(steps[1]) - len(steps[0]) == count, steps[1]
+
+
+@gpu.needs_triton
 @each_model(sample=2)
 def test_a_graph_decodes_the_original_models_logits(reference_data, simulated_graphs, name):
     model, ids, expected = from_zoo(reference_data, name, "fast")
@@ -62,6 +106,7 @@ def test_a_graph_decodes_the_original_models_logits(reference_data, simulated_gr
     assert len(simulated_graphs) == 1
 
 
+@gpu.needs_triton
 @pytest.mark.skipif(DEVICE == "cuda", reason="only a simulated graph lists its launches")
 @pytest.mark.parametrize("prompt", [2, pytest.param(300, marks=pytest.mark.exhaustive)])
 def test_the_launches_of_a_llama_layer(tmp_path, simulated_graphs, prompt):
@@ -77,7 +122,7 @@ def test_an_adapter_gets_the_dense_models_gradients(tmp_path, dtype):
     path, ids, gradients = family_file(tmp_path, "llama", num_hidden_layers=1), random_ids(1, 9).to(DEVICE), []
     for base in (load(path, "fast", dtype), load(path, dequantize=True)):
         torch.manual_seed(0)
-        model = peft.get_peft_model(base, peft.LoraConfig(target_modules="all-linear"))
+        model = peft.get_peft_model(base.to(DEVICE), peft.LoraConfig(target_modules="all-linear"))
         model(input_ids=ids, labels=ids).loss.backward()
         gradients.append(torch.cat([each.grad.flatten() for each in model.parameters() if each.requires_grad]))
     assert relative_error(*gradients) < (0.003 if dtype == torch.float32 else 0.05)

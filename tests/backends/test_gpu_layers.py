@@ -1,4 +1,4 @@
-"""The Triton kernels of the fused operators against their references in float64, on a GPU or in the interpreter."""
+"""The fused operators of Triton or Metal against their references in float64, on a GPU or under an emulator."""
 
 import pytest
 import torch
@@ -8,12 +8,12 @@ from helpers.half_precision import PAIRS, check_half_precision
 from helpers.layer_cases import attention_by_definition, delta_inputs, masks, samples
 from helpers.support import relative_error
 
-from torch_gguf.backends import reference_layers
+from torch_gguf.backends import reference_layers, selection
 from torch_gguf.ops import layers
 
-gpu.skip_without_triton()
+gpu.skip_without_gpu()
 
-from torch_gguf.backends.triton import layers as kernels  # noqa: E402
+kernels = selection.layer_kernels(gpu.BACKEND)
 
 pytestmark = gpu.marks
 
@@ -29,8 +29,8 @@ def moved(value):
     """On the device, with the same strides and offset."""
     if not torch.is_tensor(value) or DEVICE == "cpu":
         return value
-    storage = value.untyped_storage().to(device=torch.device(DEVICE))
-    return value.new_empty(0, device=DEVICE).set_(storage, value.storage_offset(), value.shape, value.stride())
+    whole = value.new_empty(0).set_(value.untyped_storage())
+    return whole.to(DEVICE).as_strided(value.shape, value.stride(), value.storage_offset())
 
 
 def run(name, *arguments):
@@ -47,7 +47,7 @@ def check(name, *arguments, gradients=0):
     leaves = [each.requires_grad_() for each in wide[:gradients]]
     actual, expected = run(name, *arguments), getattr(reference_layers, name)(*wide)
     assert relative_error(actual, expected) < ERROR[actual.dtype]
-    if gradients:
+    if gradients and gpu.BACKEND == "triton":  # Metal leaves them to autograd.
         grad = torch.randn(actual.shape).to(actual.dtype)
         found = run(f"{name}_backward", grad, *arguments)
         assert {each.dtype for each in found} == {dtype}
@@ -85,6 +85,14 @@ def test_rotate(dtype, size, half, angles_per_pair):
     cos, sin = torch.randn(2, 2, 1, 5, half * angles_per_pair, dtype=dtype)
     alone = [check("rotate", x, cos, sin, half, False, gradients=1) for x in (query, key)]
     assert all(map(torch.equal, layers.rotate_each([moved(query), moved(key)], moved(cos), moved(sin), half), alone))
+
+
+@each_width
+@pytest.mark.parametrize(("block", "width"), [(32, 96), (64, 1600), (2048, 4096)])
+def test_hadamard(dtype, block, width):
+    x, signs = torch.randn(2, 3, width).to(dtype).transpose(0, 1), torch.randn(width).sign()
+    for arguments in [(signs, block, False), (signs, block, True), (None, block, False)]:
+        check("hadamard", x, *arguments)
 
 
 @pytest.mark.parametrize(
@@ -126,6 +134,12 @@ def check_attention(dtype, heads, key_heads, queries, keys, key_size, value_size
 )
 def test_attention(dtype, shape):
     check_attention(dtype, *shape)
+
+
+@gpu.needs_metal
+@pytest.mark.parametrize("shape", [(1, 1, 1, 4200, 4, 4), (2, 1, 1, 70, 192, 260)], ids=["long splits", "wide heads"])
+def test_attention_in_several_passes(shape):
+    check_attention(torch.float32, *shape)
 
 
 def test_attention_without_tensor_cores(other_card):
@@ -198,6 +212,8 @@ def test_the_operators_have_the_references_gradients(index, trained):
 @each_sample
 def test_tensors_that_do_not_fit_together_are_refused(index):
     name, first, second, *rest = map(moved, samples()[index])
+    if getattr(kernels, name) is getattr(reference_layers, name):
+        pytest.skip("torch's own operators run")
     with pytest.raises(ValueError, match="do not fit"):
         getattr(layers, name)(first, second[:-1] if name == "causal_conv" else second[..., :-1], *rest)
 

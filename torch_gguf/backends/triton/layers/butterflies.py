@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from torch_gguf.backends.shapes import check_fit, with_rows
+from torch_gguf.backends.shapes import check_hadamard, with_rows
 from torch_gguf.backends.triton.floats import narrow
 from torch_gguf.backends.triton.launch import Launch, cdiv, planned
 from torch_gguf.backends.triton.layers.rows import TILE, layout_of, row_at, tile_for, tile_rows
@@ -48,9 +48,7 @@ def hadamard_kernel(
 @planned
 def _launch(out: Tensor, x: Tensor, signs: Tensor | None, *, block: int, inverse: bool) -> Launch:
     width = x.shape[-1]
-    if block < 1 or block & (block - 1) or width % block:
-        raise ValueError("a Hadamard block must be a power of two that divides the width")
-    check_fit(signs is None or signs.shape == (width,), x, signs)
+    check_hadamard(x, signs, block)
     tile = tile_for(width, max(block, TILE))
     settings = layout_of(x), x.shape[:-1].numel(), width, block.bit_length() - 1, inverse, *tile
     grid = tile.programs(x), cdiv(width, tile.columns)

@@ -1,4 +1,4 @@
-"""Every format through every Triton kernel: on a GPU, or on CPU tensors with TRITON_INTERPRET=1."""
+"""Every format through every matmul kernel of Triton or Metal, on a GPU or under an emulator."""
 
 import numpy as np
 import pytest
@@ -8,15 +8,17 @@ from helpers.gpu import DEVICE, needs_gpu
 from helpers.support import random_blocks, relative_error
 
 from torch_gguf import ops
-from torch_gguf.backends import reference
+from torch_gguf.backends import reference, selection
 from torch_gguf.formats import FORMATS
 from torch_gguf.nn import QuantLinear
 from torch_gguf.tensor import GGUFTensor
 
-gpu.skip_without_triton()
+gpu.skip_without_gpu()
 
-from torch_gguf.backends import triton as backend  # noqa: E402
-from torch_gguf.backends.triton import chunked, gemv  # noqa: E402
+if gpu.BACKEND == "triton":
+    from torch_gguf.backends.triton import GEMM_TOKENS, chunked, gemv
+else:
+    from torch_gguf.backends.metal import GEMV_TOKENS as GEMM_TOKENS  # It has no kernel between the two.
 
 pytestmark = gpu.marks
 
@@ -25,7 +27,7 @@ TOLERANCE = {torch.float32: 3e-6, torch.bfloat16: 2**-8, torch.float16: 2**-11}
 # With `fast`, the GEMV also rounds each input to 16 bits, which shows only in float32.
 FAST_TOLERANCE = TOLERANCE | {torch.float32: 2**-15}
 DTYPES = list(TOLERANCE)
-TOKENS = {"gemv": 1, "gemm": 19, "chunked": backend.GEMM_TOKENS + 1}
+TOKENS = {"gemv": 1, "gemm": 19, "chunked": GEMM_TOKENS + 1}
 
 # By default each format meets one dtype, in turn.
 each_format = pytest.mark.parametrize(
@@ -56,7 +58,8 @@ def wide(tensor):
 
 def bits(tensor):
     """Tells zeros of either sign apart, but not one NaN from another."""
-    return torch.where(tensor.isnan(), 0.123, tensor).cpu().view(torch.uint8)
+    tensor = tensor.cpu()
+    return torch.where(tensor.isnan(), 0.123, tensor).view(torch.uint8)
 
 
 @each_format
@@ -83,6 +86,7 @@ def test_gemv(name, dtype):
     assert relative_error(ops.linear(x, blocks, None, name, False), wide(x) @ values.T) < TOLERANCE[dtype]
 
 
+@gpu.needs_triton
 @each_format
 def test_gemv_on_integers(name, dtype):
     blocks, values = weight(name, 19, 1024 + FORMATS[name].block_size)
@@ -90,6 +94,7 @@ def test_gemv_on_integers(name, dtype):
     assert relative_error(ops.linear(x, blocks, None, name, True), wide(x) @ values.T) < FAST_TOLERANCE[dtype]
 
 
+@gpu.needs_triton
 @each_format
 def test_gemm_forward_and_backward(name, dtype):
     blocks, values = weight(name, 70, 256 + FORMATS[name].block_size)
@@ -165,6 +170,7 @@ def test_matrix_shapes(kernel, rows, columns):
     assert torch.equal(actual, ops.linear(x, blocks, bias, "Q8_0", False))
 
 
+@gpu.needs_triton
 @pytest.mark.parametrize("columns", [2048, 2560, 3072, 3584, 4096, 5120, 8192, 14336])
 def test_no_lane_of_the_gemv_idles(columns):
     assert columns // 32 % gemv.units_at_once(columns // 32) == 0
@@ -178,6 +184,7 @@ def test_layers_in_one_launch_give_the_bits_of_each_alone(tokens, dtype):
         (weight(name, rows, 256)[0], randn(rows, dtype=dtype) if has_bias else None, name)
         for name, rows, has_bias in [("Q4_K", 70, True), ("IQ4_NL", 70, False), ("Q6_K", 9, True)]
     ]
+    layers.append(layers[1])  # one more than Metal takes at once
     alone = [ops.linear(x, *layer, True) for layer in layers]
     assert all(torch.equal(a, b) for a, b in zip(ops.call_fast_linears(x, layers), alone, strict=True))
     for activation in ("silu", "gelu_tanh"):
@@ -231,6 +238,7 @@ def test_any_address(name, offset, tokens):
     assert relative_error(actual, wide(x) @ values.T) < TOLERANCE[torch.float32]
 
 
+@gpu.needs_triton
 def test_chunks_of_a_large_matrix(monkeypatch):
     monkeypatch.setattr(chunked, "SCRATCH_BYTES", 1)
     blocks, values = weight("Q4_0", 300, 352)
@@ -275,6 +283,18 @@ def test_compiles_whole(tokens):
     out.sum().backward()
     assert relative_error(out, wide(x) @ values.T) < 3e-6
     assert relative_error(x.grad, values.sum(0).expand(tokens, -1)) < 3e-6
+
+
+@pytest.mark.skipif(gpu.EMULATOR in (None, "interpreter"), reason="a GPU's assertion outlasts the test")
+@pytest.mark.parametrize("wrong", [-1, 3])
+def test_a_kernel_reports_an_id_that_is_out_of_range(wrong):
+    """`ops` would read the ids of CPU tensors itself."""
+    (stack, _), x, format = weight("Q4_0", 3, 3, 32), randn(1, 1, 32), FORMATS["Q4_0"]
+    backend, ids = selection.backend_for(x.device, x.dtype), torch.tensor([[2, wrong]])
+    with pytest.raises(Exception, match=r"out of range|device-side assertion"):
+        backend.gather(stack[0], ids[0], format, x.dtype)
+    with pytest.raises(Exception, match=r"out of range|device-side assertion"):
+        backend.experts(x, stack, ids, format, False)
 
 
 @needs_gpu

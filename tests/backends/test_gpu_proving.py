@@ -1,0 +1,109 @@
+"""A kernel that is wrong, or does not compile, costs one warning and no result."""
+
+import pytest
+import torch
+from helpers import gpu
+from helpers.families import family_file
+from helpers.generating import generate, load
+from helpers.gpu import DEVICE
+from helpers.models import random_ids
+from helpers.support import relative_error
+from torch.utils._pytree import tree_leaves
+
+from torch_gguf.backends import proving, selection
+from torch_gguf.backends.metal import launch as metal_launch
+from torch_gguf.ops import checking
+
+gpu.skip_without_gpu()
+
+pytestmark = gpu.marks
+
+FALLBACK = {"triton": "reference", "metal": "compiled"}[gpu.BACKEND]
+
+
+@pytest.fixture(autouse=True)
+def without_inductor():
+    """Its compiler would be most of the time that Metal's fallback takes."""
+    with torch.compiler.set_stance("force_eager"):
+        yield
+    if gpu.BACKEND == "metal":
+        metal_launch.kernel.cache_clear()  # No later test may find an edited shader.
+
+
+def negate_triton_results(monkeypatch, name):
+    from torch_gguf.backends.triton.launch import Launch
+
+    def faulty(self, arguments, run=Launch._run):
+        run(self, arguments)
+        if name in self.kernel.fn.__name__:
+            given = dict(zip(self.kernel.arg_names, arguments, strict=False))
+            for result in tree_leaves(next(given[name] for name in ("out", "outs", "caches") if name in given)):
+                result.neg_()
+
+    monkeypatch.setattr(Launch, "_run", faulty)
+
+
+def edit_shaders(monkeypatch, old, new):
+    original = metal_launch.source_of
+    monkeypatch.setattr(metal_launch, "source_of", lambda *name, **macros: original(*name, **macros).replace(old, new))
+    metal_launch.kernel.cache_clear()
+
+
+@pytest.fixture
+def negate_results(monkeypatch):
+    """Gives a function that spoils the Triton kernels with a name, or all of Metal's."""
+
+    def plant(name="kernel"):
+        proving.launched.clear(), proving.rehearsed.clear()
+        if gpu.BACKEND == "triton":
+            negate_triton_results(monkeypatch, name)
+        else:
+            edit_shaders(monkeypatch, "*at = narrow(T(0), x)", "*at = narrow(T(0), -x)")
+
+    return plant
+
+
+@pytest.mark.parametrize("name", ["Q4_K", *checking.LAYERS])
+def test_right_kernels_pass_and_a_wrong_one_is_replaced(negate_results, name):
+    if (gpu.BACKEND, name) == ("metal", "cross-entropy"):
+        pytest.skip("torch's own operators run")
+    assert checking.check(name, torch.device(DEVICE)) is None
+    negate_results()
+    with pytest.warns(match="differs from the reference") as caught:
+        assert checking.largest_error(name, torch.device(DEVICE)) < checking.TOLERANCE
+    assert sum("back end, since" in str(each.message) for each in caught) == 1
+    assert selection.describe_backend(DEVICE) == FALLBACK
+
+
+@gpu.needs_triton
+@pytest.mark.parametrize("kernel", ["gemv", "attention", "rotate_and_store"])
+def test_a_generation_goes_on_with_the_right_logits(tmp_path, negate_results, simulated_graphs, kernel):
+    path, ids = family_file(tmp_path, "llama", num_hidden_layers=1), random_ids(1, 5)
+    expected = generate(load(path, dequantize=True), ids, tokens=5)
+    negate_results(kernel)
+    with gpu.with_large_tiles(), pytest.warns(match="differs from the reference"):
+        found = generate(load(path, "fast"), ids, tokens=5)
+    assert relative_error(torch.stack(found.logits), torch.stack(expected.logits)) < 3e-3
+
+
+@gpu.needs_metal
+def test_a_shader_that_does_not_compile_is_replaced(monkeypatch):
+    edit_shaders(monkeypatch, "metal::simd_sum", "metal::simd_total")
+    with pytest.warns(match="compiled back end.*does not compile.*simd_total"):
+        assert "simd_total" in checking.check("Q8_0", torch.device(DEVICE))
+    assert checking.check("Q4_0", torch.device(DEVICE)) is checking.check("rotation", torch.device(DEVICE)) is None
+
+
+@gpu.needs_triton
+def test_a_kernel_that_does_not_compile_is_replaced(monkeypatch):
+    from triton.compiler.errors import CompilationError
+
+    from torch_gguf.backends.triton import decode, launch
+
+    def refuse(*arguments, **options):
+        raise CompilationError(None, None, "no such instruction")
+
+    launch.plans.clear()
+    monkeypatch.setattr(decode.decode_kernel, "run", refuse)
+    with pytest.warns(match="does not compile.*no such instruction"):
+        assert "no such instruction" in checking.check("Q8_0", torch.device(DEVICE))
