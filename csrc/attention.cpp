@@ -177,7 +177,6 @@ void attention_backward(const Machine& machine, const Tensor& to_queries, const 
               to_keys.as_rows().shape == Shape{batch, heads, keys, key_size} &&
               to_values.as_rows().shape == Shape{batch, heads, keys, value_size},
           "the gradients of an attention do not fit its tensors");
-  require(p.softcap == 0, "this gradient takes no soft cap");
   const Visibility visibility(machine, p);
   const Threads threads = machine.threads.limited(batch * heads, 1);
   const int64_t per_worker = head_gradient_scratch(keys, key_size, value_size);
@@ -201,6 +200,7 @@ void attention_backward(const Machine& machine, const Tensor& to_queries, const 
         .to_keys = rows(to_keys, head),
         .to_values = rows(to_values, head),
         .scale = p.scale,
+        .softcap = p.softcap,
         .sink = sink_of(p, head),
         .scratch = scratch.data() + worker * per_worker,
     });

@@ -5,6 +5,7 @@
 #include "layers/convolution.h"
 #include "layers/cross_entropy.h"
 #include "layers/delta_rule.h"
+#include "layers/delta_rule_backward.h"
 #include "layers/dense_linear.h"
 #include "layers/elementwise.h"
 #include "layers/hadamard.h"
@@ -12,6 +13,7 @@
 #include "layers/rotation.h"
 #include "layers/scores.h"
 #include "layers/selective_scan.h"
+#include "layers/selective_scan_backward.h"
 
 namespace tg::TG_ISA {
 
@@ -33,7 +35,9 @@ constinit const LayerKernels layer_kernels = {
     .cross_entropy_backward = cross_entropy_backward,
     .convolve = convolve,
     .delta_rule = delta_rule,
+    .delta_rule_backward = delta_rule_backward,
     .selective_scan = selective_scan,
+    .selective_scan_backward = selective_scan_backward,
     .block_tops = block_tops,
     .exponentials = exponentials,
     .dot_rows = dot_rows,

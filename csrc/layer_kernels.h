@@ -57,13 +57,13 @@ struct HeadGradient {
   const Visible* visible;  // for each query
   Rows queries, keys, values, grad;
   Rows to_queries, to_keys, to_values;
-  float scale, sink;
+  float scale, softcap, sink;
   float* scratch;  // head_gradient_scratch() floats that start a cache line
 };
 
 constexpr int64_t head_gradient_scratch(int64_t keys, int64_t key_size, int64_t value_size) {
   const int64_t padded = ((key_size + value_size) / kManyQueries + 2) * kManyQueries;
-  return keys * 2 * (padded + kManyQueries) + 4 * padded * kManyQueries;
+  return keys * (2 * padded + 3 * kManyQueries) + 4 * padded * kManyQueries;
 }
 
 // Some channels of a depthwise causal convolution. Strides are in bytes.
@@ -110,6 +110,37 @@ struct ScanTile {
   float* state;  // [channels][size]
 };
 
+// One head of a gated delta rule, the gradients of its results, and room for those of its inputs.
+struct DeltaGradient {
+  int64_t tokens;
+  int key_size, value_size;
+  const float *queries, *keys, *decays, *betas;  // as in a DeltaTile
+  const float *values, *grad;
+  const float *state, *new_state_grad;  // [key_size][value_size]. The first is null for zeros.
+  float *to_queries, *to_keys, *to_values, *to_log_decays, *to_betas, *to_state;
+  // Between tokens, in floats: of `values`; `grad` and `to_values`; `to_queries` and `to_keys`; the other two.
+  int64_t value_stride, grad_stride, to_key_stride, factor_stride;
+  float* errors;   // room for [tokens][value_size]
+  float* scratch;  // kDeltaColumns floats for each of the larger size, that start a cache line
+};
+
+// The same for a selective scan. Each gradient has the strides of its tensor, unless its shape is given.
+struct ScanGradient {
+  ScanTile scan;  // whose `out` is unused, and whose `state` is only read
+  const float* grad;
+  float *to_x, *to_steps;
+  float* to_rates;              // [size]
+  float *to_writes, *to_reads;  // [tokens][size], which are added to
+  float* to_state;              // starts as the gradient of the last state
+  float* scratch;               // scan_gradient_scratch() floats
+};
+
+constexpr int kScanSegment = 32;
+
+constexpr int64_t scan_gradient_scratch(int64_t tokens, int64_t channels, int64_t size) {
+  return size * (3 + tokens + (tokens / kScanSegment + 1) * channels);
+}
+
 constexpr int kDeltaColumns = 64;
 constexpr int kDotRows = 8;
 constexpr int64_t kScoreBlock = 128;
@@ -136,7 +167,9 @@ struct LayerKernels {
   void (*cross_entropy_backward)(Row out, Row logits, int64_t count, int64_t label, float grad);
   void (*convolve)(const ConvolutionTile& tile);
   void (*delta_rule)(const DeltaTile& tile);
+  void (*delta_rule_backward)(const DeltaGradient& head);
   void (*selective_scan)(const ScanTile& tile);
+  void (*selective_scan_backward)(const ScanGradient& head);
   // The largest of each kScoreBlock scores. False if one is NaN.
   bool (*block_tops)(float* tops, const float* scores, int64_t count);
   // Replaces each score by `exp((score - largest) / temperature)`, and returns their sum.

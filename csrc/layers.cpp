@@ -31,10 +31,6 @@ void map_rows(const Machine& machine, Kernel kernel, const Tensor& out, std::tup
              inputs);
 }
 
-bool is_dense_float32(const Tensor& tensor, const Shape& shape) {
-  return tensor.dtype == Dtype::kFloat32 && tensor.shape == shape && tensor.is_contiguous();
-}
-
 bool fits_float16(Row row, int64_t count) {
   const auto* values = reinterpret_cast<const float*>(row.data);
   int32_t overflows = 0;
@@ -193,7 +189,7 @@ void causal_convolution(const Machine& machine, const Tensor& out, const Tensor&
       });
 }
 
-void delta_rule(const Machine& machine, const DeltaRule& p) {
+void check(const DeltaRule& p) {
   const int64_t batch = p.values.shape[0], tokens = p.values.shape[1], heads = p.values.shape[2];
   const int64_t value_size = p.values.as_rows().width(), key_heads = p.keys.shape[2], key_size = p.keys.width();
   const Shape key_shape{batch, tokens, key_heads, key_size}, state_shape{batch, heads, key_size, value_size};
@@ -202,6 +198,12 @@ void delta_rule(const Machine& machine, const DeltaRule& p) {
               is_dense_float32(p.betas, p.log_decays.shape) && is_dense_float32(p.new_state, state_shape) &&
               (!p.state || is_dense_float32(p.state, state_shape)),
           "the tensors of a delta rule do not fit together");
+}
+
+void delta_rule(const Machine& machine, const DeltaRule& p) {
+  check(p);
+  const int64_t batch = p.values.shape[0], tokens = p.values.shape[1], heads = p.values.shape[2];
+  const int64_t value_size = p.values.as_rows().width(), key_heads = p.keys.shape[2], key_size = p.keys.width();
 
   const LayerKernels& kernels = *machine.set.layers;
   const Threads threads = machine.threads.limited(batch * tokens * heads * key_size * value_size, kValuesPerThread);
@@ -251,7 +253,7 @@ void delta_rule(const Machine& machine, const DeltaRule& p) {
   });
 }
 
-void selective_scan(const Machine& machine, const SelectiveScan& p) {
+void check(const SelectiveScan& p) {
   const auto [batch, tokens, heads, channels] = p.x.shape;
   const int64_t groups = p.writes.shape[2], size = p.writes.width();
   require(heads % groups == 0 && is_dense_float32(p.x, p.x.shape) && is_dense_float32(p.out, p.x.shape) &&
@@ -260,30 +262,37 @@ void selective_scan(const Machine& machine, const SelectiveScan& p) {
               is_dense_float32(p.writes, {batch, tokens, groups, size}) && is_dense_float32(p.reads, p.writes.shape) &&
               is_dense_float32(p.state, {batch, heads, channels, size}),
           "the tensors of a selective scan do not fit together");
+}
+
+ScanTile tile_of(const SelectiveScan& p, int64_t item, int64_t head) {
   const auto floats = [](Row row) { return reinterpret_cast<float*>(row.data); };
-  const int64_t count = p.x.shape[0] * p.x.shape[2], per_task = divide_up(kValuesPerThread / 4, channels * size);
-  machine.threads.limited(count * tokens * channels * size, kValuesPerThread)
+  const int64_t heads = p.x.shape[2], groups = p.writes.shape[2], group = head / (heads / groups);
+  return {
+      .tokens = p.x.shape[1],
+      .channels = p.x.width(),
+      .size = p.writes.width(),
+      .x = floats(p.x.row(item, 0, head)),
+      .out = floats(p.out.row(item, 0, head)),
+      .steps = floats(p.steps.row(0, item, 0, head)),
+      .writes = floats(p.writes.row(item, 0, group)),
+      .reads = floats(p.reads.row(item, 0, group)),
+      .token_stride = heads * p.x.width(),
+      .step_stride = heads,
+      .group_stride = groups * p.writes.width(),
+      .rates = floats(p.rates.row(0, 0, head)),
+      .has_one_rate = p.rates.width() == 1,
+      .state = floats(p.state.row(item, head, 0)),
+  };
+}
+
+void selective_scan(const Machine& machine, const SelectiveScan& p) {
+  check(p);
+  const int64_t heads = p.x.shape[2], count = p.x.shape[0] * heads, cells = p.x.width() * p.writes.width();
+  const int64_t per_task = divide_up(kValuesPerThread / 4, cells);
+  machine.threads.limited(count * p.x.shape[1] * cells, kValuesPerThread)
       .run(divide_up(count, per_task), [&](int64_t task, int) {
-        const Shape& shape = p.x.shape;
-        for (int64_t n = task * per_task; n < std::min(count, (task + 1) * per_task); ++n) {
-          const int64_t item = n / shape[2], head = n % shape[2], group = head / (shape[2] / groups);
-          machine.set.layers->selective_scan({
-              .tokens = shape[1],
-              .channels = shape[3],
-              .size = size,
-              .x = floats(p.x.row(item, 0, head)),
-              .out = floats(p.out.row(item, 0, head)),
-              .steps = floats(p.steps.row(0, item, 0, head)),
-              .writes = floats(p.writes.row(item, 0, group)),
-              .reads = floats(p.reads.row(item, 0, group)),
-              .token_stride = shape[2] * shape[3],
-              .step_stride = shape[2],
-              .group_stride = groups * size,
-              .rates = floats(p.rates.row(0, 0, head)),
-              .has_one_rate = p.rates.width() == 1,
-              .state = floats(p.state.row(item, head, 0)),
-          });
-        }
+        for (int64_t n = task * per_task; n < std::min(count, (task + 1) * per_task); ++n)
+          machine.set.layers->selective_scan(tile_of(p, n / heads, n % heads));
       });
 }
 

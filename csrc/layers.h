@@ -76,6 +76,7 @@ struct DeltaRule {
   Tensor state;              // absent for zeros. It may be `new_state`.
 };
 
+void check(const DeltaRule& problem);
 void delta_rule(const Machine& machine, const DeltaRule& problem);
 
 // All are contiguous float32.
@@ -87,6 +88,8 @@ struct SelectiveScan {
   Tensor state;          // [batch, heads, channels, size], before and after
 };
 
+void check(const SelectiveScan& problem);
+ScanTile tile_of(const SelectiveScan& problem, int64_t item, int64_t head);
 void selective_scan(const Machine& machine, const SelectiveScan& problem);
 
 }  // namespace tg

@@ -63,4 +63,8 @@ struct Tensor {
   Tensor as_rows() const { return as_rows(shape); }
 };
 
+inline bool is_dense_float32(const Tensor& tensor, const Shape& shape) {
+  return tensor.dtype == Dtype::kFloat32 && tensor.shape == shape && tensor.is_contiguous();
+}
+
 }  // namespace tg

@@ -105,9 +105,18 @@ inline void through_softmax(QueryPanel* scores, QueryPanel* grads, int count, fl
   }
 }
 
+// Applies a soft cap to scores, and notes its slope at each.
+inline void cap_scores(QueryPanel* scores, QueryPanel* slopes, int count, float cap) {
+  for (int n = 0; n < count * kQueryVectors; ++n) {
+    Floats& score = scores[n / kQueryVectors][n % kQueryVectors];
+    score = soft_capped(score, cap);
+    slopes[n / kQueryVectors][n % kQueryVectors] = multiply_add(score * score, -1 / (cap * cap), 1.0f);
+  }
+}
+
 inline void attend_backward(const HeadGradient& head) {
   QueryPanel* scores = reinterpret_cast<QueryPanel*>(head.scratch);
-  QueryPanel *grads = scores + head.key_count, *free = grads + head.key_count;
+  QueryPanel *grads = scores + head.key_count, *slopes = grads + head.key_count, *free = slopes + head.key_count;
   KeyProduct keys(head.keys, head.key_count, head.key_size, free);
   KeyProduct values(head.values, head.key_count, head.value_size, free);
   for (int64_t query = 0; query < head.query_count; query += kPanelQueries) {
@@ -124,8 +133,12 @@ inline void attend_backward(const HeadGradient& head) {
     values.load_panel(head.grad, query, rows, 1);
     keys.multiply(scores, first, count);
     values.multiply(grads, first, count);
+    if (head.softcap != 0) cap_scores(scores, slopes, count, head.softcap);
     for (int lane = 0; lane < rows; ++lane) hide(visible[lane], lane, first, count, scores);
     through_softmax(scores, grads, count, head.sink);
+    for (int key = 0; head.softcap != 0 && key < count; ++key) {
+      for (int v = 0; v < kQueryVectors; ++v) grads[key][v] = grads[key][v] * slopes[key][v];
+    }
     values.add_gradient(scores, first, count);
     keys.add_gradient(grads, first, count);
     keys.store_sums(head.to_queries, query, grads, first, count, head.scale);

@@ -3,7 +3,7 @@
 #include <tuple>
 #include <vector>
 
-#include "layers.h"
+#include "recurrent_backward.h"
 #include "sampling.h"
 #include "tensor_ops.h"
 
@@ -21,6 +21,19 @@ Activation activation(Arguments& in) { return static_cast<Activation>(in.integer
 Attention attention_problem(const Tensor& out, Arguments& in) {
   return {out,           in.tensor(), in.tensor(), in.tensor(), in.optional(),
           in.optional(), in.number(), in.number(), in.flag()};
+}
+
+DeltaRule delta_problem(const Tensor& out, Arguments& in) {
+  return {out, in.tensor(), in.tensor(), in.tensor(), in.tensor(), in.tensor(), in.tensor(), in.optional()};
+}
+
+SelectiveScan scan_problem(const Tensor& out, Arguments& in) {
+  return {out, in.tensor(), in.tensor(), in.tensor(), in.tensor(), in.tensor(), in.tensor()};
+}
+
+template <class Gradients>
+Gradients six_gradients(const Tensor& first, Arguments& in) {
+  return {first, in.tensor(), in.tensor(), in.tensor(), in.tensor(), in.tensor()};
 }
 
 // A contiguous floating-point tensor that must hold `rows` of `width`.
@@ -131,9 +144,10 @@ Call prepare(std::string_view name, Arguments in) {
   if (name == "store") return with(store, std::tuple{out, in.optional(), in.tensor()});
   if (name == "dense_linear")
     return with(dense_linear, std::tuple{out, in.tensor(), in.tensor(), in.optional(), in.optional()});
-  if (name == "selective_scan")
-    return with(selective_scan, std::tuple{SelectiveScan{out, in.tensor(), in.tensor(), in.tensor(), in.tensor(),
-                                                         in.tensor(), in.tensor()}});
+  if (name == "selective_scan") return with(selective_scan, std::tuple{scan_problem(out, in)});
+  if (name == "selective_scan_backward")
+    return with(selective_scan_backward,
+                std::tuple{six_gradients<ScanGradients>(out, in), scan_problem(in.tensor(), in)});
   if (name == "gated") return with(gated, std::tuple{out, in.tensor(), in.tensor(), activation(in)});
   if (name == "gated_backward")
     return with(gated_backward, std::tuple{out, in.tensor(), in.tensor(), in.tensor(), in.tensor(), activation(in)});
@@ -151,9 +165,14 @@ Call prepare(std::string_view name, Arguments in) {
     return with(cross_entropy_backward, std::tuple{out, in.tensor(), in.tensor(), in.ids(), in.integer()});
   if (name == "causal_convolution")
     return with(causal_convolution, std::tuple{out, in.tensor(), in.tensor(), in.optional(), in.tensor(), in.flag()});
+  if (name == "causal_convolution_backward")
+    return with(causal_convolution_backward,
+                std::tuple{out, in.tensor(), in.tensor(), in.tensor(), in.optional(), in.flag()});
+  if (name == "delta_rule_backward")
+    return with(delta_rule_backward,
+                std::tuple{six_gradients<DeltaRuleGradients>(out, in), delta_problem(in.tensor(), in)});
   require(name == "delta_rule", "there is no such operation");
-  return with(delta_rule, std::tuple{DeltaRule{out, in.tensor(), in.tensor(), in.tensor(), in.tensor(), in.tensor(),
-                                               in.tensor(), in.optional()}});
+  return with(delta_rule, std::tuple{delta_problem(out, in)});
 }
 
 }  // namespace tg::python

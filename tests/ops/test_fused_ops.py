@@ -99,7 +99,7 @@ def test_attention_backward(isa, dtype, heads, key_heads, queries, keys, key_siz
     grad = torch.randn(2, queries, heads, value_size, dtype=dtype)
     for mask in masks(2, heads, queries, keys, dtype):
         for sinks in (None, torch.randn(heads)):
-            extras = mask, sinks, 0.1, 0.0, mask is None and queries > 1
+            extras = mask, sinks, 0.1, 0.0 if sinks is None else 2.0, mask is None and queries > 1
             wide = [each.double().requires_grad_() for each in (query, key, value)]
             expected = torch.autograd.grad(reference_layers.attention(*wide, *extras), wide, grad.double())
             actual = native_layers.attention_backward(grad, query, key, value, *extras)

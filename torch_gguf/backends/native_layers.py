@@ -1,6 +1,7 @@
 """The fused layer operations on the CPU kernels. `reference_layers` says what each computes."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -10,11 +11,16 @@ from torch_gguf.backends.extension import run
 
 ACTIVATIONS = {"silu": 0, "gelu_tanh": 1}
 MOST_TAPS = 8  # kMostTaps in csrc/layer_kernels.h
+_SCAN_PARTS = 16
 
 
 def _rows(x: Tensor) -> Tensor:
     """Kernels take any strides but the last."""
     return x if x.stride(-1) == 1 else x.contiguous()
+
+
+def _dense(x: Tensor) -> Tensor:
+    return x.float().contiguous()
 
 
 def rms_norm(x: Tensor, weight: Tensor | None, epsilon: float, offset: float) -> Tensor:
@@ -24,7 +30,7 @@ def rms_norm(x: Tensor, weight: Tensor | None, epsilon: float, offset: float) ->
 
 
 def rms_norm_backward(grad: Tensor, x: Tensor, weight: Tensor | None, epsilon: float, offset: float) -> tuple[Tensor]:
-    out = x.new_empty(x.shape)
+    out = grad.new_empty(x.shape)
     run("rms_norm_backward", out, _rows(grad), _rows(x), weight if weight is None else _rows(weight), epsilon, offset)
     return (out,)
 
@@ -36,7 +42,7 @@ def gated(gate: Tensor, up: Tensor, activation: str) -> Tensor:
 
 
 def gated_backward(grad: Tensor, gate: Tensor, up: Tensor, activation: str) -> tuple[Tensor, Tensor]:
-    to_gate, to_up = gate.new_empty(gate.shape), gate.new_empty(gate.shape)
+    to_gate, to_up = grad.new_empty(gate.shape), grad.new_empty(gate.shape)
     run("gated_backward", to_gate, to_up, _rows(grad), _rows(gate), _rows(up), ACTIVATIONS[activation])
     return to_gate, to_up
 
@@ -90,20 +96,41 @@ def attention_backward(
     softcap: float,
     causal: bool,
 ) -> tuple[Tensor, ...] | None:
-    """The gradients of the query, key and value, or None for what the kernel lacks, such as a soft cap."""
-    if softcap or not (inputs := _attention_inputs(query, key, value, mask, sinks)):
+    """The gradients of the query, key and value, or None if float16 cannot hold the last two."""
+    if not (inputs := _attention_inputs(query, key, value, mask, sinks)):
         return None
-    to_query = torch.empty_like(query := _rows(query))
-    by_head = [each.new_empty(*query.shape[:2], *each.shape[2:], dtype=torch.float32) for each in (key, value)]
-    run("attention_backward", to_query, *by_head, _rows(grad), *inputs, scale, softcap, causal)
-    return to_query, *(each.unflatten(1, (key.shape[1], -1)).sum(2).to(key.dtype) for each in by_head)
+    query, key, value, mask, sinks = inputs
+    found = [torch.empty_like(each, dtype=grad.dtype) for each in (query, key, value)]
+    batch, group, grad = len(query), query.shape[1] // key.shape[1], _rows(grad)
+    # Each query head has gradients of its own for the keys and values, so a call takes only a few for each thread.
+    step = -(-4 * torch.get_num_threads() // (batch * group))
+    for first in range(0, key.shape[1], step):
+        own, heads = slice(first, first + step), slice(first * group, (first + step) * group)
+        part = query[:, heads], key[:, own], value[:, own]
+        by_head = [each.new_empty(*part[0].shape[:2], *each.shape[2:], dtype=torch.float32) for each in part[1:]]
+        is_shared = mask is None or mask.dim() < 3 or mask.shape[-3] == 1
+        extras = mask if is_shared else mask[..., heads, :, :], sinks if sinks is None else sinks[heads]
+        run(
+            "attention_backward",
+            found[0][:, heads],
+            *by_head,
+            grad[:, :, heads],
+            *part,
+            *extras,
+            scale,
+            softcap,
+            causal,
+        )
+        for total, each in zip(found[1:], by_head, strict=True):
+            total[:, own] = each.unflatten(1, (-1, group)).sum(2)
+    return tuple(found)
 
 
 def _attention_inputs(
     query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, sinks: Tensor | None
-) -> tuple[Tensor | None, ...] | None:
+) -> tuple[Any, ...] | None:
     """None if the keys or the values are too large for float16."""
-    if key.dtype == torch.float32:
+    if torch.float32 in (key.dtype, value.dtype):
         halves = [each.new_empty(each.shape, dtype=torch.float16) for each in (key, value)]
         try:
             store(halves, (key, value), None)
@@ -142,6 +169,20 @@ def causal_conv(x: Tensor, weight: Tensor, bias: Tensor | None, silu: bool, hist
     return out.mT
 
 
+def causal_conv_backward(grad: Tensor, x: Tensor, weight: Tensor, bias: Tensor | None, silu: bool) -> tuple[Tensor]:
+    out = x.new_empty(x.mT.shape, dtype=torch.float32)
+    run(
+        "causal_convolution_backward",
+        out,
+        _rows(grad.mT),
+        x,
+        _dense(weight),
+        bias if bias is None else _rows(bias),
+        silu,
+    )
+    return (out.mT.to(grad.dtype),)
+
+
 def delta_rule(
     query: Tensor,
     key: Tensor,
@@ -162,9 +203,55 @@ def delta_rule(
     return out, new_state
 
 
+def delta_rule_backward(
+    grad: Tensor,
+    state_grad: Tensor,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    log_decay: Tensor,
+    beta: Tensor,
+    state: Tensor | None,
+) -> tuple[Tensor | None, ...]:
+    by_head = *value.shape[:3], key.shape[3]
+    shapes = by_head, by_head, value.shape, beta.shape, beta.shape, state_grad.shape
+    found = [grad.new_empty(shape, dtype=torch.float32) for shape in shapes]
+    inputs = _rows(query), _rows(key), _rows(value.float()), _dense(log_decay), _dense(beta)
+    run(
+        "delta_rule_backward",
+        *found,
+        _dense(grad),
+        _dense(state_grad),
+        *inputs,
+        state if state is None else _dense(state),
+    )
+    if key.shape[2] < value.shape[2]:
+        found[:2] = [each.unflatten(2, (key.shape[2], -1)).sum(3) for each in found[:2]]
+    return *found[:5], None if state is None else found[5]
+
+
 def selective_scan(x: Tensor, steps: Tensor, rates: Tensor, writes: Tensor, reads: Tensor, state: Tensor) -> Tensor:
     out, wide = x.new_empty(x.shape, dtype=torch.float32), state.float().contiguous()
-    run("selective_scan", out, *(each.float().contiguous() for each in (x, steps, rates, writes, reads)), wide)
+    run("selective_scan", out, *map(_dense, (x, steps, rates, writes, reads)), wide)
     if wide is not state:
         state.copy_(wide)
     return out
+
+
+def scan(
+    x: Tensor, steps: Tensor, rates: Tensor, writes: Tensor, reads: Tensor, state: Tensor
+) -> tuple[Tensor, Tensor]:
+    state = state.to(torch.float32, copy=True, memory_format=torch.contiguous_format)
+    return selective_scan(x, steps, rates, writes, reads, state), state
+
+
+def scan_backward(grad: Tensor, state_grad: Tensor, *inputs: Tensor) -> tuple[Tensor, ...]:
+    x, steps, rates, writes, reads, state = map(_dense, inputs)
+    (batch, tokens, heads, _), (groups, size) = x.shape, writes.shape[2:]
+    parts = min(heads // groups, -(-_SCAN_PARTS // groups))  # of each group, whose heads threads can share
+    to_x, to_steps, to_rates = torch.empty_like(x), torch.empty_like(steps), x.new_empty(batch, heads, size)
+    by_part, to_state = x.new_empty(2, batch, groups * parts, tokens, size), _dense(state_grad).clone()
+    found = to_x, to_steps, to_rates, *by_part, to_state
+    run("selective_scan_backward", *found, _dense(grad), x, steps, rates, writes, reads, state)
+    to_writes, to_reads = by_part.unflatten(2, (groups, parts)).sum(3).transpose(2, 3)
+    return to_x, to_steps, to_rates.sum_to_size(rates.shape), to_writes, to_reads, to_state

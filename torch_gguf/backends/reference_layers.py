@@ -141,14 +141,22 @@ def selective_scan(x: Tensor, steps: Tensor, rates: Tensor, writes: Tensor, read
     writes`, and gives `state @ reads`. `steps` is `[batch, tokens, heads]`, and `rates` is `[heads, size or 1]`. Groups
     of heads share `writes` and `reads`, which are `[batch, tokens, groups, size]`.
     """
-    writes, reads = (each.float().repeat_interleave(x.shape[2] // each.shape[2], 2) for each in (writes, reads))
-    outputs, wide = [], state.float()
+    out, last = scan(x, steps, rates, writes, reads, state)
+    state.copy_(last)
+    return out
+
+
+def scan(
+    x: Tensor, steps: Tensor, rates: Tensor, writes: Tensor, reads: Tensor, state: Tensor
+) -> tuple[Tensor, Tensor]:
+    """`selective_scan`, which returns the last state instead."""
+    writes, reads = (_wide(each).repeat_interleave(x.shape[2] // each.shape[2], 2) for each in (writes, reads))
+    outputs, wide = [], _wide(state)
     for values, step, write, read in zip(*(each.unbind(1) for each in (x, steps, writes, reads)), strict=True):
-        step = step.float()[..., None, None]
-        wide = (step * rates.float()[:, None]).exp() * wide + step * values[..., None] * write[:, :, None]
+        step = _wide(step)[..., None, None]
+        wide = (step * _wide(rates)[:, None]).exp() * wide + step * values[..., None] * write[:, :, None]
         outputs.append((wide * read[:, :, None]).sum(-1))
-    state.copy_(wide)
-    return torch.stack(outputs, 1)
+    return torch.stack(outputs, 1), wide.contiguous()
 
 
 def _unit(x: Tensor) -> Tensor:

@@ -7,16 +7,19 @@ import torch
 from torch import Tensor
 
 from torch_gguf.backends import reference_layers
-from torch_gguf.backends.selection import kernels_for, layer_kernels
+from torch_gguf.backends.selection import is_native, kernels_for, layer_kernels
 from torch_gguf.ops import dispatch
 from torch_gguf.ops.library import define, library
+
+MANY_VALUES = 1 << 23  # From so many on, the memory of a saved activation matters more than the time to round it.
 
 
 def _define(schema: str, fake: Callable[..., Any]) -> Any:
     name = schema.partition("(")[0]
 
     def kernel(first: Tensor, *rest: Any) -> Any:
-        return getattr(kernels(first) if fits_kernels(first) else reference_layers, name)(first, *rest)
+        own = fits_kernels(first) and getattr(kernels(first), name, None)
+        return (own or getattr(reference_layers, name))(first, *rest)
 
     return define(schema, kernel, fake)
 
@@ -48,17 +51,34 @@ def _gradients(function: Callable[..., Any], inputs: list[Any], needed: list[boo
     return [next(found) if needs else None for needs in needed]
 
 
-def _differentiate(op: Any, covers: int = 0) -> None:
+def _as_saved(value: Tensor, dtype: torch.dtype) -> Tensor:
+    """A large float32 activation on the CPU in 16 bits, unless they cannot hold it."""
+    if type(value) is not Tensor or value.dtype != torch.float32 or value.numel() < MANY_VALUES or not is_native(value):
+        return value
+    if dtype == torch.float16 and not max(value.amax(), -value.amin()) < torch.finfo(dtype).max:
+        return value
+    with torch.enable_grad():  # for second derivatives
+        return value.to(dtype)
+
+
+def _differentiate(op: Any, covers: int = 0, saved_as: torch.dtype | None = None, is_linear: bool = False) -> None:
     """Registers a backward pass that saves only the inputs.
 
     If the back end has a `name_backward(grad, *inputs)`, that gives the gradients of the first `covers` inputs, or
     None. Any other gradient comes from the reference, as does one that is traced or is to be differentiated again.
+    Those first inputs may be `saved_as` a narrower dtype. An operator that `is_linear` in them does not save them.
     """
     name = op.overloadpacket.__name__
     reference = getattr(reference_layers, name)
 
     def save(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
-        ctx.save_for_backward(*(value if isinstance(value, Tensor) else None for value in inputs))
+        tensors = [value if isinstance(value, Tensor) else None for value in inputs]
+        if is_linear and not any(ctx.needs_input_grad[covers:]):
+            tensors[:covers] = [each.new_zeros(()).expand(each.shape) for each in inputs[:covers]]
+        elif saved_as:
+            tensors[:covers] = [_as_saved(each, saved_as) for each in inputs[:covers]]
+        ctx.save_for_backward(*tensors)
+        ctx.dtypes = [each.dtype for each in inputs[:covers]] if saved_as else []
         ctx.settings = [None if isinstance(value, Tensor) else value for value in inputs]
 
     def backward(ctx: Any, *grads: Tensor) -> tuple[Any, ...]:
@@ -70,6 +90,7 @@ def _differentiate(op: Any, covers: int = 0) -> None:
         shortcut = is_plain and fits_kernels(inputs[0]) and getattr(kernels(inputs[0]), f"{name}_backward", None)
         if shortcut and (found := shortcut(*grads, *inputs)):
             return *found, *[None] * (len(inputs) - covers)
+        inputs[: len(ctx.dtypes)] = map(Tensor.to, inputs, ctx.dtypes)
         return tuple(_gradients(reference, inputs, needed, *grads))
 
     torch.library.register_autograd(op, backward, setup_context=save, lib=library)
@@ -82,6 +103,12 @@ def _fake_attention(query: Tensor, key: Tensor, value: Tensor, *rest: Any) -> Te
 def _fake_delta_rule(query: Tensor, key: Tensor, value: Tensor, *rest: Any) -> tuple[Tensor, Tensor]:
     state = value.shape[0], value.shape[2], key.shape[3], value.shape[3]
     return _like(value), value.new_empty(state, dtype=torch.promote_types(value.dtype, torch.float32))
+
+
+def _fake_scan(x: Tensor, *rest: Tensor) -> tuple[Tensor, ...]:
+    return tuple(
+        each.new_empty(each.shape, dtype=torch.promote_types(x.dtype, torch.float32)) for each in (x, rest[-1])
+    )
 
 
 rms_norm = _define("rms_norm(Tensor x, Tensor? weight, float epsilon, float offset) -> Tensor", _like)
@@ -105,14 +132,19 @@ delta_rule = _define(
     "-> (Tensor, Tensor)",
     _fake_delta_rule,
 )
+scan = _define(
+    "scan(Tensor x, Tensor steps, Tensor rates, Tensor writes, Tensor reads, Tensor state) -> (Tensor, Tensor)",
+    _fake_scan,
+)
 
-_differentiate(rms_norm, covers=1)
-_differentiate(gated, covers=2)
-_differentiate(rotate, covers=1)
-_differentiate(attention, covers=3)
+_differentiate(rms_norm, covers=1, saved_as=torch.bfloat16)
+_differentiate(gated, covers=2, saved_as=torch.bfloat16)
+_differentiate(rotate, covers=1, is_linear=True)
+_differentiate(attention, covers=3, saved_as=torch.float16)
 _differentiate(cross_entropy, covers=1)
-_differentiate(causal_conv)
-_differentiate(delta_rule)
+_differentiate(causal_conv, covers=1)
+_differentiate(delta_rule, covers=6)
+_differentiate(scan, covers=6)
 
 
 def _keep_hadamard(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:

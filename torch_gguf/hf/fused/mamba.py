@@ -12,7 +12,7 @@ from torch_gguf.backends import native_layers, reference_layers
 from torch_gguf.backends.selection import is_native
 from torch_gguf.hf.fused.probing import agrees, sample
 from torch_gguf.hf.fused.rebinding import plain
-from torch_gguf.ops import dispatch
+from torch_gguf.ops import dispatch, layers
 
 Scan = Callable[..., Tensor]  # a back end's `selective_scan`
 
@@ -65,14 +65,22 @@ def _prompt_2(scan: Scan, x: Tensor, dt: Tensor, a: Tensor, b: Tensor, c: Tensor
     return (out, state) if given.get("return_final_states") else out
 
 
+def _differentiable_scan(*inputs: Tensor) -> Tensor:
+    *others, state = inputs
+    out, last = layers.scan(*others, state.clone())
+    state.copy_(last)
+    return out
+
+
 def _call(ours: Callable[..., Any], count: int, stock: Any, *args: Tensor, **given: Any) -> Any:
-    """`ours`, which takes `count` tensors, where the kernel serves. It has no backward pass."""
+    """`ours`, which takes `count` tensors, where the kernel serves."""
     tensors = [each for each in (*args, *given.values()) if isinstance(each, Tensor)]
     is_packed = given.get("seq_idx") is not None or given.get("cu_seqlens") is not None
     if is_packed or not is_native(args[0]):
         return stock(*args, **given)
-    fits = len(args) == count and all(each.numel() for each in tensors) and not dispatch.is_traced(*tensors)
-    found = ours(native_layers.selective_scan, *args, **given) if fits else None
+    fits = len(args) == count and all(each.numel() for each in tensors) and not dispatch.is_transformed()
+    scan = _differentiable_scan if dispatch.is_traced(*tensors) else native_layers.selective_scan
+    found = ours(scan, *args, **given) if fits else None
     return plain(stock)(*args, **given) if found is None else found  # The wrapper would advise a package for GPUs.
 
 
