@@ -11,7 +11,7 @@ from typing import Any, cast
 import torch
 from torch import Tensor
 
-from torch_gguf.backends import Backend, Layer, half_precision, native
+from torch_gguf.backends import Backend, Layer, half_precision, heap, native
 from torch_gguf.backends.selection import backend_for, is_native, kernels_for
 from torch_gguf.formats import FORMATS, HALVES, Format, held_format
 from torch_gguf.ops import dispatch
@@ -279,8 +279,10 @@ def _differentiate(op: Any, adjoint: Callable[..., Tensor]) -> None:
         given = dict(zip(names, inputs, strict=True))
         ctx.save_for_backward(given["blocks"], given.get("ids"))
         ctx.format, ctx.fast, ctx.input_shape = given["format"], given["fast"], inputs[0].shape
+        heap.release_holes(output)
 
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        heap.release_holes(grad)
         grads: dict[str, Tensor] = {}
         given = names[: len(ctx.needs_input_grad)]  # the dispatcher drops a last argument that has its default
         needed = {name for name, needs in zip(given, ctx.needs_input_grad, strict=True) if needs}
