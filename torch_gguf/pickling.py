@@ -51,6 +51,8 @@ _HOMES = {
     "_Staged": "hf.decoding.compile:_FirstReleaseDecoder",
     "_Whole": "hf.decoding.compile:_FirstReleaseDecoder",
     "CausalLoss": "hf.fused.loss:CausalLoss",
+    "BeforeLabels": "hf.fused.labels:BeforeLabels",
+    "AfterLabels": "hf.fused.labels:AfterLabels",
     "fused": "hf.fused:_blank",
     "replaying": "hf.decoding.plain_calls:_blank",
     "bind": "pickling:_bind",

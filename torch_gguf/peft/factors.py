@@ -34,3 +34,23 @@ def factors_of(layer: Any, adapter: str) -> Factors:
     if isinstance(layer, lora.ParamWrapper) and layer.get_param().dim() == 3:
         return Factors(*expert_factors(layer, adapter))
     return Factors(layer.lora_A[adapter].weight, layer.lora_B[adapter].weight)
+
+
+def plain_adapters(layer: Any) -> list[str] | None:
+    """The adapters that a LoRA layer applies now. None for any other kind of layer or adapter."""
+    if type(layer) is not lora.Linear or (layer.disable_adapters and layer.merged):
+        return None
+    is_off = layer.disable_adapters or layer.merged
+    names = [] if is_off else [name for name in layer.active_adapters if name in layer.lora_A]
+    return None if any(name in layer.lora_variant or layer.lora_B[name].bias is not None for name in names) else names
+
+
+def update_terms(layer: Any, x: Tensor) -> list[tuple[Tensor, Tensor]] | None:
+    """What such a layer adds to its base layer's output, as `inner @ weight.T` for each adapter."""
+    if (names := plain_adapters(layer)) is None:
+        return None
+    terms = []
+    for name in names:
+        a, b = layer.lora_A[name], layer.lora_B[name].weight
+        terms.append((a(layer.lora_dropout[name](x.to(a.weight.dtype))).to(b.dtype), b * layer.scaling[name]))
+    return terms

@@ -190,7 +190,7 @@ class GGUFTensor(NoAddress):
     ) -> Any:
         blocks = sharding.incoming(gathered[0], shape, self.blocks.shape[-1])
         if out is None:
-            whole = blocks.contiguous()
+            whole = sharding.mark_gathered(blocks.contiguous())
             return wrap(whole, self._encoding._replace(dtype=dtype)), (whole,)
         sharding.refill(out.blocks, blocks)
         return None

@@ -25,3 +25,13 @@ def refill(blocks: Tensor, gathered: Tensor) -> None:
     """
     if blocks.data_ptr() != gathered.data_ptr():
         blocks.data.copy_(gathered)  # autograd holds them, and must not see a change
+
+
+def mark_gathered(blocks: Tensor) -> Tensor:
+    vars(blocks.untyped_storage())["_is_gathered"] = True
+    return blocks
+
+
+def is_gathered(blocks: Tensor) -> bool:
+    """Whether FSDP has gathered these bytes, and so will free them while their tensors live on."""
+    return "_is_gathered" in vars(blocks.untyped_storage())

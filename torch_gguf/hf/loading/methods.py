@@ -2,8 +2,10 @@
 
 from typing import Any
 
+from torch_gguf.hf.fused import labels
 from torch_gguf.hf.loading import peft_model  # noqa: F401  (importing it makes it wait for the first packed module)
 from torch_gguf.hf.loading.dequantizing import make_dense
+from torch_gguf.hf.loading.trl_tokenizers import offer_tokenizer
 from torch_gguf.hf.source_file import has_outgrown_tokenizer
 from torch_gguf.nn.installing import report_packed_size
 from torch_gguf.peft.fit import misfit
@@ -13,11 +15,14 @@ from torch_gguf.pickling import Bound
 def override(model: Any) -> None:
     vars(model).update({method.__name__: Bound(method, model) for method in _METHODS})
     report_packed_size(model)
+    labels.watch(model)
+    offer_tokenizer(model)
 
 
 def restore(model: Any) -> None:
     for name in (*(method.__name__ for method in _METHODS), "get_memory_footprint", "save_pretrained"):
         vars(model).pop(name, None)
+    labels.stop_watching(model)
 
 
 def resize_token_embeddings(

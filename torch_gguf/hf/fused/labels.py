@@ -1,0 +1,143 @@
+"""Makes a model's head defer its logits for the length of a call that has labels.
+
+The head cannot see the labels, and the model keeps its stock class and `forward`. So a pair of hooks tells it.
+"""
+
+import contextlib
+import threading
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from accelerate.hooks import AlignDevicesHook
+from torch import Tensor, nn
+
+from torch_gguf.hf.fused import trl_head
+from torch_gguf.hf.fused.hooks import has_global_hooks, has_hooks, is_hooked
+from torch_gguf.hf.fused.logits import Head, Logits, tokens_in_chunk
+from torch_gguf.hf.fused.loss import CausalLoss, fuse_loss
+from torch_gguf.hf.fused.stock import code_of, package_of
+from torch_gguf.nn import QuantLinear
+from torch_gguf.ops.dispatch import is_transformed
+from torch_gguf.pickling import PickledByKey
+from torch_gguf.tensor import GGUFTensor, sharding
+from torch_gguf.tensor.matmul import autocast
+
+
+class _Calls(threading.local):
+    def __init__(self) -> None:
+        self.undoing: dict[int, contextlib.ExitStack] = {}  # by the id of the model
+
+
+_calls = _Calls()
+
+
+def watch(model: Any) -> None:
+    fuse_loss(model)
+    if _has_our_loss(model):
+        model.register_forward_pre_hook(BeforeLabels(), with_kwargs=True)
+        model.register_forward_hook(AfterLabels(), always_call=True)
+
+
+def stop_watching(model: nn.Module) -> None:
+    for hooks in (model._forward_pre_hooks, model._forward_hooks):
+        for key in [key for key, hook in hooks.items() if isinstance(hook, BeforeLabels | AfterLabels)]:
+            del hooks[key]
+
+
+def _has_our_loss(model: Any) -> bool:
+    return type(getattr(model, "loss_function", None)) is CausalLoss
+
+
+class BeforeLabels(PickledByKey):
+    waits_for_labels = True
+
+    def __call__(self, model: Any, args: Any, kwargs: dict[str, Any]) -> None:
+        if torch.compiler.is_compiling():
+            return
+        AfterLabels()(model)  # An interrupt skips that hook.
+        if kwargs.get("labels") is None and kwargs.get("shift_labels") is None:
+            return
+        undoing = _calls.undoing[id(model)] = contextlib.ExitStack()
+        if kwargs.get("fused_lm_head"):
+            undoing.enter_context(trl_head.on_our_kernels())
+        elif _has_our_loss(model) and (head := model.get_output_embeddings()) is not None and _is_unobserved(head):
+            undoing.enter_context(_deferring(head))
+
+
+class AfterLabels(PickledByKey):
+    waits_for_labels = True
+
+    def __call__(self, model: Any, *ignored: Any) -> None:
+        if not torch.compiler.is_compiling() and (undoing := _calls.undoing.pop(id(model), None)):
+            undoing.close()
+
+
+def _is_unobserved(head: nn.Module) -> bool:
+    """Whether only stock code runs in the head. accelerate's and FSDP's hooks place tensors, and read no logits."""
+    is_sharded = type(head).__module__.startswith("torch.distributed.fsdp")
+    if has_global_hooks() or (has_hooks(head) and not is_sharded):
+        return False
+    is_placed = type(hook := getattr(head, "_hf_hook", None)) is AlignDevicesHook and not hook.offload
+    if "forward" in vars(head) and not is_placed:
+        return False
+    parts = list(head.modules())
+    return not any(map(is_hooked, parts[1:])) and all(code_of(type(part), "forward").is_stock for part in parts)
+
+
+@contextlib.contextmanager
+def _deferring(head: nn.Module) -> Iterator[None]:
+    name = "_old_forward" if hasattr(head, "_hf_hook") else "forward"  # what accelerate's hook calls
+    former, usual, thread = vars(head).get(name), getattr(head, name), threading.get_ident()
+
+    def forward(*args: Any, **kwargs: Any) -> Tensor:
+        is_ours = threading.get_ident() == thread and len(args) == 1 and not kwargs
+        logits = _deferred(head, args[0]) if is_ours else None
+        return usual(*args, **kwargs) if logits is None else logits
+
+    if getattr(usual, "__module__", None) == __name__:  # Another thread's call has the head.
+        yield
+        return
+    vars(head)[name] = forward
+    try:
+        yield
+    finally:
+        vars(head).pop(name, None)
+        vars(head).update({} if former is None else {name: former})
+
+
+def _deferred(layer: Any, hidden: Tensor) -> Logits | None:
+    """None if the logits are small, or the layer is more than a matrix with LoRA."""
+    base = getattr(layer, "base_layer", layer)
+    if type(base).forward not in (QuantLinear.forward, nn.Linear.forward):
+        return None
+    weight, tokens = base.weight, hidden.shape[:-1].numel()
+    is_plain = type(hidden) is Tensor and (isinstance(weight, GGUFTensor) or type(weight) is nn.Parameter)
+    if not is_plain or is_transformed() or tokens <= tokens_in_chunk(hidden, len(weight)):
+        return None
+    if weight.requires_grad and tokens <= weight.shape[1]:  # Its copy would outweigh the logits.
+        return None
+    rows = hidden.reshape(tokens, -1)
+    terms: list[tuple[Tensor, Tensor]] | None = []
+    if layer is not base:
+        if package_of(layer) != "peft":
+            return None
+        from torch_gguf.peft.factors import update_terms  # which imports PEFT
+
+        if (terms := update_terms(layer, rows)) is None:
+            return None
+    rows = autocast(rows).clone()
+    bias = None if base.bias is None else base.bias.to(rows.dtype, copy=True)
+    inputs, weights = zip((rows, _as_it_is_now(weight).to(rows.dtype)), *terms or (), strict=True)
+    return Logits.of(Head(inputs, weights, bias), hidden.shape[:-1], rows.new_empty(0, len(weight)))
+
+
+def _as_it_is_now(weight: Tensor) -> Tensor:
+    """The logits may be read after an optimizer has changed the weight, or FSDP has freed it."""
+    if isinstance(weight, GGUFTensor):
+        return weight.clone() if sharding.is_gathered(weight.blocks) else weight.detach()
+    return weight.clone() if weight.requires_grad or _has_ranks() else weight.detach()
+
+
+def _has_ranks() -> bool:
+    return torch.distributed.is_available() and torch.distributed.is_initialized()
