@@ -78,21 +78,31 @@ def experts_in_batches(
     Each expert's slots are padded to whole tiles of the average number. That at most doubles the work, and the host
     never waits for the device.
     """
-    slots, (experts, rows, row_bytes) = ids.numel(), blocks.shape
-    size, columns = -(-slots // experts), format.columns(row_bytes)
-    tiles = (slots + min(experts, slots) * (size - 1)) // size  # the most that any routing needs
-    places = _places_in_tiles(ids.view(-1), experts, size)
-    owners = ids.new_zeros(tiles).scatter_(0, places // size, ids.view(-1))
-
-    out, x = x.new_empty(tiles, size, columns if backward else rows), _for_matmul(x)
-    inputs = x.new_zeros(tiles, size, x.shape[-1])
-    inputs.flatten(0, 1)[places.view(ids.shape)] = x
+    rows, columns = blocks.shape[1], format.columns(blocks.shape[2])
+    inputs, owners, places = _in_tiles(_for_matmul(x), ids, len(blocks))
+    out = x.new_empty(*inputs.shape[:2], columns if backward else rows)
     with torch._C._DisableAutocast():
-        for run in _panels(tiles, rows * columns, blocks):
+        for run in _panels(len(inputs), rows * columns, blocks):
             chosen = blocks.index_select(0, owners[run]).flatten(0, 1)
-            weights = dequantize(chosen, format, x.dtype).view(-1, rows, columns)
+            weights = dequantize(chosen, format, inputs.dtype).view(-1, rows, columns)
             out[run] = inputs[run] @ (weights if backward else weights.mT)
-    return out.flatten(0, 1)[places.view(ids.shape)]
+    return out.flatten(0, 1)[places]
+
+
+def dense_in_tiles(x: Tensor, stack: Tensor, ids: Tensor) -> Tensor:
+    """The same for a stack of small plain matrices, with gradients."""
+    inputs, owners, places = _in_tiles(x, ids, len(stack))
+    return (inputs @ stack[owners].mT).flatten(0, 1)[places]
+
+
+def _in_tiles(x: Tensor, ids: Tensor, experts: int) -> tuple[Tensor, Tensor, Tensor]:
+    """The inputs as `[tiles, size, width]`, each tile's expert, and each slot's row among all the tiles."""
+    slots, flat = ids.numel(), ids.reshape(-1)
+    size = -(-slots // experts)
+    tiles = (slots + min(experts, slots) * (size - 1)) // size  # the most that any routing needs
+    places = _places_in_tiles(flat, experts, size)
+    inputs = x.new_zeros(tiles * size, x.shape[-1]).index_put_((places.view(ids.shape),), x)
+    return inputs.view(tiles, size, -1), ids.new_zeros(tiles).scatter_(0, places // size, flat), places.view(ids.shape)
 
 
 def _places_in_tiles(ids: Tensor, experts: int, size: int) -> Tensor:

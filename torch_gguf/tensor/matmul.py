@@ -1,5 +1,6 @@
 """Matmuls, convolutions and embedding lookups with packed weights."""
 
+import contextlib
 from typing import Any
 
 import torch
@@ -8,12 +9,15 @@ from torch import Tensor
 from torch._subclasses import FakeTensor
 
 from torch_gguf import ops
-from torch_gguf.backends.panels import by_expert
+from torch_gguf.backends.panels import by_expert, dense_in_tiles
 from torch_gguf.ops.dispatch import is_recording, is_transformed
 from torch_gguf.tensor.fallback import Untrainable, refuse_training
 from torch_gguf.tensor.packed import GGUFTensor, implements, rows_to_fill_blocks, wrap
+from torch_gguf.tensor.visiting import VisitingTensor
 
 aten = torch.ops.aten
+
+_HIGHEST_RANK = 128  # of an adapter's factors, which a GPU copies faster than it launches a matmul for each expert
 
 
 def is_autocast(x: Tensor) -> bool:
@@ -23,6 +27,10 @@ def is_autocast(x: Tensor) -> bool:
         and torch.amp.is_autocast_available(x.device.type)
         and torch.is_autocast_enabled(x.device.type)
     )
+
+
+def without_autocast(x: Tensor) -> contextlib.AbstractContextManager[Any]:
+    return torch.autocast(x.device.type, enabled=False) if is_autocast(x) else contextlib.nullcontext()
 
 
 def autocast(x: Tensor) -> Tensor:
@@ -40,7 +48,9 @@ def linear(x: Tensor, weight: GGUFTensor, bias: Tensor | None = None) -> Tensor:
     format, _, precision, transposed, folded = weight._encoding
     if bias is not None:
         bias = bias.to(x.dtype)
-    if folded:  # through autograd, which saves the packed weight, to the handler of `mm`
+    if type(weight) is VisitingTensor:
+        out = weight.multiply(x, None, lambda x, weight, ids: linear(x, weight))
+    elif folded:  # through autograd, which saves the packed weight, to the handler of `mm`
         out = torch.mm(x.reshape(x.shape[:-1].numel(), x.shape[-1]), weight.t()).view(*x.shape[:-1], len(weight))
     elif transposed:
         out = ops.call_transposed_linear(x, weight.blocks, format)
@@ -54,12 +64,16 @@ def linear(x: Tensor, weight: GGUFTensor, bias: Tensor | None = None) -> Tensor:
 def expert_linear(x: Tensor, stack: Tensor, ids: Tensor) -> Tensor:
     """`out[t, s] = stack[ids[t, s]] @ x[t, s]`, where the slots of a token may share one row of `x`."""
     x = autocast(x)
+    if type(stack) is VisitingTensor:
+        return stack.multiply(x, ids, expert_linear)
     if isinstance(stack, GGUFTensor):
         return ops.call_experts(x, stack.blocks, ids, stack._encoding.format, stack._encoding.precision == "fast")
     is_few = ids.numel() <= (0 if x.is_cpu else len(stack))  # then a GPU copies faster than it can wait for the host
     if torch.compiler.is_compiling() or is_recording.get() or isinstance(x, FakeTensor) or is_few:
         # No shape may depend on the ids here. Inductor fuses the copy of the chosen experts away.
         return (stack[ids] * x.unsqueeze(2)).sum(-1, dtype=torch.float32).to(x.dtype)
+    if not x.is_cpu and min(stack.shape[1:]) <= _HIGHEST_RANK:
+        return dense_in_tiles(x, stack, ids)
     return by_expert(F.linear, x, stack, ids)
 
 
@@ -69,7 +83,7 @@ def _decoded(weight: GGUFTensor, dtype: torch.dtype) -> Tensor:
     if torch._C._current_graph_task_id() >= 0:
         # A compiler that saw the backward pass repeat the forward's call would keep the first result instead.
         blocks = blocks.view(torch.int8).view(torch.uint8)
-    return wrap(blocks, encoding).dequantize()
+    return wrap(blocks.to(weight.device), encoding).dequantize()
 
 
 def _is_packed_matrix(tensor: Any) -> bool:

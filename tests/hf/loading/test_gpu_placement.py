@@ -65,7 +65,7 @@ def test_layers_that_are_left_on_the_cpu_run_there(tmp_path, rest, is_tied):
     path = tiny_file(tmp_path, tie_word_embeddings=is_tied)
     model, whole = spread(path, rest), tg.from_pretrained(path)
     assert not any(weight.is_meta for weight in model.parameters())
-    assert model.model.layers[1].mlp.up_proj.weight.is_cpu and model.lm_head.weight.is_cpu
+    assert model.model.layers[1].mlp.up_proj.weight.blocks.is_cpu and (is_tied or model.lm_head.weight.blocks.is_cpu)
     ids = IDS.to(model.device)
     with torch.profiler.profile() as profile:
         logits = output(model, ids)

@@ -165,5 +165,5 @@ def _is_unwatched(module: nn.Module) -> bool:
 
 
 def _is_packed(weight: Any, transposed: bool) -> bool:
-    is_frozen = isinstance(weight, GGUFTensor) and not weight.requires_grad
+    is_frozen = type(weight) is GGUFTensor and not weight.requires_grad  # A visitor's blocks lie elsewhere.
     return is_frozen and weight._encoding.transposed == transposed and not weight._encoding.folded

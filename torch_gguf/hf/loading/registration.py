@@ -1,7 +1,7 @@
 """Tells transformers that a model's weights are packed, so that it places, sizes and freezes them as such."""
 
 import functools
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -11,7 +11,7 @@ from transformers import PreTrainedModel
 from transformers.quantizers import HfQuantizer, register_quantization_config, register_quantizer
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
-from torch_gguf.hf.loading import methods
+from torch_gguf.hf.loading import hosting, methods
 from torch_gguf.hf.loading.dequantizing import make_stock
 from torch_gguf.hf.loading.devices import (
     PackedNames,
@@ -67,6 +67,9 @@ class PackedQuantizer(PickledByKey, HfQuantizer):
     requires_calibration = True  # it loads packed weights and never makes them
     quantization_config: PackedConfig
     _offloading: dict[str, Any] | None = None  # a device map that is applied only once the model is loaded
+    _hosting: dict[str, Any] | None = None  # the same, for one with GPUs that do not hold all the weights
+    _left_out: Sequence[str] = ()  # experts that an automatic map keeps off the GPUs
+    _skeleton: nn.Module | None = None
 
     @property
     def is_trainable(self) -> bool:
@@ -80,7 +83,13 @@ class PackedQuantizer(PickledByKey, HfQuantizer):
         return False
 
     def param_element_size(self, model: PreTrainedModel, param_name: str, param: Tensor) -> float:
-        return param.nbytes / param.numel() if param.numel() else 0
+        takes_room = param.numel() and param_name.rpartition(".")[0] not in self._left_out
+        return param.nbytes / param.numel() if takes_room else 0
+
+    def adjust_max_memory(self, max_memory: dict[Any, Any]) -> dict[Any, Any]:
+        assert self._skeleton is not None
+        max_memory, self._left_out = hosting.make_room(self._skeleton, max_memory)
+        return max_memory
 
     def update_weight_conversions(self, weight_conversions: Any, *args: Any, **kwargs: Any) -> list:
         """Turns off transformers' weight conversions.
@@ -96,12 +105,16 @@ class PackedQuantizer(PickledByKey, HfQuantizer):
         """
         if not isinstance(device_map, dict):
             return
+        if hosting.needs_hosting(device_map, self._left_out):
+            self._hosting = dict(device_map)
+            device_map.update(dict.fromkeys(device_map, "cpu"))
         run_in_place(device_map)
         if "disk" in device_map.values():
             self._offloading = dict(device_map)
             device_map.update(dict.fromkeys(device_map, "cpu"))
 
     def _process_model_before_weight_loading(self, model: PreTrainedModel, **kwargs: Any) -> None:
+        self._skeleton = model
         placeholders, self.quantization_config.placeholders = self.quantization_config.placeholders, _Placeholders()
         check_tensor_parallel(model, functools.partial(_find, model, named=placeholders.weights), placeholders.modules)
         untie(model, [*placeholders.weights, *(f"{path}.weight" for path in placeholders.modules)])
@@ -123,6 +136,9 @@ class PackedQuantizer(PickledByKey, HfQuantizer):
                 if local is not parameter:  # a shard of the columns, which every product would otherwise copy
                     parameter._local_tensor = local.contiguous()  # type: ignore[attr-defined]
         vars(model)["_ddp_params_and_buffers_to_ignore"] = PackedNames(model)
+        self._skeleton = None
+        if self._hosting:
+            hosting.host(model, self._hosting, self._left_out)
         if self._offloading:
             offload_to_map(model, self._offloading)
         untie(model, list(separate_ties(model)))
