@@ -13,6 +13,8 @@ import torch
 from torch import Tensor, nn
 
 from torch_gguf.nn.assembled import held_values, hold, scaled_matmul, set_held_values, summarize_weight
+from torch_gguf.nn.expert_pieces import mix_in_pieces
+from torch_gguf.nn.recomputing import is_worth_recomputing
 from torch_gguf.pickling import PickledByKey
 from torch_gguf.tensor.fallback import DeferredView
 from torch_gguf.tensor.matmul import expert_linear
@@ -88,9 +90,24 @@ class PackedExperts(PickledByKey, nn.Module):
     def forward(
         self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor, updates: Sequence[Update] = ()
     ) -> Tensor:
-        x, ids = self.inner(hidden_states, top_k_index, updates), top_k_index
-        out = sum(_terms(updates, "down_proj", x, ids), self._project("down_proj", x, ids))
-        return (out * top_k_weights.unsqueeze(2)).sum(1).to(hidden_states.dtype)
+        x, ids, factors = hidden_states, top_k_index, [factor for update in updates for factor in update[1:]]
+
+        def outputs(x: Tensor, ids: Tensor, factors: Sequence[Tensor]) -> Tensor:
+            own = [Update(update.parameter, *factors[2 * i : 2 * i + 2]) for i, update in enumerate(updates)]
+            x = self.inner(x, ids, own)
+            return sum(_terms(own, "down_proj", x, ids), self._project("down_proj", x, ids))
+
+        if is_worth_recomputing(x, ids.numel(), x.shape[1], [top_k_weights, *factors]) and self._is_frozen_and_stock():
+            return mix_in_pieces(outputs, x, ids, top_k_weights, factors)
+        return (outputs(x, ids, factors) * top_k_weights.unsqueeze(2)).sum(1).to(x.dtype)
+
+    def _is_frozen_and_stock(self) -> bool:
+        """Whether nothing would miss a gradient, or see the activation in pieces."""
+        parts = list(self.modules())[1:]
+        is_ours = all(type(part).__module__.startswith(("torch.", "torch_gguf.", "transformers.")) for part in parts)
+        is_hooked = any(part._forward_hooks or part._forward_pre_hooks or part._backward_hooks for part in parts)
+        is_ours = is_ours and "_project" not in vars(self)  # as it is while statistics are measured
+        return is_ours and not is_hooked and not any(weight.requires_grad for weight in self.parameters())
 
     def inner(self, hidden_states: Tensor, ids: Tensor, updates: Sequence[Update] = ()) -> Tensor:
         """The input of `down_proj`, for each token and each of its experts."""

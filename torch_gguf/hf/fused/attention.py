@@ -12,6 +12,7 @@ from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 from torch_gguf.hf.fused.hooks import is_hooked
 from torch_gguf.hf.fused.kv_cache import Caller, buffered, find_cache
 from torch_gguf.hf.fused.latent import Unexpanded, absorbing, is_latent
+from torch_gguf.hf.fused.layer import for_training
 from torch_gguf.hf.fused.rebinding import globals_used, rebind
 from torch_gguf.hf.fused.rotation import fused_rotation
 from torch_gguf.hf.fused.stock import Code
@@ -44,7 +45,7 @@ def fused_forward(stock: Any, code: Code) -> Any:
         if not torch.is_grad_enabled() and (layer := buffered(cache, getattr(self, "layer_idx", None))):
             layer.next_caller = _as_caller(self, x, kwargs, absorbs=twin is not None)
         with SharedInput(map(self._modules.get, _SHARING)):
-            return fused(self if twin is None else twin, *args, **kwargs)
+            return fused(for_training(self, x) if twin is None else twin, *args, **kwargs)
 
     return forward
 

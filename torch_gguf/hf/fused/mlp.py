@@ -6,10 +6,12 @@ import torch
 from torch import Tensor, nn
 from transformers.activations import ACT2FN
 
+from torch_gguf.hf.fused import layer
 from torch_gguf.hf.fused.hooks import has_global_hooks, is_hooked
 from torch_gguf.hf.fused.probing import agrees, sample, stand_in
 from torch_gguf.hf.fused.stock import Code, code_of
 from torch_gguf.nn import QuantLinear
+from torch_gguf.nn.recomputing import Piece, is_worth_recomputing, recomputed, rows_in_piece
 from torch_gguf.nn.shared_input import SharedInput, operands
 from torch_gguf.ops import call_gated_linear
 from torch_gguf.ops.layers import fits_kernels, runner
@@ -47,8 +49,31 @@ def _in_one_call(self: Any, x: Tensor, activation: str) -> Tensor | None:
     if torch.compiler.is_compiling() or not code_of(QuantLinear, "forward", "__call__").is_stock:
         return None
     layers = self._modules.get("gate_proj"), self._modules.get("up_proj")
-    gate, up = (type(layer) is QuantLinear and not is_hooked(layer) and operands(layer) for layer in layers)
+    gate, up = (type(each) is QuantLinear and not is_hooked(each) and operands(each) for each in layers)
     return call_gated_linear(x, gate, up, activation) if gate and up else None
+
+
+def _in_pieces(self: Any, x: Tensor) -> Tensor | None:
+    """In a checkpointed layer, an MLP over many tokens keeps only its input. None where that does not apply."""
+    if torch.compiler.is_compiling() or not layer.current.is_checkpointed:
+        return None
+    trained = {name: weight for name, weight in self.named_parameters() if weight.requires_grad}
+    tokens, width = x.shape[:-1].numel(), getattr(self.down_proj, "in_features", 1)
+    if not is_worth_recomputing(x, tokens, width, list(trained.values())):
+        return None
+    if is_hooked(self) or not layer.has_only_stock_parts(self):
+        return None
+    count = -(-tokens // rows_in_piece(x, width))
+
+    def block(rows: Tensor, *weights: Tensor) -> Tensor:
+        return torch.func.functional_call(self, dict(zip(trained, weights, strict=True)), rows)
+
+    def whole(rows: Tensor, *weights: Tensor) -> Tensor:
+        is_random = any(isinstance(part, nn.Dropout) and part.training and part.p for part in self.modules())
+        return torch.cat([self(run) for run in rows.tensor_split(count)]) if is_random else self(rows)
+
+    pieces = [Piece(run, block) for run in torch.arange(tokens, device=x.device).tensor_split(count)]
+    return recomputed(whole, pieces, x.reshape(tokens, -1), *trained.values()).view(*x.shape[:-1], -1)
 
 
 def _forward(stock: Any, code: Code, attribute: str, project: Any) -> Any:
@@ -57,6 +82,10 @@ def _forward(stock: Any, code: Code, attribute: str, project: Any) -> Any:
     def forward(self: Any, *args: Tensor, **kwargs: Any) -> Tensor:
         if kwargs or len(args) != 1 or not code.is_unchanged():
             return stock.forward(self, *args, **kwargs)
+        if self.training:
+            if (out := _in_pieces(self, args[0])) is not None:
+                return out
+            self = layer.for_training(self, args[0])
         activation = getattr(self, attribute)
         name, own = known.get(type(activation), (None, None))
         if own is None or not own.is_unchanged() or is_hooked(activation) or has_global_hooks():

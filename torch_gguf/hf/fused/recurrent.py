@@ -10,6 +10,7 @@ from transformers.utils.import_utils import is_flash_linear_attention_available
 from torch_gguf.backends import native_layers, reference_layers
 from torch_gguf.hf.fused import mamba
 from torch_gguf.hf.fused.kv_cache import find_cache
+from torch_gguf.hf.fused.layer import for_training
 from torch_gguf.hf.fused.probing import agrees, sample
 from torch_gguf.hf.fused.rebinding import globals_used, plain, rebind
 from torch_gguf.hf.fused.stock import Code
@@ -17,7 +18,7 @@ from torch_gguf.nn.shared_input import SharedInput
 from torch_gguf.ops import dispatch
 from torch_gguf.ops.layers import fits_kernels, kernels, runner
 from torch_gguf.tensor import GGUFTensor
-from torch_gguf.tensor.matmul import is_autocast
+from torch_gguf.tensor.matmul import autocast
 
 _SHARING = ("in_proj_qkv", "in_proj_z", "in_proj_b", "in_proj_a", "in_proj_qkvz", "in_proj_ba")
 _ACTIVATIONS = (None, "silu", "swish")
@@ -39,7 +40,7 @@ def fused_forward(stock: Any, code: Code) -> Any:
 
     def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
         x = args[0] if args else kwargs.get("hidden_states")
-        if x is None or not fits_kernels(x) or is_autocast(x) or not code.is_unchanged():
+        if x is None or not fits_kernels(x) or autocast(x).dtype != x.dtype or not code.is_unchanged():
             return stock.forward(self, *args, **kwargs)
         if torch.compiler.is_compiling():
             return keeping(self, *args, **kwargs)
@@ -47,7 +48,7 @@ def fused_forward(stock: Any, code: Code) -> Any:
         cache = find_cache(kwargs)
         may_overwrite = cache is not None and not getattr(cache.layers[self.layer_idx], "record_past", True)
         with SharedInput(map(self._modules.get, _SHARING)):
-            return (overwriting if may_overwrite else keeping)(self, *args, **kwargs)
+            return (overwriting if may_overwrite else keeping)(for_training(self, x), *args, **kwargs)
 
     return forward
 

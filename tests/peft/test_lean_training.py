@@ -1,0 +1,149 @@
+"""What saves time and memory while a model trains changes neither its output nor its gradients."""
+
+import platform
+import subprocess
+import sys
+
+import pytest
+import torch
+from helpers.families import family_file, output
+from helpers.models import exact, random_ids
+from helpers.support import relative_error
+from helpers.tuning import EXPERTS, tuned
+
+import torch_gguf as tg
+from torch_gguf.backends import panels
+from torch_gguf.hf.fused import lora
+from torch_gguf.nn import recomputing
+from torch_gguf.ops import layers
+
+pytestmark = pytest.mark.filterwarnings("ignore::UserWarning", "error:.*packed form")
+
+IDS = random_ids(2, 24)
+
+
+@pytest.fixture
+def as_if_long(monkeypatch):
+    def lower():
+        monkeypatch.setattr(recomputing, "CPU_PIECE", 512)
+        monkeypatch.setattr(lora, "FEWEST_VALUES", 0)
+        monkeypatch.setattr(layers, "MANY_VALUES", 0)
+
+    return lower
+
+
+def step(model):
+    """The logits, the gradients, and the names of autograd's steps."""
+    torch.manual_seed(0)
+    result = model.train()(input_ids=IDS, labels=IDS, use_cache=False)
+    grads = torch.autograd.grad(result.loss, [weight for weight in model.parameters() if weight.requires_grad])
+    nodes, waiting = set(), [result.loss.grad_fn]
+    while waiting:
+        new = {node for node, _ in waiting.pop().next_functions if node is not None} - nodes
+        nodes, waiting = nodes | new, [*waiting, *new]
+    return result.logits, torch.cat([each.flatten() for each in grads]), {node.name() for node in nodes}
+
+
+def checkpointed(path, load=tg.from_pretrained, **settings):
+    (model := load(path)).gradient_checkpointing_enable()
+    return tuned(model, **settings)
+
+
+@pytest.mark.parametrize("family", ["llama", "gemma2", "qwen3_moe", "qwen3_5"])
+def test_long_inputs_keep_the_bits_of_inference_and_the_dense_gradients(tmp_path, as_if_long, family):
+    path = family_file(tmp_path, family)
+    model, dense = checkpointed(path, lora_alpha=6), tuned(exact(path, dequantize=True), lora_alpha=6)
+    expected, (_, before, _), (_, exactly, _) = output(model, IDS), step(model), step(dense)
+    as_if_long()
+    logits, grads, names = step(model)
+    assert torch.equal(logits, expected) and {"_RecomputingBackward", "_LoraBackward"} <= names
+    assert (
+        relative_error(grads, before) < 0.02 and relative_error(grads, exactly) < relative_error(before, exactly) + 0.01
+    )
+
+
+@pytest.mark.parametrize("family", ["qwen3_moe", "gpt_oss", "llama4"])
+def test_experts_in_pieces_are_exact(tmp_path, as_if_long, family):
+    path, settings = family_file(tmp_path, family), {"target_modules": ["q_proj"], "target_parameters": EXPERTS}
+    as_if_long()
+    _, grads, names = step(checkpointed(path, exact, **settings))
+    assert "_RecomputingBackward" in names
+    assert relative_error(grads, step(tuned(exact(path, dequantize=True), **settings))[1]) < 1e-4
+
+
+def test_dropout_draws_the_same_numbers_in_both_passes(as_if_long):
+    x, weight = torch.randn(12, 8, requires_grad=True), torch.randn(8, requires_grad=True)
+
+    def block(rows, weight):
+        return torch.nn.functional.dropout(rows.square() * weight)
+
+    def whole(x, weight):
+        return torch.cat([block(rows, weight) for rows in x.split(5)])
+
+    found, pieces = [], [recomputing.Piece(run, block) for run in torch.arange(12).split(5)]
+    for function in (whole, lambda *tensors: recomputing.recomputed(whole, pieces, *tensors)):
+        torch.manual_seed(0)
+        first = torch.autograd.grad(function(x, weight).sum(), (x, weight), create_graph=True)
+        found.append((*first, *torch.autograd.grad(first[0].sum(), (x, weight)), torch.rand(3)))
+    torch.testing.assert_close(*found)
+
+
+def test_fused_adapters_take_dropout(tmp_path, monkeypatch):
+    model = checkpointed(family_file(tmp_path, "llama"), lora_dropout=0.3)
+    logits, grads, _ = step(model)
+    monkeypatch.setattr(lora, "FEWEST_VALUES", 0)
+    fused_logits, fused_grads, names = step(model)
+    assert "_LoraBackward" in names and torch.equal(fused_logits, logits) and relative_error(fused_grads, grads) < 0.02
+
+
+def test_a_hook_sees_whole_calls_under_autocast(tmp_path, as_if_long):
+    model, seen = checkpointed(family_file(tmp_path, "llama")), []
+    layer = model.get_base_model().model.layers[0].mlp.up_proj.lora_B.default
+    layer.register_forward_hook(lambda module, inputs, out: seen.append((out.shape[:2], out.dtype)))
+    as_if_long()
+    with torch.autocast("cpu"):
+        step(model)
+    assert set(seen) == {(IDS.shape, torch.bfloat16)}
+
+
+@pytest.mark.parametrize(
+    ("family", "operators"),
+    [("llama", ["attention"]), ("qwen3_5", ["delta_rule", "causal_conv"]), ("mamba", ["scan"]), ("mamba2", ["scan"])],
+)
+def test_autocast_keeps_the_kernels_in_both_passes(tmp_path, monkeypatch, family, operators):
+    targets = ["in_proj"] if "mamba" in family else "all-linear"
+    path = family_file(tmp_path, family)
+    _, expected, _ = step(tuned(exact(path, dequantize=True), target_modules=targets))
+    model = checkpointed(path, target_modules=targets)
+    monkeypatch.setattr(layers, "_gradients", None)  # the way through the references
+    _, plain, _ = step(model)
+    with torch.autocast("cpu"):
+        _, grads, names = step(model)
+    assert all(any(f"torch_gguf_{operator}" in name for name in names) for operator in operators)
+    assert relative_error(grads, plain) < 0.03 and torch.cosine_similarity(grads, expected, 0) > 0.99
+
+
+def test_a_gpus_way_through_an_adapters_experts():
+    x, stack = torch.randn(9, 1, 8, requires_grad=True), torch.randn(5, 3, 8, requires_grad=True)
+    ids = torch.randint(4, (9, 2))
+    found = panels.dense_in_tiles(x, stack, ids), (stack[ids] @ x[..., None])[..., 0]
+    torch.testing.assert_close(*((each, *torch.autograd.grad(each.sin().sum(), (x, stack))) for each in found))
+
+
+HOLES = """
+import torch
+from torch_gguf.backends import heap
+torch.empty(31 << 20, dtype=torch.uint8)  # Smaller blocks now come from the heap.
+before, blocks = heap._anonymous_bytes(), [torch.ones(1 << 20) for _ in range(80)]
+del blocks[:-1]
+held = heap._anonymous_bytes() - before
+heap.release_holes(blocks[0])
+print(held >> 20, heap._anonymous_bytes() - before >> 20)
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="the holes are glibc's")
+def test_holes_in_the_heap_are_given_back():
+    held, after = map(int, subprocess.check_output([sys.executable, "-c", HOLES]).split())
+    assert held > 250 and after < 30

@@ -1,0 +1,49 @@
+"""Training through a layer of experts a few experts at a time, so that no activation has a row for every choice."""
+
+import functools
+from collections.abc import Callable, Sequence
+
+import torch
+from torch import Tensor
+
+from torch_gguf.nn.recomputing import Piece, recomputed, rows_in_piece
+
+# From `x[tokens, width]`, `ids[tokens, slots]` and an adapter's factors to `[tokens, slots, width]`.
+Experts = Callable[[Tensor, Tensor, Sequence[Tensor]], Tensor]
+
+
+def mix_in_pieces(experts: Experts, x: Tensor, ids: Tensor, weights: Tensor, factors: Sequence[Tensor]) -> Tensor:
+    """The sum of each token's experts' outputs, times their `weights`."""
+    slots, rows = ids.shape[1], rows_in_piece(x, x.shape[1])
+    runs = _runs_of_experts(ids.flatten(), rows)
+
+    def outputs_of(choices: Tensor, inputs: Tensor, factors: Sequence[Tensor]) -> Tensor:
+        return experts(inputs, ids.reshape(-1, 1)[choices], factors)[:, 0]
+
+    def weighted(choices: Tensor, inputs: Tensor, weights: Tensor, *factors: Tensor) -> Tensor:
+        return outputs_of(choices, inputs, factors) * weights.reshape(-1, 1)[choices]
+
+    def whole(x: Tensor, weights: Tensor, *factors: Tensor) -> Tensor:
+        """Each token's outputs are summed in the order of its slots, which gives the bits of inference."""
+        outputs = x.new_empty(0)
+        for choices in runs:
+            found = outputs_of(choices, x[choices // slots], factors)
+            outputs = outputs if len(outputs) else found.new_empty(ids.numel(), found.shape[1])
+            outputs[choices] = found
+        parts = (each.split(max(1, rows // slots)) for each in (outputs.view(*ids.shape, -1), weights.unsqueeze(2)))
+        return torch.cat([(out * weight).sum(1).to(x.dtype) for out, weight in zip(*parts, strict=True)])
+
+    pieces = [Piece(choices // slots, functools.partial(weighted, choices)) for choices in runs]
+    return recomputed(whole, pieces, x, weights, *factors)
+
+
+def _runs_of_experts(ids: Tensor, length: int) -> Sequence[Tensor]:
+    """The indices of `ids`, sorted by expert, in runs of about `length`.
+
+    On the CPU a run ends with an expert, whose matmul is then that of inference. A GPU would have to be waited for.
+    """
+    experts, order = ids.sort(stable=True)
+    if not ids.is_cpu:
+        return order.tensor_split(-(-len(ids) // length))
+    ends = torch.searchsorted(experts, experts[length - 1 :: length].contiguous(), right=True).unique()
+    return [run for run in order.tensor_split(ends) if len(run)]
