@@ -8,6 +8,7 @@ namespace tg {
 namespace {
 
 constexpr int64_t kMostFewRows = 16;  // beyond these, a lane for each query is faster even if most lanes idle
+constexpr int64_t kMostDrafted = 8;   // so many queries take the kernel that one takes, and so get the same bits
 
 float sink_of(const Attention& p, int64_t head) {
   return p.sinks ? *reinterpret_cast<const float*>(p.sinks.row(0, 0, 0, head).data) : -INFINITY;
@@ -29,7 +30,7 @@ class Attender {
         group_(p_.queries.shape[1] / p_.keys.shape[1]),
         rows_(group_ * p_.queries.shape[2]),
         value_size_(p_.values.width()),
-        is_few_(rows_ <= kMostFewRows),
+        is_few_((p_.queries.shape[2] <= kMostDrafted ? group_ : rows_) <= kMostFewRows),
         visibility_(machine, problem) {}
 
   void run() const {
@@ -62,13 +63,20 @@ class Attender {
 
   std::vector<Task> plan() const {
     std::vector<Task> tasks;
-    const int64_t key_heads = p_.keys.shape[1], tiles = divide_up(rows_, tile_rows());
+    if (!rows_ || !p_.keys.shape[0]) return tasks;
+    // Sums start at a tile's first key, so a draft's queries share a tile only if no window has moved between them.
+    const int64_t queries = p_.queries.shape[2];
+    const bool is_apart =
+        queries <= kMostDrafted && visibility_.of(0, 0, 0).first != visibility_.of(0, 0, queries - 1).first;
+    const int64_t span = is_apart ? group_ : rows_, per_span = divide_up(span, tile_rows());
+    const int64_t key_heads = p_.keys.shape[1], tiles = rows_ / span * per_span;
     for (int64_t n = 0; n < p_.keys.shape[0] * key_heads * tiles; ++n) {
-      const int64_t first_row = (tiles - 1 - n % tiles) * tile_rows();  // the longest first
+      const int64_t tile = tiles - 1 - n % tiles;  // the longest first
+      const int64_t within = tile % per_span * tile_rows(), first_row = tile / per_span * span + within;
       Task task{n / tiles / key_heads,
                 n / tiles % key_heads,
                 first_row,
-                static_cast<int>(std::min<int64_t>(tile_rows(), rows_ - first_row)),
+                static_cast<int>(std::min<int64_t>(tile_rows(), span - within)),
                 p_.keys.shape[2],
                 0};
       for (int row = 0; row < task.rows; ++row) {

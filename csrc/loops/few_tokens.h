@@ -34,14 +34,19 @@ TG_INLINE void for_each_token(int tokens, Body body) {
   }
 }
 
-// Adds to `out`, and meanwhile prefetches as many bytes as it reads from `upcoming` on. Returns where those end.
+constexpr int kRowsAtOnce = 16;  // whose sums are kept from one pass to the next
+
+// Adds to the lanes of `kept[token * kRowsAtOnce + row]`, and meanwhile prefetches as many bytes as it reads from
+// `upcoming` on. Returns where those end.
 template <class F>
-TG_NOINLINE const void* add_columns_of_few(const Tile& tile, const Strip* x, int tokens, float* __restrict out,
+TG_NOINLINE const void* add_columns_of_few(const Tile& tile, const Strip* x, int tokens, Floats* __restrict kept,
                                            const void* upcoming) {
   SourceInOrder<F> source(tile);
   for (int row = 0; row < tile.rows; ++row) {
     Floats sums[kFewTokens];
-    for_each_token(kSumsInRegisters ? kFewTokens : tokens, [&](int token) { sums[token] = 0.0f; });
+    for_each_token(kSumsInRegisters ? kFewTokens : tokens, [&](int token) {
+      sums[token] = token < tokens ? kept[token * kRowsAtOnce + row] : Floats(0.0f);
+    });
     const uint8_t* strip = tile.blocks + row * tile.row_bytes;
     const Strip* activations = x;
     for (int64_t left = tile.columns / kGroupSize; left > 0;
@@ -55,11 +60,12 @@ TG_NOINLINE const void* add_columns_of_few(const Tile& tile, const Strip* x, int
         });
       });
     }
-    for_each_token(tokens, [&](int token) { out[token * kTileRows + row] += sum_lanes(sums[token]); });
+    for_each_token(tokens, [&](int token) { kept[token * kRowsAtOnce + row] = sums[token]; });
   }
   return upcoming;
 }
 
+// Lanes are summed only after the last pass, so a token gets the same bits whichever others come with it.
 template <class F>
 void multiply_few(const Tile& tile, const Strip* x, int tokens, float* out) {
   const int64_t strips = divide_up(tile.columns, kStripSize);
@@ -67,13 +73,24 @@ void multiply_few(const Tile& tile, const Strip* x, int tokens, float* out) {
   const int64_t step = is_one_pass ? strips : divide_up(strips, divide_up(strips, kResidentStrips / tokens));
   // Several passes do not read the tile in order, so they fetch the whole of the next one.
   const void* upcoming = ahead(tile.blocks, is_one_pass ? kPrefetchDistance : tile.rows * tile.row_bytes);
-  for (int i = 0; i < tokens * kTileRows; i += kLanes) store(out + i, Floats(0.0f));
-  for (int64_t strip = 0; strip < strips; strip += step) {
+  const auto add = tokens == 1 ? add_columns_of_one<F> : add_columns_of_few<F>;
+  const int at_once = tokens == 1 ? kTileRows : kRowsAtOnce;
+  Floats sums[kFewTokens * kRowsAtOnce];
+  static_assert(kFewTokens * kRowsAtOnce >= kTileRows && kRowsAtOnce % kLanes == 0);
+  for (int first = 0; first < tile.rows; first += at_once) {
     Tile part = tile;
-    part.blocks += strip * kStripBytes<F>;
-    part.columns = at_most(tile.columns - strip * kStripSize, static_cast<int>(step) * kStripSize);
-    const auto add = tokens == 1 ? add_columns_of_one<F> : add_columns_of_few<F>;
-    upcoming = add(part, x + strip * tokens, tokens, out, upcoming);
+    part.rows = at_most(tile.rows - first, at_once);
+    const int padded = static_cast<int>(divide_up(part.rows, kRowsAtOnce)) * kRowsAtOnce;
+    for (int i = 0; i < tokens * padded; ++i) sums[i] = 0.0f;
+    for (int64_t strip = 0; strip < strips; strip += step) {
+      part.blocks = tile.blocks + first * tile.row_bytes + strip * kStripBytes<F>;
+      part.columns = at_most(tile.columns - strip * kStripSize, static_cast<int>(step) * kStripSize);
+      upcoming = add(part, x + strip * tokens, tokens, sums, upcoming);
+    }
+    for (int token = 0; token < tokens; ++token) {
+      for (int row = 0; row < part.rows; row += kLanes)
+        store(out + token * kTileRows + first + row, sum_lanes_of_each(sums + token * kRowsAtOnce + row));
+    }
   }
 }
 

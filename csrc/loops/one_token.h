@@ -79,15 +79,11 @@ TG_INLINE void add_tails(const Tile& tile, const Strip* x, Floats* sums, const v
   if (tail) add_rows<F, true>(tile, x, sums, upcoming);
 }
 
-// As `add_columns_of_few`. Short rows would wait for the sum of their lanes, so those sums come last.
+// As `add_columns_of_few`.
 template <class F>
-const void* add_columns_of_one(const Tile& tile, const Strip* x, int, float* __restrict out, const void* upcoming) {
-  Floats sums[kTileRows];
-  const int rows = static_cast<int>(divide_up(tile.rows, kLanes)) * kLanes;
-  for (int row = 0; row < rows; ++row) sums[row] = 0.0f;
+const void* add_columns_of_one(const Tile& tile, const Strip* x, int, Floats* __restrict sums, const void* upcoming) {
   upcoming = add_rows<F, false>(tile, x, sums, upcoming);
   if constexpr (F::block_size < kStripSize) add_tails<F>(tile, x, sums, upcoming);
-  for (int row = 0; row < rows; row += kLanes) store(out + row, load_floats(out + row) + sum_lanes_of_each(sums + row));
   return upcoming;
 }
 
