@@ -10,9 +10,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from torch_gguf.nn.assembled import AssembledLinear
+from torch_gguf.nn.assembled import Assembled
 from torch_gguf.nn.experts import PackedExperts
 from torch_gguf.nn.first_use import on_first_packed_module
+from torch_gguf.nn.rotated import make_plain
 from torch_gguf.nn.unpacking import unpack
 from torch_gguf.peft.merge import remember_base
 from torch_gguf.pickling import Bound
@@ -28,12 +29,14 @@ def _on_new_child(parent: Any, name: str, child: nn.Module | None) -> None:
     if child is None:
         return
     if name == "base_layer" and type(parent).__name__ == "TrainableTokensLayer":  # it trains a copy of some rows
+        make_plain(child)
         _unpack(child)
     elif name == "base_layer" and hasattr(type(parent), "merge"):
         _adjust_wrapper(parent, child.get_base_layer() if hasattr(child, "get_base_layer") else child)  # type: ignore[operator]
     elif name == "modules_to_save" and type(parent).__module__.startswith("peft."):
         vars(child)["_trains_its_members"] = True
     elif "_trains_its_members" in vars(parent):
+        make_plain(child)
         _unpack(child)
 
 
@@ -48,7 +51,7 @@ def _adjust_wrapper(wrapper: nn.Module, layer: Any) -> None:
         from torch_gguf.peft.expert_lora import take_over  # which imports PEFT
 
         take_over(wrapper, layer)
-    elif isinstance(layer, AssembledLinear) or any(
+    elif isinstance(layer, Assembled) or any(
         isinstance(weight, GGUFTensor) for weight in layer.parameters(recurse=False)
     ):
         require("peft")
@@ -60,7 +63,7 @@ def _adjust_wrapper(wrapper: nn.Module, layer: Any) -> None:
 def _rewrite(wrapper: Any, method: str, *args: Any, **kwargs: Any) -> None:
     layer = wrapper.get_base_layer()
     _unpack(layer)
-    with layer.editing() if isinstance(layer, AssembledLinear) else contextlib.nullcontext():
+    with layer.editing() if isinstance(layer, Assembled) else contextlib.nullcontext():
         getattr(type(wrapper), method)(wrapper, *args, **kwargs)
 
 
@@ -70,6 +73,8 @@ def _dequantize_saved_layer(wrapper: Any, state: dict[str, Tensor], prefix: str,
     is_saved = prefix.endswith(_SAVED_LAYERS) or isinstance(wrapper.base_layer, nn.Embedding)
     if is_saved and isinstance(weight, GGUFTensor):
         state[key] = weight.dequantize()
+    elif is_saved and isinstance(wrapper.base_layer, Assembled):
+        wrapper.base_layer.join_in_state(state, f"{prefix}base_layer.")
 
 
 def _take_saved_layer(wrapper: Any, state: dict[str, Tensor], prefix: str, *rest: Any) -> None:
@@ -79,7 +84,9 @@ def _take_saved_layer(wrapper: Any, state: dict[str, Tensor], prefix: str, *rest
     """
     values, layer = state.get(f"{prefix}base_layer.weight"), wrapper.base_layer
     is_dense = values is not None and not isinstance(values, GGUFTensor)
-    if is_dense and isinstance(layer.weight, GGUFTensor) and not holds(layer.weight, values):  # type: ignore[arg-type]
+    if isinstance(layer, Assembled):
+        layer.split_in_state(state, f"{prefix}base_layer.")
+    elif is_dense and isinstance(layer.weight, GGUFTensor) and not holds(layer.weight, values):  # type: ignore[arg-type]
         _unpack(layer)
 
 
