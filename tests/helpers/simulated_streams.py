@@ -59,7 +59,14 @@ def install(monkeypatch, device):
     monkeypatch.setattr(torch.cuda, "stream", on_stream)
     monkeypatch.setattr(torch.Tensor, "pin_memory", torch.Tensor.clone)
     monkeypatch.setattr(torch.Tensor, "record_stream", lambda tensor, stream: log.append(("use", tensor.ticket)))
+    if device == "meta":  # where torch would keep all the scores, as no GPU's attention does
+        monkeypatch.setattr(torch.nn.functional, "scaled_dot_product_attention", _flash_attention)
     return log
+
+
+def _flash_attention(query, key, value, attn_mask=None, dropout_p=0.0, is_causal=False, scale=None, enable_gqa=False):
+    key, value = (each.repeat_interleave(query.shape[1] // each.shape[1], 1) for each in (key, value))
+    return torch.ops.aten._scaled_dot_product_flash_attention(query, key, value, dropout_p, is_causal, scale=scale)[0]
 
 
 class MetaMemory(TorchDispatchMode):
@@ -80,11 +87,11 @@ class MetaMemory(TorchDispatchMode):
     def _count(self, tensors):
         for tensor in tensors:
             tensor = getattr(tensor, "blocks", tensor)
-            if type(tensor) in (torch.Tensor, torch.nn.Parameter) and tensor.is_meta:
-                if (storage := tensor.untyped_storage()) not in self._seen:
-                    self._seen.add(storage)
-                    self._add(storage.nbytes())
-                    weakref.finalize(storage, self._add, -storage.nbytes())
+            is_there = type(tensor) in (torch.Tensor, torch.nn.Parameter) and tensor.is_meta
+            if is_there and (storage := tensor.untyped_storage()) not in self._seen:
+                self._seen.add(storage)
+                self._add(storage.nbytes())
+                weakref.finalize(storage, self._add, -storage.nbytes())
 
     def _add(self, size):
         self.now += size

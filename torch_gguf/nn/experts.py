@@ -91,9 +91,10 @@ class PackedExperts(PickledByKey, nn.Module):
         self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor, updates: Sequence[Update] = ()
     ) -> Tensor:
         x, ids, factors = hidden_states, top_k_index, [factor for update in updates for factor in update[1:]]
+        parameters = [update.parameter for update in updates]  # `outputs` outlives this call, so it holds no factors.
 
         def outputs(x: Tensor, ids: Tensor, factors: Sequence[Tensor]) -> Tensor:
-            own = [Update(update.parameter, *factors[2 * i : 2 * i + 2]) for i, update in enumerate(updates)]
+            own = list(map(Update, parameters, factors[::2], factors[1::2]))
             x = self.inner(x, ids, own)
             return sum(_terms(own, "down_proj", x, ids), self._project("down_proj", x, ids))
 

@@ -45,7 +45,7 @@ def _gradients(function: Callable[..., Any], inputs: list[Any], needed: list[boo
         given = iter(tensors)
         return function(*(next(given) if needs else value for value, needs in zip(inputs, needed, strict=True)))
 
-    with torch.autocast(grads[0].device.type, enabled=False):
+    with torch.autocast("cpu" if grads[0].is_meta else grads[0].device.type, enabled=False):
         pullback = torch.func.vjp(of_needed, *(value for value, needs in zip(inputs, needed, strict=True) if needs))[1]
         found = iter(pullback(grads if len(grads) > 1 else grads[0]))
     return [next(found) if needs else None for needs in needed]

@@ -28,8 +28,9 @@ class LinearMap(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> Any:
-        grad = LinearMap.apply(ctx.adjoint, ctx.product, *grads, *ctx.saved_tensors)
-        return None, None, grad.sum_to_size(ctx.shape), *[None] * len(ctx.saved_tensors)
+        constants = ctx.saved_tensors  # which checkpointing gives only once
+        grad = LinearMap.apply(ctx.adjoint, ctx.product, *grads, *constants)
+        return None, None, grad.sum_to_size(ctx.shape), *[None] * len(constants)
 
     @staticmethod
     def jvp(ctx: Any, *tangents: Any) -> Any:

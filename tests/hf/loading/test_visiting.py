@@ -12,7 +12,7 @@ from helpers import simulated_streams
 from helpers.families import family_file, output
 from helpers.models import exact, random_ids, tiny_file
 from helpers.support import relative_error
-from helpers.tuning import tuned
+from helpers.tuning import EXPERTS, tuned
 
 import torch_gguf as tg
 from torch_gguf.hf.loading import hosting
@@ -55,7 +55,10 @@ def test_a_model_computes_the_same_wherever_its_weights_lie(tmp_path, log, famil
     assert hosted.generate(IDS, max_new_tokens=2, min_new_tokens=2).shape == (2, 22)
     assert sum(what == "allocate" for what, _ in log) == sum(what == "free" for what, _ in log)
     assert torch.equal(output(copy.deepcopy(hosted), IDS[:1, :3]), output(hosted, IDS[:1, :3]))
+    hosted.gradient_checkpointing_enable()
     hosted, whole = tuned(hosted), tuned(whole)
+    for module in hosted.modules():
+        module.training = hasattr(module, "gradient_checkpointing")  # without GPT-2's dropout
     assert relative_error(gradients(hosted), gradients(whole)) < 2 * bound
     assert relative_error(*(output(each.merge_and_unload(), IDS) for each in (hosted, whole))) < bound
 
@@ -96,8 +99,8 @@ def test_auto_leaves_out_experts_first_and_decodes_them_on_the_cpu(tmp_path, log
     path = family_file(tmp_path, "qwen3_moe")
     whole = tg.from_pretrained(path)
     size = whole.get_memory_footprint()
-    assert hosting.make_room(whole, {0: size}) == ({0: size}, [])
-    model = tg.from_pretrained(path, device_map="auto", max_memory={0: size - 1, "cpu": size})
+    assert hosting.make_room(whole, {0: 2 * size}) == ({0: 2 * size}, [])
+    model = tg.from_pretrained(path, device_map="auto", max_memory={0: size, "cpu": size})
     visitors = [name for name, weight in model.named_parameters() if isinstance(weight, VisitingTensor)]
     assert visitors and all(".experts." in name for name in visitors)
     options = {"max_new_tokens": 4, "min_new_tokens": 4, "do_sample": False}
@@ -137,18 +140,19 @@ def hollow_qwen3_30b(path):
 @pytest.mark.slow
 @pytest.mark.skipif(sys.platform != "linux", reason="needs a sparse file of 18 GB")
 def test_qwen3_30b_trains_within_8_gb(tmp_path, monkeypatch):
-    """LoRA of rank 8 on all its layers and experts, with AdamW, on 2,048 tokens. A GB is left for CUDA itself."""
+    """LoRA of rank 8 on all its layers and experts, with AdamW, on 2,048 tokens."""
     log = simulated_streams.install(monkeypatch, "meta")
     path, budgets = hollow_qwen3_30b(tmp_path / "hollow.gguf"), {0: 8 * 10**9, "cpu": 32 * 10**9}
     base = tg.from_pretrained(path, dtype=torch.bfloat16, device_map="auto", max_memory=budgets)
     base.gradient_checkpointing_enable()
-    model = peft.get_peft_model(base, peft.LoraConfig(r=8, target_modules="all-linear")).train()
+    targets = {"target_modules": ["q_proj", "k_proj", "v_proj", "o_proj"], "target_parameters": EXPERTS}
+    model = peft.get_peft_model(base, peft.LoraConfig(r=8, **targets)).train()
     trained = [weight for weight in model.parameters() if weight.requires_grad]
     assert all(weight.is_meta for weight in model.parameters()) and sum(map(torch.numel, trained)) > 3e8
     moments = [torch.zeros_like(weight) for weight in 2 * trained]
     ids = torch.zeros(1, 2048, dtype=torch.long, device="meta")
     with simulated_streams.MetaMemory([*model.parameters(), *moments]) as memory:
         model(input_ids=ids, labels=ids, use_cache=False).loss.backward()
-    print(f"peak {memory.peak / 1e6:,.0f} MB")
+    print(f"peak {memory.peak / 1e6:,.0f} MB, of which {sum(each.nbytes for each in trained) / 1e6:,.0f} are adapters")
     assert all(weight.grad is not None for weight in trained) and memory.peak < 8e9
     assert sum(what == "allocate" for what, _ in log) == 3 * (2 * 48 - 1)

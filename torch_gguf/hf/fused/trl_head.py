@@ -19,7 +19,7 @@ from torch_gguf.hf.fused.logits import Head, Step, tokens_in_chunk
 from torch_gguf.hf.fused.loss import ChunkedLoss
 from torch_gguf.hf.fused.probing import agrees, sample
 from torch_gguf.tensor import GGUFTensor
-from torch_gguf.tensor.matmul import autocast
+from torch_gguf.tensor.matmul import autocast, without_autocast
 
 MODULE, NAME = "trl.trainer.utils", "_ChunkedLogProbFunction"
 _ARGUMENTS = "hidden", "weight", "bias", "targets", "temperature", "chunk_size", "final_logit_softcapping"
@@ -100,7 +100,8 @@ def _log_probs(given: dict[str, Any]) -> tuple[Any, ...]:
     weight, bias = (each if each is None else each[: given["vocab_size"]] for each in (given["weight"], given["bias"]))
     head = Head([hidden], [weight], bias if bias is None else bias.to(hidden.dtype), (_transform(given),))
     wanted = [name for name in _STATISTICS if name in given["outputs"]]
-    log_probs, *found = _Scoring.apply(head, given["targets"], wanted, torch.is_grad_enabled(), *head.tensors())
+    with without_autocast(hidden):
+        log_probs, *found = _Scoring.apply(head, given["targets"], wanted, torch.is_grad_enabled(), *head.tensors())
     return log_probs, *map(dict(zip(wanted, found, strict=True)).get, _STATISTICS), None
 
 

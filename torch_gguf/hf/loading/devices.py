@@ -31,7 +31,7 @@ class PackedNames(PickledByKey):
 
 
 def run_in_place(device_map: dict[str, Any]) -> None:
-    """Edits a map with an accelerator other than CUDA, so that the modules which did not fit there run on the CPU, from the file's map.
+    """Edits a map with an accelerator other than CUDA, so that the modules which did not fit there run on the CPU.
 
     accelerate would send their weights there for each token. It, PEFT and `Trainer` all take the string "cpu" to
     mean that, and a `torch.device` for a device like any other.

@@ -29,19 +29,26 @@ def cuda_device(place: Any) -> torch.device | None:
     return torch.empty(0, device=place).device
 
 
-def make_room(model: nn.Module, budgets: dict[Any, Any]) -> tuple[dict[Any, Any], list[str]]:
+def make_room(model: Any, budgets: dict[Any, Any]) -> tuple[dict[Any, Any], list[str]]:
     """For a model that does not fit the GPUs: their budgets less working room, and the experts that stay in the map."""
     gpus = [place for place in budgets if cuda_device(place)]
-    available, needed = sum(budgets[gpu] for gpu in gpus), sum(weight.nbytes for weight in model.parameters())
-    if not gpus or needed <= available:
+    available, needed = sum(budgets[gpu] for gpu in gpus), _size(model)
+    parts = [module for module in model.modules() if type(module).__name__ in (model._no_split_modules or ())]
+    reserved = max([*map(_size, parts), *(weight.nbytes for weight in model.parameters())])  # by transformers
+    if not gpus or needed + reserved <= available:
         return budgets, []
     left_out, limit = [], available - max(_FREE_SHARE * available, _FREE_BYTES_BESIDE_EXPERTS)
     for path, module in reversed(list(model.named_modules())):
         if isinstance(module, PackedExperts) and needed > limit:
             left_out.append(path)
-            needed -= sum(weight.nbytes for weight in module.parameters())
-    # Whatever is left over lies in the map, which needs no room of its own.
-    return budgets | {gpu: int((1 - _FREE_SHARE) * budgets[gpu]) for gpu in gpus} | {"cpu": 2**62}, left_out
+            needed -= _size(module)
+    # If the rest fits now, it need only be spread. What is still left over lies in the map, and so needs no room.
+    share = 1 - _FREE_SHARE * (1 if needed > (1 - _FREE_SHARE) * available else 1 - 1 / len(gpus))
+    return budgets | {gpu: int(share * budgets[gpu]) for gpu in gpus} | {"cpu": 2**62}, left_out
+
+
+def _size(module: nn.Module) -> int:
+    return sum(weight.nbytes for weight in module.parameters())
 
 
 def needs_hosting(device_map: dict[str, Any], left_out: Collection[str]) -> bool:
@@ -53,7 +60,7 @@ def needs_hosting(device_map: dict[str, Any], left_out: Collection[str]) -> bool
 def host(model: Any, device_map: dict[str, Any], left_out: Collection[str]) -> None:
     """Places a model that was loaded on the CPU.
 
-    A module that `device_map` leaves off the GPUs, or that is `left_out`, joins the GPU before it, but for its matrices.
+    A module that `device_map` leaves off the GPUs, or is `left_out`, joins the GPU before it, but for its matrices.
     """
     order = {path: index for index, (path, _) in enumerate(model.named_modules())}
     gpu, gpus = next(filter(None, map(cuda_device, device_map.values()))), {}
