@@ -43,8 +43,13 @@ ALIASES = {
     "xlm_roberta_classifier": ("XLMRobertaForSequenceClassification", {**ROBERTA, "num_labels": 1}),
     "mt5": ("MT5ForConditionalGeneration", {**T5, "vocab_size": VOCAB_SIZE, "num_decoder_layers": 2}),
     "exaone3": ("LlamaForCausalLM", {**DENSE, **LLAMA3, "vocab_size": VOCAB_SIZE}),
+    "sarvam_moe": (
+        "Glm4MoeForCausalLM",
+        {**DENSE, **GROUPED, "head_dim": 16, "vocab_size": VOCAB_SIZE, "pad_token_id": None},
+    ),
     "glm4_moe_lite": ("Glm4MoeLiteForCausalLM", {**LATENT, **GROUPED, "vocab_size": VOCAB_SIZE}),
 }
+OWN_CONFIGS = {"exaone3": "ExaoneConfig", "sarvam_moe": "SarvamMoEConfig"}
 
 
 def original(name, **changes):
@@ -53,9 +58,9 @@ def original(name, **changes):
     class_name, settings = ALIASES[name]
     torch.manual_seed(0)
     model_class = getattr(transformers, class_name)
-    if name == "exaone3":
+    if name in OWN_CONFIGS:
         require_transformers("5.27")
-    config_class = transformers.ExaoneConfig if name == "exaone3" else model_class.config_class
+    config_class = getattr(transformers, OWN_CONFIGS[name]) if name in OWN_CONFIGS else model_class.config_class
     model = model_class(config_class(**copy.deepcopy(settings | changes), attn_implementation="eager"))
     if name == "mt5":
         model.lm_head.weight = torch.nn.Parameter(model.lm_head.weight.clone())

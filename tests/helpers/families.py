@@ -9,7 +9,7 @@ from packaging.version import Version
 
 import torch_gguf as tg
 from helpers.models import VOCAB_SIZE, randomized
-from helpers.sampled_families import SAMPLED
+from helpers.sampled_families import INKLING2, SAMPLED
 from helpers.shapes import BASE, DENSE, EXPERTS, GROUPED, INDEXER, LATENT, LOCAL_EXPERTS, WIDE, YARN, rope
 from torch_gguf.hf.architectures import ARCHITECTURES
 
@@ -43,11 +43,7 @@ QWEN4_EXP = {**DELTA_MOE, **rope(mrope_section=[2, 1, 1], partial_rotary_factor=
 QWEN4_EXP |= {"indexer_n_heads": 16, "indexer_kv_heads": 1, "indexer_head_dim": 32, "indexer_budget": 8}
 QWEN4_EXP |= {"indexer_compress_ratio": 4, "output_gate_type": "sigmoid", "ple_layer_ids": [1], "ple_embed_dim": 128}
 QWEN4_EXP |= {"heads_per_ngram": 2, "ngram_vocab_size_base": 50, "split_ngram_parts": 2, "eos_token_id": 1}
-INKLING2_LOOP = {**BASE, "num_hidden_layers": 3, "layer_types": ["hybrid_sliding", "hybrid", "hybrid_sliding"]}
-INKLING2_LOOP |= {"num_key_value_heads": 2, "head_dim": 32, "swa_num_attention_heads": 2, "swa_num_key_value_heads": 1}
-INKLING2_LOOP |= {"swa_head_dim": 32, "sliding_window_size": 6, "rel_extent": 6, "unpadded_vocab_size": VOCAB_SIZE}
-INKLING2_LOOP |= {"n_routed_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32, "route_scale": 2.0}
-INKLING2_LOOP |= {"n_layers_per_attn_res_block": 1, "loop_layer_index_start": 1, "loop_layer_index_end": 3}
+INKLING2_LOOP = {**INKLING2, "loop_layer_index_start": 1, "loop_layer_index_end": 3}
 
 FAMILIES = {
     "llama": ("LlamaForCausalLM", {**WIDE, **rope("yarn", **YARN)}),

@@ -10,7 +10,7 @@ import torch
 import transformers
 from safetensors.torch import load_file, save_file
 
-from helpers.aliases import ALIASES, full_tokenizer, original, save_checkpoint
+from helpers.aliases import ALIASES, OWN_CONFIGS, full_tokenizer, original, save_checkpoint
 from helpers.sampled_families import SAMPLED
 from helpers.shapes import LLAMA3, YARN, windows
 
@@ -26,6 +26,7 @@ MINIMAX_M3 |= {"scoring_func": "sigmoid", "architectures": ["MiniMaxM3SparseForC
 MIMO = {"swa_head_dim": 48, "swa_num_attention_heads": 4, "swa_v_head_dim": 32, "swa_num_key_value_heads": 4}
 MIMO |= {"topk_method": "noaux_tc", "hybrid_layer_pattern": [0, 1], "partial_rotary_factor": 0.334}
 MIMO |= {"rope_theta": 3000.0, "swa_rope_theta": 200.0}
+SARVAM = {"num_experts": 8, "num_shared_experts": 1, "score_function": "sigmoid"}
 STEP = {"partial_rotary_factors": [0.5, 1.0, 1.0], "rope_theta": [3000.0, 200.0, 200.0], "moe_layers_enum": "1,2"}
 STEP |= {"num_attention_heads": 4, "num_attention_groups": 2, "attention_other_setting": {"num_attention_heads": 6}}
 STEP |= {"moe_num_experts": 8, "moe_top_k": 3, "norm_expert_weight": True, "rope_scaling": LLAMA3["rope_parameters"]}
@@ -55,7 +56,11 @@ CONVERTED = {
     "hunyuan_moe": {"moe_intermediate_size": [96, 96], "num_shared_expert": [1, 1]},
     "kimi_linear": KIMI | {"moe_router_activation_func": "sigmoid"},
     "minimax_m3": MINIMAX_M3,
+    **{name: {"scoring_func": "sigmoid"} for name in ("deepseek_v32", "dots1", "exaone_moe")},
+    "trinity": {"route_norm": True},
     "mimo2": MIMO,
+    "exaone3": {"architectures": ["ExaoneForCausalLM"], "activation_function": "silu"},
+    "sarvam_moe": {"architectures": ["SarvamMoEForCausalLM"], **SARVAM},
     "flint": {"no_rope_layer_indices": [1], "router_expert_bias": False, "router_score_func": "sigmoid"},
     "eurobert": {"classifier_pooling": "mean"},
 }
@@ -110,7 +115,16 @@ def _edit_settings(name, settings):
     if name == "step35":
         settings["text_config"] |= STEP
         del settings["text_config"]["rope_parameters"]
-    return name in ("nemotron_h", "glm5_next", "deepseek_v4", "qwen4_exp", "step35", "minimax_m3", "mimo2")
+    return name in (
+        "nemotron_h",
+        "glm5_next",
+        "deepseek_v4",
+        "qwen4_exp",
+        "step35",
+        "minimax_m3",
+        "mimo2",
+        *OWN_CONFIGS,
+    )
 
 
 def _weights(name, weights):

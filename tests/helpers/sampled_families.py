@@ -83,6 +83,12 @@ MIMO |= {"n_routed_experts": 8, "num_experts_per_tok": 3, "moe_intermediate_size
 STRETCHED = {f"{reach}_factor": [1.0, 1.5, 2.0, 3.0, 5.0, 8.0, 13.0, 21.0] for reach in ("short", "long")}
 MINICPM3 = {**LATENT, **UNTIED, "v_head_dim": 16}
 MINICPM3 |= rope("longrope", rope_theta=10000.0, original_max_position_embeddings=2**17, **STRETCHED)
+INKLING2 = {**BASE, "num_hidden_layers": 3, "layer_types": ["hybrid_sliding", "hybrid", "hybrid_sliding"]}
+INKLING2 |= {"num_key_value_heads": 2, "head_dim": 32, "swa_num_attention_heads": 2, "swa_num_key_value_heads": 1}
+INKLING2 |= {"swa_head_dim": 32, "sliding_window_size": 6, "rel_extent": 6, "unpadded_vocab_size": VOCAB_SIZE}
+INKLING2 |= {"n_routed_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32, "route_scale": 2.0}
+INKLING2["n_layers_per_attn_res_block"] = 1
+GRANITE_SWA = {**DENSE, **windows(4, 2, 0), "attention_multiplier": 0.2, "logits_scaling": 2.0}
 WINDOWED_EXPERTS = {**WIDE, **windows(2, 2), **MANY_EXPERTS}
 
 SAMPLED = {
@@ -118,5 +124,10 @@ SAMPLED = {
     "starcoder": ("GPTBigCodeForCausalLM", BASE),
     "chatglm": ("GlmForCausalLM", {**DENSE, "head_dim": 16, "rms_norm_eps": 1e-5}),
     "minicpm3": ("MiniCPM3ForCausalLM", MINICPM3),
+    "granite_swa": ("GraniteSWAForCausalLM", GRANITE_SWA),
+    "granite_swa_moe": ("GraniteMoeSWAForCausalLM", {**GRANITE_SWA, **LOCAL_EXPERTS, "shared_intermediate_size": 32}),
+    "beam": ("BeamForCausalLM", {**WINDOWED_EXPERTS, **DENSE_FIRST, "n_group": 4, "topk_group": 2}),
+    "youtu": ("YoutuForCausalLM", LATENT),
+    "inkling2": ("Inkling2ForCausalLM", INKLING2),
     "eurobert": ("EuroBertModel", DENSE),
 }

@@ -51,7 +51,7 @@ def refused_modules(path):
 
 IGNORED_IN_PART = {"Gemma-3n", "Gemma-4-E2B", "nemotron_h_moe", "glm4_moe_lite", "glm_dsa", "GLM-5-Next"}
 IGNORED_IN_PART |= {"DeepSeek-V2-Lite", "DeepSeek-V3", "DeepSeek-V4"}
-IGNORED_IN_PART |= {"mistral4", "deepseek_v32", "minicpm3", "kimi_linear", "gemma_embedding2"}
+IGNORED_IN_PART |= {"mistral4", "deepseek_v32", "minicpm3", "youtu", "kimi_linear", "gemma_embedding2"}
 IGNORED_IN_PART |= {"Qwen3-Reranker", "Qwen3-Reranker-seq-cls"}
 IGNORED_IN_PART |= {"bert_classifier", "modern_bert_classifier", "xlm_roberta_classifier"}
 

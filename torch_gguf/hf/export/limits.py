@@ -23,7 +23,7 @@ NEED_A_HEAD = (
     *("qwen2moe", "phi2", "gpt-oss", "deepseek4", "glm5-next", "minimax-m2"),
     *("olmo2", "olmoe", "nemotron", "stablelm", "gptneox"),
     *("muse-glimmer", "apertus", "kimi-linear", "minimax-m3", "step35", "dots1", "exaone-moe"),
-    *("mellum", "mimo2", "kolibri1", "flint"),
+    *("mellum", "mimo2", "kolibri1", "flint", "bailingmoe2"),
 )
 # Tensors that only some architectures read. A file is refused if one is left over.
 _READ_ONLY_BY = {

@@ -159,7 +159,7 @@ def _indexer_for_each_group(file: Contents) -> Iterator[str]:
 
 CHECKS: tuple[tuple[tuple[str, ...], Callable[[Contents], Iterator[str]]], ...] = (
     (("llama", "mistral3", "phi3", "starcoder2"), _window),
-    (("command-r", "cohere2", "nomic-bert", "olmoe", "exaone4", "eurobert"), _even_heads),
+    (("command-r", "cohere2", "nomic-bert", "olmoe", "exaone4", "eurobert", "bailingmoe2"), _even_heads),
     (("olmoe", "dots1"), _no_grouped_queries),
     (("command-r",), _norms_by_depth),
     (("smollm3", "llama4"), _every_fourth_unrotated),
@@ -174,7 +174,7 @@ CHECKS: tuple[tuple[tuple[str, ...], Callable[[Contents], Iterator[str]]], ...] 
     (("mistral4", "dots1", "exaone-moe", "kimi-linear", "hy_v3"), _shared_expert),
     (("exaone4",), _windows_by_depth),
     (("afmoe",), _every_fourth_global),
-    (("lfm3", "exaone-moe"), _some_window),
+    (("lfm3", "exaone-moe", "beam"), _some_window),
     (("mellum",), _only_experts),
     (("kimi-linear",), _whole_queries),
     (("minimax-m3",), _indexer_for_each_group),

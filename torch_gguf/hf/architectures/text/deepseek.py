@@ -1,4 +1,4 @@
-"""DeepSeek V2 and V3, and the families that took V3's router: GLM-4.5 and dots.llm1."""
+"""DeepSeek V2 and V3, and the families that took V3's router: GLM-4.5, Ling 2.0 and dots.llm1."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -9,11 +9,11 @@ from torch import Tensor
 
 from torch_gguf.hf.architectures import common, routing
 from torch_gguf.hf.architectures.common import decoder, expert_counts
-from torch_gguf.hf.architectures.keys import Draft, Fixed, Implied, Key, Revealed
+from torch_gguf.hf.architectures.keys import Draft, Fixed, Idle, Implied, Key, Revealed
 from torch_gguf.hf.architectures.rotary import Rope
 from torch_gguf.hf.architectures.routing import GATING, MIXTURE, SIGMOID, SOFTMAX
 from torch_gguf.hf.architectures.settings import Contents
-from torch_gguf.hf.architectures.table import Architecture, Layout, stored_as
+from torch_gguf.hf.architectures.table import Architecture, Layout, only_from_files, stored_as
 from torch_gguf.hf.architectures.transforms import Config, Cut, Reordered, ungrouped
 
 # Older converters left the groups of experts out. By layers and experts: the groups, and those that a token uses.
@@ -159,6 +159,17 @@ GLM4_MOE = Architecture(
         Revealed(use_qk_norm="blk.{}.attn_q_norm.weight"),
     ),
     decoder(MIXTURE, common.POST_ATTENTION_NORM),
+    model_type="sarvam_moe",
+)
+
+# inclusionAI's Ling 2.0 and Sarvam compute as GLM-4.5 does. Their files fuse Q, K and V.
+BAILING_MOE2 = replace(
+    GLM4_MOE,
+    name="bailingmoe2",
+    settings=(*GLM4_MOE.settings, Idle(routing.SHARED_WIDTH.name)),
+    modules=decoder(MIXTURE),
+    suits=only_from_files,
+    model_type=None,
 )
 
 DOTS1 = Architecture(
@@ -176,4 +187,4 @@ DOTS1 = Architecture(
     decoder(MIXTURE),
 )
 
-ARCHITECTURES = (DEEPSEEK_V3, DEEPSEEK_V2, GLM4_MOE, DOTS1)
+ARCHITECTURES = (DEEPSEEK_V3, DEEPSEEK_V2, GLM4_MOE, BAILING_MOE2, DOTS1)

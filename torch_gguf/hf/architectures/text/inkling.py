@@ -1,9 +1,11 @@
-"""Inkling 2 Loop, which runs its middle layers several times, and has relative positions instead of RoPE."""
+"""Inkling 2, which has relative positions instead of RoPE, and its Loop, which runs the middle layers several times."""
+
+from dataclasses import replace
 
 from torch_gguf.hf.architectures import common
 from torch_gguf.hf.architectures.keys import Draft, Fixed, Idle, Implied, Key, LayerCount, LayerPattern, Number
 from torch_gguf.hf.architectures.settings import Contents
-from torch_gguf.hf.architectures.table import Architecture, Layout, Table, stored_as
+from torch_gguf.hf.architectures.table import Architecture, Layout, Table, in_layers, stored_as
 from torch_gguf.hf.architectures.transforms import DEPTHWISE_KERNEL, UNPACKED, Config, Cut, Padded, Recoded
 
 _SLIDING, _FULL = "hybrid_sliding", "hybrid"
@@ -48,9 +50,9 @@ def _convolved(part: str) -> Table:
 
 _GATES = {"down_proj": "down", "message_gate_proj": "gain", "forget_gate_proj": "forget"}
 
-INKLING2_LOOP = Architecture(
-    "inkling2_loop",
-    "Inkling2LoopForCausalLM",
+INKLING2 = Architecture(
+    "inkling2",
+    "Inkling2ForCausalLM",
     (
         LayerCount(),
         common.CONTEXT,
@@ -79,11 +81,6 @@ INKLING2_LOOP = Architecture(
         Key("activation.situ_linear_beta", "mlp_up_softcap", float),
         Key("final_logit_softcapping", "final_logit_softcapping", float),
         Key("vocab_size_unpadded", "unpadded_vocab_size"),
-        Key("loop.start", "loop_layer_index_start"),
-        Key("loop.end", "loop_layer_index_end"),
-        Key("loop.count", "loop_num_passes"),
-        Key("loop.gate_rank", "loop_gate_rank"),
-        Idle("loop.varying", lambda c: c.loop_num_passes == 1),  # whether a user may choose another count
         Idle("rope.dimension_count", 0),
         Implied("expert_gating_func", 2),
         Fixed(scoring_func="sigmoid"),
@@ -92,11 +89,6 @@ INKLING2_LOOP = Architecture(
         _convolved("k"),
         _convolved("v"),
         {f"{part}_input_layernorm": f"attn_{part}_inp_norm" for part in "qkv"},
-        {
-            f"{part}_message_gate.{name}": f"loop_{part.replace('mlp', 'ffn')}_ctrl_{stem}"
-            for part in ("q", "k", "v", "mlp")
-            for name, stem in _GATES.items()
-        },
         {
             "self_attn.q_proj.linear": "attn_q",
             "self_attn.q_proj.norm.scale": stored_as("attn_q_clip.weight", UNPACKED),
@@ -119,9 +111,33 @@ INKLING2_LOOP = Architecture(
         "model.final_input.query": "output_res_query.weight",
         "lm_head": stored_as("output", Padded("unpadded_vocab_size", "vocab_size")),
     },
-    modules_by_config=_queries_of_each_pass,
     unadapted=("token_embd",),  # PEFT adds its update after the embedding's norm, and llama.cpp before.
     since="5.27",
 )
 
-ARCHITECTURES = (INKLING2_LOOP,)
+INKLING2_LOOP = replace(
+    INKLING2,
+    name="inkling2_loop",
+    model_class="Inkling2LoopForCausalLM",
+    settings=(
+        *INKLING2.settings,
+        Key("loop.start", "loop_layer_index_start"),
+        Key("loop.end", "loop_layer_index_end"),
+        Key("loop.count", "loop_num_passes"),
+        Key("loop.gate_rank", "loop_gate_rank"),
+        Idle("loop.varying", lambda c: c.loop_num_passes == 1),  # whether a user may choose another count
+    ),
+    modules={
+        **INKLING2.modules,
+        **in_layers(
+            {
+                f"{part}_message_gate.{name}": f"loop_{part.replace('mlp', 'ffn')}_ctrl_{stem}"
+                for part in ("q", "k", "v", "mlp")
+                for name, stem in _GATES.items()
+            }
+        ),
+    },
+    modules_by_config=_queries_of_each_pass,
+)
+
+ARCHITECTURES = (INKLING2, INKLING2_LOOP)

@@ -1,10 +1,10 @@
-"""Families that took DeepSeek's latent attention but not its router: Mistral Small 4 and MiniCPM3."""
+"""Families that took DeepSeek's latent attention but not its router: Mistral Small 4, Youtu and MiniCPM3."""
 
 from dataclasses import replace
 from typing import Any
 
 from torch_gguf.hf.architectures import common, routing
-from torch_gguf.hf.architectures.keys import Draft, Fixed, Implied
+from torch_gguf.hf.architectures.keys import Draft, Fixed, Idle, Implied
 from torch_gguf.hf.architectures.rotary import Rope
 from torch_gguf.hf.architectures.settings import Contents
 from torch_gguf.hf.architectures.table import Architecture, in_layers, only_from_files
@@ -54,6 +54,22 @@ MISTRAL4_AS_DEEPSEEK = replace(
 )
 
 
+YOUTU = replace(
+    deepseek.DEEPSEEK_V2,
+    model_class="YoutuForCausalLM",
+    settings=(
+        *deepseek.UNROTATED,
+        deepseek.RopeThatScalesScores(size=lambda c: c.qk_rope_head_dim),
+        Fixed(rope_interleave=True),
+        # llama.cpp wants these even without experts.
+        Idle(routing.DENSE_COUNT, lambda c: c.num_hidden_layers),
+        Idle(routing.EXPERT_WIDTH.name, lambda c: c.intermediate_size),
+        Idle("expert_shared_count", 0),
+    ),
+    applies=lambda file: not file.optional("expert_count", int) and not file.has("blk.{}.ffn_gate_inp.weight"),
+)
+
+
 class _WholeHeads:
     """The sizes of latent attention, in a file that describes it as plain attention."""
 
@@ -85,4 +101,4 @@ MINICPM3 = Architecture(
     unadapted=("attn_q_a", "attn_q_b", "attn_kv_a_mqa", "attn_kv_b"),
 )
 
-ARCHITECTURES = (MISTRAL4_AS_DEEPSEEK, MISTRAL4, MINICPM3)
+ARCHITECTURES = (MISTRAL4_AS_DEEPSEEK, MISTRAL4, YOUTU, MINICPM3)
