@@ -250,11 +250,13 @@ def test_speculative_decoding(tmp_path, eager_calls, family):
     assert eager_calls.count(model.lm_head) < 5
 
 
-def test_speculative_decoding_of_a_hybrid_runs_eagerly(tmp_path):
+def test_transformers_own_speculation_runs_a_hybrid_eagerly(tmp_path):
     require_transformers("5.27")
     model, ids = tg.compile(load(family_file(tmp_path, "qwen3_5"))), random_ids(1, 4).repeat(1, 3)
+    mask = (torch.arange(ids.shape[1]) > 0).long()[None]  # Our loop leaves a padded prompt to it.
     with pytest.warns(match="history of its recurrent states"):
-        assert_same(generate(model, ids, prompt_lookup_num_tokens=3), generate(model, ids, disable_compile=True))
+        drafted = generate(model, ids, prompt_lookup_num_tokens=3, attention_mask=mask)
+    assert_same(drafted, generate(model, ids, disable_compile=True, attention_mask=mask))
 
 
 @pytest.mark.skipif(DEVICE == "cuda", reason="a graph cannot branch")

@@ -1,5 +1,6 @@
 """Makes `generate` replay a recording of the model's own decoding step."""
 
+import copy
 import functools
 import warnings
 from functools import partial
@@ -8,6 +9,7 @@ from typing import Any, TypeVar
 from torch import nn
 from transformers import DynamicCache, EncoderDecoderCache, PreTrainedModel
 
+from torch_gguf.hf.decoding.assisted import Drafts, decode_with_drafts
 from torch_gguf.hf.decoding.generation import Generation, IdleRecordings, Recordings, device_obstacle
 from torch_gguf.hf.decoding.loop import decode
 from torch_gguf.hf.decoding.plain_calls import left_alone, replay_plain_calls
@@ -35,7 +37,8 @@ def compile(model: Model) -> Model:
 
     Raises:
         TypeError: if `model` cannot generate.
-        ValueError: if it is spread over several devices, or is on neither the CPU nor a CUDA device.
+        ValueError: if it is spread over several devices, or is not on the CPU, a CUDA device or MPS. On MPS it does
+            nothing.
 
     Example:
         >>> model = tg.compile(tg.from_pretrained("model.gguf", precision="exact"))
@@ -44,10 +47,12 @@ def compile(model: Model) -> Model:
     inner = next((module for module in model.modules() if isinstance(module, PreTrainedModel)), None)
     if inner is None or not inner.can_generate():
         raise TypeError(f"compile takes a transformers model that can generate, not a {type(model).__name__}")
+    if inner.device.type == "mps":  # Its steps run eagerly, on the fused Metal kernels.
+        return model
     if obstacle := device_obstacle(inner):
         raise ValueError(f"cannot compile this model's decoding: {obstacle}")
     if isinstance(generate := vars(inner).setdefault("generate", CompiledGenerate(inner)), CompiledGenerate):
-        generate.warns = True
+        generate.warns = generate.replays = True
     else:
         warnings.warn("this model is not compiled: its `generate` has been replaced", stacklevel=2)
     return model
@@ -61,26 +66,29 @@ def replay_by_default(model: Any) -> None:
 class CompiledGenerate(PickledByKey):
     """Replaces a model's `generate`: calls transformers' own, over a replayed `forward` and our decoding loop.
 
-    Those belong to a twin of the model, so other threads and plain calls see nothing.
+    Those belong to a twin of the model, so other threads and plain calls see nothing. Unless it `replays`, it adds
+    only the drafts of `use_mtp`.
     """
 
-    def __init__(self, model: Any, warns: bool = True) -> None:
-        self.model, self.warns = model, warns
-        self._idle = IdleRecordings()
+    def __init__(self, model: Any, warns: bool = True, replays: bool = True) -> None:
+        self.model, self.warns, self.replays = model, warns, replays
+        self._idle, self.drafts = IdleRecordings(), Drafts(model)
 
     def __call__(self, inputs: Any = None, generation_config: Any = None, *args: Any, **kwargs: Any) -> Any:
-        model, generate = self.model, type(self.model).generate
+        model, generate, defaults = self.model, type(self.model).generate, self.model.generation_config
 
         def setting(name: str) -> Any:
-            return kwargs.get(name, getattr(generation_config, name, None) or getattr(model.generation_config, name))
+            return kwargs.get(name, getattr(generation_config, name, None) or getattr(defaults, name, None))
 
-        is_disabled = setting("disable_compile")
+        is_disabled, uses_layer = setting("disable_compile"), setting("use_mtp")
+        if not (self.replays or uses_layer):
+            return generate(model, inputs, generation_config, *args, **kwargs)
+        twin = twin_of(model, _with_our_loop(model.__class__), _drafts=self.drafts)
         if obstacle := device_obstacle(model) or _cache_obstacle(setting("cache_implementation"), find_cache(kwargs)):
             self._warn(None if is_disabled else obstacle)
             with left_alone():
-                return generate(model, inputs, generation_config, *args, **kwargs)
-        twin = twin_of(model, _with_our_loop(model.__class__))
-        if is_disabled:  # Each token is then a plain call of the model, as in a hand-written loop.
+                return generate(twin if uses_layer else model, inputs, generation_config, *args, **kwargs)
+        if is_disabled or not self.replays:  # Each token is then a plain call of the model, as in a hand-written loop.
             return generate(twin, inputs, generation_config, *args, **kwargs)
         recordings = self._idle.borrow()
         try:
@@ -115,7 +123,13 @@ class CompiledGenerate(PickledByKey):
         return partial(type(self.model).generate, self.model)
 
     def __getstate__(self) -> dict[str, Any]:
-        return {"model": self.model, "warns": self.warns}
+        return {"model": self.model, "warns": self.warns, "replays": self.replays}
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "CompiledGenerate":
+        twin = memo[id(self)] = object.__new__(type(self))
+        twin.__setstate__(copy.deepcopy(self.__getstate__(), memo))
+        twin.drafts.load_prediction_layer = self.drafts.load_prediction_layer  # A pickle may outlive the file.
+        return twin
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         CompiledGenerate.__init__(self, **state)
@@ -129,7 +143,8 @@ def _cache_obstacle(implementation: str | None, cache: Any) -> str | None:
 @functools.cache
 def _with_our_loop(kind: Any) -> type:
     """`generate` takes its loop from the class. Its public `custom_generate` would not be given the tokenizer."""
-    return type(kind.__name__, (kind,), {"_sample": decode, "__module__": kind.__module__})
+    members = {"_sample": decode, "_assisted_decoding": decode_with_drafts, "__module__": kind.__module__}
+    return type(kind.__name__, (kind,), members)
 
 
 class _FirstReleaseDecoder:

@@ -201,7 +201,8 @@ class Generation:
         leaves = tree_leaves(inputs)
         key = cache_key, cache_name, tuple(fixed), *map(_as_key, leaves)
 
-        if count > 1 and key not in self._seen:  # probably the end of a prompt, which will not come again
+        is_new = key not in self._seen and key not in self._recordings.steps
+        if count > 1 and is_new:  # probably the end of a prompt, which will not come again
             self._seen.add(key)
             return None
         step = self._recordings.steps.pop(key, None)

@@ -39,7 +39,7 @@ def decode(
     is_stock = stock.__func__ is GenerationMixin._sample and package_of(stock.__func__) == "transformers"
     if is_rare or not (is_stock and model_kwargs["use_cache"] and input_ids.dim() == 2):
         return stock(input_ids, logits_processor, stopping_criteria, config, synced_gpus, streamer, **model_kwargs)
-    return _Loop(model, input_ids, logits_processor, stopping_criteria, config, streamer, model_kwargs).run()
+    return Loop(model, input_ids, logits_processor, stopping_criteria, config, streamer, model_kwargs).run()
 
 
 class _Stopping:
@@ -60,7 +60,7 @@ class _Stopping:
             else:
                 self.others.append(criterion)
 
-    def is_over(self, tokens: list[int], length: int, loop: "_Loop") -> bool:
+    def is_over(self, tokens: list[int], length: int, loop: "Loop") -> bool:
         self.has_ended = [ended or token in self.ends for ended, token in zip(self.has_ended, tokens, strict=True)]
         if self.others:
             stops = self.others(loop.ids(length), loop.scores)
@@ -72,7 +72,7 @@ class _Stopping:
         return length >= self.max_length or all(self.has_ended)
 
 
-class _Loop:
+class Loop:
     def __init__(
         self, model: Any, prompt: Tensor, processors: Any, criteria: Any, config: Any, streamer: Any, inputs: Any
     ) -> None:
@@ -106,16 +106,19 @@ class _Loop:
             length = self.sampler.length
             wants_more = may_run_ahead and length < self._stopping.max_length and self._can_be_dropped()
             is_ahead = wants_more and self._repeat(commits=False)
-            tokens = self.sampler.read()
-            is_over = self._stopping.is_over(tokens, length, self)
-            if self._streamer is not None:
-                self._streamer.put(torch.tensor(tokens, device="cpu"))
-            if is_over:
+            if self._has_ended(self.sampler.read(), length):
                 return self._result(length)
             if is_ahead:
                 self._commit()
             elif not self._repeat(commits=True):
                 self._call_forward()
+
+    def _has_ended(self, tokens: list[int], length: int) -> bool:
+        """Passes on each row's last token."""
+        is_over = self._stopping.is_over(tokens, length, self)
+        if self._streamer is not None:
+            self._streamer.put(torch.tensor(tokens, device="cpu"))
+        return is_over
 
     def _can_be_dropped(self) -> bool:
         """Whether a step after the last token would leave no trace."""

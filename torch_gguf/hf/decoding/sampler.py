@@ -142,10 +142,14 @@ class Sampler:
         tokens, copied = self._arriving.popleft()
         if copied:
             copied.synchronize()
-        if FAILED in (found := tokens.tolist()):
-            raise NotFiniteError(
-                "no token can be chosen: the model's logits hold NaN or infinity, or the processors ruled out every "
-                "token. If float16 overflowed, load the model with dtype=torch.bfloat16, or with dtype=torch.float32 "
-                'and precision="exact"'
-            )
-        return found
+        return checked(tokens.tolist())
+
+
+def checked(tokens: list[int]) -> list[int]:
+    if FAILED in tokens:
+        raise NotFiniteError(
+            "no token can be chosen: the model's logits hold NaN or infinity, or the processors ruled out every "
+            "token. If float16 overflowed, load the model with dtype=torch.bfloat16, or with dtype=torch.float32 "
+            'and precision="exact"'
+        )
+    return tokens

@@ -93,6 +93,11 @@ class Step:
         """The last token's, which the next replay overwrites."""
         return self._fields["logits"][:, -1]
 
+    @property
+    def outputs(self) -> dict[str, Tensor]:
+        """By their names in the forward's result. The next replay overwrites them."""
+        return self._fields
+
     def attach(self, survey: Survey, view: StaticView) -> None:
         """Prepares to run on this cache. Memory can also move under a tensor, as with `share_memory_`."""
         self._scene.modules, self._scene.view = survey.foreign, view

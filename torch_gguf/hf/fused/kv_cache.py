@@ -24,7 +24,7 @@ CONVOLVING_LAYERS = (
     cache_utils.LinearAttentionAndFullAttentionLayer,
     cache_utils.LinearAttentionAndSlidingWindowAttentionLayer,
 )
-OWN_ATTRIBUTES = "buffers", "cursor", "next_caller", "is_fused", "has_overflowed"  # of a `BufferedLayer`
+OWN_ATTRIBUTES = "buffers", "cursor", "next_caller", "is_fused", "has_overflowed", "keeps_past"  # of a `BufferedLayer`
 
 
 def find_cache(arguments: Mapping[str, Any]) -> Any:
@@ -51,7 +51,7 @@ def buffered(cache: Any, index: int | None) -> "BufferedLayer | None":
         cache.layers.append(cache.layer_class_to_replicate())
     layer: Any = cache.layers[index] if index < len(cache.layers) else None
     if kind := _BUFFERED.get(type(layer)):
-        layer.buffers = _Buffer(vars(layer).pop("keys")), _Buffer(vars(layer).pop("values"))
+        layer.buffers = Buffer(vars(layer).pop("keys")), Buffer(vars(layer).pop("values"))
         layer.__class__ = kind
     return layer if isinstance(layer, BufferedLayer) else None
 
@@ -62,7 +62,7 @@ def capacity_for(tokens: int) -> int:
     return -(-tokens // step) * step
 
 
-class _Buffer:
+class Buffer:
     """Keys or values: `memory[:, :, start:end]`, unless another tensor has been `assigned` since.
 
     A caller may hold the slots before `lent_until`, so they are never written again.
@@ -127,10 +127,11 @@ class Cursor(NamedTuple):
 
 
 class BufferedLayer(DynamicLayer):
-    buffers: tuple[_Buffer, _Buffer]
+    buffers: tuple[Buffer, Buffer]
     next_caller = Caller.UNKNOWN  # of `update`, which the fused attention sets beforehand
     is_fused = False  # whether the last update went straight to the fused attention
     has_overflowed = False  # float16, so that it keeps float32
+    keeps_past = False  # whether a window keeps what it has passed, until `take_back`
     # With a cursor this is a static cache: `update` gives all of its memory, and leaves `advance` to the caller.
     cursor: Cursor | None = None
 
@@ -190,6 +191,12 @@ class BufferedLayer(DynamicLayer):
         for buffer in self.buffers:
             buffer.end += count
 
+    def take_back(self, count: int) -> None:
+        """Forgets the last tokens, whose slots the next ones overwrite. Nobody may hold a view of those."""
+        for buffer in self.buffers:
+            buffer.end -= count
+            buffer.lent_until = min(buffer.lent_until, buffer.end)
+
     def get_seq_length(self) -> Any:
         return self.cursor.length_before if self.cursor else self.length
 
@@ -214,14 +221,14 @@ class BufferedLayer(DynamicLayer):
 
     def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
         state = {name: value for name, value in vars(self).items() if name not in OWN_ATTRIBUTES}
-        for name, held in zip(("keys", "values"), map(_Buffer.get, self.buffers), strict=True):
+        for name, held in zip(("keys", "values"), map(Buffer.get, self.buffers), strict=True):
             state[name] = held if held is None else held.clone()
         return type(self).__bases__[-1], (state["sliding_window"],) if self.is_sliding else (), state
 
     def _least_capacity(self) -> int:
         return 0
 
-    def first_visible(self, buffer: _Buffer) -> int:
+    def first_visible(self, buffer: Buffer) -> int:
         return buffer.start
 
 
@@ -235,10 +242,16 @@ class BufferedWindowLayer(BufferedLayer, DynamicSlidingWindowLayer):
     def advance(self, count: int) -> None:
         super().advance(count)
         self.cumulative_length += count
-        for buffer in () if self.record_past else self.buffers:
+        for buffer in () if self.record_past or self.keeps_past else self.buffers:
             buffer.start = self.first_visible(buffer)
             if count > 1 and buffer.memory.shape[2] > capacity_for(2 * self.sliding_window):
                 buffer.move(0, None, None, self._least_capacity())  # Most of a long prompt is out of sight.
+
+    def take_back(self, count: int) -> None:
+        super().take_back(count)
+        self.cumulative_length, self.keeps_past = self.cumulative_length - count, False
+        for buffer in self.buffers:
+            buffer.start = self.first_visible(buffer)
 
     def crop(self, *args: Any, **kwargs: Any) -> None:
         super().crop(*args, **kwargs)
@@ -247,7 +260,7 @@ class BufferedWindowLayer(BufferedLayer, DynamicSlidingWindowLayer):
     def _least_capacity(self) -> int:
         return 2 * self.sliding_window if self.cumulative_length >= self.sliding_window else 0
 
-    def first_visible(self, buffer: _Buffer) -> int:
+    def first_visible(self, buffer: Buffer) -> int:
         return max(buffer.start, buffer.end - self.sliding_window + 1)
 
 

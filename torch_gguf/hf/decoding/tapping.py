@@ -1,0 +1,61 @@
+"""A model that also returns the hidden states from which its drafts are made. No hook is set on it."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from torch import Tensor, nn
+from transformers.utils import ModelOutput
+
+from torch_gguf.hf.decoding.segments import with_replaced
+from torch_gguf.hf.fused.rebinding import twin_of
+
+MIXER = "hyper_connection_mixer"  # what ends a model whose residual stream has several copies, in place of a norm
+
+
+@dataclass
+class TappedOutput(ModelOutput):
+    logits: Tensor | None = None
+    hidden: Tensor | None = None
+
+
+class Tap(nn.Module):
+    """Takes the place of a decoder's last module, and keeps a norm's output or a mixer's input."""
+
+    def __init__(self, module: nn.Module, keeps_input: bool) -> None:
+        super().__init__()
+        self.module, self.keeps_input = module, keeps_input
+
+    def forward(self, x: Tensor) -> Tensor:
+        y = self.module(x)
+        self.hidden = x if self.keeps_input else y
+        return y
+
+
+def last_module_path(model: Any) -> str:
+    decoder = model.get_decoder()
+    path = next(name for name, module in model.named_modules() if module is decoder)
+    return f"{path}.{MIXER if hasattr(decoder, MIXER) else 'norm'}".lstrip(".")
+
+
+def with_tap(model: Any, path: str) -> tuple[Any, Tap]:
+    """A twin of the model, and the tap in it."""
+    tap = Tap(model.get_submodule(path), path.endswith(MIXER))
+    return with_replaced(model, {path: tap}), tap
+
+
+class Tapped(nn.Module):
+    """Gives a model's logits and hidden states in one result, so that one recording makes both."""
+
+    def __init__(self, model: Any) -> None:
+        super().__init__()
+        # A replay runs no hook of the whole model's, and a survey would refuse one on a part.
+        self.model = twin_of(model, _forward_hooks={}) if model._forward_hooks else model
+        self.config, self.path = model.config, last_module_path(model)
+
+    @property
+    def device(self) -> Any:
+        return self.model.device
+
+    def forward(self, attention_mask: Tensor | None = None, **arguments: Any) -> TappedOutput:
+        twin, tap = with_tap(self.model, self.path)
+        return TappedOutput(twin.forward(attention_mask=attention_mask, **arguments).logits, tap.hidden)
