@@ -1,21 +1,23 @@
-"""`chat`, `serve`, and the flags that shape an answer."""
+"""`chat`, and the flags that shape an answer."""
 
+import argparse
+import contextlib
 import io
-import socket
-import subprocess
-import sys
-import time
-from concurrent.futures import ThreadPoolExecutor
 
 import peft
 import pytest
 import torch
+from helpers.engines import engine_for
 from helpers.families import family_model
 from helpers.models import byte_level_tokenizer, exact, tiny_file
 
 import torch_gguf as tg
+from torch_gguf.chat.choosing import Sampling
+from torch_gguf.chat.conversation import Conversation
+from torch_gguf.chat.prefix_cache import PrefixCache
+from torch_gguf.cli.arguments import add_model_arguments
 from torch_gguf.errors import printable
-from torch_gguf.hf.decoding.conversation import Conversation
+from torch_gguf.hf.tokenizer.prompting import Prompter
 
 TURNS = ["Hello", "And then?", "Thanks"]
 
@@ -40,28 +42,18 @@ def whole(text):
     return text.rstrip("\N{REPLACEMENT CHARACTER}")
 
 
-@pytest.mark.parametrize("compiled", [False, True])
 @pytest.mark.parametrize("family", ["llama", "gemma3", "qwen3_5"])
-def test_a_conversation_on_one_cache_gives_what_fresh_prompts_give(tmp_path, family, compiled):
-    tokenizer = byte_level_tokenizer()
+def test_a_conversation_reads_each_turn_once_and_gives_what_fresh_prompts_give(tmp_path, family):
+    tokenizer, messages, read = byte_level_tokenizer(), [], 0
     file = tg.save_model(family_model(family), tmp_path / "m.gguf", tokenizer, "Q8_0", torch_only=True)
-    conversation, messages = (
-        Conversation(tg.compile(exact(file)) if compiled else exact(file), tokenizer, None, None),
-        [],
-    )
-    for turn in TURNS:
-        conversation.answer(turn, (pieces := []).append, max_new_tokens=6)
-        assert "".join(pieces) == whole(answer(exact(file), tokenizer, [*messages, user(turn)]))
-        messages += [user(turn), {"role": "assistant", "content": "".join(pieces)}]
-
-
-def test_earlier_turns_are_not_read_again(path):
-    model, read = exact(path), []
-    model.register_forward_pre_hook(lambda _, __, inputs: read.append(inputs["input_ids"].shape[1]), with_kwargs=True)
-    conversation = Conversation(model, tg.load_tokenizer(path), None, "A long system message. " * 9)
-    for turn in TURNS[:2]:
-        conversation.answer(turn, len, max_new_tokens=1)
-    assert read[1] < read[0] / 2
+    engine, fresh = engine_for(exact(file), prefixes=PrefixCache(1 << 30, 1)), exact(file)
+    with contextlib.closing(Prompter(tokenizer)) as prompter:
+        conversation = Conversation(engine, prompter, None, None)
+        for turn in TURNS:
+            job = conversation.answer(turn, (pieces := []).append, Sampling(), 6)
+            assert "".join(pieces) == whole(answer(fresh, tokenizer, [*messages, user(turn)])) and job.cached >= read
+            messages += [user(turn), {"role": "assistant", "content": "".join(pieces)}]
+            read = len(tokenizer.apply_chat_template(messages[:-1])["input_ids"])
 
 
 def test_chat_answers_each_line(path, command, monkeypatch):
@@ -94,35 +86,8 @@ def test_lora(path, tmp_path, command, save):
     assert out == printable(whole(expected), keep="\n\t") + "\n" and expected != plain
 
 
-@pytest.mark.slow
-def test_serve(path, tmp_path):
-    import openai
-
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        port = free.getsockname()[1]
-    command = [sys.executable, "-m", "torch_gguf", "serve", path, "--port", str(port), "--precision", "exact"]
-    with (log := tmp_path / "log").open("w") as file:
-        server = subprocess.Popen(command, stdout=file, stderr=file)
-    try:
-        while "Uvicorn running on http://127.0.0.1" not in log.read_text():
-            assert server.poll() is None, log.read_text()[-3000:]
-            time.sleep(0.2)
-        client = openai.OpenAI(base_url=f"http://127.0.0.1:{port}/v1", api_key="none", max_retries=0)
-        (name,) = [model.id for model in client.models.list()]
-
-        def ask(text, model=name, **options):
-            return client.chat.completions.create(
-                model=model, messages=[user(text)], max_tokens=6, temperature=0, **options
-            )
-
-        expected = [whole(answer(exact(path), tg.load_tokenizer(path), [user(text)])) for text in TURNS]
-        with ThreadPoolExecutor(3) as pool:
-            assert [whole(each.choices[0].message.content) for each in pool.map(ask, TURNS)] == expected
-        chunks = [chunk.choices[0].delta.content or "" for chunk in ask(TURNS[0], stream=True) if chunk.choices]
-        assert whole("".join(chunks)) == expected[0] and len(chunks) > 2
-        with pytest.raises(openai.BadRequestError):
-            ask("Hello", model=str(tmp_path))
-    finally:
-        server.terminate()
-        server.wait()
-    assert "not compiled" not in log.read_text()
+def test_a_mac_runs_on_its_gpu(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    monkeypatch.setattr(torch.backends.mps, "is_available", lambda: True)
+    add_model_arguments(parser := argparse.ArgumentParser())
+    assert parser.parse_args(["model.gguf"]).device == "mps"

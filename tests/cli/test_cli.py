@@ -20,7 +20,7 @@ from torch_gguf.backends import native_layers
 from torch_gguf.cli import main
 from torch_gguf.errors import printable
 from torch_gguf.formats import FORMATS
-from torch_gguf.hf.decoding import prompting
+from torch_gguf.hf.tokenizer import template_process
 from torch_gguf.hf.tokenizer.prompting import encode_prompt
 from torch_gguf.ops import checking, describe_backend
 
@@ -382,6 +382,6 @@ def test_bad_text_and_missing_files_are_named(command, path, monkeypatch, tmp_pa
     ],
 )
 def test_a_template_runs_within_limits(command, path, monkeypatch, template, message):
-    monkeypatch.setattr(prompting, "TEMPLATE_SECONDS", 1 if "after" in message else 60)
-    monkeypatch.setattr(prompting, "TEMPLATE_BYTES", 1 << 27)
+    monkeypatch.setattr(template_process, "TEMPLATE_SECONDS", 1 if "after" in message else 60)
+    monkeypatch.setattr(template_process, "TEMPLATE_BYTES", 1 << 27)
     assert message in command("generate", edited(path, {"tokenizer.chat_template": template}), "Hi", status=1).err

@@ -14,10 +14,10 @@ from helpers.models import VOCAB_SIZE, byte_level_tokenizer, exact, random_ids, 
 from helpers.support import relative_error
 from helpers.tuning import tuned
 from safetensors.torch import load_file, save_file
+from torch_gguf.hf.serving import _Loader
 
 import torch_gguf as tg
 from torch_gguf.hf.adapters.applying import apply_adapter, open_adapter
-from torch_gguf.hf.serving import _Loader
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:peft", "error:.*packed form")
 

@@ -1,4 +1,4 @@
-"""What `generate` and `chat` share: their arguments, their model, and the printing of an answer."""
+"""What `generate`, `chat` and `serve` share: their arguments and their engine."""
 
 import argparse
 import contextlib
@@ -7,13 +7,14 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-import torch
-
 import torch_gguf
 from torch_gguf.cli.arguments import add_lora_argument, load_model, number, open_lora, text
 from torch_gguf.errors import naming, printable
 
 if TYPE_CHECKING:
+    from torch_gguf.chat.choosing import Sampling
+    from torch_gguf.chat.engine import Engine
+    from torch_gguf.chat.prefix_cache import PrefixCache
     from torch_gguf.hf.tokenizer.images import Images
 
 
@@ -27,7 +28,7 @@ def add_answer_arguments(parser: argparse.ArgumentParser) -> None:
     add("--min-p", type=number(float, 0, 1), metavar="P", help="when sampling, as a share of the likeliest token's")
     add("--repetition-penalty", type=number(float, 0.01), metavar="R", help="above 1, discourages repeated tokens")
     add("--seed", type=int, help="makes sampling repeatable")
-    add_lora_argument(parser)
+    add_engine_arguments(parser)
     add(
         "--image",
         type=Path,
@@ -37,6 +38,17 @@ def add_answer_arguments(parser: argparse.ArgumentParser) -> None:
         help="goes with the first message; repeatable",
     )
     add("--mmproj", metavar="FILE", help="the projector; default: the one beside the model, if there is an image")
+
+
+def add_engine_arguments(parser: argparse.ArgumentParser) -> None:
+    add_lora_argument(parser)
+    add = parser.add_argument
+    add(
+        "--draft",
+        default="auto",
+        metavar="auto|none|ngram|mtp|FILE",
+        help="how to guess tokens, several of which one step then checks; default: %(default)s",
+    )
     replay = "replay a recorded step, which is faster; default: where the device allows"
     add("--compile", action=argparse.BooleanOptionalAction, help=replay)
 
@@ -53,46 +65,63 @@ def without_collection() -> Iterator[None]:
             gc.enable()
 
 
-def load_answerer(options: argparse.Namespace) -> tuple[Any, Any, "Images | None"]:
-    """The model, its tokenizer, and the images that it is shown."""
+def load_parts(options: argparse.Namespace, sees: bool) -> tuple[Any, Any, Any]:
+    """The model, its tokenizer, and its processor if it `sees` images."""
     # Importing transformers would slow every other command by seconds.
-    from torch_gguf.hf.decoding.generation import device_obstacle
     from torch_gguf.hf.progress import hide_progress_unless_watched
     from torch_gguf.hf.source_file import source_file_of
     from torch_gguf.hf.tokenizer import read_tokenizer
-    from torch_gguf.hf.tokenizer.image_reading import read_image
-    from torch_gguf.hf.tokenizer.images import Images
 
     hide_progress_unless_watched()
     adapter = open_lora(options)
-    pictures = [read_image(path) for path in options.image]
-    mmproj = options.mmproj or bool(pictures) or (adapter is not None and adapter.changes_towers)
+    mmproj = options.mmproj or sees or (adapter is not None and adapter.changes_towers)
     model = load_model(options, mmproj)
-    if pictures:
-        images = Images(torch_gguf.load_processor(options.model, mmproj=mmproj), pictures)
-        tokenizer = images.processor.tokenizer
+    if processor := torch_gguf.load_processor(options.model, mmproj=mmproj) if sees else None:
+        tokenizer = processor.tokenizer
     else:
         with naming(options.model):  # parsing a large vocabulary again would take half a second
-            images, tokenizer = None, read_tokenizer(source_file_of(model).metadata)
+            tokenizer = read_tokenizer(source_file_of(model).metadata)
     if adapter is not None:
         from torch_gguf.hf.adapters.applying import apply_adapter
 
         tokenizer = apply_adapter(model, adapter).tokenizer or tokenizer
-    if options.compile or (options.compile is None and model.can_generate() and not device_obstacle(model)):
-        torch_gguf.compile(model)
-    elif options.compile is False and model.can_generate():
-        model.generation_config.disable_compile = True
-    if options.seed is not None:
-        torch.manual_seed(options.seed)
-    return model, tokenizer, images
+    return model, tokenizer, processor
 
 
-def generation_settings(options: argparse.Namespace) -> dict[str, Any]:
-    settings = {"max_new_tokens": options.max_new_tokens, "repetition_penalty": options.repetition_penalty}
-    if options.temperature:
-        settings |= {name: getattr(options, name) for name in ("temperature", "top_p", "top_k", "min_p")}
-        settings["do_sample"] = True
-    return {name: value for name, value in settings.items() if value is not None}
+def make_engine(
+    options: argparse.Namespace, model: Any, tokenizer: Any, prefixes: "PrefixCache | None", parallel: int = 1
+) -> "Engine":
+    from torch_gguf.chat.engine import Engine
+    from torch_gguf.hf.loading.drafts import runner_with_drafts
+
+    if not model.can_generate():
+        raise ValueError(f"this model is an encoder, {type(model).__name__}, which generates no text")
+    if options.compile:
+        torch_gguf.compile(model)  # which says if the device does not allow it
+    replays = options.compile is not False
+    runner, drafting = runner_with_drafts(model, options.model, options.draft, options.precision, replays)
+    return Engine(runner, tokenizer, parallel, prefixes, drafting)
+
+
+def load_answerer(options: argparse.Namespace, prefixes: "PrefixCache | None") -> "tuple[Engine, Any, Images | None]":
+    """The engine, its tokenizer, and the images that the model is shown."""
+    from torch_gguf.hf.tokenizer.image_reading import read_image
+    from torch_gguf.hf.tokenizer.images import Images
+
+    pictures = [read_image(path) for path in options.image]
+    model, tokenizer, processor = load_parts(options, sees=bool(pictures))
+    return (
+        make_engine(options, model, tokenizer, prefixes),
+        tokenizer,
+        Images(processor, pictures) if pictures else None,
+    )
+
+
+def sampling_of(options: argparse.Namespace, engine: "Engine") -> "Sampling":
+    from torch_gguf.chat.choosing import Sampling
+
+    names = "temperature", "top_p", "top_k", "min_p", "repetition_penalty", "seed"
+    return Sampling.over(engine.runner.model.generation_config, **{name: getattr(options, name) for name in names})
 
 
 def write(piece: str) -> None:

@@ -5,6 +5,7 @@ import contextlib
 import functools
 import io
 import math
+import re
 import sys
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -22,9 +23,13 @@ if TYPE_CHECKING:
 def add_model_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("model", metavar="MODEL", help="a file, a folder or a Hub repository, as in org/repo:Q4_K_M")
-    add("--device", default="cuda" if torch.cuda.is_available() else "cpu", help="default: %(default)s")
+    add("--device", default=_best_device(), help="default: %(default)s")
     add("--dtype", choices=("auto", "float32", "bfloat16", "float16"), default="auto", help="of the activations")
     add("--precision", choices=("fast", "exact"), default="fast", help="default: %(default)s")
+
+
+def _best_device() -> str:
+    return "cuda" if torch.cuda.is_available() else "mps" if torch.backends.mps.is_available() else "cpu"
 
 
 def add_text_arguments(parser: argparse.ArgumentParser) -> None:
@@ -61,6 +66,13 @@ def number(kind: type, low: float, high: float = math.inf) -> Callable[[str], fl
         return value
 
     return parse
+
+
+def size(text: str) -> int:
+    """In bytes."""
+    if not (found := re.fullmatch(r"(\d+(?:\.\d+)?)([KMG]?)B?", text.upper())):
+        raise argparse.ArgumentTypeError("must be a size such as 500M or 4G")
+    return int(float(found[1]) * {"": 1, "K": 10**3, "M": 10**6, "G": 10**9}[found[2]])
 
 
 def read_text(path: Path) -> str:

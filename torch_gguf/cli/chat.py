@@ -1,9 +1,10 @@
 """Hold a conversation with a model. Each line of standard input is a message."""
 
 import argparse
+import contextlib
 import sys
 
-from torch_gguf.cli.answering import add_answer_arguments, generation_settings, load_answerer, without_collection, write
+from torch_gguf.cli.answering import add_answer_arguments, load_answerer, sampling_of, without_collection, write
 from torch_gguf.cli.arguments import add_model_arguments, standard_input_lines
 
 
@@ -14,15 +15,19 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(options: argparse.Namespace) -> None:
     with without_collection():
-        from torch_gguf.hf.decoding.conversation import Conversation
+        from torch_gguf.chat.conversation import Conversation
+        from torch_gguf.chat.prefix_cache import PrefixCache
+        from torch_gguf.hf.tokenizer.prompting import Prompter
 
-        conversation = Conversation(*load_answerer(options), options.system)
-    _ask()
-    for line in standard_input_lines():
-        if message := line.strip():
-            conversation.answer(message, write, **generation_settings(options))
-            print(flush=True)
+        engine, tokenizer, images = load_answerer(options, PrefixCache(sys.maxsize, most_sequences=1))
+    with contextlib.closing(Prompter(tokenizer)) as prompter:
+        conversation = Conversation(engine, prompter, images, options.system)
         _ask()
+        for line in standard_input_lines():
+            if message := line.strip():
+                conversation.answer(message, write, sampling_of(options, engine), options.max_new_tokens)
+                print(flush=True)
+            _ask()
 
 
 def _ask() -> None:

@@ -3,7 +3,7 @@
 import argparse
 import sys
 
-from torch_gguf.cli.answering import add_answer_arguments, generation_settings, load_answerer, without_collection, write
+from torch_gguf.cli.answering import add_answer_arguments, load_answerer, sampling_of, without_collection, write
 from torch_gguf.cli.arguments import add_model_arguments, read_standard_input, text
 
 
@@ -17,16 +17,19 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 @without_collection()
 def run(options: argparse.Namespace) -> None:
-    from torch_gguf.hf.decoding.streaming import stream
+    from torch_gguf.chat.job import Request
     from torch_gguf.hf.tokenizer.prompting import encode_prompt
 
     prompt = read_standard_input() if options.prompt == "-" else options.prompt
-    model, tokenizer, images = load_answerer(options)
+    engine, tokenizer, images = load_answerer(options, None)
     encoded = encode_prompt(tokenizer, prompt, options.system, options.raw, images)
-    answer = stream(model, tokenizer, encoded, write, **generation_settings(options))
+    job = engine.answer(Request(encoded, sampling_of(options, engine), options.max_new_tokens), write)
 
     print(flush=True)
-    report = f"prompt: {len(encoded.ids)} tokens, {len(encoded.ids) / answer.first_token_seconds:.1f} tokens/s"
-    if (count := len(answer.ids)) > 1:
-        report += f"; answer: {count} tokens, {(count - 1) / answer.decoding_seconds:.1f} tokens/s"
+    start, first = job.times[:2]
+    report = f"prompt: {len(encoded.ids)} tokens, {len(encoded.ids) / (first - start):.1f} tokens/s"
+    if job.generated > 1:
+        report += f"; answer: {job.generated} tokens, {(job.generated - 1) / (job.times[-1] - first):.1f} tokens/s"
+    if job.drafted:
+        report += f"; drafts: {job.accepted} of {job.drafted} tokens accepted"
     print(report, file=sys.stderr)

@@ -16,12 +16,16 @@ from transformers.models.auto.image_processing_auto import AutoImageProcessor
 from transformers.utils import is_torchvision_available
 
 import torch_gguf as tg
+from torch_gguf.chat.choosing import Sampling
+from torch_gguf.chat.conversation import Conversation
+from torch_gguf.chat.engine import Engine
+from torch_gguf.chat.prefix_cache import PrefixCache
 from torch_gguf.cli import main
 from torch_gguf.errors import printable
-from torch_gguf.hf.decoding.conversation import Conversation
+from torch_gguf.hf.decoding.batch import Runner
 from torch_gguf.hf.tokenizer.image_reading import read_image
 from torch_gguf.hf.tokenizer.images import Images
-from torch_gguf.hf.tokenizer.prompting import encode_prompt
+from torch_gguf.hf.tokenizer.prompting import Prompter, encode_prompt
 
 needs_torchvision = pytest.mark.skipif(not is_torchvision_available(), reason="it needs torchvision")
 FAMILIES = ["qwen3_vl", "qwen3_5", "qwen2_5_vl", "gemma3", "gemma4_large", "idefics3"]
@@ -104,18 +108,19 @@ def test_pipeline_takes_the_model_or_its_name(files, name):
 
 
 @pytest.mark.parametrize("name", FAMILIES)
-def test_a_conversation_reads_its_images_once(files, name):
+def test_a_conversation_reads_its_images_once(files, name, request):
     model, fresh = (exact(files(name), mmproj=True) for _ in range(2))
     processor, pictures, seen = tg.load_processor(files(name)), [picture(), picture(60, 80, 1)], []
     tower = next(part for key, part in model.model.named_children() if key.startswith("vis"))
     tower.register_forward_hook(lambda *_: seen.append(1))
-    conversation, messages = Conversation(model, processor.tokenizer, Images(processor, pictures), None), []
+    engine = Engine(Runner(model, replays=True), processor.tokenizer, prefixes=PrefixCache(1 << 30))
+    request.addfinalizer((prompter := Prompter(processor.tokenizer)).close)
+    conversation, messages = Conversation(engine, prompter, Images(processor, pictures), None), []
     for turn in (user("Hello", *pictures), user("And then?")):
-        conversation.answer(turn["content"][-1]["text"], (pieces := []).append, max_new_tokens=6)
+        conversation.answer(turn["content"][-1]["text"], (pieces := []).append, Sampling(), 6)
         assert "".join(pieces) == answer(fresh, processor, [*messages, turn])
         messages += [turn, {"role": "assistant", "content": [{"type": "text", "text": "".join(pieces)}]}]
-    # Random tokens do not encode as they decode, and a window or a recurrent state cannot go back.
-    assert len(seen) == 1 or name in ("qwen3_5", "gemma3", "gemma4_large")
+    assert len(seen) == 1
 
 
 def test_a_message_that_spells_a_placeholder_stays_text(files):

@@ -18,22 +18,29 @@ def render_whole(render: Render, messages: list[Message]) -> str:
         ValueError: if it leaves the user's message out in every form.
     """
     roles = list(dict.fromkeys(message["role"] for message in messages))
-    marked = [_with_text(message, f"7391{index}1937") for index, message in enumerate(messages)]  # digits have no case
+    marked = [_marked(message, index) for index, message in enumerate(messages)]
+    # Many templates drop the text that comes with a call.
+    wanted = {index for index, message in enumerate(messages) if not message.get("tool_calls")}
     found = {}
     for changed in (each for count in range(len(roles) + 1) for each in itertools.combinations(roles, count)):
         if (kept := _kept(render, _reformed(marked, changed))) is not None:
-            if len(kept) == len(messages):
+            if wanted.issubset(kept):
                 return render(_reformed(messages, changed))
             found[changed] = kept
     if not found:  # so that the template's own error is told
         return render(messages)
     best = max(found, key=lambda changed: len(found[changed]))
-    if len(messages) - 1 not in found[best]:
+    if len(messages) - 1 in wanted.difference(found[best]):
         raise ValueError("it leaves the message out of the prompt; try --raw")
-    if roles[0] == "system" and 0 not in found[best]:
+    if roles[0] == "system" and 0 not in found[best] and len(messages) > 1:
         system, first, *rest = messages
-        return render_whole(render, [_with_text(first, f"{_text_of(system)}\n\n{_text_of(first)}"), *rest])
+        return render_whole(render, [with_text(first, f"{_text_of(system)}\n\n{_text_of(first)}"), *rest])
     return render(_reformed(messages, best))
+
+
+def _marked(message: Message, index: int) -> Message:
+    """With a text that can be found in the prompt, since digits have no case. gpt-oss takes a text or thoughts."""
+    return with_text({name: value for name, value in message.items() if name != "thinking"}, f"7391{index}1937")
 
 
 def _kept(render: Render, marked: list[Message]) -> list[int] | None:
@@ -51,14 +58,22 @@ def _reformed(messages: list[Message], roles: Collection[str]) -> list[Message]:
 def _in_other_form(message: Message) -> Message:
     if isinstance(content := message["content"], str):
         return message | {"content": [{"type": "text", "text": content}]}
-    return message | {"content": _text_of(message)} if len(content) == 1 else message  # No string holds an image.
+    return message | {"content": _text_of(message)} if _is_only_text(content) else message
+
+
+def _is_only_text(parts: list[dict[str, Any]]) -> bool:
+    return len(parts) == 1 and "text" in parts[0]
 
 
 def _text_of(message: Message) -> str:
-    """A message's text, which is its last part if it has several."""
-    return content if isinstance(content := message["content"], str) else content[-1]["text"]
+    """A message's text, which is the last of them if it has several."""
+    if isinstance(content := message["content"], str):
+        return content
+    return next((part["text"] for part in reversed(content) if "text" in part), "")
 
 
-def _with_text(message: Message, text: str) -> Message:
-    content = message["content"]
-    return message | {"content": text if isinstance(content, str) else [*content[:-1], {"type": "text", "text": text}]}
+def with_text(message: Message, text: str) -> Message:
+    if isinstance(content := message["content"], str):
+        return message | {"content": text}
+    last = max((index for index, part in enumerate(content) if "text" in part), default=len(content))
+    return message | {"content": [*content[:last], {"type": "text", "text": text}, *content[last + 1 :]]}

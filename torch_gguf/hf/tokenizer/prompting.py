@@ -1,76 +1,123 @@
-"""A user's message as token ids. A chat template is a program from the file, so it runs within limits."""
+"""Messages as token ids. A chat template is a program from the file, so it runs within limits."""
 
 import contextlib
 import copy
 import functools
-import multiprocessing
+import inspect
+import os
 import re
-import sys
-import time
 import uuid
-from collections.abc import Mapping
-from multiprocessing.connection import Connection
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
-import psutil
 from tokenizers import normalizers
 from transformers import PreTrainedTokenizerFast
 
 from torch_gguf.hf.tokenizer.images import Images
-from torch_gguf.hf.tokenizer.message_forms import render_whole
+from torch_gguf.hf.tokenizer.message_forms import Message, render_whole, with_text
+from torch_gguf.hf.tokenizer.template_process import TemplateProcess
 
-TEMPLATE_SECONDS, TEMPLATE_BYTES = 5, 1 << 30
 CHARACTERS_PER_TOKEN = 16  # four times that of English
 _LONGEST_CONTEXT = 1 << 20  # that is believed
+_LONG_TEXT = 100_000  # characters, for which other threads should not have to wait
 
 
 class Prompt(NamedTuple):
     ids: list[int]
     media: Mapping[str, Any] = {}  # the model's other arguments, for the images among the ids
+    turn_ends: Sequence[int] = ()  # lengths up to which a later prompt may well agree with this one
+    ending: str = ""  # its last characters, in which a template may have begun the answer
+
+
+class Prompter:
+    """Makes the prompts of one tokenizer, on one thread at a time. Close it after use."""
+
+    def __init__(self, tokenizer: PreTrainedTokenizerFast) -> None:
+        self.tokenizer, self._marker = tokenizer, uuid.uuid4().hex
+        self.process = TemplateProcess(functools.partial(_render, tokenizer))
+        added = tokenizer.backend_tokenizer.get_added_tokens_decoder().values()
+        self._controls = [token.content for token in added if token.special]
+
+    def close(self) -> None:
+        self.process.close()
+
+    def message(self, prompt: str, system: str | None, raw: bool, images: Images | None = None) -> Prompt:
+        """Through the chat template, unless there is none or the prompt is to stay `raw`."""
+        if self.tokenizer.chat_template and not raw:
+            messages = [{"role": "system", "content": system}] if system is not None else []
+            messages.append({"role": "user", "content": prompt})
+            return self.chat(images.placed_in(messages) if images else messages, images)
+        if system is not None:
+            raise ValueError("a system message needs a chat template, and none is in use")
+        text = _within_context(prompt, self.tokenizer)
+        if images:
+            return _as_prompt(images.inputs(text, self.tokenizer, is_raw=True))
+        return _as_prompt({"input_ids": [_encode(self.tokenizer, text, frames=True)]})
+
+    def chat(
+        self,
+        messages: list[Message],
+        images: Images | None = None,
+        tools: list[dict[str, Any]] | None = None,
+        variables: Mapping[str, Any] = {},
+    ) -> Prompt:
+        """The prompt for the next answer. A control token that the arguments spell out stays text.
+
+        A marker breaks it up while the tokenizer looks for control tokens, and the normalizer then takes that out.
+
+        Args:
+            messages: as transformers takes them, with a part of the type "image" for each of `images`.
+            variables: for the template, such as `enable_thinking`.
+        """
+        arguments = inspect.signature(self.tokenizer.apply_chat_template).parameters.keys()
+        if taken := variables.keys() & {*arguments, "self", "messages", "conversations"}:
+            raise ValueError(f"chat_template_kwargs cannot set {min(taken)!r}")
+        text, ends = self.process(*self._broken_up([messages, {**variables, "tools": tools}]))
+        tokenizer = self._mending_tokenizer if self._marker in text else self.tokenizer
+        prompt = _as_prompt(images.inputs(text, tokenizer) if images else {"input_ids": [_encode(tokenizer, text)]})
+        turn_ends = [len(prompt.ids) - max(len(_encode(tokenizer, text[end:])), 1) for end in ends]
+        return prompt._replace(turn_ends=turn_ends, ending=text[ends[-1] :][-200:])
+
+    def _broken_up(self, value: Any) -> Any:
+        if isinstance(value, dict):
+            return {self._broken_up(key): self._broken_up(item) for key, item in value.items()}
+        if isinstance(value, list):
+            return list(map(self._broken_up, value))
+        return self._starts.sub(rf"\g<0>{self._marker}", value) if isinstance(value, str) and self._controls else value
+
+    @functools.cached_property
+    def _starts(self) -> re.Pattern[str]:
+        firsts = re.escape("".join({control[0] for control in self._controls}))
+        return re.compile(f"(?=[{firsts}])(?={'|'.join(map(re.escape, self._controls))}).", re.DOTALL)
+
+    @functools.cached_property
+    def _mending_tokenizer(self) -> PreTrainedTokenizerFast:
+        backend = (tokenizer := copy.deepcopy(self.tokenizer)).backend_tokenizer
+        steps = [normalizers.Replace(self._marker, ""), backend.normalizer]
+        backend.normalizer = normalizers.Sequence([step for step in steps if step is not None])
+        return tokenizer
 
 
 def encode_prompt(
     tokenizer: PreTrainedTokenizerFast, prompt: str, system: str | None, raw: bool, images: Images | None = None
 ) -> Prompt:
-    """Through the chat template, unless there is none or the prompt is to stay `raw`."""
-    if tokenizer.chat_template and not raw:
-        messages = [{"role": "system", "content": system}] if system is not None else []
-        messages.append({"role": "user", "content": prompt})
-        encoded = encode_chat(tokenizer, messages, images)
-    elif system is not None:
-        raise ValueError("a system message needs a chat template, and none is in use")
-    elif images:
-        encoded = _as_prompt(images.inputs(_within_context(prompt, tokenizer), tokenizer, is_raw=True))
-    else:
-        encoded = Prompt(tokenizer.encode(_within_context(prompt, tokenizer), verbose=False))
-    if not encoded.ids:
-        raise ValueError("the prompt is empty")
-    return encoded
+    """`Prompter.message`, for a single prompt."""
+    with contextlib.closing(Prompter(tokenizer)) as prompter:
+        return prompter.message(prompt, system, raw, images)
 
 
-def encode_chat(
-    tokenizer: PreTrainedTokenizerFast, messages: list[dict[str, str]], images: Images | None = None
-) -> Prompt:
-    """The prompt for the next answer. A control token that a message spells out stays text, and cannot end the turn.
-
-    A marker breaks it up while the tokenizer looks for control tokens, and the normalizer then takes the marker out.
-    """
-    backend, marker = tokenizer.backend_tokenizer, uuid.uuid4().hex
-    controls = [re.escape(token.content) for token in backend.get_added_tokens_decoder().values() if token.special]
-    starts = re.compile(f"(?={'|'.join(controls)}).", re.DOTALL)
-    if controls and any(starts.search(message["content"]) for message in messages):
-        messages = [message | {"content": starts.sub(rf"\g<0>{marker}", message["content"])} for message in messages]
-        backend = (tokenizer := copy.deepcopy(tokenizer)).backend_tokenizer
-        steps = [normalizers.Replace(marker, ""), backend.normalizer]
-        backend.normalizer = normalizers.Sequence([step for step in steps if step is not None])
-    if images:
-        return _as_prompt(images.inputs(_render_apart(tokenizer, images.placed_in(messages)), tokenizer))
-    return Prompt(backend.encode(_render_apart(tokenizer, messages), add_special_tokens=False).ids)
+def _encode(tokenizer: PreTrainedTokenizerFast, text: str, frames: bool = False) -> list[int]:
+    backend = tokenizer.backend_tokenizer
+    if len(text) > _LONG_TEXT:  # Only the call for batches releases the GIL.
+        return backend.encode_batch([text], add_special_tokens=frames)[0].ids
+    return backend.encode(text, add_special_tokens=frames).ids
 
 
 def _as_prompt(inputs: dict[str, Any]) -> Prompt:
     inputs.pop("attention_mask", None)
-    return Prompt(inputs.pop("input_ids")[0].tolist(), inputs)
+    if not (ids := list(map(int, inputs.pop("input_ids")[0]))):
+        raise ValueError("the prompt is empty")
+    return Prompt(ids, inputs, [len(ids) - 1])
 
 
 def _within_context(text: str, tokenizer: PreTrainedTokenizerFast) -> str:
@@ -82,37 +129,31 @@ def _within_context(text: str, tokenizer: PreTrainedTokenizerFast) -> str:
     return text
 
 
-def _render_apart(tokenizer: PreTrainedTokenizerFast, messages: list[dict[str, Any]]) -> str:
-    """Applies the template in a process of its own, which can be stopped. A fork spares it the imports."""
-    processes: Any = multiprocessing.get_context("fork" if sys.platform == "linux" else "spawn")
-    results, sender = processes.Pipe(duplex=False)
-    child = processes.Process(target=_render, args=(sender, tokenizer, messages), daemon=True)
-    child.start()
-    sender.close()
-    try:
-        memory_at_start, deadline = results.recv(), time.monotonic() + TEMPLATE_SECONDS
-        while not results.poll(0.01):
-            if time.monotonic() > deadline:
-                raise ValueError(f"the file's chat template was stopped after {TEMPLATE_SECONDS} s; try --raw")
-            with contextlib.suppress(psutil.NoSuchProcess):
-                if psutil.Process(child.pid).memory_info().rss > memory_at_start + TEMPLATE_BYTES:
-                    raise ValueError(f"the file's chat template was stopped at {TEMPLATE_BYTES >> 30} GB; try --raw")
-        text, problem = results.recv()
-    except EOFError:
-        raise ValueError("the file's chat template crashed; try --raw") from None
-    finally:
-        child.kill()
-        child.join()
-        results.close()
-    if problem:
-        raise ValueError(f"the file's chat template failed: {problem}")
-    return text
+def _render(
+    tokenizer: PreTrainedTokenizerFast, messages: list[Message], variables: dict[str, Any]
+) -> tuple[str, list[int]]:
+    """The prompt, and where in it the last message's text starts and its turn ends."""
+
+    def apply(given: list[Message], **changes: Any) -> str:
+        options = {"add_generation_prompt": True, "tokenize": False, **variables, **changes}
+        return render_whole(
+            lambda each: _within_context(tokenizer.apply_chat_template(each, **options), tokenizer), given
+        )
+
+    text = apply(messages)
+    if (tools := variables["tools"]) and (
+        not all(tool["function"]["name"] in text for tool in tools) or _agreeing(text, apply, messages, tools=None) < 0
+    ):
+        raise ValueError("it does not show the model any `tools`; leave them out")
+    question = _agreeing(text, apply, [*messages[:-1], with_text(messages[-1], "\N{SECTION SIGN}")])
+    turn = _agreeing(text, apply, messages, add_generation_prompt=False)
+    return text, [max(question, 0), len(text) if turn < 0 else turn]
 
 
-def _render(results: Connection, tokenizer: PreTrainedTokenizerFast, messages: list[dict[str, Any]]) -> None:
-    results.send(psutil.Process().memory_info().rss)
+def _agreeing(text: str, apply: Any, messages: list[Message], **changes: Any) -> int:
+    """For how many characters another prompt agrees with `text`: -1 for all, and 0 if the template refuses it."""
     try:
-        apply: Any = functools.partial(tokenizer.apply_chat_template, add_generation_prompt=True, tokenize=False)
-        results.send((render_whole(lambda each: _within_context(apply(each), tokenizer), messages), None))
-    except Exception as error:
-        results.send((None, str(error)[:500] or type(error).__name__))
+        other = apply(messages, **changes)
+    except Exception:
+        return 0
+    return -1 if other == text else len(os.path.commonprefix([text, other]))  # noqa: RUF071 (of characters)

@@ -1,0 +1,1 @@
+"""The engine under `generate`, `chat` and `serve`: prompts in, and answers out."""
