@@ -79,7 +79,7 @@ class Survey:
         kind = self._device.type
         autocast = torch.is_autocast_enabled(kind) and torch.get_autocast_dtype(kind)
         stream = torch.cuda.current_stream(self._device) if kind == "cuda" else None
-        return autocast, stream, has_global_hooks(), selection.forced_backend(), selection.triton_fault
+        return autocast, stream, has_global_hooks(), selection.forced_backend(), tuple(selection.faults)
 
     def _has_stock_code(self, module: nn.Module) -> bool:
         kind = type(module)
