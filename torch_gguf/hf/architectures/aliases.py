@@ -29,6 +29,7 @@ class _Alias(NamedTuple):
     # These change the attributes of the config, and then give the modules by their names in our class.
     settle: Callable[[dict[str, Any]], None] = lambda settings: None
     modules: Callable[[Any], dict[str, nn.Module]] = lambda model: dict(model.named_children())
+    keeps_its_rope: bool = False  # whether our class needs no keys of the tower's, since it has that RoPE itself
 
 
 def _text_modules(model: Any) -> dict[str, nn.Module]:
@@ -75,6 +76,10 @@ def _glm_heads(settings: dict[str, Any]) -> None:
     settings.update(attention_bias=True, head_dim=settings["hidden_size"] // settings["num_attention_heads"])
 
 
+def _plain_gemma4(settings: dict[str, Any]) -> None:
+    settings.update(hidden_size_per_layer_input=0, enable_moe_block=False)
+
+
 def _unscaled_head(settings: dict[str, Any]) -> None:
     settings["tie_word_embeddings"] = False  # which is how T5's config says so
 
@@ -91,6 +96,10 @@ _ALIASES = {
     ),
     "glm4v": _Alias("glm4", "Glm4ForCausalLM", _glm_heads, _text_modules),
     "glm4v_moe": _Alias("glm4moe", "Glm4MoeForCausalLM", modules=_text_modules),
+    "qwen4_moe": _Alias("qwen4exp", "Qwen4ExpForCausalLM", modules=_text_modules, keeps_its_rope=True),
+    "qwen4_moe_text": _Alias("qwen4exp", "Qwen4ExpForCausalLM", modules=_decoder_modules),
+    "gemma4_unified": _Alias("gemma4", "Gemma4ForCausalLM", _plain_gemma4, _text_modules, keeps_its_rope=True),
+    "gemma4_unified_text": _Alias("gemma4", "Gemma4ForCausalLM", _plain_gemma4, _decoder_modules),
 }
 
 
@@ -109,7 +118,12 @@ def architecture_of_whole(model: Any) -> Architecture:
 def _text_architecture(model: Any) -> Architecture:
     if alias := _ALIASES.get(model.config.model_type):
         return _architecture_of(alias)
-    return architecture_of_model(model, model.config.text_config)
+    return architecture_of_model(model, None if _is_always_whole(model) else model.config.text_config)
+
+
+def _is_always_whole(model: Any) -> bool:
+    """Whether the text model alone has this class too."""
+    return any(each.other_configs and each.model_class == type(model).__name__ for each in ARCHITECTURES)
 
 
 def _architecture_of(alias: _Alias) -> Architecture:
@@ -119,6 +133,12 @@ def _architecture_of(alias: _Alias) -> Architecture:
 
 def as_saved(model: Any) -> tuple[Architecture, Any]:
     """A model's architecture, and a model of that one's class. It shares the modules, and is not meant to run."""
+    if projector_of_config(model.config) and _is_always_whole(model):
+        architecture, twin = architecture_to_save(model), copy.copy(model)
+        twin._modules = model._modules | {"model": (inner := copy.copy(model.model))}
+        inner._modules = dict(inner._modules)
+        architecture.adjust(twin)  # which takes the towers away
+        return architecture, twin
     if projector_of_config(model.config) and not is_alias(model.config):
         architecture = architecture_to_save(model, model.config.text_config)
         return architecture, _twin(
@@ -148,7 +168,7 @@ def as_saved(model: Any) -> tuple[Architecture, Any]:
     text = model.config.text_config if hasattr(model.config, "text_config") else model.config
     settings = {name: value for name, value in text.to_dict().items() if name not in ("model_type", "architectures")}
     alias.settle(settings)
-    keys = _keys_for_images(model.config, settings.get("rope_parameters") or {})
+    keys = {} if alias.keeps_its_rope else _keys_for_images(model.config, settings.get("rope_parameters") or {})
     config = model_class_of(architecture).config_class(**settings)
     return architecture, _twin(architecture, config, model, alias.modules(model), keys)
 
