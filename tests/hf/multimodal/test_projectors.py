@@ -2,6 +2,7 @@
 
 import copy
 import io
+import re
 import shutil
 
 import peft
@@ -21,6 +22,10 @@ from torch_gguf.nn.assembled import dense
 pytestmark = pytest.mark.filterwarnings("error:.*(packed form|ignoring the key|not compiled|without a projector)")
 
 ONE_OF_EACH_TYPE = ["qwen3_vl", "qwen3_5", "qwen2_5_vl", "gemma3", "gemma4", "idefics3", "mistral3"]
+ONE_OF_EACH_TYPE += [
+    pytest.param(name, marks=pytest.mark.exhaustive)
+    for name in ("qwen4_exp", "gemma4_unified", "lfm2_vl", "lfm3_vl", "muse_glimmer")
+]
 TOWERS = ".*(vision|visual|audio|connector|projector).*"
 
 
@@ -39,7 +44,7 @@ def test_the_stock_class_matches_the_original(files, name):
     assert relative_error(logits(model, other), logits(expected, inputs)) > 1e-3  # so the picture does count
 
     text = exact(path)
-    assert type(text).__name__.endswith("ForCausalLM")
+    assert not any(re.search("vis(ion|ual)", key) for key in text.state_dict())
     ids = {"input_ids": random_ids(1, 12) % 300}
     assert relative_error(logits(text, ids), logits(expected, ids)) < 1e-4
 

@@ -13,7 +13,7 @@ import transformers
 from helpers import converter
 from helpers.families import require_transformers
 from helpers.models import edited, exact, peer, run_llama_cpp
-from helpers.multimodal import MULTIMODAL, inputs_for, logits, original, picture, save_checkpoint
+from helpers.multimodal import HEARING, MULTIMODAL, inputs_for, logits, original, picture, save_checkpoint
 from helpers.support import relative_error
 from huggingface_hub import snapshot_download
 from PIL import Image, ImageDraw
@@ -55,7 +55,7 @@ def test_their_conversions_match_the_originals_and_ours(tmp_path, subtests, file
             torch.testing.assert_close(values_of(ours), values_of(theirs))
             keys = {key: value for key, value in tg.GGUFFile(theirs).metadata.items() if key.startswith("clip.")}
             assert keys == {key: tg.GGUFFile(ours).metadata.get(key) for key in keys}
-            media = ["--image", image, *["--audio", sound] * (name == "gemma4"), "--ignore-eos"]
+            media = ["--image", image, *["--audio", sound] * (name in HEARING), "--ignore-eos"]
             assert describe(files(name), ours, "Hello", *media).strip()
 
 

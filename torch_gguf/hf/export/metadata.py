@@ -134,6 +134,8 @@ def _is_same(loaded: Any, current: Any) -> bool:
     """Whether two configs are equal in what a file records. Loading and training set other attributes."""
     ours, theirs = loaded.get_text_config().to_dict(), current.get_text_config().to_dict()
     unrecorded = {"dtype", "use_cache", "_name_or_path", "tie_word_embeddings", "architectures", "is_encoder_decoder"}
+    if theirs.get("use_bidirectional_attention") == "vision":  # which the projector's file records
+        unrecorded.add("use_bidirectional_attention")
     return all(
         theirs.get(key) == value for key, value in ours.items() if key not in unrecorded and "token_id" not in key
     )

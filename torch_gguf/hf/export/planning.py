@@ -20,7 +20,7 @@ from torch_gguf.hf.export.calibrated import check_calibration
 from torch_gguf.hf.export.effort import with_effort
 from torch_gguf.hf.export.merge_record import with_fragile_tensors
 from torch_gguf.hf.export.metadata import file_contents, with_file_type
-from torch_gguf.hf.export.projector import plan_projector, projector_path
+from torch_gguf.hf.export.projector import plan_projector, projector_path, with_projector_keys
 from torch_gguf.hf.export.reading import Input
 from torch_gguf.hf.export.recipe import Recipe
 from torch_gguf.hf.export.runnable import check_runnable
@@ -53,6 +53,7 @@ def plan_export(given: Input, path: Path, recipe: Recipe) -> Export:
     metadata, sources = file_contents(
         architecture, model, sources_of(architecture, model), given.tokenizer, recipe.rotate
     )
+    metadata = with_projector_keys(metadata, given.with_towers.config)
     unchanged = Plan(metadata, sources, {name: _own_format(source) for name, source in sources.items()})
     shapes = unchanged.shapes()
 

@@ -31,6 +31,12 @@ def projector_path(model: Path) -> Path:
     return model.with_name(f"mmproj-{shard_stem(model.name) or model.name.removesuffix('.gguf')}.gguf")
 
 
+def with_projector_keys(text: dict[str, Any], config: Any) -> dict[str, Any]:
+    """A text model's metadata, with what llama.cpp needs there to join it with the towers that `config` has."""
+    keys = table.text_keys(config) if (table := projector_of_config(config)) else {}
+    return text | {f"{text['general.architecture']}.{key}": value for key, value in keys.items()}
+
+
 def plan_projector(model: Any, text: Mapping[str, Any], recipe: Recipe, images: Mapping[str, Any]) -> Plan | None:
     """The projector for a text model with the metadata `text`, if there are towers that a file can hold.
 
@@ -110,6 +116,8 @@ def _image_keys(table: Projector, images: Mapping[str, Any], source_file: Source
         ]
     for key, value in given.items():
         keys[key] = value or source_file.metadata.get(f"{ARCHITECTURE}.{key}") or keys.get(key)
+    for name, each in table.preprocessing.recorded.items():
+        keys[each.key] = each.stored(name, images, source_file.metadata.get(f"{ARCHITECTURE}.{each.key}"))
     return {key: value for key, value in keys.items() if value}
 
 

@@ -50,7 +50,7 @@ def describe(file: ModelFile, projector: ProjectorFile | None, request: LoadRequ
     assert config is not None
 
     if projector:
-        if not hasattr(config, "vision_config"):
+        if not hasattr(config, "vision_config") or not projector.table.suits(config):
             config = projector.config(config, reads_tokens=request.options.keys().isdisjoint(_IMAGE_TOKEN))
         architecture = projector.table.joined(architecture, config)
         contents.tensors |= projector.contents.tensors

@@ -29,7 +29,8 @@ def load_processor(
 ) -> Any:
     """Loads the processor of a multimodal model, which turns images, sound and text into its inputs. It needs Pillow.
 
-    Where the files lack a value, the family's known one is used. Videos need torchvision, and so does Pixtral.
+    Where the files lack a value, the family's known one is used. Videos need torchvision, and so do the images of
+    Pixtral, LFM2-VL, Muse Glimmer and Gemma 4's unified models.
 
     Args:
         source, gguf_file, mmproj: as in `from_pretrained`.
@@ -56,6 +57,8 @@ def load_processor(
     config, table = projector.config(text), projector.table.preprocessing
 
     # transformers' own classes resize with torchvision if it is there.
+    if not is_torchvision_available() and not hasattr(transformers, f"{table.image_processor}Pil"):
+        raise ImportError(f"transformers' {table.image_processor} needs torchvision: pip install torchvision")
     image_class = getattr(transformers, table.image_processor + ("" if is_torchvision_available() else "Pil"))
     with naming(projector.path):
         colors, limits = _colors(table, projector.contents), _limits(table, projector.contents, config)
@@ -88,7 +91,7 @@ def _colors(table: Preprocessing, keys: Settings) -> dict[str, Any]:
 
 def _limits(table: Preprocessing, keys: Settings, config: Any) -> dict[str, Any]:
     size = {name: keys.positive(key, int, known(config)) for name, (key, known) in table.limits.items()}
-    return {"size": size} if size else {}
+    return {name: each.read(keys) for name, each in table.recorded.items()} | ({"size": size} if size else {})
 
 
 class NoVideos(PickledByKey, PushToHubMixin):

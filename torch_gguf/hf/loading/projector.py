@@ -50,7 +50,7 @@ class ProjectorFile:
 
     def config(self, text: PreTrainedConfig, reads_tokens: bool = True) -> PreTrainedConfig:
         """The config of the whole model, around that of the text model."""
-        config_class = model_class_of(self.table).config_class
+        config_class, text = model_class_of(self.table).config_class, text.get_text_config()
         values = SimpleNamespace(text_config=self._for_images(text))
         with naming(self.path):
             for setting in self.table.settings:
@@ -58,6 +58,7 @@ class ProjectorFile:
             self._check_unread()
             parts = {name: vars(part) for name, part in vars(values).items() if isinstance(part, SimpleNamespace)}
             with expressing(self.table):
+                parts["text_config"] = self.table.text_config(values.text_config)
                 attributes = vars(values) | parts | {"tie_word_embeddings": text.tie_word_embeddings}
                 config = config_class(**attributes, architectures=[self.table.model_class])
         fields = {field.name for field in dataclasses.fields(config)}

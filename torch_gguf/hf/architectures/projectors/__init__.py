@@ -5,11 +5,12 @@ from typing import Any
 import transformers
 
 from torch_gguf.errors import GGUFError
-from torch_gguf.hf.architectures.projectors import gemma4, pixtral, qwen, siglip
+from torch_gguf.hf.architectures.projectors import gemma4, gemma4_unified, lfm, muse, pixtral, qwen, siglip
 from torch_gguf.hf.architectures.projectors.table import Projector
 from torch_gguf.hf.architectures.settings import Contents
 
-PROJECTORS: tuple[Projector, ...] = (*qwen.PROJECTORS, *gemma4.PROJECTORS, *siglip.PROJECTORS, *pixtral.PROJECTORS)
+_FAMILIES = qwen, gemma4, gemma4_unified, siglip, pixtral, lfm, muse
+PROJECTORS: tuple[Projector, ...] = tuple(each for family in _FAMILIES for each in family.PROJECTORS)
 
 
 def projector_of_file(file: Contents, text: str) -> Projector:
@@ -24,7 +25,7 @@ def projector_of_file(file: Contents, text: str) -> Projector:
     shown = " with ".join(f"{each!r:.50}" for each in types.values())
     if not named:
         supported = ", ".join(sorted({name for each in PROJECTORS for name in each.types.values()}))
-        raise GGUFError(f"the projector type {shown} is not supported, only {supported}")
+        raise GGUFError(f"the projector type {shown} is not supported, only {supported}; load the model without mmproj")
     if not (fitting := [each for each in named if text in each.text]):
         wanted = " or ".join(sorted({name for each in named for name in each.text}))
         raise GGUFError(f"this projector is of another model: {shown} goes with {wanted}, not with {text}")

@@ -1,13 +1,16 @@
 """The settings and tensor names that many towers share."""
 
+import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+
+from torch import Tensor
 
 from torch_gguf.errors import GGUFError
 from torch_gguf.hf.architectures.keys import Draft, Idle, Implied, Key, LayerCount, Revealed, Setting
 from torch_gguf.hf.architectures.settings import Contents
 from torch_gguf.hf.architectures.table import stored_as
-from torch_gguf.hf.architectures.transforms import UNPACKED, Config
+from torch_gguf.hf.architectures.transforms import UNPACKED, Config, Recoded
 
 HALVES = [0.5] * 3, [0.5] * 3
 CLIP_COLORS = [0.48145466, 0.4578275, 0.40821073], [0.26862954, 0.26130258, 0.27577711]  # from OpenAI's CLIP
@@ -15,6 +18,15 @@ CLIP_COLORS = [0.48145466, 0.4578275, 0.40821073], [0.26862954, 0.26130258, 0.27
 PATCHES, POSITIONS = stored_as("v.patch_embd", UNPACKED), stored_as("v.position_embd", UNPACKED)
 IMAGE_SIZE, EPSILON = Key("vision.image_size", "image_size"), "vision.attention.layer_norm_epsilon"
 SCALE_FACTOR = "vision.projector.scale_factor"
+
+
+def _as_convolution(weight: Tensor, config: Config) -> Tensor:
+    side = math.isqrt(weight.shape[1] // 3)
+    return weight.view(-1, side, side, 3).permute(0, 3, 1, 2)
+
+
+# A linear layer over the pixels of a patch, which a file holds as a convolution.
+AS_CONVOLUTION = Recoded(lambda stored: stored.permute(0, 2, 3, 1).flatten(1), _as_convolution)
 
 
 def size_of(name: str, dim: int = 0) -> Callable[[Contents, Config], int]:

@@ -1,11 +1,9 @@
 """Gemma 4's tower for images, and the one for sound that its small models have too."""
 
-import math
 from collections.abc import Mapping
 from typing import Any
 
 import torch.nn.functional as F
-from torch import Tensor
 
 from torch_gguf.hf.architectures.common import gated_mlp
 from torch_gguf.hf.architectures.keys import Draft, Fixed, Idle, Implied, Key, LayerCount, Revealed
@@ -56,7 +54,7 @@ _AUDIO = Within(
 )
 
 
-class _MediaInText:
+class MediaInText:
     """Whether an image's tokens see each other. They do except in the small models, which have per-layer inputs.
 
     The key is ours, for a model that departs from that.
@@ -73,12 +71,6 @@ class _MediaInText:
         file.keys[self._KEY] = config.use_bidirectional_attention == "vision"
 
 
-def _as_convolution(weight: Tensor, config: Config) -> Tensor:
-    side = math.isqrt(weight.shape[1] // 3)
-    return weight.view(-1, side, side, 3).permute(0, 3, 1, 2)
-
-
-_CONVOLUTION = Recoded(lambda stored: stored.permute(0, 2, 3, 1).flatten(1), _as_convolution)
 _SOFTPLUS = Recoded(lambda stored: stored + (-(-stored).expm1()).log(), lambda weight, c: F.softplus(weight))
 _BOUND = Recoded(lambda stored: stored.squeeze(), lambda bound, c: bound.nan_to_num().view(1))  # no bound is infinity
 
@@ -122,7 +114,7 @@ _AUDIO_LAYER = {
 }
 _SUBSAMPLING = "audio_tower.subsample_conv_projection"
 _MODULES = {
-    "vision_tower.patch_embedder.input_proj": stored_as("v.patch_embd", _CONVOLUTION),
+    "vision_tower.patch_embedder.input_proj": stored_as("v.patch_embd", common.AS_CONVOLUTION),
     "vision_tower.patch_embedder.position_embedding_table": stored_as("v.position_embd.weight", UNPACKED),
     **in_layers(_VISION_LAYER, "vision_tower.encoder.layers", "v.blk"),
     "vision_tower.std_bias": "v.std_bias",
@@ -145,7 +137,7 @@ GEMMA4 = Projector(
     {"vision": "gemma4v", "audio": "gemma4a"},
     "Gemma4ForConditionalGeneration",
     ("gemma4",),
-    (_VISION, _AUDIO, Within("text_config", _MediaInText())),
+    (_VISION, _AUDIO, Within("text_config", MediaInText())),
     lambda config: {f"model.{name}": entry for name, entry in _MODULES.items()},
     {
         "boi_token": "<|image>",

@@ -1,4 +1,4 @@
-"""The towers of Qwen2.5-VL, and of Qwen3-VL and Qwen3.5."""
+"""The towers of Qwen2.5-VL, and of Qwen3-VL, Qwen3.5 and Qwen4."""
 
 import math
 from collections.abc import Sequence
@@ -13,8 +13,10 @@ from torch_gguf.hf.architectures.projectors import common
 from torch_gguf.hf.architectures.projectors.table import Preprocessing, Projector, Within
 from torch_gguf.hf.architectures.settings import Contents
 from torch_gguf.hf.architectures.table import Layout, Table, in_layers
+from torch_gguf.hf.architectures.text.qwen4 import IMAGE_TOKEN_KEY
 from torch_gguf.hf.architectures.transforms import UNPACKED, Config, Cut
 
+FRAME_KERNELS = "v.patch_embd.weight", "v.patch_embd.weight.1"
 _TOWER: tuple[Setting, ...] = (
     *common.vision_tower("depth", "num_heads"),
     common.RopeBase(10000.0),
@@ -25,7 +27,7 @@ _TOWER: tuple[Setting, ...] = (
 )
 
 
-class _Frames(Cut):
+class Frames(Cut):
     """A 3-D convolution, which a file holds as a 2-D one for each frame."""
 
     def runs(self, tensors: Sequence[Tensor]) -> Sequence[Tensor]:
@@ -36,7 +38,7 @@ class _Frames(Cut):
 
 
 def _tower(layer: Table, others: Table) -> Table:
-    frames = Layout(("v.patch_embd.weight", "v.patch_embd.weight.1"), (UNPACKED,), _Frames(dim=2))
+    frames = Layout(FRAME_KERNELS, (UNPACKED,), Frames(dim=2))
     layer = {"norm1": "ln1", "norm2": "ln2", "attn.proj": "attn_out", **layer}
     table = {"patch_embed.proj.weight": frames, **in_layers(layer, "blocks", "v.blk"), **others}
     return {f"model.visual.{name}": entry for name, entry in table.items()}
@@ -46,7 +48,7 @@ def _patches(config: Config) -> dict[str, Any]:
     return {"patch_size": config.vision_config.patch_size, "merge_size": config.vision_config.spatial_merge_size}
 
 
-def _pixels(least: int, most: int) -> dict[str, Any]:
+def pixel_limits(least: int, most: int) -> dict[str, Any]:
     return {
         "shortest_edge": ("vision.image_min_pixels", lambda c: least),
         "longest_edge": ("vision.image_max_pixels", lambda c: most),
@@ -101,7 +103,7 @@ QWEN25_VL = Projector(
         "Qwen2_5_VLProcessor",
         "Qwen2VLImageProcessor",
         common.CLIP_COLORS,
-        limits=_pixels(4 * 28**2, 16384 * 28**2),
+        limits=pixel_limits(4 * 28**2, 16384 * 28**2),
         for_images=_patches,
         video_processor="Qwen2VLVideoProcessor",
         for_videos=_patches,
@@ -156,7 +158,7 @@ QWEN3_VL = replace(
         QWEN25_VL.preprocessing,
         processor="Qwen3VLProcessor",
         colors=common.HALVES,
-        limits=_pixels(64 * 32**2, 16384 * 32**2),
+        limits=pixel_limits(64 * 32**2, 16384 * 32**2),
         video_processor="Qwen3VLVideoProcessor",
         for_videos=lambda c: _patches(c) | {"size": {"shortest_edge": 4 * 32**2, "longest_edge": 24576 * 32**2}},
     ),
@@ -168,4 +170,12 @@ PROJECTORS = (
     replace(QWEN3_VL, model_class="Qwen3VLMoeForConditionalGeneration", text=("qwen3vlmoe",)),
     replace(QWEN3_VL, model_class="Qwen3_5ForConditionalGeneration", text=("qwen35",)),
     replace(QWEN3_VL, model_class="Qwen3_5MoeForConditionalGeneration", text=("qwen35moe",)),
+    replace(
+        QWEN3_VL,
+        model_class="Qwen4ExpForConditionalGeneration",
+        text=("qwen4exp",),
+        text_keys=lambda c: {IMAGE_TOKEN_KEY: c.image_token_id} if c.text_config.ple_layer_ids else {},
+        also_saves=("Qwen4MoeForConditionalGeneration",),
+        since="5.27",
+    ),
 )

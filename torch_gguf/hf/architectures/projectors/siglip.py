@@ -20,7 +20,7 @@ _TOWER = Within(
 )
 
 
-def _tower(path: str) -> Table:
+def tower(path: str) -> Table:
     layer = {
         "layer_norm1": "ln1",
         "layer_norm2": "ln2",
@@ -51,8 +51,8 @@ class _Pooling:
         file.keys[common.SCALE_FACTOR] = _patches_per_side(config) // math.isqrt(config.mm_tokens_per_image)
 
 
-def _drop_pooling_head(model: Any) -> None:
-    """SigLIP may come with a head, whose output Gemma does not read."""
+def drop_pooling_head(model: Any) -> None:
+    """SigLIP may come with a head, whose output no text model reads."""
     model.model.vision_tower._modules.pop("head", None)
 
 
@@ -62,7 +62,7 @@ GEMMA3 = Projector(
     ("gemma3",),
     (_TOWER, _Pooling()),
     lambda config: {
-        **_tower("model.vision_tower"),
+        **tower("model.vision_tower"),
         "model.multi_modal_projector.mm_soft_emb_norm": stored_as("mm.soft_emb_norm", PLUS_ONE),
         "model.multi_modal_projector.mm_input_projection_weight": stored_as("mm.input_projection.weight", UNPACKED),
     },
@@ -75,7 +75,7 @@ GEMMA3 = Projector(
         arguments=lambda c: {"image_seq_length": c.mm_tokens_per_image},
     ),
     placeholders=("image_token",),
-    adjust=_drop_pooling_head,
+    adjust=drop_pooling_head,
 )
 
 IDEFICS3 = Projector(
@@ -83,7 +83,7 @@ IDEFICS3 = Projector(
     "Idefics3ForConditionalGeneration",
     ("llama",),
     (_TOWER, Key(common.SCALE_FACTOR, "scale_factor")),
-    lambda config: {**_tower("model.vision_model"), "model.connector.modality_projection.proj": "mm.model.fc"},
+    lambda config: {**tower("model.vision_model"), "model.connector.modality_projection.proj": "mm.model.fc"},
     {"image_token": "<image>", "fake_image_token": "<fake_token_around_image>"},
     Preprocessing(
         "Idefics3Processor",

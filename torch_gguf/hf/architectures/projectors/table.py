@@ -6,13 +6,40 @@ from types import SimpleNamespace
 from typing import Any
 
 from torch_gguf.hf.architectures.keys import Draft, Setting
-from torch_gguf.hf.architectures.settings import Contents
+from torch_gguf.hf.architectures.settings import Contents, Settings
 from torch_gguf.hf.architectures.table import Architecture, Table
 from torch_gguf.hf.architectures.transforms import Config
 
 ARCHITECTURE = "clip"  # the general.architecture of every projector
 PREFIXES = ("v.", "a.", "mm.")  # of its tensors
 PIXEL_LIMITS = {"min_pixels": "shortest_edge", "max_pixels": "longest_edge"}  # Qwen's older names for a `size`
+
+
+@dataclass(frozen=True)
+class Recorded:
+    """An argument of the image processor that a key holds."""
+
+    key: str
+    default: int | float
+    spellings: Mapping[int, str] | None = None  # the key's, by the argument's values
+    is_one: Callable[[Mapping[str, Any]], bool] = lambda images: False  # whatever these settings give for it
+
+    def read(self, file: Settings) -> Any:
+        if self.spellings is None:
+            return file.positive(self.key, type(self.default), self.default)
+        values = {spelling: value for value, spelling in self.spellings.items()}
+        if (spelled := file.get(self.key, str, self.spellings[int(self.default)])) not in values:
+            raise file.error(self.key, f"is {spelled!r:.50}, and only {', '.join(values)} are known")
+        return values[spelled]
+
+    def stored(self, name: str, images: Mapping[str, Any], own: Any) -> Any:
+        """The key's value for these settings. If they lack it, `own` is that of the model's file, if any."""
+        if (value := 1 if self.is_one(images) else images.get(name)) is None and own is not None:
+            return own
+        value = type(self.default)(self.default if value is None else value)
+        if self.spellings is not None and value not in self.spellings:
+            raise ValueError(f"GGUF cannot express the image processor's {name}={value}")
+        return value if self.spellings is None else self.spellings[int(value)]
 
 
 @dataclass(frozen=True)
@@ -24,6 +51,7 @@ class Preprocessing:
     colors: tuple[list[float], list[float]]  # the mean and the standard deviation, for a file without them
     # The entries of the image processor's `size` that a key may hold, each with its value for a file without it.
     limits: Mapping[str, tuple[str, Callable[[Config], int]]] = field(default_factory=dict)
+    recorded: Mapping[str, Recorded] = field(default_factory=dict)
     for_images: Callable[[Config], dict[str, Any]] = lambda config: {}  # the image processor's other arguments
     arguments: Callable[[Config], dict[str, Any]] = lambda config: {}  # the processor's own
     video_processor: str | None = None
@@ -41,6 +69,7 @@ class Projector:
     # The tokens that mark media, by the names that a tokenizer has for them. The config takes their ids.
     tokens: Mapping[str, str]
     preprocessing: Preprocessing
+    text_config: Callable[[Config], Any] = lambda text: text  # where the class has a text config of its own
     text_path: str = "model.language_model"
     # Tokens that are never looked up, and that a vocabulary may therefore lack.
     placeholders: tuple[str, ...] = ()
@@ -50,6 +79,8 @@ class Projector:
     adjust: Callable[[Any], None] = lambda model: None
     # Tensors that copy a token's embedding, for llama.cpp.
     embedded: Mapping[str, str] = field(default_factory=dict)
+    # What llama.cpp needs among the text model's keys to join it with this projector.
+    text_keys: Callable[[Config], Mapping[str, Any]] = lambda config: {}
     also_saves: tuple[str, ...] = ()  # classes that compute the same under the same names
     since: str = "5.17"
 
@@ -63,11 +94,17 @@ class Projector:
             self.text_path + name.removeprefix("model") if name.startswith("model.") else name: entry
             for name, entry in text.modules.items()
         }
+
+        def adjust(model: Any) -> None:
+            if text.adjusts_any_class:
+                text.adjust(model)
+            self.adjust(model)
+
         return replace(
             text,
             model_class=self.model_class,
-            modules={**inner, **self.modules(config)},
-            adjust=self.adjust,
+            modules={**(text.modules if text.other_configs else inner), **self.modules(config)},
+            adjust=adjust,
             spare=(*text.spare, *self.embedded),
         )
 

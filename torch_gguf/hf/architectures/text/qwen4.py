@@ -14,6 +14,7 @@ from torch_gguf.hf.architectures.text.qwen import QWEN35_MOE
 from torch_gguf.hf.architectures.transforms import DEPTHWISE_KERNEL, PLUS_ONE, Config, Cut
 
 _TABLE, _RATIOS = "per_layer_token_embd.weight", "attention.compress_ratios"
+IMAGE_TOKEN_KEY = "ple.image_token_id"  # which llama.cpp hashes for an image, since it has only its embeddings
 _SIZES = (
     Key("ple.ngram_size", "ngram_size"),
     Key("ple.heads_per_ngram", "heads_per_ngram"),
@@ -28,7 +29,9 @@ class _Indexer:
         ratios = file.per_layer(_RATIOS, config.num_hidden_layers)
         config.indexer_compress_ratio = max(ratios)
         if ratios != self._ratios(config) or max(ratios) < 1:
-            raise file.error(_RATIOS, "must hold one positive number, in the layers with attention")
+            raise file.error(
+                _RATIOS, "must hold one positive number, in the layers with attention; convert the model again"
+            )
 
     def write(self, config: Config, file: Draft) -> None:
         file.keys[_RATIOS] = self._ratios(config)
@@ -51,6 +54,8 @@ class _HashedNgrams:
         config.ngram_vocab_size_base, config.make_ngram_vocab_size_divisible_by = min(sizes, default=1), rows
         config.ple_layer_multipliers = list(file.list_of("ple.layer_multipliers", int))
         config.eos_token_id = config.ple_eos_token_id = file.get("ple.eos_token_id", int)
+        if (image := file.optional(IMAGE_TOKEN_KEY, int)) is not None:
+            config.ple_image_token_id = image
         if file.list_of("ple.head_offsets", int) != [sum(sizes[:head]) for head in range(len(sizes))]:
             raise file.error("ple.head_offsets", "does not put the heads' rows one after another")
 
@@ -70,14 +75,16 @@ class _HashedNgrams:
         file.keys.update({f"ple.{key}": remember_type(list(values), ValueType.UINT64) for key, values in lists.items()})
         file.keys["ple.layers"] = [config.ple_layer_ids[0] - 1]
         file.keys["ple.eos_token_id"] = getattr(config, "ple_eos_token_id", ngrams.eos_token_id)
+        if (image := getattr(config, "ple_image_token_id", None)) is not None:
+            file.keys[IMAGE_TOKEN_KEY] = image
         file.keys["embedding_length_per_layer_input"] = file.tensors[_TABLE].shape[1]
 
 
 def _set_hash(model: Any) -> None:
     """Its constants are keys in a file, so they are no part of the state."""
-    config = model.config
+    config, text = model.config.get_text_config(), getattr(model.base_model, "language_model", model.base_model)
     for layer in config.ple_layer_ids:
-        ngrams = model.base_model.layers[layer - 1].ple.ple_embedding
+        ngrams = text.layers[layer - 1].ple.ple_embedding
         ngrams.eos_token_id = getattr(config, "ple_eos_token_id", ngrams.eos_token_id)
         constants = {"ngram_heads_vocab_sizes": ngrams.head_vocab_sizes, "ngram_heads_offsets": ngrams.head_offsets}
         for name, values in (constants | {"layer_multipliers": getattr(config, "ple_layer_multipliers", [])}).items():
