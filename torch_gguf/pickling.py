@@ -13,6 +13,10 @@ from typing import Any
 
 _HOMES = {
     "AssembledLinear": "nn.assembled:AssembledLinear",
+    "AssembledEmbedding": "nn.tables:AssembledEmbedding",
+    "Fp8Embedding": "nn.tables:Fp8Embedding",
+    "Fp8Rows": "nn.tables:Fp8Rows",
+    "ScaledRows": "nn.tables:ScaledRows",
     "Product": "nn.assembled:ScaledMatrix",
     "PackedExperts": "nn.experts:PackedExperts",
     "ScaledInputExperts": "nn.experts:ScaledInputExperts",
@@ -20,7 +24,6 @@ _HOMES = {
     "RotatedLinear": "nn.rotated:RotatedLinear",
     "RotatedEmbedding": "nn.rotated:RotatedEmbedding",
     "RotatedExperts": "nn.rotated:RotatedExperts",
-    "_Lookup": "nn.rotated:_Lookup",
     "FirstToken": "nn.pooling:FirstToken",
     "_StockGlu": "nn.experts:_StockGlu",
     "_Glu": "nn.experts:_Glu",

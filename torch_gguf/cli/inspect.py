@@ -38,12 +38,12 @@ def run(options: argparse.Namespace) -> None:
     for tensor in tensors:
         by_format[tensor.format.name].append(tensor)
     _print_table("Formats", [(name, *_totals(group)) for name, group in sorted(by_format.items())])
-    _print_table("Loading", list(_loading(first)))
+    _print_table("Loading", list(_loading(options.source, first)))
     if options.check:
         _check(file)
 
 
-def _loading(first: Shard) -> Iterator[tuple[str, str]]:
+def _loading(source: str, first: Shard) -> Iterator[tuple[str, str]]:
     """What `from_pretrained` and `load_tokenizer` would make of the file."""
     # Importing transformers would slow every other command by seconds.
     from torch_gguf.hf.loading.memory import cache_bytes, weight_bytes
@@ -52,7 +52,7 @@ def _loading(first: Shard) -> Iterator[tuple[str, str]]:
     from torch_gguf.hf.tokenizer import read_tokenizer
 
     try:
-        found = preview(file := open_header(first), LoadRequest(first.path))
+        found = preview(file := open_header(first, request := LoadRequest(source)), request)
     except GGUFError as error:
         yield "model", f"cannot be loaded: {str(error).removeprefix(f'{first.path}: ')}"
         return

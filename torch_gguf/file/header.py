@@ -238,6 +238,8 @@ class _Cursor:
 
 
 def _origin_of_type(type_id: int) -> str:
+    if type_id in (142, 143):
+        return ", which is Prism's own PQ2_0 or PTQ1_0; get the model's Q2_0 file instead"
     if type_id in (97, 98, 99) or 133 <= type_id <= 399:
         return ", which is one of ik_llama.cpp's own; get a file that was made for llama.cpp"
     if type_id in (31, 32, 33, 36, 37, 38):

@@ -81,6 +81,13 @@ def gather_shards(given: Shard) -> GGUFFile:
     return file
 
 
+def with_shard(file: GGUFFile, extra: Shard) -> GGUFFile:
+    """The file together with one that is no part of its series, and whose tensors replace those of the same names."""
+    joined = copy.copy(file)
+    joined._shards, joined.tensors = [*file._shards, extra], file.tensors | extra.header.tensors
+    return joined
+
+
 def shards_of(file: GGUFFile) -> list[Shard]:
     return file._shards
 

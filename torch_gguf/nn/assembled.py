@@ -46,16 +46,16 @@ class Assembled(PickledByKey, nn.Module):
         weight = self.parts[0].weight
         del self.parts, self.rows, self.columns
         self.__class__ = self._stock  # type: ignore[assignment]
-        self.register_parameter("weight", weight)
+        self.weight = weight  # type: ignore[misc]
 
     def become_stock(self) -> nn.Parameter:
         """Makes this a plain layer with a dense weight, in place. Returns that weight."""
         weight = nn.Parameter(self._dequantize().contiguous())
         self.disassemble()
-        self.register_parameter("weight", weight)
+        self.weight = weight  # type: ignore[misc]
         return weight
 
-    def _take(self, parts: Sequence[ScaledMatrix], rows: Tensor | None, columns: Tensor | None) -> None:
+    def _take(self, parts: Sequence[nn.Module], rows: Tensor | None, columns: Tensor | None) -> None:
         self.parts = nn.ModuleList(parts).train(self.training)
         self.register_buffer("rows", rows)
         self.register_buffer("columns", columns)

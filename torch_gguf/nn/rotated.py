@@ -9,12 +9,12 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from torch_gguf.nn.assembled import Assembled, AssembledLinear, ScaledMatrix, held_values, set_held_values
 from torch_gguf.nn.experts import PackedExperts, Stack, Update
 from torch_gguf.nn.shared_input import SharedInput, shared_result, shared_rotation
+from torch_gguf.nn.tables import AssembledEmbedding, ScaledRows
 from torch_gguf.ops.layers import call_hadamard
 from torch_gguf.pickling import PickledByKey
 
@@ -78,25 +78,15 @@ class RotatedLinear(Rotated, AssembledLinear):
         return super()._multiply(x) if (shared := shared_result(self, x)) is None else shared
 
 
-class _Lookup(ScaledMatrix):
-    def forward(self, x: Tensor) -> Tensor:
-        return F.embedding(x, self.weight)
-
-
-class RotatedEmbedding(Rotated, nn.Embedding):  # type: ignore[misc]
+class RotatedEmbedding(Rotated, AssembledEmbedding):
     """An `nn.Embedding` that looks rotated rows up, and turns them back."""
 
-    _stock = nn.Embedding
-
-    def __init__(self, hadamard: Hadamard, weight: Tensor, padding_idx: int | None) -> None:
-        nn.Module.__init__(self)
-        (self.num_embeddings, self.embedding_dim), self.padding_idx = weight.shape, padding_idx
-        self.max_norm, self.norm_type, self.scale_grad_by_freq, self.sparse = None, 2.0, False, False
-        self._take([_Lookup(weight)], None, None)
+    def __init__(self, hadamard: Hadamard, part: ScaledRows, padding_idx: int | None) -> None:
+        super().__init__(part, padding_idx)
         self.hadamard = hadamard
 
     def forward(self, input: Tensor) -> Tensor:
-        return self.hadamard(self.parts[0](input), inverse=True)
+        return self.hadamard(super().forward(input), inverse=True)
 
 
 class RotatedExperts(PackedExperts):

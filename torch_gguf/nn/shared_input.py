@@ -86,7 +86,7 @@ def _rotated_operands(layer: Any) -> Operands | None:
 
 
 def _of_weight(weight: Tensor | None, bias: Tensor | None) -> Operands | None:
-    if not isinstance(weight, GGUFTensor) or (torch.is_grad_enabled() and weight.requires_grad):
+    if type(weight) is not GGUFTensor or (torch.is_grad_enabled() and weight.requires_grad):
         return None
     format, _, precision, transposed, folded = weight._encoding
     if precision != "fast" or transposed or folded or torch._C._is_any_autocast_enabled():

@@ -6,10 +6,10 @@ from pathlib import PurePosixPath
 
 from torch_gguf.file.reader import shard_names
 
-# Files that lie beside a model: a projector, an importance matrix, or a draft model for speculative decoding.
-_COMPANION = re.compile(r"mmproj|^imatrix|\.imatrix\.gguf$|^(mtp|dflash|dspark|eagle3)-", re.IGNORECASE)
+# Files that lie beside a model: a projector, an importance matrix, a per-layer embedding, or a draft model.
+_COMPANION = re.compile(r"mmproj|^imatrix|\.imatrix\.gguf$|^(ple|mtp|dflash|dspark|eagle3)-", re.IGNORECASE)
 # Elsewhere in a path these words may also describe a model, so such a file only comes second.
-_DOUBTFUL = re.compile(r"(?<![a-z])(imatrix|mtp|dflash|dspark|eagle3|draft)(?![a-z])", re.IGNORECASE)
+_DOUBTFUL = re.compile(r"(?<![a-z])(imatrix|(?<!no[-_])ple|mtp|dflash|dspark|eagle3|draft)(?![a-z])", re.IGNORECASE)
 _SHARD = re.compile(r"-\d{5}-of-\d{5}(?=\.gguf$)", re.IGNORECASE)
 _USUAL_TAGS = ("Q4_K_M", "Q8_0")  # in llama.cpp's order
 

@@ -1,7 +1,6 @@
 """Finds the projector that goes with a model: beside it, or in its repository."""
 
 import contextlib
-import os
 import re
 from collections.abc import Callable, Collection, Mapping
 from pathlib import Path, PurePosixPath
@@ -11,10 +10,8 @@ from torch_gguf.errors import GGUFError
 from torch_gguf.file import GGUFFile
 from torch_gguf.file.reader import shard_stem
 from torch_gguf.file.shard import Shard
-from torch_gguf.sources.choosing import match
-from torch_gguf.sources.finding import files_in, find_file, list_on_hub, repository_of, untagged
-
-Source = str | os.PathLike[str]
+from torch_gguf.sources.finding import find_file
+from torch_gguf.sources.nearby import Source, Surroundings
 
 _PRECISIONS = ("f16", "bf16", "q8_0", "f32")  # the best first. The first two are as good as the last, at half its size.
 _NO_PART_OF_A_NAME = re.compile(r"mmproj|model|gguf|ud|(b?fp?|i?q)\d+(_\w+)?|")
@@ -27,37 +24,11 @@ def find_projector(
 
     `check` raises a `GGUFError` for a projector that the model cannot take.
     """
-    if not isinstance(named, bool) and (path := Path(named).expanduser()).is_file():
-        return path
-    hub = {name: value for name, value in hub.items() if name != "subfolder"}
-    if on_hub := repository_of(source):
-        place, hub["revision"] = on_hub[0], hub.get("revision") or on_hub[1]
-        names = list_on_hub(place, **hub)
-    else:
-        folder, depth = _where_to_search(source, model.path)
-        place, names = str(folder), files_in(folder, depth)
-
+    near = Surroundings(source, model.path, hub, _is_so_called)
     if not isinstance(named, bool):
-        try:
-            name = match(names, Path(named).as_posix(), place)
-        except FileNotFoundError:
-            if ".gguf" not in os.fspath(named).lower():  # A repository's name would fetch its model.
-                raise
-            return find_file(named, **hub | {"revision": None})  # It may be a link, or lie in another repository.
-    elif on_hub:
-        name = _likeliest([name for name in names if _is_so_called(name)], model.path, place)
-    else:
-        name = _likeliest(_fitting(folder, names, model, check), model.path, place)
-    return find_file(place, name, **hub)
-
-
-def _where_to_search(source: Source, model: Path) -> tuple[Path, int]:
-    """A folder, and how deep. The model's own comes first. Shards often lie one folder below their projector."""
-    if any(map(_is_so_called, files_in(model.parent, depth=1))):
-        return model.parent, 1
-    if (named := Path(untagged(source)[0])).is_dir():
-        return named, 2
-    return model.absolute().parent.parent if shard_stem(model.name) else model.parent, 1
+        return near.named(named, find_file)
+    names = _fitting(near.folder, near.names(), model, check) if near.folder else filter(_is_so_called, near.names())
+    return near.get(_likeliest(list(names), model.path, near.place), find_file)
 
 
 def _is_so_called(name: str) -> bool:

@@ -131,7 +131,7 @@ def test_inspect_says_the_same_of_every_source(hub, path, tmp_path, capsys):
 
 
 def previewed(path):
-    return preview(open_header(Shard(path)), LoadRequest(path))
+    return preview(open_header(Shard(path), LoadRequest(path)), LoadRequest(path))
 
 
 QUICK = ("gemma3", "qwen3_next", "deepseek_v3")
@@ -143,7 +143,7 @@ QUICK = ("gemma3", "qwen3_next", "deepseek_v3")
 def test_the_weights_take_what_was_foreseen(name, tmp_path, monkeypatch):
     path = family_file(tmp_path, name)
     with mock_hub({"main": {NAME: path.read_bytes()}}, tmp_path, monkeypatch):
-        found = preview(open_header(find_header("org/repo")), LoadRequest("org/repo"))
+        found = preview(open_header(find_header("org/repo"), request := LoadRequest("org/repo")), request)
     taken = sum(weight.nbytes for weight in tg.from_pretrained(path).parameters())
     assert weight_bytes(found) == pytest.approx(taken, rel=0.05)
     assert cache_bytes(found, 8) < taken

@@ -15,8 +15,10 @@ from torch_gguf.file import GGUFFile
 from torch_gguf.file.reader import shard_names
 from torch_gguf.hf.architectures.dialects.ollama import OTHER_PARTS
 from torch_gguf.hf.architectures.dialects.projectors import holds_towers
+from torch_gguf.hf.architectures.projectors import projector_of_config
 from torch_gguf.hf.export.checkpoint import open_checkpoint
 from torch_gguf.hf.export.checkpoint_files import files_of
+from torch_gguf.hf.loading.opening import table_of
 from torch_gguf.hf.loading.pipeline import load, open_in_float32, open_projector
 from torch_gguf.hf.loading.request import LoadRequest
 from torch_gguf.hf.source_file import source_file_of
@@ -40,7 +42,7 @@ class Input(NamedTuple):
     @property
     def with_towers(self) -> PreTrainedModel:
         """An adapter that leaves the towers alone is merged into the text model only."""
-        return self.model if self.base is None or hasattr(self.model.config, "vision_config") else self.base
+        return self.model if self.base is None or projector_of_config(self.model.config) else self.base
 
 
 def read_model(model: PreTrainedModel, tokenizer: Any) -> Input:
@@ -79,7 +81,7 @@ def _read_gguf(source: str) -> Input:
         except GGUFError as error:
             warnings.warn(f"only the text model is written, without a projector: {error}", stacklevel=1)
     left_out = [f"the tensors `{prefix}.*`" for prefix in sorted(prefixes)]
-    given = Input(model, left_out=left_out, files=_shards(first))
+    given = Input(model, left_out=left_out, files=[*_shards(first), *_table_beside(source, first)])
     if (tokenizer := _newer_tokenizer(source, first.parent, source_file_of(model).metadata)) is None:
         return given
     beside = [*given.files, *first.parent.glob("tokenizer*.json"), *first.parent.glob("chat_template.*")]
@@ -98,6 +100,11 @@ def _newer_tokenizer(source: str, folder: Path, metadata: Mapping[str, Any]) -> 
 
 def _shards(file: Path) -> list[Path]:
     return [path for name in shard_names(file.name) if (path := file.with_name(name)).exists()]
+
+
+def _table_beside(source: str, first: Path) -> list[Path]:
+    table = table_of(GGUFFile(first), LoadRequest(source))
+    return [table.path] if table else []
 
 
 def _read_checkpoint(source: str, scratch: Path) -> Input:

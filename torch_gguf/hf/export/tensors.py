@@ -16,9 +16,10 @@ from torch_gguf.hf.export.state import State
 from torch_gguf.hf.loading.parameters import plan
 from torch_gguf.hf.loading.rotation import Basis, Rotation, in_basis, read_rotation
 from torch_gguf.hf.source_file import SourceFile, source_file_of
-from torch_gguf.nn.assembled import AssembledLinear, dense
+from torch_gguf.nn.assembled import Assembled, dense
 from torch_gguf.nn.experts import STACKS, PackedExperts
 from torch_gguf.nn.rotated import Rotated
+from torch_gguf.nn.tables import FP8, Fp8Embedding
 from torch_gguf.quantization.presets import is_quantizable
 from torch_gguf.tensor import GGUFTensor
 
@@ -89,9 +90,11 @@ def take_sources(
         module = state.module(path, parameter)
         if isinstance(module, PackedExperts):
             sources |= {name: _of_experts(state, path, name, source_file, bases.get(name)) for name in layout.names}
+        elif isinstance(module, Fp8Embedding):
+            sources[layout.names[0]] = _of_fp8(state, f"{path}.parts.0")
         elif isinstance(module, Rotated) and attribute == "weight":
             sources |= _of_rotated(state, path, layout, bases)
-        elif isinstance(module, AssembledLinear) and attribute == "weight":
+        elif isinstance(module, Assembled) and attribute == "weight":
             sources |= {
                 name: _of_part(state, path, layout, name, wanted[name].shape, source_file) for name in layout.names
             }
@@ -195,6 +198,11 @@ def _of_rotated(state: State, path: str, layout: Layout, bases: Mapping[str, Bas
         source = _plain_or_packed(name, like, functools.partial(_part, read, own, config, name))
         sources[name] = source._replace(scales=state.scale(part), basis=bases[name])
     return sources
+
+
+def _of_fp8(state: State, path: str) -> Source:
+    (like, read), _ = state.take(f"{path}.weight"), state.take(f"{path}.levels")
+    return Source(like.view(FP8), lambda: read().view(FP8), state.scale(f"{path}.weight"), is_original=True)
 
 
 def _of_part(state: State, path: str, layout: Layout, name: str, shape: torch.Size, source_file: SourceFile) -> Source:

@@ -22,6 +22,8 @@ from torch_gguf.nn.assembled import AssembledLinear, ScaledMatrix, dense
 from torch_gguf.nn.experts import STACKS, PackedExperts, ScaledInputExperts, Stack, is_experts
 from torch_gguf.nn.installing import is_plain_linear
 from torch_gguf.nn.rotated import RotatedEmbedding, RotatedExperts, RotatedLinear
+from torch_gguf.nn.tables import FP8, AssembledEmbedding, Fp8Embedding, Fp8Rows, ScaledRows
+from torch_gguf.sources.tables import TABLE
 from torch_gguf.tensor import GGUFTensor
 
 
@@ -90,8 +92,7 @@ class Weights:
         self._tensors, self._scales = match(split_fused(used, wanted), wanted)
         self._packed = set() if dequantize else {name for name, t in self._tensors.items() if isinstance(t, GGUFTensor)}
         self._bases = rotation.bases(self._tensors)
-        is_table_packed = EMBEDDING in self._packed and EMBEDDING not in self._scales
-        if rotation.is_tied and is_table_packed and skeleton.get_output_embeddings() is not None:
+        if rotation.is_tied and EMBEDDING in self._packed and skeleton.get_output_embeddings() is not None:
             layouts = layouts | {"lm_head.weight": stored_as(EMBEDDING)}  # It needs a rotated module of its own.
 
         by_module: dict[str, dict[str, Layout]] = {}
@@ -103,7 +104,8 @@ class Weights:
 
     def _read_module(self, path: str, module: nn.Module, layouts: dict[str, Layout]) -> None:
         sources = [name for layout in layouts.values() for name in layout.names]
-        if self._packed.intersection(sources) and (replacement := self._replace(module, layouts, sources)):
+        is_kept = self._packed.intersection(sources) or (self._packed and sources == [TABLE])
+        if is_kept and (replacement := self._replace(module, layouts, sources)):
             self.state |= replacement.state_dict(prefix=f"{path}.")
             self.replacements[path] = replacement.to("meta")
         elif isinstance(module, nn.ModuleList):
@@ -123,6 +125,8 @@ class Weights:
             return PackedExperts(module, stacks)
         if "weight" in layouts and any(name in self._bases for name in layouts["weight"].names):
             return self._rotated(module, layouts)
+        if type(module) is nn.Embedding and sources == [TABLE]:
+            return self._table(module.padding_idx)
         if not is_plain_linear(module, "weight") or self._fits_one_tensor(layout := layouts["weight"]):
             return None
         if any(isinstance(transform, Recoded) for transform in layout.transforms):
@@ -130,14 +134,13 @@ class Weights:
         return AssembledLinear(self._parts(layout), self._bias(layouts), **self._orders(module, layout))
 
     def _rotated(self, module: nn.Module, layouts: dict[str, Layout]) -> nn.Module | None:
-        """None where the weight has to become dense: if only some of its parts are rotated, or it is a scaled table."""
+        """None where the weight has to become dense: if only some of its parts are rotated."""
         layout = layouts["weight"]
         basis, *others = (self._bases.get(name) for name in layout.names)
         if basis is None or any(other != basis for other in others):
             return None
         if isinstance(module, nn.Embedding):
-            weight, scale = self._factors(layout.names[0])
-            return RotatedEmbedding(basis.hadamard(), weight, module.padding_idx) if scale is None else None
+            return RotatedEmbedding(basis.hadamard(), ScaledRows(*self._factors(layout.names[0])), module.padding_idx)
         parts, orders = self._parts(layout), self._orders(module, layout)
         if len(parts) == 1 and (rows := orders.pop("rows", None)) is not None:
             stored(parts[0].weight).copy_(stored(parts[0].weight)[rows])
@@ -145,6 +148,14 @@ class Weights:
             grouped = basis.column_order(parts[0].weight.shape[1])
             orders["columns"] = orders["columns"][grouped] if "columns" in orders else grouped
         return RotatedLinear(basis.hadamard(), parts, self._bias(layouts), **orders)
+
+    def _table(self, padding: int | None) -> nn.Module | None:
+        """Qwen4's table of n-grams has 51 billion weights, and is never unpacked."""
+        weight, scale = self._tensors[TABLE], self._scales.get(TABLE)
+        if weight.dtype == FP8:
+            return Fp8Embedding(Fp8Rows(weight, scale, self._dtype), padding)
+        is_plain = scale is None or TABLE not in self._packed
+        return None if is_plain else AssembledEmbedding(ScaledRows(*self._factors(TABLE)), padding)
 
     def _parts(self, layout: Layout) -> list[ScaledMatrix]:
         tensors, scales = zip(*map(self._factors, layout.names), strict=True)

@@ -12,7 +12,7 @@ from torch_gguf.hf.architectures.dialects.projectors import holds_towers
 from torch_gguf.hf.loading.attaching import attach
 from torch_gguf.hf.loading.building import Built, build
 from torch_gguf.hf.loading.describing import describe
-from torch_gguf.hf.loading.opening import open_model_file
+from torch_gguf.hf.loading.opening import ModelFile, open_requested
 from torch_gguf.hf.loading.previewing import check_before_download, open_header
 from torch_gguf.hf.loading.projector import ProjectorFile, open_projector_of
 from torch_gguf.hf.loading.request import LoadRequest
@@ -22,7 +22,7 @@ from torch_gguf.sources.finding import find_file, find_header
 
 def load(request: LoadRequest) -> Built:
     path = _find(request)
-    file = open_model_file(path, request.precision)
+    file = open_requested(path, request)
     projector = open_projector_of(file, request) if request.mmproj else None
     description = describe(file, projector, request)
     built = build(description, request)
@@ -39,16 +39,16 @@ def open_in_float32(source: str | os.PathLike[str], device: torch.device | str =
 
 def load_config(source: str | os.PathLike[str], gguf_file: str | None = None, **hub: Any) -> PreTrainedConfig:
     """The config that a file describes. Nothing is downloaded."""
-    config = open_header(find_header(source, gguf_file, **hub)).read_config()
+    config = _without_weights(LoadRequest(source, gguf_file, hub)).read_config()
     config.name_or_path = name_of(source)
     return config
 
 
 def open_projector(request: LoadRequest) -> tuple[ProjectorFile, PreTrainedConfig]:
     """A model's projector, and the config of its text model."""
-    file = open_header(find_header(request.source, request.gguf_file, **request.hub))
+    file = _without_weights(request)
     if holds_towers(file.header.tensors):
-        file = open_model_file(_find(request))
+        file = open_requested(_find(request), request)
     config = file.read_config()
     return open_projector_of(file, request), config
 
@@ -56,3 +56,7 @@ def open_projector(request: LoadRequest) -> tuple[ProjectorFile, PreTrainedConfi
 def _find(request: LoadRequest) -> Path:
     check = functools.partial(check_before_download, request)
     return find_file(request.source, request.gguf_file, check=check, **request.hub)
+
+
+def _without_weights(request: LoadRequest) -> ModelFile:
+    return open_header(find_header(request.source, request.gguf_file, **request.hub), request, needs_table=False)

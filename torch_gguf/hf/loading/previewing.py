@@ -9,16 +9,16 @@ import torch
 from torch import Tensor
 
 from torch_gguf.checkpoint.tensors import map_tensors
-from torch_gguf.errors import naming
+from torch_gguf.errors import GGUFError, naming
 from torch_gguf.file import GGUFFile
-from torch_gguf.file.reader import gather_shards, shards_of
+from torch_gguf.file.reader import gather_shards, shards_of, with_shard
 from torch_gguf.file.shard import Shard
 from torch_gguf.hf.architectures import architectures_named_by, model_class_of
 from torch_gguf.hf.architectures.dialects import translate
 from torch_gguf.hf.architectures.dialects.projectors import holds_towers
 from torch_gguf.hf.loading.building import weights_of
 from torch_gguf.hf.loading.describing import Description, describe
-from torch_gguf.hf.loading.opening import ModelFile, read_model_file
+from torch_gguf.hf.loading.opening import ModelFile, read_model_file, table_of
 from torch_gguf.hf.loading.projector import open_projector_of
 from torch_gguf.hf.loading.request import LoadRequest
 from torch_gguf.sources.hub import RemoteShard
@@ -39,11 +39,14 @@ class _Fetched(DeferredView):
         return self.compute()
 
 
-def open_header(first: Shard) -> ModelFile:
+def open_header(first: Shard, request: LoadRequest, needs_table: bool = True) -> ModelFile:
     """A model's file, local or on the Hub. An unknown architecture is refused before any other shard is read."""
     with naming(first.path):
         model_class_of(architectures_named_by(translate(first.header.metadata, {})[0])[-1])
-    tensors = map_tensors(header := gather_shards(first))
+    header = gather_shards(first)
+    with contextlib.suppress(*() if needs_table else [GGUFError]):
+        header = with_shard(header, table) if (table := table_of(header, request)) else header
+    tensors = map_tensors(header)
     return read_model_file(header, tensors | _fetched_vectors(header, tensors))
 
 
@@ -59,7 +62,7 @@ def check_before_download(request: LoadRequest, first: RemoteShard) -> None:
     """Refuses a model by its header. A projector is small, so it is downloaded first and checked too."""
     # The load itself repeats any warning. A RuntimeError comes from code that needs values, and proves nothing.
     with warnings.catch_warnings(action="ignore"), contextlib.suppress(RuntimeError):
-        file = open_header(first)
+        file = open_header(first, request)
         if request.config is None:  # A caller's own may be the whole model's, with towers.
             preview(file, request)
         if request.mmproj and not holds_towers(file.header.tensors):

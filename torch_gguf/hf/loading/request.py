@@ -26,6 +26,7 @@ class LoadRequest:
     precision: Precision = "fast"
     dequantize: bool = False
     mmproj: bool | str | os.PathLike[str] = False
+    ple: str | os.PathLike[str] | None = None
     options: Mapping[str, Any] = field(default_factory=dict)  # for the config, or for transformers' `from_pretrained`
     never_casts_matrices: bool = False  # keeps even an unquantized file's 16-bit matrices mapped, whatever `dtype` is
 
