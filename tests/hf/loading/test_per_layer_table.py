@@ -15,7 +15,8 @@ from helpers.support import relative_error
 
 import torch_gguf as tg
 from torch_gguf.cli import main
-from torch_gguf.hf.loading.pipeline import load_config
+from torch_gguf.hf.loading.pipeline import load, load_config
+from torch_gguf.hf.loading.request import LoadRequest
 from torch_gguf.nn.assembled import dense
 
 TABLE, IDS = "per_layer_token_embd.weight", random_ids(1, 12)
@@ -63,15 +64,19 @@ def test_on_the_hub_it_is_checked_and_then_downloaded(whole, tmp_path, monkeypat
     assert_same_model(exact("org/repo:Q8_0", local_files_only=True), whole)
 
 
+def with_table(path, table):
+    return load(LoadRequest(path, precision="exact", ple=table)).model
+
+
 def test_naming_one_settles_a_doubt_or_replaces_the_models_own(whole, tmp_path):
     model, table = apart(whole, tmp_path, "m.gguf", "ple-a.gguf")
     other = edited(table, tensors={TABLE: -tg.load_file(table)[TABLE].dequantize()}, name="ple-b.gguf")
     with pytest.raises(tg.GGUFError, match=r"several: ple-a\.gguf, ple-b\.gguf"):
         exact(model)
-    assert_same_model(exact(model, ple="ple-a.gguf"), whole)
-    assert relative_error(output(exact(whole, ple=other), IDS), output(exact(whole), IDS)) > 0.01
+    assert_same_model(with_table(model, "ple-a.gguf"), whole)
+    assert relative_error(output(with_table(whole, other), IDS), output(exact(whole), IDS)) > 0.01
     with pytest.raises(tg.GGUFError, match="this is no per-layer embedding"):
-        exact(model, ple=shutil.copy(whole, tmp_path / "whole.gguf"))
+        with_table(model, shutil.copy(whole, tmp_path / "whole.gguf"))
 
 
 def with_scale(path, format):

@@ -10,9 +10,11 @@ import pytest
 import torch
 from helpers.models import edited, exact, random_ids
 from helpers.multimodal import MULTIMODAL, converted, inputs_for, logits, original, save_checkpoint, tokenizer_of
+from helpers.sampled_families import MISTRAL4
 from helpers.support import relative_error
 from helpers.tuning import tuned
 from safetensors.torch import load_file, save_file
+from transformers.utils import is_torchvision_available
 
 import torch_gguf as tg
 from torch_gguf.cli import main
@@ -285,3 +287,24 @@ def test_calibration_reads_the_text_model(tmp_path, name, effort):
     path = converted(tmp_path, name, "--preset", "Q5_1", "--calibration", str(text), "--effort", effort)
     inputs = inputs_for(name, path)
     assert 0 < relative_error(logits(exact(path, mmproj=True), inputs), logits(original(name), inputs)) < 0.2
+
+
+def test_pixtrals_tower_goes_with_mistral_small_4(tmp_path):
+    expected = original("mistral3", text_config=MISTRAL4 | {"model_type": "mistral4"})
+    path = tg.save_model(expected, tmp_path / "a.gguf", tokenizer_of("mistral3"), "F32", torch_only=True)
+    inputs = inputs_for("mistral3", path)
+    assert relative_error(logits(exact(path, mmproj=True), inputs), logits(expected, inputs)) < 1e-4
+
+
+def test_the_settings_for_tiles_are_kept_and_checked(files, tmp_path):
+    keys = tg.GGUFFile(projector(path := files("lfm2_vl"))).metadata
+    assert (keys["clip.vision.image_resize_algo"], keys["clip.vision.preproc_max_tiles"]) == ("bicubic", 1)
+    if not is_torchvision_available():
+        with pytest.raises(ImportError, match="Lfm2VlImageProcessor needs torchvision"):
+            tg.load_processor(path)
+        return
+    images = tg.load_processor(path).image_processor
+    assert (images.resample, images.min_tiles, images.max_tiles, images.tile_size) == (3, 1, 1, 512)
+    odd = edited(shutil.copy(projector(path), tmp_path / "a.gguf"), {"clip.vision.image_resize_algo": "box"})
+    with pytest.raises(tg.GGUFError, match="'box', and only"):
+        tg.load_processor(path, mmproj=odd)

@@ -29,7 +29,7 @@ class _Alias(NamedTuple):
     # These change the attributes of the config, and then give the modules by their names in our class.
     settle: Callable[[dict[str, Any]], None] = lambda settings: None
     modules: Callable[[Any], dict[str, nn.Module]] = lambda model: dict(model.named_children())
-    keeps_its_rope: bool = False  # whether our class needs no keys of the tower's, since it has that RoPE itself
+    keeps_its_rope: bool = False  # whether our class takes its RoPE as it is, with any sections for an image's axes
 
 
 def _text_modules(model: Any) -> dict[str, nn.Module]:
@@ -98,6 +98,7 @@ _ALIASES = {
     "glm4v_moe": _Alias("glm4moe", "Glm4MoeForCausalLM", modules=_text_modules),
     "qwen4_moe": _Alias("qwen4exp", "Qwen4ExpForCausalLM", modules=_text_modules, keeps_its_rope=True),
     "qwen4_moe_text": _Alias("qwen4exp", "Qwen4ExpForCausalLM", modules=_decoder_modules),
+    "minimax_m3_vl": _Alias("minimax-m3", "MiniMaxM3VLForCausalLM", modules=_text_modules, keeps_its_rope=True),
     "gemma4_unified": _Alias("gemma4", "Gemma4ForCausalLM", _plain_gemma4, _text_modules, keeps_its_rope=True),
     "gemma4_unified_text": _Alias("gemma4", "Gemma4ForCausalLM", _plain_gemma4, _decoder_modules),
 }

@@ -50,7 +50,7 @@ def _modules(config: Config) -> Table:
 MISTRAL3 = Projector(
     {"vision": "pixtral"},
     "Mistral3ForConditionalGeneration",
-    ("llama", "mistral3"),
+    ("llama", "mistral3", "mistral4", "deepseek2"),
     (*_SETTINGS, Key(_MERGE_SIZE, "spatial_merge_size")),
     _modules,
     {"image_token": "[IMG]", "image_break_token": "[IMG_BREAK]", "image_end_token": "[IMG_END]"},
