@@ -33,6 +33,7 @@ def from_pretrained(
     precision: Precision = "fast",
     dequantize: bool = False,
     mmproj: bool | str | os.PathLike[str] = False,
+    ple: str | os.PathLike[str] | None = None,
     **options: Any,
 ) -> Any:
     """Loads a GGUF model as a stock transformers class, without unpacking its weights.
@@ -55,6 +56,8 @@ def from_pretrained(
         dequantize: unpacks every weight, which gives an ordinary dense model.
         mmproj: gives the multimodal class. True finds the projector beside the model, in its repository or inside its
             blob. A path, a link or a file's name names one.
+        ple: the file with the per-layer embedding of Qwen4 or Gemma, which replaces the model's own. If the model has
+            none, it is found beside it or in its repository.
         options: the Hub's `revision`, `token`, `cache_dir`, `subfolder`, `local_files_only` and `force_download`;
             attributes of the config to override; and other arguments of transformers' `from_pretrained`.
 
@@ -83,6 +86,7 @@ def from_pretrained(
         precision=precision,
         dequantize=dequantize,
         mmproj=mmproj,
+        ple=ple,
         options=options,
     )
     model, report, is_packed = load(request)

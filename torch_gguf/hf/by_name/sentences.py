@@ -19,12 +19,11 @@ from sentence_transformers.sentence_transformer.modules import (
 from torch import nn
 
 from torch_gguf.errors import GGUFError, naming
-from torch_gguf.file.shard import Shard
 from torch_gguf.hf.architectures import projections
 from torch_gguf.hf.architectures.classifier import POOLING
 from torch_gguf.hf.by_name.auto import is_ours
 from torch_gguf.hf.loading.sentence_setup import Module, Setup, read_setup
-from torch_gguf.sources.finding import find_first_shard
+from torch_gguf.sources.finding import find_header
 
 _MODES = {POOLING[mode]: mode for mode in ("mean", "cls", "lasttoken")}
 _CLASSES = {each.__name__: each for each in (Dense, Dropout, LayerNorm, LogitScore, Normalize, Pooling)}
@@ -46,8 +45,9 @@ def construct(stock: Callable[..., None], model: Any, /, model_name_or_path: Any
 
 def _modules(model: Any, source: str, settings: dict[str, Any]) -> list[Any]:
     hub = {name: settings[name] for name in ("token", "revision", "local_files_only")}
-    metadata = Shard(path := find_first_shard(source, cache_dir=settings["cache_folder"], **hub)).header.metadata
-    with naming(path):
+    shard = find_header(source, cache_dir=settings["cache_folder"], **hub)
+    metadata = shard.header.metadata
+    with naming(shard.path):
         setup = read_setup(metadata)
     if setup and setup.model.get("model_type") != model.model_type:  # such as a reranker that is opened to embed
         setup = None
