@@ -28,7 +28,8 @@ def convert(folder):
     if sees:
         projector = conversion.get_model_class(settings["architectures"][0], mmproj=True)
         projector(folder, gguf.LlamaFileType.MOSTLY_Q8_0, folder / "mmproj-theirs.gguf").write()
-    name = "LlamaForCausalLM" if settings["model_type"] in ("idefics3", "llava") else settings["architectures"][0]
+    text_classes = {"idefics3": "LlamaForCausalLM", "llava": "LlamaForCausalLM", "lfm2_vl": "Lfm2ForCausalLM"}
+    name = text_classes.get(settings["model_type"], settings["architectures"][0])
     converter = conversion.get_model_class(name)
     for each in (converter, *vars(converter).values()):  # One class hands its work to those inside it.
         if isinstance(each, type) and hasattr(each, "set_vocab"):

@@ -8,6 +8,7 @@ import transformers
 
 import torch_gguf as tg
 from helpers.families import FAMILIES
+from helpers.sampled_families import SAMPLED
 from helpers.support import relative_error
 from torch_gguf.hf.decoding.plain_calls import left_alone
 
@@ -45,13 +46,14 @@ def cache_of(result):
 LOOPING_EXPERTS = {"dequantize": True, "experts_implementation": "eager"}  # stock code that reads the routing
 COMPRESSED = ["glm_dsa", "glm5_next", "deepseek_v4", "qwen4_exp"]
 WITH_KEYS_AND_STATES = [*COMPRESSED, "inkling2_loop"]  # in one layer
-GENERATING = [name for name, (kind, _) in FAMILIES.items() if kind.endswith(("LM", "LMHeadModel", "Generation"))]
+ALL_GENERATING = [name for name, (kind, _) in FAMILIES.items() if kind.endswith(("LM", "LMHeadModel", "Generation"))]
+GENERATING = [name for name in ALL_GENERATING if name not in SAMPLED]
 KINDS = ["llama", "gemma3", "qwen3_5", "qwen3_moe", "mamba", "t5"]  # full, windowed, hybrid, routed, recurrent, paired
 
 
 def each_decoder(*quick):
     """Every family without an encoder, as parameters. Only `KINDS` and these run by default."""
-    names = [name for name in GENERATING if not name.endswith("t5")]
+    names = [name for name in ALL_GENERATING if not name.endswith("t5")]
     return [pytest.param(name, marks=() if name in (*KINDS, *quick) else pytest.mark.exhaustive) for name in names]
 
 

@@ -82,7 +82,7 @@ MIMO = {**WIDE, **windows(6, 2, 0), **ropes(rope(**THIRD), **THIRD), "head_dim":
 MIMO |= {"n_routed_experts": 8, "num_experts_per_tok": 3, "moe_intermediate_size": 32}
 STRETCHED = {f"{reach}_factor": [1.0, 1.5, 2.0, 3.0, 5.0, 8.0, 13.0, 21.0] for reach in ("short", "long")}
 MINICPM3 = {**LATENT, **UNTIED, "v_head_dim": 16}
-MINICPM3 |= rope("longrope", rope_theta=10000.0, original_max_position_embeddings=2**17, **STRETCHED)
+MINICPM3 |= rope("longrope", rope_theta=10000.0, factor=1.0, original_max_position_embeddings=2**17, **STRETCHED)
 INKLING2 = {**BASE, "num_hidden_layers": 3, "layer_types": ["hybrid_sliding", "hybrid", "hybrid_sliding"]}
 INKLING2 |= {"num_key_value_heads": 2, "head_dim": 32, "swa_num_attention_heads": 2, "swa_num_key_value_heads": 1}
 INKLING2 |= {"swa_head_dim": 32, "sliding_window_size": 6, "rel_extent": 6, "unpadded_vocab_size": VOCAB_SIZE}

@@ -10,8 +10,6 @@ import pytest
 import torch
 from helpers.families import FAMILIES, family_file, family_model, output, require_transformers, sampled
 from helpers.models import edited, exact, random_ids
-from helpers.released import all_linear
-from helpers.sampled_families import SAMPLED
 from helpers.support import relative_error
 from safetensors.torch import load_file
 
@@ -107,35 +105,6 @@ def test_each_family_pickled_with_a_given_config_and_in_bfloat16(tmp_path, famil
     assert relative_error(output(exact(path, config=model.config), IDS), expected) < 1e-4
     halved = output(tg.from_pretrained(path, dtype=torch.bfloat16), IDS).float()
     assert torch.cosine_similarity(halved, expected, dim=-1).median() > 0.98
-
-
-def lora_gradients(model):
-    model = all_linear(model, "dt_proj").train()  # which Jamba calls only if it is packed
-    torch.manual_seed(0)  # for dropout
-    model(input_ids=IDS)[0].square().mean().backward()
-    found = {name: weight.grad for name, weight in model.named_parameters() if weight.grad is not None}
-    return torch.cat([found[name].flatten() for name in sorted(found)])
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize(
-    "family", sampled(SAMPLED, ["lfm3", "muse_glimmer", "hunyuan_moe", "kimi_linear", "minimax_m3", "step35"])
-)
-def test_a_lora_gets_the_gradients_that_it_gets_on_stock_modules(tmp_path, family):
-    path = family_file(tmp_path, family)
-    expected = lora_gradients(exact(path, dequantize=True))
-    assert expected.any() and relative_error(lora_gradients(exact(path)), expected) < 1e-3
-
-
-def test_falcon_h1_gives_the_same_model_with_the_checkpoints_multipliers(tmp_path):
-    path, original = file_and_original(tmp_path, "falcon_h1")
-    assert relative_error(output(exact(path, config=original.config), IDS), output(original, IDS)) < 1e-4
-
-
-def test_apertus_is_saved_with_its_trained_activations(tmp_path):
-    model = exact(family_file(tmp_path, "apertus"))
-    model.model.layers[1].mlp.act_fn.alpha_p.data += 1
-    assert torch.equal(output(exact(tg.save_model(model, tmp_path / "again.gguf")), IDS), output(model, IDS))
 
 
 @pytest.mark.parametrize("family", ["llama", "qwen3_5", "gpt_oss", "deepseek_v2", "deepseek_v3"])

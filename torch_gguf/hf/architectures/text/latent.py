@@ -43,6 +43,7 @@ MISTRAL4 = replace(
         Implied(routing.GATING, routing.SOFTMAX),
         Fixed(rope_interleave=True),
     ),
+    overflows_float16=True,
 )
 
 # From Mistral's own format, the converter writes such a model under DeepSeek's name.

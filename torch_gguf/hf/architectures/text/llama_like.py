@@ -161,6 +161,7 @@ JAIS2 = Architecture(
     "Jais2ForCausalLM",
     (*_DENSE, Rope(), ATTENTION_BIAS, common.MLP_BIAS, layer_norm_epsilon("layer_norm_eps"), Fixed(hidden_act="relu2")),
     decoder(),
+    overflows_float16=True,
 )
 
 EUROBERT = Architecture(

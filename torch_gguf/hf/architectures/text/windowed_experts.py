@@ -24,6 +24,7 @@ MELLUM = Architecture(
         routing.MlpKinds(),
     ),
     decoder(),
+    overflows_float16=True,
 )
 
 
@@ -70,6 +71,7 @@ LAGUNA = Architecture(
         Fixed(moe_router_logit_softcapping=0.0),
     ),
     decoder(routing.MIXTURE, {"self_attn.g_proj": "attn_gate"}),
+    overflows_float16=True,
 )
 
 
@@ -166,6 +168,7 @@ FLINT = Architecture(
         Fixed(decoder_sparse_step=1),
     ),
     decoder(common.gated_mlp("mlp.shared_expert", "_shexp"), _SINKS),
+    overflows_float16=True,
     since="5.27",
 )
 
