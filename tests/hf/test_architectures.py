@@ -70,7 +70,8 @@ def test_every_class_has_a_family():
 
 def test_the_docs_list_every_architecture():
     page = (Path(__file__).parents[2] / "docs/models.md").read_text(encoding="utf-8")
-    assert not [each.name for each in ARCHITECTURES if f"`{each.name}`" not in page or each.model_class not in page]
+    named = {name for each in ARCHITECTURES for name in (each.name, each.model_class.removesuffix("ForCausalLM"))}
+    assert not [name for name in named if f"`{name}`" not in page]
 
 
 def file_and_original(folder, family):

@@ -24,6 +24,7 @@ from torch_gguf.hf.architectures.text import (
     falcon_h1,
     gemma,
     gemma3n,
+    gemma_assistant,
     gpt,
     gpt_oss,
     granite_swa,
@@ -87,6 +88,7 @@ _FAMILIES = (
     windowed_experts,
 )
 ARCHITECTURES: tuple[Architecture, ...] = tuple(each for family in _FAMILIES for each in family.ARCHITECTURES)
+_DRAFTERS = (gemma_assistant.GEMMA4_ASSISTANT,)  # which load, but run only beside another model
 
 _NOT_MODELS = {"adapter": "a LoRA adapter", "imatrix": "an importance matrix", "mmproj": "a multimodal projector"}
 _OLD_KINDS = {"clip": "mmproj", "imatrix": "imatrix"}  # by architecture, from before general.type said so
@@ -111,7 +113,7 @@ def architectures_named_by(metadata: Mapping[str, Any]) -> list[Architecture]:
         advice = "; load the model that it belongs to, with this file as mmproj" if kind == "mmproj" else ""
         raise GGUFError(f"this is {_NOT_MODELS[kind]}, not a model{advice}")
     name = general.get("architecture", str)
-    if named := [architecture for architecture in ARCHITECTURES if architecture.name == name]:
+    if named := [architecture for architecture in (*ARCHITECTURES, *_DRAFTERS) if architecture.name == name]:
         return named
     supported = ", ".join(sorted({architecture.name for architecture in ARCHITECTURES}))
     raise GGUFError(f"the architecture {name!r:.50} is not supported, only {supported}. {_ANY_FILE}")

@@ -121,7 +121,8 @@ class ProportionalRope:
 
     def write(self, config: Config, file: Draft) -> None:
         local, full, size = config.rope_parameters[SLIDING], config.rope_parameters[FULL], file.keys[self._SIZE]
-        if (local["rope_type"], full["rope_type"], full.get("factor", 1)) != ("default", "proportional", 1):
+        kinds = ("proportional", "default") if full.get(_SHARE, 1) == 1 else ("proportional",)
+        if local["rope_type"] != "default" or full["rope_type"] not in kinds or full.get("factor", 1) != 1:
             raise ValueError(f"a file of this architecture cannot express the RoPE parameters {config.rope_parameters}")
         bases = {"rope.freq_base": float(full["rope_theta"]), _LOCAL_THETA: float(local["rope_theta"])}
         file.keys.update(bases | {_DIMENSIONS: size})

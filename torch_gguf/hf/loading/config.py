@@ -72,7 +72,7 @@ def read_config(architecture: Architecture, metadata: Mapping[str, Any], file: C
         if isinstance(ids["eos_token_id"], list) and not takes_several_ends(config_class):
             ids["eos_token_id"] = ids["eos_token_id"][0]
         attributes = ids | vars(values) | {key: id for key, id in ids.items() if id is not None}
-        if others := architecture.other_configs:
+        if others := {name: attributes.pop(name, value) for name, value in architecture.other_configs.items()}:
             attributes = {"text_config": attributes, "tie_word_embeddings": values.tie_word_embeddings, **others}
         config = config_class(**attributes, architectures=[architecture.model_class])
         if layer_types and config.get_text_config().layer_types != layer_types:
