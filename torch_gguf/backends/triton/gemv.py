@@ -174,7 +174,10 @@ def gemv_kernel(
                 if ACTIVATION is not None:
                     opened = activate(result.to(tl.float32), ACTIVATION)
                     result = narrow(opened * results[TOKENS + token].to(tl.float32), result.dtype)
-                tl.store(outs[i] + (first_token + token) * rows[i] + first_row + tl.arange(0, ROWS), result)
+                # Another place in a tile sums in another order, so what is repeated may differ in its last bit.
+                row = first_row + tl.arange(0, ROWS)
+                is_new = (row >= tile * ROWS) & (first_token + token >= tl.program_id(0) % passes * TOKENS)
+                tl.store(outs[i] + (first_token + token) * rows[i] + row, result, is_new)
         tile -= tl.cdiv(rows[i], ROWS)
 
 
