@@ -32,10 +32,10 @@ def standing_in_for(stand_in):
     """Meanwhile CPU tensors are taken to lie on this card."""
     try:
         with mock.patch.object(card, "STAND_IN", stand_in):
-            card.card_of.cache_clear(), launch.plans.clear()
+            launch.plans.clear()
             yield
     finally:
-        card.card_of.cache_clear(), launch.plans.clear()
+        launch.plans.clear()
 
 
 class Launched(NamedTuple):

@@ -67,6 +67,11 @@ def kernels_for(tensor: torch.Tensor) -> str | None:
     return name if name in _FALLBACKS and (torch.compiler.is_compiling() or _runs(name, tensor.device)) else None
 
 
+def runs_triton(device: torch.device, dtype: torch.dtype) -> bool:
+    """Whether the Triton kernels would serve such tensors."""
+    return forced_backend() in (None, "triton") and dtype in _KERNEL_DTYPES and _runs("triton", device)
+
+
 def is_native(tensor: torch.Tensor) -> bool:
     """Whether the CPU kernels serve this tensor."""
     return kernels_for(tensor) == "native"

@@ -44,10 +44,15 @@ class Card(NamedTuple):
 STAND_IN = Card(90, multiprocessors=4)
 
 
-@functools.cache
 def card_of(device: torch.device) -> Card:
-    if device.type != "cuda":
-        return STAND_IN
+    """Meta tensors, for which kernels are only compiled, count as the current GPU's."""
+    if device.type == "meta" and torch.cuda.is_available():
+        device = torch.device("cuda", torch.cuda.current_device())
+    return _describe(device) if device.type == "cuda" else STAND_IN
+
+
+@functools.cache
+def _describe(device: torch.device) -> Card:
     found = torch.cuda.get_device_properties(device)
     architecture = found.gcnArchName.partition(":")[0] if torch.version.hip else 10 * found.major + found.minor
     return Card(architecture, found.multi_processor_count, found.warp_size)

@@ -37,7 +37,7 @@ class Launch:
 
     The first call compiles the kernel. Later ones go straight to its launcher, so their tensors must have the dtypes
     and alignment of the first. `device` must be the current one. Pass `debug=True` to keep a kernel's assertions,
-    and `overlaps=True` for a kernel that calls `overlap.wait_for_inputs`.
+    and `overlaps=True` for a kernel that calls `overlap.wait_for_inputs`. On the meta device it only compiles.
     """
 
     def __init__(self, kernel: Any, grid: tuple[int, ...], device: torch.device, *settings: Any, **options: Any):
@@ -52,6 +52,7 @@ class Launch:
         }
         if card.is_amd:
             self._options.pop("maxnreg", None)
+        self._only_compiles = device.type == "meta"
         self._direct: Callable[[tuple[Any, ...]], None] | None = None
 
     def __call__(self, *arguments: Any) -> None:
@@ -65,6 +66,9 @@ class Launch:
     def _run(self, arguments: tuple[Any, ...]) -> None:
         if self._direct and not _has_hooks():
             self._direct(arguments + self.settings)
+            return
+        if self._only_compiles:
+            self.kernel.warmup(*arguments, *self.settings, grid=self._grid, **self._options)
             return
         try:
             compiled = self.kernel[self._grid](*arguments, *self.settings, **self._options)
@@ -97,6 +101,8 @@ def allocator(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) 
 
     It skips the parser and the dispatcher, as the code that Inductor writes does.
     """
+    if device.type == "meta":
+        return functools.partial(torch.empty, shape, dtype=dtype, device=device)
     guards: Any = torch._C._dynamo.guards
     empty = guards._empty_strided_cuda if device.type == "cuda" else guards._empty_strided_cpu
     strides = tuple(math.prod(shape[dim + 1 :]) for dim in range(len(shape)))
