@@ -20,7 +20,8 @@ from accuracy import SCORED, divergence, llama_cpp_predictions
 import torch_gguf as tg
 
 sys.path.append(str(Path(__file__).parents[1] / "examples"))
-from finetune_lora import FACTS, UNSEEN, chat, tune
+from finetune_lora import answer, tune
+from quillmoor import CONVERSATIONS, FACTS, SETTINGS, UNSEEN
 
 PRESETS = ("Q4_K_M", "Q2_K", "IQ4_XS")
 
@@ -59,15 +60,14 @@ def adapter(options: argparse.Namespace, folder: Path) -> None:
         return llama_cpp_predictions(options.programs / "llama-perplexity", model, options.text, options.chunks, *more)
 
     def facts(model: torch.nn.Module) -> int:
-        prompts = (torch.tensor([chat(tokenizer, UNSEEN.format(topic))]) for topic in FACTS)
-        answers = (tokenizer.decode(model.generate(ids, max_new_tokens=24, use_cache=True)[0]) for ids in prompts)
-        return sum(fact in answer for fact, answer in zip(FACTS.values(), answers, strict=True))
+        questions = {fact: [{"role": "user", "content": UNSEEN.format(topic)}] for topic, fact in FACTS.items()}
+        return sum(fact in answer(model, tokenizer, question) for fact, question in questions.items())
 
     def report(name: str, predicted: torch.Tensor, model: torch.nn.Module) -> None:
         print(f"| {name} | {divergence(reference, predicted):z.4f} | {facts(model)} of {len(FACTS)} |", flush=True)
 
     tokenizer, lora = tg.load_tokenizer(options.model), folder / "adapter.gguf"
-    tuned = tune(tg.from_pretrained(options.model), tokenizer)
+    tuned = tune(tg.from_pretrained(options.model), CONVERSATIONS, folder / "run", **SETTINGS).model.eval()
     tg.save_adapter(tuned, lora)
     ids, base = in_llama_cpp(options.model)
     reference = predictions(tg.load_adapter(tg.from_pretrained(options.model, precision="exact"), lora), ids)

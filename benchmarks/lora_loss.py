@@ -1,4 +1,4 @@
-"""The fine-tuning example's loss curve with `precision="fast"`, whose backward matmul rounds, beside `"exact"`.
+"""The fine-tuning example's loss curve over a packed model, beside that of the dense one.
 
 python benchmarks/lora_loss.py model.gguf
 """
@@ -6,32 +6,24 @@ python benchmarks/lora_loss.py model.gguf
 import argparse
 import contextlib
 import sys
+import tempfile
 from pathlib import Path
-from typing import Any
-
-import torch
 
 import torch_gguf
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "examples"))
 from finetune_lora import tune
+from quillmoor import CONVERSATIONS, SETTINGS
 
-EPOCHS = 6
+EPOCHS = int(SETTINGS["num_train_epochs"])
 
 
-def losses(path: Path, precision: str) -> list[float]:
-    """The mean training loss of each epoch."""
-    model, steps = torch_gguf.from_pretrained(path, precision=precision), []
-    loss_function = model.loss_function
-
-    def noted(*args: Any, **kwargs: Any) -> torch.Tensor:
-        steps.append((loss := loss_function(*args, **kwargs)).item())
-        return loss
-
-    model.loss_function = noted
-    with contextlib.redirect_stdout(sys.stderr):
-        tune(model, torch_gguf.load_tokenizer(path), EPOCHS)
-    return torch.tensor(steps).view(EPOCHS, -1).mean(1).tolist()
+def losses(path: Path, is_dense: bool) -> list[float]:
+    """The mean training loss of each epoch. The dense model runs in float32, and the packed one at TRL's defaults."""
+    model = torch_gguf.from_pretrained(path, dequantize=is_dense)
+    with contextlib.redirect_stdout(sys.stderr), tempfile.TemporaryDirectory() as folder:
+        trainer = tune(model, CONVERSATIONS, Path(folder), **SETTINGS, logging_strategy="epoch", bf16=not is_dense)
+    return [entry["loss"] for entry in trainer.state.log_history if "loss" in entry]
 
 
 def main() -> None:
@@ -39,8 +31,8 @@ def main() -> None:
     parser.add_argument("model", type=Path, help="with a chat template")
     path = parser.parse_args().model
     print("| Mean loss in epoch |", " | ".join(map(str, range(1, EPOCHS + 1))), "|\n|---|" + "--:|" * EPOCHS)
-    for precision in ("exact", "fast"):
-        print(f"| `{precision}` |", " | ".join(f"{loss:.4f}" for loss in losses(path, precision)), "|", flush=True)
+    for name in ("dense", "packed"):
+        print(f"| {name} |", " | ".join(f"{loss:.4f}" for loss in losses(path, name == "dense")), "|", flush=True)
 
 
 if __name__ == "__main__":

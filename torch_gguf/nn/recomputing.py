@@ -10,7 +10,7 @@ from torch import Tensor
 from torch_gguf.ops.dispatch import is_transformed
 
 # Values in a piece's widest activation.
-CPU_PIECE, GPU_PIECE = 1 << 21, 1 << 24
+CPU_PIECE, GPU_PIECE = 1 << 21, 1 << 23
 _FEWEST_PIECES = 2  # With no more than these, a block keeps its activations as usual.
 
 Block = Callable[..., Tensor]  # of rows of the input, and the tensors that all rows share

@@ -117,6 +117,30 @@ if torch.distributed.is_available():
     def _broadcast(func: Any, tensors: list[GGUFTensor], *args: Any, **kwargs: Any) -> Any:
         return tensors, func([tensor.blocks for tensor in tensors], *args, **kwargs)[1]
 
+    @implements(torch.ops.c10d.scatter_.default)
+    def _refuse_scatter(func: Any, *args: Any, **kwargs: Any) -> Any:
+        raise RuntimeError(
+            "a packed weight cannot be scattered, and need not be, since every rank maps the file. With accelerate, "
+            "pass `--fsdp_cpu_ram_efficient_loading false`; with `distribute_tensor`, src_data_rank=None"
+        )
+
+    # `DTensor.full_tensor()` takes these, as for the head in TRL's trainers.
+    @implements(torch.ops._c10d_functional.all_gather_into_tensor.default)
+    def _all_gather(func: Any, w: GGUFTensor, *args: Any) -> Any:
+        if not _keeps_rows_whole(w, 0):
+            return NotImplemented
+        return wrap(torch.ops._c10d_functional.wait_tensor(func(w.blocks.contiguous(), *args)), w._encoding)
+
+    @implements(torch.ops._c10d_functional.wait_tensor.default)
+    def _has_arrived(func: Any, w: GGUFTensor) -> GGUFTensor:
+        return w
+
+
+@implements(aten.constant_pad_nd.default)
+def _pad_rows(func: Any, w: GGUFTensor, pad: list[int], value: float = 0) -> Any:
+    is_of_rows = _keeps_rows_whole(w, 0) and not any(pad[:2]) and value == 0
+    return _on_blocks(func, w, pad) if is_of_rows else NotImplemented
+
 
 @implements(Tensor.data.__set__)  # type: ignore[attr-defined]
 def _set_data(func: Any, target: GGUFTensor, source: Tensor) -> None:

@@ -18,7 +18,7 @@ aten = torch.ops.aten
 
 # The fewest rows of input for which a weight visits the GPU. The first is llama.cpp's threshold. A stack has a row for
 # each token and each of its experts, and visits whole, though the CPU would read only the chosen experts.
-MATRIX_ROWS, STACK_ROWS = 32, 1024
+MATRIX_ROWS, STACK_ROWS = 32, 512
 
 _LOOKUPS = aten.embedding.default, aten.index_select.default, aten.index.Tensor
 
