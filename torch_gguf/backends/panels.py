@@ -62,12 +62,12 @@ def by_expert(product: Callable[[Tensor, Tensor], Tensor], x: Tensor, blocks: Te
     """Calls `product(inputs, matrix)` once for each chosen expert. On a GPU, it first waits for the ids."""
     choices, order = ids.flatten().sort(stable=True)
     chosen, counts = choices.unique_consecutive(return_counts=True)
-    inputs = x.expand(*ids.shape, -1).flatten(0, 1)[order].split(counts.tolist())
+    is_sorted = torch.equal(choices, ids.flatten())  # as they are while a layer trains in pieces
+    inputs = x.expand(*ids.shape, -1).flatten(0, 1)
+    runs = (inputs.contiguous() if is_sorted else inputs[order]).split(counts.tolist())
     matrices = blocks.unbind()  # one node for autograd, where indexing would make a whole gradient for each expert
-    products = torch.cat(
-        [product(rows, matrices[expert]) for expert, rows in zip(chosen.tolist(), inputs, strict=True)]
-    )
-    return products[order.argsort()].unflatten(0, ids.shape)
+    products = torch.cat([product(rows, matrices[expert]) for expert, rows in zip(chosen.tolist(), runs, strict=True)])
+    return (products if is_sorted else products[order.argsort()]).unflatten(0, ids.shape)
 
 
 def experts_in_batches(

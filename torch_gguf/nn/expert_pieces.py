@@ -27,9 +27,9 @@ def mix_in_pieces(experts: Experts, x: Tensor, ids: Tensor, weights: Tensor, fac
         """Each token's outputs are summed in the order of its slots, which gives the bits of inference."""
         outputs = x.new_empty(0)
         for choices in runs:
-            found = outputs_of(choices, x[choices // slots], factors)
+            found = outputs_of(choices, x.index_select(0, choices // slots), factors)
             outputs = outputs if len(outputs) else found.new_empty(ids.numel(), found.shape[1])
-            outputs[choices] = found
+            outputs.index_copy_(0, choices, found)
         parts = (each.split(max(1, rows // slots)) for each in (outputs.view(*ids.shape, -1), weights.unsqueeze(2)))
         return torch.cat([(out * weight).sum(1).to(x.dtype) for out, weight in zip(*parts, strict=True)])
 

@@ -77,13 +77,13 @@ class _Recomputing(torch.autograd.Function):
         with ctx.state.random_numbers():
             for tokens, block in ctx.pieces:
                 with torch.enable_grad(), ctx.state.autocast():
-                    inputs = x[tokens], *shared
+                    inputs = x.index_select(0, tokens), *shared
                     out = block(*inputs)
-                sources, grad = [inputs[index] for index, _ in trained], grads[0][tokens].to(out.dtype)
+                sources, grad = [inputs[index] for index, _ in trained], grads[0].index_select(0, tokens).to(out.dtype)
                 found = torch.autograd.grad(out, sources, grad, create_graph=is_differentiable, allow_unused=True)
                 for (index, total), each in zip(trained, found, strict=True):
                     if each is not None:
-                        total.add_(each) if index else total.index_put_((tokens,), each, accumulate=True)
+                        total.add_(each) if index else total.index_add_(0, tokens, each)
         return None, None, None, *totals
 
 

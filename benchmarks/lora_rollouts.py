@@ -1,0 +1,49 @@
+"""Decoding as TRL's GRPO calls it, with a LoRA adapter on, beside plain `generate` of the base model.
+
+python benchmarks/lora_rollouts.py model.gguf
+"""
+
+import argparse
+import statistics
+from pathlib import Path
+
+import peft
+import torch
+from measuring import seconds
+from trl.trainer.utils import add_fused_lm_head
+
+import torch_gguf
+
+SHORT = 8  # tokens, whose time is taken off with the prompt's
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("model", type=Path)
+    parser.add_argument("--batch", type=int, default=8, help="default: %(default)s, as in GRPO")
+    parser.add_argument("--tokens", type=int, default=48, help="default: %(default)s")
+    parser.add_argument("--rounds", type=int, default=5, help="default: %(default)s")
+    options = parser.parse_args()
+
+    plain, tuned = (torch_gguf.from_pretrained(options.model) for _ in range(2))
+    tuned.gradient_checkpointing_enable()
+    add_fused_lm_head(tuned)
+    tuned = peft.get_peft_model(tuned, peft.LoraConfig(r=8, target_modules="all-linear", task_type="CAUSAL_LM")).train()
+    ids = torch.randint(plain.config.vocab_size, (options.batch, 16))
+
+    def speed(model: torch.nn.Module, **settings: object) -> float:
+        settings |= {"input_ids": ids, "attention_mask": torch.ones_like(ids), "do_sample": True, "top_k": 0}
+        short, long = (
+            seconds(lambda count=count: model.generate(**settings, min_new_tokens=count, max_new_tokens=count))
+            for count in (SHORT, SHORT + options.tokens)
+        )
+        return options.batch * options.tokens / (long - short)
+
+    pairs = [(speed(plain), speed(tuned, disable_compile=True)) for _ in range(options.rounds + 1)][1:]
+    base, rollouts = map(statistics.median, zip(*pairs, strict=True))
+    ratio = statistics.median(rollouts / base for base, rollouts in pairs)
+    print(f"Tokens a second: plain {base:.1f}, rollouts {rollouts:.1f}; median ratio {ratio:.2f}")
+
+
+if __name__ == "__main__":
+    main()
