@@ -1,4 +1,4 @@
-"""One LoRA step over a packed model, beside the same at TRL's defaults, over the dense model and over bitsandbytes' NF4.
+"""One LoRA step over a packed model, beside the same at TRL's defaults, the dense model's and bitsandbytes' NF4.
 
     python benchmarks/lora_step.py model.gguf
     python benchmarks/lora_step.py model.gguf --tokens 2048 --checkpointing --bases packed --rounds 1 --steps 1

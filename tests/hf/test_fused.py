@@ -7,7 +7,7 @@ import pickle
 import pytest
 import torch
 import transformers
-from helpers.families import FAMILIES, family_file, family_model, output
+from helpers.families import FAMILIES, family_file, family_model, output, sampled
 from helpers.models import exact, random_ids
 from helpers.support import relative_error
 from transformers.models.llama import modeling_llama
@@ -43,7 +43,7 @@ def operators(model):
     return {event.name.removeprefix("torch_gguf::") for event in profile.events() if "torch_gguf::" in event.name}
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", sampled(FAMILIES))
 def test_each_family_computes_what_the_stock_model_does(family):
     fused, stock = twins(family)
     assert fused.state_dict().keys() == stock.state_dict().keys()

@@ -83,10 +83,14 @@ def test_the_example_trains_alike_under_fsdp_and_in_one_process(tmp_path, is_tie
     held = [int(size) for size in re.findall(r"packed bytes: (\d+)", result.stdout)]
     assert held == pytest.approx([ranks.packed_bytes(exact(path)) / 2] * 2, rel=0.01)
 
-    tune = runpy.run_path(str(EXAMPLE))["tune"]
-    tg.save_adapter(
-        tune(tg.from_pretrained(path), rows, tmp_path, per_device_train_batch_size=8).model, tmp_path / "one.gguf"
-    )
-    base, merged = output(exact(path), IDS), output(exact(tmp_path / "merged.gguf"), IDS)
-    sharded, alone = (output(tg.load_adapter(exact(path), tmp_path / f"{name}.gguf"), IDS) for name in ("lora", "one"))
-    assert relative_error(sharded - base, alone - base) < 0.1 and relative_error(merged - base, sharded - base) < 0.01
+    tune, base = runpy.run_path(str(EXAMPLE))["tune"], output(exact(path), IDS)
+
+    def change_by(rows):
+        tuned = tune(tg.from_pretrained(path), rows, tmp_path, per_device_train_batch_size=8).model
+        tg.save_adapter(tuned, tmp_path / "alone.gguf")
+        return output(tg.load_adapter(exact(path), tmp_path / "alone.gguf"), IDS) - base
+
+    sharded, alone = output(tg.load_adapter(exact(path), tmp_path / "lora.gguf"), IDS) - base, change_by(rows)
+    # FSDP computes in bfloat16, which flips Adam's step for small gradients. Losing a rank's rows must do far more.
+    assert relative_error(sharded, alone) < relative_error(change_by(rows[:4]), alone) / 2
+    assert relative_error(output(exact(tmp_path / "merged.gguf"), IDS) - base, sharded) < 0.01
