@@ -2,6 +2,7 @@
 
 import importlib.util
 import sys
+from types import SimpleNamespace
 from unittest import mock
 
 import pytest
@@ -20,12 +21,28 @@ def nothing_forced(monkeypatch):
 
 @pytest.mark.parametrize(
     ("forced", "device", "message"),
-    [("fast", "cpu", "must be one of"), ("native", "cuda", "takes CPU tensors"), ("triton", "mps", "cannot run")],
+    [
+        ("fast", "cpu", "must be one of"),
+        ("native", "cuda", "takes CPU tensors"),
+        ("triton", "mps", "cannot run"),
+        ("metal", "cpu", "takes MPS tensors"),
+    ],
 )
 def test_a_forced_back_end_never_falls_back(forced, device, message, monkeypatch):
     monkeypatch.setenv("TORCH_GGUF_BACKEND", forced)
     with pytest.raises((ValueError, RuntimeError), match=message):
         ops.describe_backend(device)
+
+
+def test_mps_has_metal_until_a_kernel_fails(monkeypatch):
+    monkeypatch.setattr(selection, "faults", {})
+    x = SimpleNamespace(dtype=torch.float16, device=torch.device("mps"), is_cpu=False)
+    assert selection.describe_backend("mps") == selection.kernels_for(x) == "metal"
+    with pytest.warns(match="slower compiled back end, since Metal's failed: its linear is wrong"):
+        selection.give_up("metal", "its linear is wrong")
+    assert (selection.describe_backend("mps"), selection.kernels_for(x)) == ("compiled", None)
+    assert selection.describe_backend("cpu").startswith("native")
+    selection._runs.cache_clear()
 
 
 def test_a_missing_extension_is_announced(monkeypatch):

@@ -311,7 +311,8 @@ def test_info(command):
 
 
 def test_info_checks_every_kernel_and_names_a_wrong_one(command, monkeypatch, capsys):
-    assert "34 of 34 formats and fused operators are right" in command("info", "--check").out
+    count = len(checking.NAMES)
+    assert count >= 35 and f"{count} of {count} formats and fused operators are right" in command("info", "--check").out
     monkeypatch.setitem(native_layers.ACTIVATIONS, "silu", native_layers.ACTIVATIONS["gelu_tanh"])
     monkeypatch.setattr(checking, "NAMES", ("Q4_0", "gated activation"))
     assert main(["info", "--check"]) == 1

@@ -63,8 +63,9 @@ def _emulating(monkeypatch):
 
 @pytest.fixture
 def on_triton(monkeypatch):
-    """Forces the GPU's back end, and forgets afterwards whatever fault it had."""
-    monkeypatch.setenv("TORCH_GGUF_BACKEND", BACKEND)
+    """Runs a test on the GPU's back end, and forgets afterwards whatever fault that had."""
+    if EMULATOR:
+        monkeypatch.setenv("TORCH_GGUF_BACKEND", BACKEND)
     monkeypatch.setattr(selection, "faults", {})
     torch.manual_seed(0)
     with _emulating(monkeypatch):
@@ -93,4 +94,4 @@ def simulated_graphs(monkeypatch):
 
 # NumPy warns in the interpreter, on NaN and infinity.
 marks = [pytest.mark.usefixtures("on_triton"), pytest.mark.filterwarnings("ignore::RuntimeWarning")]
-marks.append(pytest.mark.filterwarnings("error:.*back end, since"))  # or the next one would pass a kernel's tests
+marks.append(pytest.mark.filterwarnings("error:.*much slower"))  # or the next back end would pass a kernel's tests

@@ -13,6 +13,7 @@ import psutil
 import torch
 
 from torch_gguf.cli.arguments import add_model_arguments, load_model, number
+from torch_gguf.cli.info import device_name
 from torch_gguf.cli.llama_bench import Peer, Test
 from torch_gguf.ops import describe_backend
 
@@ -42,13 +43,13 @@ def run(options: argparse.Namespace) -> None:
     model = load_model(options)
     if not model.can_generate() or model.config.is_encoder_decoder:
         raise ValueError(f"bench times causal models, and this is a {type(model).__name__}")
-    peer = options.llama_bench and Peer(
-        options.llama_bench, Path(find_file(options.model, None)), torch.get_num_threads()
-    )
-    device = model.device
+    device, peer = model.device, None
+    if options.llama_bench:
+        path = Path(find_file(options.model, None))
+        peer = Peer(options.llama_bench, path, torch.get_num_threads(), uses_gpu=device.type != "cpu")
     result: dict[str, Any] = {
         "model": options.model,
-        "device": torch.cuda.get_device_name(device) if device.type == "cuda" else device.type,
+        "device": device_name(device),
         "back_end": describe_backend(device),
         "threads": torch.get_num_threads(),
         "prompt": _measure(model, Test(prompt=options.prompt), peer, options.runs),
@@ -103,6 +104,8 @@ def _bandwidth(device: torch.device) -> float:
 def _peak_bytes(device: torch.device) -> int:
     if device.type == "cuda":
         return torch.cuda.max_memory_allocated(device)
+    if device.type == "mps":  # torch records no peak there, but its allocator keeps what it has taken.
+        return torch.mps.driver_allocated_memory()
     if psutil.WINDOWS:
         return psutil.Process().memory_info().peak_wset  # type: ignore[attr-defined,unused-ignore]
     import resource

@@ -22,17 +22,19 @@ def run(options: argparse.Namespace) -> None:
     rows["threads"] = str(torch.get_num_threads())
     for label, value in rows.items():
         print(f"{label:<14}{value}")
-    print(f"{'cpu':<14}{describe_backend('cpu')}")
-    for index in range(torch.cuda.device_count()):
-        print(f"{f'cuda:{index}':<14}{describe_backend('cuda')} on {torch.cuda.get_device_name(index)}")
-    if torch.backends.mps.is_available():
-        print(f"{'mps':<14}{describe_backend('mps')}")
-    if options.check:
-        gpus = [f"cuda:{index}" for index in range(torch.cuda.device_count())]
-        if failed := [
-            name for name in ("cpu", *gpus, *["mps"] * torch.backends.mps.is_available()) if not _passes(name)
-        ]:
-            raise RuntimeError(f"some kernels are wrong on {' and '.join(failed)}; please report the output above")
+    devices = ["cpu", *(f"cuda:{i}" for i in range(torch.cuda.device_count()))]
+    devices += ["mps"] if torch.backends.mps.is_available() else []
+    for device in devices:
+        place = "" if device == "cpu" else f" on {device_name(torch.device(device))}"
+        print(f"{device:<14}{describe_backend(device)}{place}")
+    if options.check and (failed := [device for device in devices if not _passes(device)]):
+        raise RuntimeError(f"some kernels are wrong on {' and '.join(failed)}; please report the output above")
+
+
+def device_name(device: torch.device) -> str:
+    if device.type == "cuda":
+        return torch.cuda.get_device_name(device)
+    return torch.backends.mps.get_name() if device.type == "mps" else device.type
 
 
 def _passes(device: str) -> bool:

@@ -17,8 +17,9 @@ class Test(NamedTuple):
 class Peer:
     """llama-bench on one model. Its defaults are not always the fastest, and the winner differs from test to test."""
 
-    def __init__(self, llama_bench: Path, model: Path, threads: int) -> None:
+    def __init__(self, llama_bench: Path, model: Path, threads: int, uses_gpu: bool = False) -> None:
         self._command = [llama_bench.resolve(), "-m", model, "-t", threads, "-o", "json"]
+        self._command += [] if uses_gpu else ["-dev", "none"]  # A build for a GPU would take it by default.
         self._best: dict[Test, tuple[Any, Any]] = {}
 
     def rate(self, test: Test, repeats: int = 2, like: Test | None = None) -> float:
