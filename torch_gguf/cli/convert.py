@@ -2,12 +2,11 @@
 
 import argparse
 import functools
-import re
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 import torch_gguf
-from torch_gguf.cli.arguments import read_text
+from torch_gguf.cli.arguments import read_text, size
 from torch_gguf.errors import printable
 from torch_gguf.file.header import stored_bytes
 from torch_gguf.quantization.presets import ALIASES, EFFORTS, PRESETS
@@ -28,7 +27,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--preset", type=str.upper, choices=presets, metavar="P", help=listed)
     add(
         "--size",
-        type=_size,
+        type=size,
         help="chooses each tensor's format for a file of this size, as in 90M, instead of a preset",
     )
     add("--format", type=_override, action="append", default=[], metavar="PATTERN=FORMAT", help="as in attn_v=Q8_0")
@@ -45,7 +44,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--rotate", action=argparse.BooleanOptionalAction, help=rotating)
     add("--statistics", type=Path, metavar="FOLDER", help="keeps the measurements there, or reuses those that it holds")
     add("--lora", type=Path, metavar="ADAPTER", help="merges a GGUF adapter, or a folder that PEFT saved")
-    add("--max-shard-size", type=_size, metavar="SIZE", help="splits the file, as in 500M or 4G")
+    add("--max-shard-size", type=size, metavar="SIZE", help="splits the file, as in 500M or 4G")
     add(
         "--projector-format",
         metavar="FORMAT",
@@ -91,9 +90,9 @@ def _recipe(options: argparse.Namespace) -> "Recipe":
 
 def _print_written(written: "Written") -> None:
     shards, beside, left_out = written
-    size = sum(path.stat().st_size for path in shards)
+    total = sum(path.stat().st_size for path in shards)
     others = f" and {len(shards) - 1} more" if len(shards) > 1 else ""
-    print(printable(f"Wrote {shards[0]}{others} ({size / 1e6:,.1f} MB)"))
+    print(printable(f"Wrote {shards[0]}{others} ({total / 1e6:,.1f} MB)"))
     if beside:
         print(printable(f"Wrote its projector, {beside} ({beside.stat().st_size / 1e6:,.1f} MB)"))
     if left_out:
@@ -117,9 +116,3 @@ def _override(text: str) -> tuple[str, str]:
     if not pattern:
         raise argparse.ArgumentTypeError("must be a pattern and a format, as in attn_v=Q8_0")
     return pattern, format
-
-
-def _size(text: str) -> int:
-    if not (found := re.fullmatch(r"(\d+(?:\.\d+)?)([KMG]?)B?", text.upper())):
-        raise argparse.ArgumentTypeError("must be a size such as 500M or 4G")
-    return int(float(found[1]) * {"": 1, "K": 10**3, "M": 10**6, "G": 10**9}[found[2]])

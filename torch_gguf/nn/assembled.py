@@ -12,7 +12,7 @@ from torch_gguf.nn.unpacking import set_values
 from torch_gguf.pickling import PickledByKey
 from torch_gguf.tensor import GGUFTensor
 from torch_gguf.tensor.fallback import DeferredView
-from torch_gguf.tensor.matmul import autocast, expert_linear
+from torch_gguf.tensor.matmul import autocast, expert_linear, linear
 
 
 class ScaledMatrix(PickledByKey, nn.Module):
@@ -26,6 +26,9 @@ class ScaledMatrix(PickledByKey, nn.Module):
         hold(self, "weight", weight, scale)
 
     def forward(self, x: Tensor) -> Tensor:
+        weight = self._parameters.get("weight")  # a module takes microseconds to find one as an attribute
+        if isinstance(weight, GGUFTensor) and self._buffers["weight_scale"] is None:
+            return linear(x, weight)
         return scaled_matmul(x, self.weight, self.weight_scale)
 
     def extra_repr(self) -> str:
@@ -142,12 +145,14 @@ class AssembledLinear(Assembled, nn.Linear):  # type: ignore[misc]
         layer._take([part], None, None)
 
     def forward(self, input: Tensor) -> Tensor:
-        out = self._multiply(input if self.columns is None or self._keeps_columns else input[..., self.columns])
-        out = out if self.rows is None else out[..., self.rows]
-        return out if self.bias is None else out + self.bias.to(out.dtype)
+        rows, columns, bias = self._buffers["rows"], self._buffers["columns"], self.bias
+        out = self._multiply(input if columns is None or self._keeps_columns else input[..., columns])
+        out = out if rows is None else out[..., rows]
+        return out if bias is None else out + bias.to(out.dtype)
 
     def _multiply(self, x: Tensor) -> Tensor:
-        return torch.cat([part(x) for part in self.parts], -1) if len(self.parts) > 1 else self.parts[0](x)
+        first, *others = (part(x) for part in self.parts)
+        return torch.cat([first, *others], -1) if others else first
 
 
 def held_weight(layer: Any) -> Tensor:

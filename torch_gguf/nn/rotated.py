@@ -32,8 +32,8 @@ class Hadamard(PickledByKey, nn.Module):
         self.key = block, None if signs is None else hashlib.sha256((signs > 0).numpy().tobytes()).hexdigest()
 
     def forward(self, x: Tensor, inverse: bool = False) -> Tensor:
-        signs = None if self.sign_bits is None else self.sign_bits.view(torch.float32).to(x.device)
-        return call_hadamard(x, signs, self.block, inverse)
+        bits = self._buffers["sign_bits"]
+        return call_hadamard(x, None if bits is None else bits.view(torch.float32).to(x.device), self.block, inverse)
 
     def restored(self, module: nn.Module, name: str) -> Tensor:
         """The true values of a module's rotated weight, rounded once to its dtype."""
@@ -74,7 +74,7 @@ class RotatedLinear(Rotated, AssembledLinear):
         self.hadamard = hadamard
 
     def _multiply(self, x: Tensor) -> Tensor:
-        x = shared_rotation(self.hadamard, x)
+        x = shared_rotation(self._modules["hadamard"], x)
         return super()._multiply(x) if (shared := shared_result(self, x)) is None else shared
 
 

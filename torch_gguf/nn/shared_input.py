@@ -52,7 +52,7 @@ class SharedInput:
         if self._rotation and self._rotation[0] == hadamard.key and self._rotation[1] is x:
             return self._rotation[2]
         result = hadamard(x)
-        if self._rotation is None and not any(_is_hooked(each) for layer in self._layers for each in layer.modules()):
+        if self._rotation is None and all(layer in self._rotated or not _holds_hook(layer) for layer in self._layers):
             self._rotation = hadamard.key, x, result
         return result
 
@@ -80,9 +80,10 @@ def operands(layer: Any) -> Operands | None:
 
 def _rotated_operands(layer: Any) -> Operands | None:
     """The same for the product with the rotated input."""
-    if "hadamard" not in layer._modules or len(layer.parts) > 1 or any(map(_is_hooked, layer.modules())):
+    if "hadamard" not in layer._modules or _holds_hook(layer):
         return None
-    return _of_weight(layer.parts[0].weight, None) if layer.parts[0].weight_scale is None else None
+    part, *others = layer._modules["parts"]
+    return None if others or part._buffers["weight_scale"] is not None else _of_weight(part.weight, None)
 
 
 def _of_weight(weight: Tensor | None, bias: Tensor | None) -> Operands | None:
@@ -96,3 +97,7 @@ def _of_weight(weight: Tensor | None, bias: Tensor | None) -> Operands | None:
 
 def _is_hooked(layer: nn.Module) -> bool:
     return bool(layer._forward_pre_hooks or layer._forward_hooks)
+
+
+def _holds_hook(layer: Any) -> bool:
+    return _is_hooked(layer) or any(child is not None and _holds_hook(child) for child in layer._modules.values())

@@ -28,7 +28,7 @@ def with_rotation(
 ) -> tuple[dict[str, Any], dict[str, Source]]:
     """A file's keys and tensors: rotated, not rotated, or with None as in the model's own file."""
     own = rotation_of(source_file)
-    chosen = Rotation() if rotate is False else _new(metadata, sources) if rotate and not own.names else own
+    chosen = Rotation() if rotate is False else new_rotation(metadata, sources) if rotate and not own.names else own
     bases = chosen.bases(sources)
     if not rotate:  # What has been quantized in the true basis since is not quantized again unasked.
         kept = {name for name, each in sources.items() if each.basis is None and isinstance(each.like, GGUFTensor)}
@@ -63,7 +63,7 @@ def _block_means(values: Tensor, block: int) -> Tensor:
     return values.unflatten(-1, (-1, block)).mean(-1).repeat_interleave(block, -1)
 
 
-def _new(metadata: Mapping[str, Any], sources: Mapping[str, Source]) -> Rotation:
+def new_rotation(metadata: Mapping[str, Any], sources: Mapping[str, Source | Tensor]) -> Rotation:
     """Every matrix that llama.cpp can take rotated, in the largest blocks that fit them all."""
     if (architecture := metadata["general.architecture"]) not in rotation.ARCHITECTURES:
         raise ValueError(
@@ -81,7 +81,7 @@ def _new(metadata: Mapping[str, Any], sources: Mapping[str, Source]) -> Rotation
         raise ValueError(f"this model cannot be rotated, since none of its widths is a multiple of {_SMALLEST_BLOCK}")
     signs = {width: _signs(width) for width in sorted(set(widths.values()))}
     heads = rotation.read_heads(keys) if architecture in ("qwen35", "qwen35moe") else None  # as converters have it
-    return Rotation(tuple(widths), math.gcd(_LARGEST_BLOCK, *widths.values()), signs, heads)
+    return Rotation(tuple(widths), math.gcd(_LARGEST_BLOCK, *widths.values()), signs, heads, EMBEDDING in widths)
 
 
 def _signs(width: int) -> tuple[int, ...]:

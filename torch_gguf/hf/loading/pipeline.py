@@ -13,6 +13,7 @@ from torch_gguf.hf.loading.attaching import attach
 from torch_gguf.hf.loading.building import Built, build
 from torch_gguf.hf.loading.describing import describe
 from torch_gguf.hf.loading.opening import ModelFile, open_requested
+from torch_gguf.hf.loading.prediction_layer import offer_prediction_layer
 from torch_gguf.hf.loading.previewing import check_before_download, open_header
 from torch_gguf.hf.loading.projector import ProjectorFile, open_projector_of
 from torch_gguf.hf.loading.request import LoadRequest
@@ -27,6 +28,7 @@ def load(request: LoadRequest) -> Built:
     description = describe(file, projector, request)
     built = build(description, request)
     attach(built, description, request)
+    offer_prediction_layer(built.model, file, request.precision)
     return built
 
 
