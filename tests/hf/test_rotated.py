@@ -2,6 +2,7 @@
 
 import copy
 import io
+from pathlib import Path
 
 import peft
 import pytest
@@ -262,6 +263,18 @@ def test_rotating_blocks_needs_a_preset(files, tmp_path):
     assert is_packed(exact(out).lm_head.parts[0].weight) and distance(exact(out), exact(source)) < 0.05
 
 
+@is_new
+@pytest.mark.parametrize("options", [["--preset", "Q8_0"], ["--preset", "Q8_0", "--calibration", "text"]])
+def test_rotating_a_dense_file(options, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    Path("text").write_text(TEXTS[0])
+    source = tg.save_model(model := family_model("qwen3_5"), "a.gguf", byte_level_tokenizer(), "BF16", torch_only=True)
+    assert cli.main(["convert", str(source), "b.gguf", "--rotate", "--torch-only", *options]) == 0
+    assert distance(exact("b.gguf"), model) < 0.05
+    assert cli.main(["convert", "b.gguf", "c.gguf", "--no-rotate", "--torch-only", *options]) == 0
+    assert KEY + "version" not in tg.GGUFFile("c.gguf").metadata and distance(exact("c.gguf"), model) < 0.07
+
+
 def test_the_importance_is_of_the_rotated_input(files):
     path, true = files("llama")
     model, tokenizer, inputs = exact(path), byte_level_tokenizer(), []
@@ -322,3 +335,32 @@ def test_llama_cpp_refuses_an_adapter_on_a_rotated_table(tmp_path):
     assert distance(tg.load_adapter(exact(path), adapter), adapted) < 1e-4
     with pytest.raises(RefusedError):
         llama_output(path, IDS, adapter=adapter)
+
+
+@pytest.mark.parametrize("case", ["tied", pytest.param("tiled", marks=exhaustive)])
+def test_checkpointed_training_on_the_fused_layers(files, case):
+    path, true = files(case)
+    gradients = []
+    for model in (tuned(tg.from_pretrained(path)), tuned(exact(true))):
+        model.gradient_checkpointing_enable()
+        model.train()(ids := random_ids(4, 64), labels=ids).loss.backward()
+        gradients.append(torch.cat([each.grad.flatten() for each in model.parameters() if each.requires_grad]))
+    assert relative_error(*gradients) < 0.2
+
+
+def test_offloading_and_export(files, tmp_path):
+    path, true = files("tied")
+    offloaded = exact(path, device_map={"": "disk"})
+    assert distance(offloaded, exact(true)) < 1e-4
+    assert_same_file(tg.save_model(offloaded, tmp_path / "again.gguf"), path)
+    program = torch.export.export(exact(path), (), {"input_ids": IDS, "use_cache": False})
+    assert relative_error(program.module()(input_ids=IDS, use_cache=False).logits, output(exact(true), IDS)) < 1e-4
+
+
+@exhaustive
+@pytest.mark.parametrize("case", ["tied", "experts"])
+def test_it_compiles_as_one_graph(files, case):
+    model = tg.from_pretrained(files(case)[0])
+    compiled = torch.compile(model, fullgraph=True, backend="aot_eager")
+    with torch.no_grad():
+        assert relative_error(compiled(IDS, use_cache=False).logits, output(model, IDS)) < 0.03

@@ -38,9 +38,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     importance.add_argument(
         "--calibration", type=Path, metavar="TEXT", help="a text, JSON or JSONL to measure the model on"
     )
-    rotating = (
-        "stores matrices after a Hadamard transform, which loses less but needs a recent llama.cpp; default: as MODEL"
-    )
+    rotating = "loses less with --effort high or max, but needs a recent llama.cpp; default: as MODEL is"
     add("--rotate", action=argparse.BooleanOptionalAction, help=rotating)
     add("--statistics", type=Path, metavar="FOLDER", help="keeps the measurements there, or reuses those that it holds")
     add("--lora", type=Path, metavar="ADAPTER", help="merges a GGUF adapter, or a folder that PEFT saved")

@@ -57,7 +57,7 @@ def save_model(
         statistics: a folder in which those measurements are kept, and from which later calls reuse them.
         torch_only: writes even a file that llama.cpp would refuse, or run as another model.
         projector_format: that of the projector's matrices, such as "Q8_0".
-        rotate: whether matrices are stored after a Hadamard transform, which spreads their outliers before rounding.
+        rotate: whether matrices are stored after a Hadamard transform, which pays with the efforts "high" and "max".
             Only readers that know llama.cpp's `prism.hadamard` keys run such a file. None follows the model's own file.
 
     Returns:

@@ -62,8 +62,8 @@ def bases_of(model: Any, plan: Plan) -> dict[str, Source]:
     source_file, bases = source_file_of(model), {}
     for name, source in plan.sources.items():
         was = "token_embd.weight" if name == "output.weight" and name not in source_file.tensors else name  # once tied
-        is_dense = isinstance(source.format, PlainType) and not source.is_original
-        if not (is_dense and plan.formats[name] != source.format and was in source_file.tensors):
+        is_dense = isinstance(own := source.former or source.format, PlainType) and not source.is_original
+        if not (is_dense and plan.formats[name] != own and was in source_file.tensors):
             continue
         if len((base := original(was, source_file)).shape) > 1 and base.shape[1:] == source.shape[1:]:
             bases[name] = rebased(base, source.basis)

@@ -30,7 +30,7 @@ class Source(NamedTuple):
     like: Tensor  # on the meta device, and packed if the tensor is
     read: Callable[[], Tensor]
     scales: Mapping[str, Tensor] = {}  # those that go beside it while it keeps its format
-    is_original: bool = False  # the very tensor of the file that the model came from
+    is_original: bool = False  # the very tensor of the file that the model came from, in any basis
     basis: Basis | None = None  # how the values that `read` gives are rotated
     former: Format | PlainType | None = None  # its format before it was put in this basis, if it has been
 
@@ -160,7 +160,7 @@ def rebased(source: Source, basis: Basis | None) -> Source:
     def read() -> Tensor:
         return in_basis(source.read(), source.scales.get("scale"), source.basis, basis, torch.float32)
 
-    return Source(torch.empty(source.shape, device="meta"), read, basis=basis, former=source.format)
+    return Source(torch.empty(source.shape, device="meta"), read, {}, source.is_original, basis, source.format)
 
 
 def rotation_of(source_file: SourceFile) -> Rotation:
