@@ -88,12 +88,6 @@ def is_no_repository(source: str | os.PathLike[str]) -> bool:
     return os.path.isfile(location) or not (os.path.isdir(location) or _REPOSITORY.fullmatch(location))
 
 
-def find_first_shard(source: str | os.PathLike[str], gguf_file: str | None = None, **hub: Any) -> Path:
-    """The local path of the file that holds the model's metadata."""
-    shard = find_header(source, gguf_file, **hub)
-    return shard.file.download() if isinstance(shard, RemoteShard) else shard.path
-
-
 def repository_of(source: str | os.PathLike[str]) -> tuple[str, str | None] | None:
     """The repository and the revision that a source names, unless it is local."""
     location = untagged(source)[0]

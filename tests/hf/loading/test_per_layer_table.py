@@ -1,5 +1,6 @@
 """A per-layer embedding in a file of its own, or in FP8, and Qwen4's other class."""
 
+import copy
 import shutil
 
 import pytest
@@ -15,8 +16,10 @@ from helpers.support import relative_error
 
 import torch_gguf as tg
 from torch_gguf.cli import main
-from torch_gguf.hf.loading.pipeline import load, load_config
-from torch_gguf.hf.loading.request import LoadRequest
+from torch_gguf.hf.architectures import architecture_of_config
+from torch_gguf.hf.loading.config import write_config
+from torch_gguf.hf.loading.parameters import plan
+from torch_gguf.hf.loading.pipeline import load_config
 from torch_gguf.nn.assembled import dense
 
 TABLE, IDS = "per_layer_token_embd.weight", random_ids(1, 12)
@@ -64,19 +67,15 @@ def test_on_the_hub_it_is_checked_and_then_downloaded(whole, tmp_path, monkeypat
     assert_same_model(exact("org/repo:Q8_0", local_files_only=True), whole)
 
 
-def with_table(path, table):
-    return load(LoadRequest(path, precision="exact", ple=table)).model
-
-
 def test_naming_one_settles_a_doubt_or_replaces_the_models_own(whole, tmp_path):
     model, table = apart(whole, tmp_path, "m.gguf", "ple-a.gguf")
     other = edited(table, tensors={TABLE: -tg.load_file(table)[TABLE].dequantize()}, name="ple-b.gguf")
     with pytest.raises(tg.GGUFError, match=r"several: ple-a\.gguf, ple-b\.gguf"):
         exact(model)
-    assert_same_model(with_table(model, "ple-a.gguf"), whole)
-    assert relative_error(output(with_table(whole, other), IDS), output(exact(whole), IDS)) > 0.01
+    assert_same_model(exact(model, ple="ple-a.gguf"), whole)
+    assert relative_error(output(exact(whole, ple=other), IDS), output(exact(whole), IDS)) > 0.01
     with pytest.raises(tg.GGUFError, match="this is no per-layer embedding"):
-        with_table(model, shutil.copy(whole, tmp_path / "whole.gguf"))
+        exact(model, ple=shutil.copy(whole, tmp_path / "whole.gguf"))
 
 
 def with_scale(path, format):
@@ -110,7 +109,18 @@ def test_llama_cpp_scales_the_table_alike(tmp_path):
 
 
 def test_the_class_for_qwen4s_experts_is_saved_as_the_experimental_one(tmp_path):
-    vocabulary = {"vocab_size": family_model("qwen4_exp").config.vocab_size}
+    vocabulary = {"vocab_size": family_model("qwen4_exp").config.vocab_size}  # which skips on an older transformers
     model = randomized(transformers.Qwen4MoeForCausalLM(transformers.Qwen4MoeTextConfig(**QWEN4_EXP | vocabulary)))
     path = tg.save_model(model, tmp_path / "a.gguf", preset="F32", torch_only=True)
     assert relative_error(output(exact(path), IDS), output(model, IDS)) < 1e-4
+
+
+def test_the_released_tables_keys_are_written_without_its_memory():
+    sizes = {"vocab_size": 248_320, "ngram_vocab_size_base": 20_000_000, "heads_per_ngram": 8, "ple_embed_dim": 2560}
+    config = copy.deepcopy(family_model("qwen4_exp").config)
+    config.update(sizes | {"seed": 1234})
+    tensors = plan(architecture := architecture_of_config(config), config, ()).wanted
+    keys = write_config(architecture, config, tensors)[0]
+    # As other readers of Qwen3.8-Flash-Next's files report them.
+    assert tensors[TABLE].shape == (320_001_536, 160) and keys["qwen4exp.ple.head_offsets"][-1] == 300_001_275
+    assert keys["qwen4exp.ple.layer_multipliers"] == [23703573157769, 20109073645365, 8052911324071]

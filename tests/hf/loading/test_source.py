@@ -265,13 +265,13 @@ def test_what_people_paste(hub, source, revision):
     assert find_file(source).parts[-2:] == (commit_of(revision), "m-F16.gguf")
 
 
-def test_one_shard_is_enough_for_the_tokenizer_or_a_refusal(hub, shards):
+def test_one_shards_header_is_enough_for_the_tokenizer_or_a_refusal(hub, shards):
     first = f"Q8_0/{shards[0].name}"
     hub.revisions["v1"][first] = hub.revisions["v1"][first].replace(b"llama", b"vicun")
     assert tg.load_tokenizer("https://hf.co/org/repo/tree/v1/Q8_0").encode("a")
     with pytest.raises(tg.GGUFError, match="'vicun' is not supported"):
         tg.from_pretrained("org/repo:Q8_0", revision="v1")
-    assert hub.downloads in ([], [first])
+    assert not hub.downloads and {name for name, _ in hub.ranges} == {first}
 
 
 def test_a_mistyped_path_that_could_be_on_the_hub_is_named_as_both(hub):

@@ -25,7 +25,7 @@ def choose_dtype(
         if not isinstance(chosen, torch.dtype) or not chosen.is_floating_point:
             raise ValueError(f"dtype must be a floating-point dtype, its name or 'auto', not {asked!r}")
         return chosen
-    gpus = _gpus(device_map)
+    gpus = gpus_in(device_map)
     if any(torch.cuda.get_device_capability(gpu) < _FIRST_WITH_BFLOAT16 for gpu in gpus):
         return torch.float32 if architecture.overflows_float16 else torch.float16
     if own == torch.bfloat16 or (own == torch.float16 and not architecture.overflows_float16):
@@ -54,11 +54,11 @@ def commonest_dtype(tensors: Mapping[str, Tensor]) -> torch.dtype:
     return max(weights, key=weights.__getitem__)
 
 
-def _gpus(device_map: Any) -> list[Any]:
+def gpus_in(device_map: Any) -> list[Any]:
     if not torch.cuda.is_available():
         return []
     if isinstance(device_map, dict):
-        return [gpu for device in device_map.values() for gpu in _gpus(device)]
+        return [gpu for device in device_map.values() for gpu in gpus_in(device)]
     if device_map in ("auto", "balanced", "balanced_low_0", "sequential"):
         return list(range(torch.cuda.device_count()))
     return [device_map] if isinstance(device_map, int) or str(device_map).startswith("cuda") else []

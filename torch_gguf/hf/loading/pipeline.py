@@ -13,6 +13,7 @@ from torch_gguf.hf.loading.attaching import attach
 from torch_gguf.hf.loading.building import Built, build
 from torch_gguf.hf.loading.describing import describe
 from torch_gguf.hf.loading.opening import ModelFile, open_requested
+from torch_gguf.hf.loading.precompiling import compiling_kernels
 from torch_gguf.hf.loading.prediction_layer import offer_prediction_layer
 from torch_gguf.hf.loading.previewing import check_before_download, open_header
 from torch_gguf.hf.loading.projector import ProjectorFile, open_projector_of
@@ -23,10 +24,10 @@ from torch_gguf.sources.finding import find_file, find_header
 
 def load(request: LoadRequest) -> Built:
     path = _find(request)
-    file = open_requested(path, request)
-    projector = open_projector_of(file, request) if request.mmproj else None
+    file, projector = _open(path, request)
     description = describe(file, projector, request)
-    built = build(description, request)
+    with compiling_kernels(description, request):
+        built = build(description, request)
     attach(built, description, request)
     offer_prediction_layer(built.model, file, request.precision)
     return built
@@ -58,6 +59,11 @@ def open_projector(request: LoadRequest) -> tuple[ProjectorFile, PreTrainedConfi
 def _find(request: LoadRequest) -> Path:
     check = functools.partial(check_before_download, request)
     return find_file(request.source, request.gguf_file, check=check, **request.hub)
+
+
+def _open(path: Path, request: LoadRequest) -> tuple[ModelFile, ProjectorFile | None]:
+    file = open_requested(path, request)
+    return file, open_projector_of(file, request) if request.mmproj else None
 
 
 def _without_weights(request: LoadRequest) -> ModelFile:

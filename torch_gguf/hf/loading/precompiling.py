@@ -16,7 +16,7 @@ from torch import Tensor
 
 from torch_gguf.backends import Layer, selection
 from torch_gguf.hf.loading.describing import Description
-from torch_gguf.hf.loading.dtype import _gpus as gpus_in
+from torch_gguf.hf.loading.dtype import gpus_in
 from torch_gguf.hf.loading.request import LoadRequest
 from torch_gguf.tensor import GGUFTensor
 

@@ -3,7 +3,6 @@
 from dataclasses import replace
 from typing import Any
 
-import accelerate
 import torch
 
 from torch_gguf.file.values import ValueType, remember_type
@@ -66,12 +65,14 @@ class _HashedNgrams:
             raise ValueError("a qwen4exp file has n-gram embeddings in one layer at most")
         from transformers.models.qwen4_exp.modeling_qwen4_exp import Qwen4ExpTextNGramEmbedding
 
-        with accelerate.init_empty_weights(include_buffers=False):
+        with torch.device("meta"):
             ngrams: Any = Qwen4ExpTextNGramEmbedding(config, config.ple_embed_dim, 0)
+        # The multipliers need a real module. With no width, its table of 200 GB takes no memory.
+        multipliers = Qwen4ExpTextNGramEmbedding(config, 0, 0).layer_multipliers.tolist()
         for key in _SIZES:
             key.write(config, file)
         lists = {"head_vocab_sizes": ngrams.head_vocab_sizes, "head_offsets": ngrams.head_offsets}
-        lists["layer_multipliers"] = getattr(config, "ple_layer_multipliers", ngrams.layer_multipliers.tolist())
+        lists["layer_multipliers"] = getattr(config, "ple_layer_multipliers", multipliers)
         file.keys.update({f"ple.{key}": remember_type(list(values), ValueType.UINT64) for key, values in lists.items()})
         file.keys["ple.layers"] = [config.ple_layer_ids[0] - 1]
         file.keys["ple.eos_token_id"] = getattr(config, "ple_eos_token_id", ngrams.eos_token_id)
