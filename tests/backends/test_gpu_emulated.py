@@ -45,3 +45,11 @@ def test_a_sample(emulator, files, names, one_in):
 @pytest.mark.parametrize("emulator", ["metal", "interpreter"])
 def test_every_case(emulator, file):
     run(emulator, [file], "-m", "")
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("file", [KERNELS, LAYERS])
+@pytest.mark.parametrize("card", ["sm_75", "sm_89", "sm_90"])
+def test_every_format_and_operator_as_ptx(card, file):
+    """`test_ptx.py` has the sample."""
+    run(card, [file], "-m", "not exhaustive")

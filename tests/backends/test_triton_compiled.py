@@ -81,16 +81,16 @@ def matmuls():
 
 
 def sample(cases, count):
-    """Marks all but `count` of the cases as exhaustive."""
-    cases = list(cases)
-    chosen = set(random.Random(0).sample(range(len(cases)), count))
+    """Marks all but `count` of each card's cases as exhaustive."""
+    cases, choose = list(cases), random.Random(0).sample
+    chosen = {i for card in offline.CARDS for i in choose([i for i, x in enumerate(cases) if x[0] == card], count)}
     return [
         pytest.param(*case, marks=() if i in chosen else pytest.mark.exhaustive, id="-".join(map(str, case)))
         for i, case in enumerate(cases)
     ]
 
 
-@pytest.mark.parametrize(("card", "name", "dtype", "work"), sample(matmuls(), 42))
+@pytest.mark.parametrize(("card", "name", "dtype", "work"), sample(matmuls(), 2))
 def test_a_matmul_fits_the_card(card, name, dtype, work):
     check_fit(card, compile_matmul(card, name, dtype, *work))
 
@@ -124,6 +124,10 @@ def rotate_and_store(dtype, tokens, size, half):
     layers.store([cache, cache], [key, key], torch.empty(tokens, dtype=torch.int64))
 
 
+def hadamard(dtype, block):
+    layers.hadamard(torch.empty(7, 4096, dtype=dtype), torch.empty(4096), block, False)
+
+
 def recur(dtype, tokens):
     x, heads = torch.empty(1, tokens, 6144, dtype=dtype).mT, torch.empty(1, tokens, 16, 128, dtype=dtype)
     layers.causal_conv(x, torch.empty(6144, 4, dtype=dtype), None, True, torch.empty(1, 6144, 4, dtype=dtype))
@@ -152,6 +156,8 @@ LAYERS = [
     (norm_and_gate, 1, 7, 8, 128),
     (rotate_and_store, 1, 128, 64),
     (rotate_and_store, 7, 256, 32),
+    (hadamard, 32),
+    (hadamard, 4096),
     (recur, 1),
     (recur, 7),
     (loss, 151_936),
@@ -167,7 +173,7 @@ def layer_cases():
             yield card, dtype, work.__name__, tuple(sizes)
 
 
-@pytest.mark.parametrize(("card", "dtype", "work", "sizes"), sample(layer_cases(), 21))
+@pytest.mark.parametrize(("card", "dtype", "work", "sizes"), sample(layer_cases(), 1))
 def test_a_fused_operator_fits_the_card(card, dtype, work, sizes):
     with offline.compiling_for(card) as launches:
         globals()[work](dtype, *sizes)

@@ -71,7 +71,9 @@ class SharedMemory(Region):
         return self.load(threads, self.indices(addresses, size, is_store=False))
 
     def write(self, threads, addresses, values):
-        self.store(threads, self.indices(addresses, values.shape[1], is_store=True), values)
+        """Of a warp's lanes that share an address, one wins. They all store Triton's sums, up to their last bits."""
+        _, first, places = np.unique(threads // LANES << 32 | addresses, return_index=True, return_inverse=True)
+        self.store(threads, self.indices(addresses, values.shape[1], is_store=True), values[first[places]])
 
 
 class _Storage(Region):
