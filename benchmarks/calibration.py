@@ -6,6 +6,7 @@ The folder keeps every step, and `results.json`, so a run goes on where the last
 files pays for the statistics. The text is Python's language reference, as `pydoc` holds it: the start calibrates and
 the end is scored. So is the GPL, version 3, as a text of another kind.
 
+An effort such as `max-rotate` writes a rotated file, with statistics of its own.
 In place of an effort, `auto-round-N` runs Intel's auto-round, if it is installed, with N steps for each layer.
 """
 
@@ -104,8 +105,9 @@ class Bench:
             self.score(name, path, **auto_round(self.checkpoint, self.calibration, target, steps, path))
         elif name not in self.results:
             options = ["--size", size] if target.startswith("size-of-") else ["--preset", target]
-            options += ["--calibration", self.calibration, "--effort", effort]
-            options += [] if effort == "quick" else ["--statistics", self.folder / "statistics"]
+            effort, rotated, _ = effort.partition("-rotate")
+            options += ["--calibration", self.calibration, "--effort", effort, *["--rotate"] * bool(rotated)]
+            options += [] if effort == "quick" else ["--statistics", self.folder / f"statistics{rotated}"]
             self.score(name, path, **convert(self.checkpoint, path, *options))
         return self.results[name]
 

@@ -22,6 +22,7 @@ def test_every_block_size(isa, dtype):
                 assert actual.dtype == dtype and relative_error(actual, expected) < ERROR[dtype]
 
 
+@pytest.mark.slow
 def test_the_gradient_is_the_transpose_and_keeps_no_input():
     x, signs, grad = torch.randn(5, 96, requires_grad=True), random_signs(96), torch.randn(5, 96)
     saved = []

@@ -122,7 +122,7 @@ class Assembled(PickledByKey, nn.Module):
         set_held_values(part, "weight", values)
 
 
-class AssembledLinear(Assembled, nn.Linear):  # type: ignore[misc]
+class AssembledLinear(Assembled, nn.Linear):  # type: ignore[override]
     """An `nn.Linear` whose weight is `cat(parts)[rows]`, and applies to `input[..., columns]`."""
 
     def __init__(

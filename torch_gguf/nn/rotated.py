@@ -66,7 +66,7 @@ class Rotated(Assembled):
         self.hadamard.add(part, "weight", values - self._part_values(part))
 
 
-class RotatedLinear(Rotated, AssembledLinear):
+class RotatedLinear(Rotated, AssembledLinear):  # type: ignore[override]
     """An `nn.Linear` over rotated parts. The order of `columns` applies before the rotation."""
 
     def __init__(self, hadamard: Hadamard, parts: Sequence[ScaledMatrix], bias: Tensor | None, **orders: Any) -> None:
@@ -74,11 +74,11 @@ class RotatedLinear(Rotated, AssembledLinear):
         self.hadamard = hadamard
 
     def _multiply(self, x: Tensor) -> Tensor:
-        x = shared_rotation(self._modules["hadamard"], x)
+        x = shared_rotation(self.hadamard, x)
         return super()._multiply(x) if (shared := shared_result(self, x)) is None else shared
 
 
-class RotatedEmbedding(Rotated, AssembledEmbedding):
+class RotatedEmbedding(Rotated, AssembledEmbedding):  # type: ignore[override]
     """An `nn.Embedding` that looks rotated rows up, and turns them back."""
 
     def __init__(self, hadamard: Hadamard, part: ScaledRows, padding_idx: int | None) -> None:

@@ -38,7 +38,7 @@ class Fp8Rows(PickledByKey, nn.Module):
         return self.levels[F.embedding(x, self.weight).long()]
 
 
-class AssembledEmbedding(Assembled, nn.Embedding):  # type: ignore[misc]
+class AssembledEmbedding(Assembled, nn.Embedding):  # type: ignore[override]
     """An `nn.Embedding` whose one part looks the rows up."""
 
     _stock = nn.Embedding

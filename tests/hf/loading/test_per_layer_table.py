@@ -56,6 +56,7 @@ def test_it_is_found_beside_the_model_and_saved_with_it(family, names, tmp_path)
     assert main(["convert", str(model), str(table), "--torch-only"]) == 1 and [*tg.GGUFFile(table).tensors] == [TABLE]
 
 
+@pytest.mark.slow
 def test_on_the_hub_it_is_checked_and_then_downloaded(whole, tmp_path, monkeypatch):
     files = {path.name: path.read_bytes() for path in apart(whole, tmp_path / "apart")}
     with mock_hub({"main": files, "alone": dict([*files.items()][:1])}, tmp_path, monkeypatch) as hub:
@@ -86,6 +87,7 @@ def with_scale(path, format):
     return scaled, edited(path, tensors={TABLE: dense(table, None, torch.float32) * 1e-3}, name="dense.gguf")
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("error:.*packed form")
 @pytest.mark.parametrize("format", ["F8_E4M3", "Q4_0"])
 def test_a_scaled_table_stays_as_small_as_in_the_file(whole, format, tmp_path, eager_calls):

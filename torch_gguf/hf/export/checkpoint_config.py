@@ -14,6 +14,11 @@ from torch_gguf.hf.export.checkpoint_files import read_json
 def read_config(source: str) -> Any:
     if (written := read_json(source, "config.json")) is None and read_json(source, "adapter_config.json"):
         raise ValueError(f"{source} holds an adapter, not a model; convert its base, with --lora {source}")
+    if read_json(source, "hadamard_packing.json"):
+        raise ValueError(
+            f"the weights in {source} are rotated, as its hadamard_packing.json says, and transformers would run "
+            "them as they are; take the model's GGUF file, or make one with llama.cpp's converter"
+        )
     meant = copy.deepcopy(written) or {}
     text = meant.get("text_config") or {}
     if text.get("rope_parameters") and meant.get("rope_scaling") and not text.get("rope_scaling"):

@@ -69,7 +69,7 @@ class Rotation(NamedTuple):
         """The metadata that `read_rotation` reads as this."""
         if not self.names:
             return {}
-        keys = {"version": 2 if self.is_tied else 1, "block_size": self.block, **_CONSTANTS}
+        keys: dict[str, Any] = {"version": 2 if self.is_tied else 1, "block_size": self.block, **_CONSTANTS}
         keys |= {"sign_mode": "identity" if self.signs is None else "explicit"}
         keys |= {"weight_names": [name for name in self.names if name != EMBEDDING]}
         if self.signs is not None:
@@ -129,8 +129,9 @@ def in_basis(tensor: Tensor, scale: Tensor | None, old: Basis | None, new: Basis
 
 def _read_names(keys: Settings, present: Collection[str]) -> tuple[str, ...]:
     folded, tables = keys.list_of("weight_names", str), keys.list_of("inverse_weight_names", str, [])
-    for key, names, pattern in [("weight_names", folded, ROTATABLE), ("inverse_weight_names", tables, EMBEDDING)]:
-        if odd := [name for name in names if not re.fullmatch(pattern, name)]:
+    lists = {"weight_names": (folded, ROTATABLE), "inverse_weight_names": (tables, re.compile(re.escape(EMBEDDING)))}
+    for key, (names, pattern) in lists.items():
+        if odd := [name for name in names if not pattern.fullmatch(name)]:
             raise keys.error(key, f"names {odd[0]!r:.100}, for which that rotation is not defined")
         if lacking := [name for name in names if name not in present]:
             raise keys.error(key, f"names {lacking[0]!r:.100}, which the file lacks")

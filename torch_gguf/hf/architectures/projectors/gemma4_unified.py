@@ -12,7 +12,7 @@ from torch_gguf.hf.architectures.projectors.common import size_of
 from torch_gguf.hf.architectures.projectors.gemma4 import GEMMA4, MediaInText
 from torch_gguf.hf.architectures.projectors.table import Within
 from torch_gguf.hf.architectures.settings import Contents
-from torch_gguf.hf.architectures.table import stored_as
+from torch_gguf.hf.architectures.table import Table, stored_as
 from torch_gguf.hf.architectures.transforms import Config, Recoded, Reordered
 
 _NO_LAYERS = ("block_count", "feed_forward_length", "attention.head_count")  # which llama.cpp wants all the same
@@ -53,7 +53,7 @@ def _by_color(values: Tensor, config: Config) -> Tensor:
 
 
 _BY_AXIS = Recoded(lambda stored: stored.transpose(0, 1), lambda table, c: table.transpose(0, 1))
-_MODULES = {
+_MODULES: Table = {
     "embed_vision.patch_ln1": stored_as("v.patch_norm.1", Reordered(_by_color)),
     "embed_vision.patch_dense": stored_as("v.patch_embd", Reordered(_by_color, dim=1)),
     "embed_vision.patch_ln2": "v.patch_norm.2",

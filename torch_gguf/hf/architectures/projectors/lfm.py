@@ -95,7 +95,7 @@ def _as_frames(weight: Tensor, config: Config) -> Tensor:
     return weight.view(-1, 3, 2, side, side)
 
 
-_LFM3_LAYER = {
+_LFM3_LAYER: Table = {
     "operator_norm": "ln1",
     "ffn_norm": "ln2",
     **{f"self_attn.{part}_proj": f"attn_{part}" for part in ("q", "k", "v", "out")},

@@ -29,7 +29,7 @@ _FRAMES = Recoded(lambda stored: stored.flatten(1).repeat(1, 2) / 2, _summed_fra
 
 def _modules(config: Config) -> Table:
     paired = Reordered(lambda rows, c: rows.view(config.vision_config.num_attention_heads, 2, -1).mT)
-    layer = {
+    layer: Table = {
         "norm1": "ln1",
         "norm2": "ln2",
         **{f"attn.{part}_proj": stored_as(f"attn_{part}", paired) for part in "qk"},
