@@ -17,7 +17,8 @@ class _FoldedMultipliers:
     """The class multiplies by constants in many places. A file's matrices have taken them in."""
 
     def read(self, file: Contents, config: Config) -> None:
-        vars(config).update({f"{name}_multiplier": 1.0 for name in _MULTIPLIERS})
+        for name in _MULTIPLIERS:
+            setattr(config, f"{name}_multiplier", 1.0)
         config.mlp_multipliers, config.ssm_multipliers = [1.0] * 2, [1.0] * 5
 
     def write(self, config: Config, file: Draft) -> None:

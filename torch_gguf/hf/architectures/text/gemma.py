@@ -1,8 +1,7 @@
-"""Gemma 1 to 4, and EmbeddingGemma 1 and 2."""
+"""Gemma 1 to 4."""
 
 from collections.abc import Callable
 from dataclasses import replace
-from typing import Any
 
 from torch_gguf.hf.architectures import common
 from torch_gguf.hf.architectures.common import (
@@ -13,7 +12,7 @@ from torch_gguf.hf.architectures.common import (
     with_shifted_norms,
 )
 from torch_gguf.hf.architectures.heads import FULL, SLIDING
-from torch_gguf.hf.architectures.keys import Draft, Fixed, Implied, Key, Multiple, Revealed
+from torch_gguf.hf.architectures.keys import Draft, Fixed, Key, Revealed
 from torch_gguf.hf.architectures.rotary import ProportionalRope, Rope, RopeByLayerType, head_size
 from torch_gguf.hf.architectures.settings import Contents
 from torch_gguf.hf.architectures.table import Architecture, in_layers
@@ -28,14 +27,14 @@ def _query_scalar(layers_of_27b: int) -> Callable[[Config], int]:
     return lambda c: c.hidden_size // c.num_attention_heads if c.num_hidden_layers == layers_of_27b else head_size(c)
 
 
-_SETTINGS = (*common.DECODER, common.FEED_FORWARD, common.RMS_EPSILON, ATTENTION_BIAS)
-_GELU = Fixed(hidden_activation="gelu_pytorch_tanh")
+SETTINGS = (*common.DECODER, common.FEED_FORWARD, common.RMS_EPSILON, ATTENTION_BIAS)
+GELU = Fixed(hidden_activation="gelu_pytorch_tanh")
 _FINAL_CAP = Key("final_logit_softcapping", "final_logit_softcapping", float, None)
 
 GEMMA = Architecture(
     "gemma",
     "GemmaForCausalLM",
-    (*_SETTINGS, Rope(), Fixed(hidden_act="gelu_pytorch_tanh")),
+    (*SETTINGS, Rope(), Fixed(hidden_act="gelu_pytorch_tanh")),
     with_shifted_norms(decoder()),
 )
 
@@ -43,8 +42,8 @@ GEMMA2 = Architecture(
     "gemma2",
     "Gemma2ForCausalLM",
     (
-        *_SETTINGS,
-        _GELU,
+        *SETTINGS,
+        GELU,
         Rope(),
         replace(common.WINDOW, default=4096),
         sliding_layers(2),
@@ -63,8 +62,8 @@ GEMMA3 = replace(
     name="gemma3",
     model_class="Gemma3ForCausalLM",
     settings=(
-        *_SETTINGS,
-        _GELU,
+        *SETTINGS,
+        GELU,
         RopeByLayerType(local_theta=10000.0),
         replace(common.WINDOW, default=_NO_WINDOW),
         sliding_layers(lambda c: 1 if c.sliding_window == _NO_WINDOW else 6),
@@ -75,45 +74,10 @@ GEMMA3 = replace(
 )
 
 
-class _WindowOnBothSides:
-    """A file gives the window's whole width. The config class takes that too, and keeps how far it reaches."""
-
-    def read(self, file: Contents, config: Config) -> None:
-        common.WINDOW.read(file, config)
-
-    def write(self, config: Config, file: Draft) -> None:
-        reach = config.sliding_window
-        as_kept = type(config)(sliding_window=2 * reach, use_bidirectional_attention=True).sliding_window
-        file.keys[common.WINDOW.name] = 2 * (2 * reach - as_kept)  # Some versions of the class add one.
-
-
-def _name_itself_model(model: Any) -> None:
-    """As in every other Gemma, `model.model` then gives the hidden states."""
-    vars(model)["model"] = model
-
-
-GEMMA_EMBEDDING = replace(
-    GEMMA3,
-    name="gemma-embedding",
-    model_class="Gemma3TextModel",
-    settings=(
-        *_SETTINGS,
-        _GELU,
-        RopeByLayerType(local_theta=10000.0),
-        _WindowOnBothSides(),
-        sliding_layers(6),
-        Implied("attention.causal", False),
-        Fixed(query_pre_attn_scalar=head_size, attn_logit_softcapping=None, use_bidirectional_attention=True),
-    ),
-    modules=common.headless(GEMMA3.modules),
-    suits=lambda config: config.use_bidirectional_attention,
-    adjust=_name_itself_model,
-)
-
 _SUFFIXES = {SLIDING: "_swa", FULL: ""}
 
 
-class _HeadsByLayerType:
+class HeadsByLayerType:
     """The attention heads of each kind of layer.
 
     Gemma 4's layers with a window differ from the others in the number and size of their heads.
@@ -167,11 +131,7 @@ def _values_are_keys(file: Contents, config: Config) -> bool:
     return FULL in own and not file.has(f"blk.{own.index(FULL)}.attn_v.weight")
 
 
-def _global_head_size(config: Config) -> int:
-    return getattr(config, "global_head_dim", None) or config.per_layer_config[config.num_hidden_layers - 1].head_dim
-
-
-_PER_LAYER_BLOCK = {
+PER_LAYER_BLOCK = {
     "per_layer_input_gate": "inp_gate",
     "per_layer_projection": "proj",
     "post_per_layer_input_norm": "post_norm",
@@ -180,7 +140,7 @@ PER_LAYER_INPUTS = {
     "model.embed_tokens_per_layer": "per_layer_token_embd",
     "model.per_layer_model_projection": "per_layer_model_proj",
     "model.per_layer_projection_norm": "per_layer_proj_norm",
-    **in_layers(_PER_LAYER_BLOCK),
+    **in_layers(PER_LAYER_BLOCK),
 }
 PER_LAYER_VOCABULARY = Revealed(
     vocab_size_per_layer_input=lambda file, c: file.rows("per_layer_token_embd.weight", c.vocab_size)
@@ -195,7 +155,7 @@ GEMMA4 = Architecture(
         common.RMS_EPSILON,
         common.WINDOW,
         ATTENTION_BIAS,
-        _GELU,
+        GELU,
         _FINAL_CAP,
         sliding_layers(6),
         Key("attention.shared_kv_layers", "num_kv_shared_layers", default=0),
@@ -203,7 +163,7 @@ GEMMA4 = Architecture(
         Key("expert_count", "num_experts", default=None),
         Key("expert_used_count", "top_k_experts", default=None),
         Key("expert_feed_forward_length", "moe_intermediate_size", default=None),
-        _HeadsByLayerType(),
+        HeadsByLayerType(),
         ProportionalRope(),
         _FeedForwardByLayer(),
         PER_LAYER_VOCABULARY,
@@ -227,39 +187,4 @@ GEMMA4 = Architecture(
     overflows_float16=True,
 )
 
-GEMMA_EMBEDDING2 = Architecture(
-    "gemma-embedding2",
-    "EmbeddingGemma2TextModel",
-    (
-        *common.TRUNK,
-        common.FEED_FORWARD,
-        common.RMS_EPSILON,
-        ATTENTION_BIAS,
-        _GELU,
-        Multiple(common.WINDOW.name, "sliding_window", 2),  # The class counts one side of it.
-        sliding_layers(6),
-        _HeadsByLayerType(),
-        RopeByLayerType(size=_global_head_size, local_theta=10000.0),
-        Key("embedding_length_per_layer_input", "hidden_size_per_layer_input"),
-        Key("embedding_length_out", "embedding_dim"),
-        Implied("attention.causal", False),
-    ),
-    common.headless(
-        decoder(
-            SANDWICH_NORMS,
-            {f"ple_block.{name}": stem for name, stem in _PER_LAYER_BLOCK.items()},
-            {"layer_scalar": "layer_output_scale.weight"},
-        )
-    )
-    | {
-        "ple.per_layer_model_projection": "per_layer_model_proj",
-        "ple.per_layer_projection_norm": "per_layer_proj_norm",
-        "embedding_projection": "output",
-    },
-    adjust=_name_itself_model,
-    unadapted=("per_layer_model_proj",),
-    overflows_float16=True,
-    since="5.27",
-)
-
-ARCHITECTURES = (GEMMA, GEMMA2, GEMMA3, GEMMA_EMBEDDING, GEMMA4, GEMMA_EMBEDDING2)
+ARCHITECTURES = (GEMMA, GEMMA2, GEMMA3, GEMMA4)

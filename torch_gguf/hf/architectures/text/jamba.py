@@ -23,7 +23,8 @@ def _period_and_offset(flags: list[bool], what: str) -> tuple[int, int]:
 class _RegularLayers(LayersWithoutHeads):
     def read(self, file: Contents, config: Config) -> None:
         super().read(file, config)
-        attends = [kind == FULL for kind in vars(config).pop("layer_types")]  # The class derives the list.
+        attends = [kind == FULL for kind in config.layer_types]
+        del config.layer_types  # The class derives the list.
         config.attn_layer_period, config.attn_layer_offset = _period_and_offset(attends, "attention")
         routes = routing.layers_with_experts(file, config)
         config.expert_layer_period, config.expert_layer_offset = _period_and_offset(routes, "experts")

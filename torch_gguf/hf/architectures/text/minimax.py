@@ -5,7 +5,8 @@ from dataclasses import replace
 from torch_gguf.hf.architectures import common, routing
 from torch_gguf.hf.architectures.common import decoder
 from torch_gguf.hf.architectures.heads import FULL
-from torch_gguf.hf.architectures.keys import Fixed, Implied, Key, LayerPattern, Product, Revealed
+from torch_gguf.hf.architectures.keys import Fixed, Implied, Key, LayerPattern, Revealed
+from torch_gguf.hf.architectures.multiples import Product
 from torch_gguf.hf.architectures.rotary import Rope
 from torch_gguf.hf.architectures.settings import Contents
 from torch_gguf.hf.architectures.table import Architecture, Layout
