@@ -68,7 +68,12 @@ CONVERTED = {
 CHANGES = {"gemma_embedding": {"layer_types": None, "num_hidden_layers": 6}, "exaone4": windows(4, 64)}
 # Patterns in the tensors' names, and what the published ones have there.
 RENAMED = {
-    "deepseek_v4": {"embed_tokens": "embed", "hc_head.hc_": "hc_head_", "attn.norm": "attn.kv_norm", r"model\.": ""},
+    "deepseek_v4": {
+        "embed_tokens": "embed",
+        r"hc_head\.hc_": "hc_head_",
+        r"attn\.norm": "attn.kv_norm",
+        r"model\.": "",
+    },
     "kimi_linear": {r"block_sparse_moe(?=\.\w+_proj)": "mlp"},
 }
 
