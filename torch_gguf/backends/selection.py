@@ -24,13 +24,11 @@ VARIABLE = "TORCH_GGUF_BACKEND"
 _ENCODED_VARIABLE = os.environ.encodekey(VARIABLE)
 
 faults: dict[str, str] = {}  # the back ends with a kernel that has failed its proof
-triton_fault: str | None = None
 
 
 def give_up(name: str, fault: str) -> None:
     """From now on, the next back end takes this one's place."""
-    global triton_fault
-    faults[name] = triton_fault = fault
+    faults[name] = fault
     _backend.cache_clear()
     _runs.cache_clear()
     _warn_once(
