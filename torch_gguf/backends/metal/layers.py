@@ -4,6 +4,7 @@ import functools
 from collections.abc import Sequence
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from torch_gguf.backends import reference_layers
@@ -29,8 +30,13 @@ def __getattr__(name: str) -> Any:
 
 def _layout(x: Tensor, like: Tensor | None = None) -> tuple[int, ...]:
     """A `Layout` of common.metal. `x` may broadcast `like`."""
-    leading = (1, 1, 1, *(x if like is None else like).shape[:-1])[-3:]
-    return *leading[1:], *strides_as(x, leading)
+    return _layout_of(x.shape, x.stride(), x.dtype, (x if like is None else like).shape)
+
+
+@functools.lru_cache(1024)  # An eager step asks a dozen times in each layer.
+def _layout_of(shape: torch.Size, strides: tuple[int, ...], dtype: torch.dtype, like: torch.Size) -> tuple[int, ...]:
+    leading = (1, 1, 1, *like[:-1])[-3:]
+    return *leading[1:], *strides_as(torch.empty_strided(shape, strides, dtype=dtype, device="meta"), leading)
 
 
 def _rows(x: Tensor) -> int:

@@ -35,7 +35,8 @@ def attention(
         key, value = key.half(), value.half()
     # The query stands in for a tensor that is not there, and that the kernel then does not read.
     inputs = [with_rows(query if each is None else each) for each in (query, key, value, mask, sinks)]
-    strides = *(each.stride()[:3] for each in inputs[:3]), strides_as(inputs[3], query.shape[:3])
+    strides = [each.stride()[:3] for each in inputs[:3]]
+    strides.append((0, 0, 0) if mask is None else strides_as(inputs[3], query.shape[:3]))
 
     rows, at_once = batch * queries * heads, SIMD_GROUPS * LANES
     keys_per_split = at_once * cdiv(keys, at_once * min(_MOST_SPLITS, cdiv(_BUSY_THREADGROUPS, rows)))

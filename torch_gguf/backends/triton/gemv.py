@@ -176,8 +176,9 @@ def gemv_kernel(
                     result = narrow(opened * results[TOKENS + token].to(tl.float32), result.dtype)
                 # Another place in a tile sums in another order, so what is repeated may differ in its last bit.
                 row = first_row + tl.arange(0, ROWS)
-                is_new = (row >= tile * ROWS) & (first_token + token >= tl.program_id(0) % passes * TOKENS)
-                tl.store(outs[i] + (first_token + token) * rows[i] + row, result, is_new)
+                is_repeat = first_token + token < tl.program_id(0) % passes * TOKENS
+                first_new = tl.where(is_repeat, rows[i], tile * ROWS)
+                tl.store(outs[i] + (first_token + token) * rows[i] + row, result, row >= first_new)
         tile -= tl.cdiv(rows[i], ROWS)
 
 

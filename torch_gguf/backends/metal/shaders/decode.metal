@@ -4,11 +4,17 @@ struct Sizes {
   long stored_rows, row_units;
 };
 
+// Four values in one store. The result is a new tensor, so they are aligned for that.
+inline void put_four(device float* at, float4 x) { *reinterpret_cast<device float4*>(at) = x; }
+inline void put_four(device half* at, float4 x) { *reinterpret_cast<device half4*>(at) = half4(x); }
+inline void put_four(device bfloat_bits* at, float4 x) {
+  bfloat_bits type = 0;
+  *reinterpret_cast<device ushort4*>(at) =
+      ushort4(narrow(type, x.x), narrow(type, x.y), narrow(type, x.z), narrow(type, x.w));
+}
+
 inline void put_codes(device DTYPE* out, uint4 codes, float zero, float scale, float offset) {
-  UNROLLED for (uint i = 0; i < 4; i++) {
-    float4 values = scale * codes_of(codes[i], zero) - offset;
-    UNROLLED for (uint j = 0; j < 4; j++) put(out + 4 * i + j, values[j]);
-  }
+  UNROLLED for (uint i = 0; i < 4; i++) put_four(out + 4 * i, scale * codes_of(codes[i], zero) - offset);
 }
 
 kernel void decode(device DTYPE* out, device const uchar* blocks, device const uint* table, device const long* ids,
