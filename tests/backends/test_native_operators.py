@@ -51,6 +51,8 @@ SPECIAL = torch.tensor(
 CASES = {
     "curves": lambda a, b: (a.exp(), b.sigmoid(), F.silu(a), F.gelu(b, approximate="tanh"), a.tanh(), F.softplus(b)),
     "roots": lambda a, b: (a.log(), b.sqrt(), a.rsqrt(), (b * 4000).cos(), a.sin(), a.reciprocal(), -b, a.relu()),
+    "expm1": lambda a, b: (a.expm1(), (b * 1e-6).expm1() * 1e6),
+    "masked writes": lambda a, b: IDS.clone().index_put_((IDS > 2,), IDS[0, 1]),
     "powers": lambda a, b: (a**2, b**3, a**0.5, b**-0.5),
     "arithmetic": lambda a, b: (a + b, a - b[0], a * b[:, :1], a / b[..., :1], 2 - a, a * 0.1, b / 3, a + IDS[0, 1]),
     "in place": lambda a, b: (a.add_(b), b.mul_(2), a.sigmoid_(), a[:, 1].zero_(), b[0].fill_(3), a[1].copy_(b[2, 0])),

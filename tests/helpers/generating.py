@@ -44,8 +44,8 @@ def cache_of(result):
 
 
 LOOPING_EXPERTS = {"dequantize": True, "experts_implementation": "eager"}  # stock code that reads the routing
-COMPRESSED = ["glm_dsa", "glm5_next", "deepseek_v4", "qwen4_exp"]
-WITH_KEYS_AND_STATES = [*COMPRESSED, "inkling2_loop"]  # in one layer
+COMPRESSED = ["glm_dsa", "glm5_next", "deepseek_v4", "qwen4_exp", "deepseek_v32", "minimax_m3"]
+WITH_KEYS_AND_STATES = [*(name for name in COMPRESSED if name not in SAMPLED), "inkling2_loop"]  # in one layer
 ALL_GENERATING = [name for name, (kind, _) in FAMILIES.items() if kind.endswith(("LM", "LMHeadModel", "Generation"))]
 GENERATING = [name for name in ALL_GENERATING if name not in SAMPLED]
 KINDS = ["llama", "gemma3", "qwen3_5", "qwen3_moe", "mamba", "t5"]  # full, windowed, hybrid, routed, recurrent, paired

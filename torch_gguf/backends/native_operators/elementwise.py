@@ -97,6 +97,13 @@ def _power(out: Tensor, x: Tensor, exponent: float) -> Calls:
     return pointwise("mul", out, x, x) if exponent == 2 else pointwise("sqrt" if exponent > 0 else "rsqrt", out, x)
 
 
+def _expm1(out: Tensor, x: Tensor) -> Calls:
+    """As `tanh(x / 2) * (exp(x) + 1)`, which keeps the digits of a small result."""
+    half, whole = x.new_empty((2, *x.shape), dtype=torch.float32)
+    calls = pointwise("mul", half, x, 0.5) + pointwise("tanh", half, half)
+    return calls + pointwise("exp", whole, x) + pointwise("add", whole, whole, 1.0) + pointwise("mul", out, half, whole)
+
+
 def _on_flags(name: str, *constants: int) -> Callable[..., Calls]:
     return lambda out, *inputs: pointwise(name, out, *inputs, *constants) if out.dtype == torch.bool else None
 
@@ -146,6 +153,7 @@ RULES: Rules = {
     "reciprocal": lambda out, x: pointwise("div", out, 1.0, x),
     "gelu": lambda out, x, approximate="none": pointwise("gelu_tanh" if approximate == "tanh" else "gelu", out, x),
     "pow.Tensor_Scalar": _power,
+    "expm1": _expm1,
     "clamp": _clamp,
     "clamp_min": _clamp,
     "clamp_max": lambda out, x, most: _clamp(out, x, max=most),

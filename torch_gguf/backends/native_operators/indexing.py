@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from torch_gguf.backends.extension import Call
-from torch_gguf.backends.native_operators.elementwise import copy
+from torch_gguf.backends.native_operators.elementwise import copy, pointwise
 from torch_gguf.backends.native_operators.layout import Calls, Rules, around, require
 
 _FIRST_OF_TIES = 2  # `Ranking` in csrc/tensor_ops.h, where 0 is unsorted and 1 is sorted
@@ -75,6 +75,9 @@ def _flip(out: Tensor, x: Tensor, dims: Sequence[int]) -> Calls:
 
 
 def _index_put(out: Tensor, x: Tensor, indices: Sequence[Any], values: Tensor, accumulate: bool = False) -> Calls:
+    if len(indices) == 1 and indices[0].dtype == torch.bool:  # x[mask] = value
+        require(not accumulate and indices[0].shape == out.shape and values.dim() == 0)
+        return pointwise("where", out, indices[0], values, x)
     rows, index, calls = _joined(out, indices)
     require(not accumulate and values.dtype == out.dtype and values.dim() <= index.dim() + rows.dim() - 1)
     spread = values.new_empty((*index.shape, *rows.shape[1:]))
