@@ -6,8 +6,8 @@ import pickle
 import pytest
 import torch
 from helpers.families import family_file
-from helpers.models import exact, random_ids, tiny_file
-from helpers.support import relative_error
+from helpers.models import edited, exact, random_ids, tiny_file
+from helpers.support import random_blocks, relative_error
 from helpers.tuning import tuned
 from trl.trainer import utils as trl_utils
 
@@ -143,6 +143,17 @@ def test_a_hook_on_the_head_and_an_error_leave_it_as_it_is(path, heights):
     model.lm_head.register_forward_hook(lambda module, inputs, output: seen.append(type(output)))
     model(input_ids=IDS, labels=LABELS)
     assert seen == [torch.Tensor]
+
+
+def test_a_head_with_a_per_tensor_scale(path, heights):
+    weight = tg.GGUFTensor.from_blocks(random_blocks("NVFP4", *exact(path).lm_head.weight.shape), "NVFP4")
+    ours, dense = twins(edited(path, tensors={"output.weight": weight, "output.scale": torch.tensor([0.03])}))
+    calls = heights(ours)
+    for options in ({}, {"fused_lm_head": True}):
+        found = [gradients(model, model(input_ids=IDS, labels=LABELS, **options).loss) for model in (ours, dense)]
+        assert relative_error(*found) < 1e-4 and max(calls) == CHUNK
+        for model in (ours, dense):
+            trl_utils.add_fused_lm_head(model.get_base_model())
 
 
 SETS = torch.stack([IDS, IDS + 1, IDS * 0 - 1], -1)

@@ -47,7 +47,9 @@ def length(completions, **rest):
 @pytest.mark.parametrize("kind", COLUMNS)
 def test_a_trainer_finds_the_tokenizer_and_takes_our_head(path, tmp_path, monkeypatch, kind):
     calls, log_probs = [], trl_head._log_probs
-    monkeypatch.setattr(trl_head, "_log_probs", lambda given: calls.append(given["weight"]) or log_probs(given))
+    monkeypatch.setattr(
+        trl_head, "_log_probs", lambda given, *rest: calls.append(given["weight"]) or log_probs(given, *rest)
+    )
     settings = {"max_steps": 2, "use_cpu": True, "report_to": "none", "disable_tqdm": True, "save_strategy": "no"}
     trainer = getattr(trl, f"{kind}Trainer")(
         tg.from_pretrained(path),

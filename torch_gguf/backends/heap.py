@@ -12,7 +12,7 @@ from collections.abc import Callable
 
 from torch import Tensor
 
-SLACK_BYTES = 128 << 20  # of growth between trims. Pages that were given back cost a fault when they are used again.
+SLACK_BYTES = 64 << 20  # of growth between trims. Pages that were given back cost a fault when they are used again.
 _LARGE_BYTES = 1 << 20  # Smaller activations leave no holes that matter.
 
 _lowest = 0  # the least resident memory since the last trim

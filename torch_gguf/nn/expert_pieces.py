@@ -30,8 +30,11 @@ def mix_in_pieces(experts: Experts, x: Tensor, ids: Tensor, weights: Tensor, fac
             found = outputs_of(choices, x.index_select(0, choices // slots), factors)
             outputs = outputs if len(outputs) else found.new_empty(ids.numel(), found.shape[1])
             outputs.index_copy_(0, choices, found)
-        parts = (each.split(max(1, rows // slots)) for each in (outputs.view(*ids.shape, -1), weights.unsqueeze(2)))
-        return torch.cat([(out * weight).sum(1).to(x.dtype) for out, weight in zip(*parts, strict=True)])
+        mixed = x.new_empty(len(x), outputs.shape[1])
+        parts = (each.split(max(1, rows // slots)) for each in (mixed, outputs.view(*ids.shape, -1), weights))
+        for part, out, weight in zip(*parts, strict=True):
+            part.copy_((out * weight.unsqueeze(2)).sum(1))
+        return mixed
 
     pieces = [Piece(choices // slots, functools.partial(weighted, choices)) for choices in runs]
     return recomputed(whole, pieces, x, weights, *factors)

@@ -142,7 +142,7 @@ _differentiate(gated, covers=2, saved_as=torch.bfloat16)
 _differentiate(rotate, covers=1, is_linear=True)
 _differentiate(attention, covers=3, saved_as=torch.float16)
 _differentiate(cross_entropy, covers=1)
-_differentiate(causal_conv, covers=1)
+_differentiate(causal_conv, covers=1, saved_as=torch.bfloat16)
 _differentiate(delta_rule, covers=6)
 _differentiate(scan, covers=6)
 

@@ -4,6 +4,7 @@ The head cannot see the labels, and the model keeps its stock class and `forward
 """
 
 import contextlib
+import functools
 import threading
 from collections.abc import Iterator
 from typing import Any
@@ -14,14 +15,16 @@ from torch import Tensor, nn
 
 from torch_gguf.hf.fused import trl_head
 from torch_gguf.hf.fused.hooks import has_global_hooks, has_hooks, is_hooked
-from torch_gguf.hf.fused.logits import Head, Logits, tokens_in_chunk
+from torch_gguf.hf.fused.logits import Head, Logits, Step, tokens_in_chunk
 from torch_gguf.hf.fused.loss import CausalLoss, fuse_loss
 from torch_gguf.hf.fused.stock import code_of, package_of
 from torch_gguf.nn import QuantLinear
+from torch_gguf.nn.assembled import AssembledLinear
 from torch_gguf.ops.dispatch import is_transformed
 from torch_gguf.pickling import PickledByKey
 from torch_gguf.tensor import GGUFTensor, sharding
 from torch_gguf.tensor.matmul import autocast
+from torch_gguf.tensor.visiting import VisitingTensor
 
 
 class _Calls(threading.local):
@@ -60,7 +63,7 @@ class BeforeLabels(PickledByKey):
             return
         undoing = _calls.undoing[id(model)] = contextlib.ExitStack()
         if kwargs.get("fused_lm_head"):
-            undoing.enter_context(trl_head.on_our_kernels())
+            undoing.enter_context(trl_head.on_our_kernels(_frozen_forward(model.get_output_embeddings())))
         elif _has_our_loss(model) and (head := model.get_output_embeddings()) is not None and _is_unobserved(head):
             undoing.enter_context(_deferring(head))
 
@@ -109,10 +112,11 @@ def _deferring(head: nn.Module) -> Iterator[None]:
 def _deferred(layer: Any, hidden: Tensor) -> Logits | None:
     """None if the logits are small, or the layer is more than a matrix with LoRA."""
     base = getattr(layer, "base_layer", layer)
-    if type(base).forward not in (QuantLinear.forward, nn.Linear.forward):
+    assembled = _frozen_forward(base)
+    if not assembled and type(base).forward not in (QuantLinear.forward, nn.Linear.forward):
         return None
     weight, tokens = base.weight, hidden.shape[:-1].numel()
-    is_plain = type(hidden) is Tensor and (isinstance(weight, GGUFTensor) or type(weight) is nn.Parameter)
+    is_plain = type(hidden) is Tensor and (assembled or isinstance(weight, GGUFTensor) or type(weight) is nn.Parameter)
     if not is_plain or is_transformed() or tokens <= tokens_in_chunk(hidden, len(weight)):
         return None
     if weight.requires_grad and tokens <= weight.shape[1]:  # Its copy would outweigh the logits.
@@ -127,9 +131,20 @@ def _deferred(layer: Any, hidden: Tensor) -> Logits | None:
         if (terms := update_terms(layer, rows)) is None:
             return None
     rows = autocast(rows).clone()
-    bias = None if base.bias is None else base.bias.to(rows.dtype, copy=True)
-    inputs, weights = zip((rows, _as_it_is_now(weight).to(rows.dtype)), *terms or (), strict=True)
-    return Logits.of(Head(inputs, weights, bias), hidden.shape[:-1], rows.new_empty(0, len(weight)))
+    bias = None if base.bias is None or assembled else base.bias.to(rows.dtype, copy=True)
+    weight = weight if assembled else _as_it_is_now(weight).to(rows.dtype)
+    inputs, weights = zip((rows, weight), *terms or (), strict=True)
+    return Logits.of(Head(inputs, weights, bias, layer=assembled), hidden.shape[:-1], rows.new_empty(0, len(weight)))
+
+
+def _frozen_forward(layer: Any) -> Step | None:
+    """The `forward` of a frozen layer that is more than one packed tensor, such as a scaled or a rotated one."""
+    if not isinstance(layer, AssembledLinear):
+        return None
+    is_whole = all(type(each) in (nn.Parameter, GGUFTensor, VisitingTensor) for each in layer.parameters())
+    is_frozen = is_whole and not any(each.requires_grad for each in layer.parameters())
+    is_gathered = any(isinstance(each, GGUFTensor) and sharding.is_gathered(each.blocks) for each in layer.parameters())
+    return functools.partial(type(layer).forward, layer) if is_frozen and not is_gathered else None
 
 
 def _as_it_is_now(weight: Tensor) -> Tensor:

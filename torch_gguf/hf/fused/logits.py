@@ -27,15 +27,28 @@ class Head(NamedTuple):
         weights: a `[vocabulary, width]` for each input.
         bias: `[vocabulary]`, or None.
         steps: what the model does to each token's logits, such as a scale or a soft cap.
+        layer: a frozen layer that computes the first product and adds its own bias, if its weight is no one tensor.
     """
 
     inputs: Sequence[Tensor]
     weights: Sequence[Tensor]
     bias: Tensor | None
     steps: tuple[Step, ...] = ()
+    layer: Step | None = None
 
     def tensors(self) -> list[Any]:
         return [*self.inputs, *self.weights, self.bias]
+
+    def save(self, ctx: Any) -> None:
+        """For an autograd function's backward pass, after which autograd frees the tensors."""
+        ctx.head = self._replace(inputs=(), weights=self.weights[:1])
+        ctx.save_for_backward(*self.inputs, *self.weights[1:])
+
+    @staticmethod
+    def saved(ctx: Any) -> "Head":
+        tensors = ctx.saved_tensors
+        count = len(tensors) // 2 + 1
+        return ctx.head._replace(inputs=tensors[:count], weights=(*ctx.head.weights, *tensors[count:]))
 
     def has_one_gradient(self) -> bool:
         """Whether the hidden states alone need a gradient."""
@@ -43,7 +56,7 @@ class Head(NamedTuple):
 
     def logits(self) -> Tensor:
         with without_autocast(self.inputs[0]):
-            out = F.linear(self.inputs[0], self.weights[0], self.bias)
+            out = self.layer(self.inputs[0]) if self.layer else F.linear(self.inputs[0], self.weights[0], self.bias)
             for inner, weight in zip(self.inputs[1:], self.weights[1:], strict=True):
                 out = (out + F.linear(inner, weight)).to(out.dtype)
             for step in self.steps:
@@ -137,7 +150,7 @@ class LogitsGradient(Deferred):
 class _Projecting(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, head: Head, leading: Sequence[int], sample: Tensor, *tensors: Any) -> Logits:
-        ctx.head = head
+        head.save(ctx)
         ctx.set_materialize_grads(False)
         shape = *leading, sample.shape[1]
         logits = Logits(lambda: head.logits().reshape(shape), shape, sample)
@@ -152,4 +165,9 @@ class _Projecting(torch.autograd.Function):
         if type(grad) is LogitsGradient and not grad.is_computed:
             return None, None, None, *grad.of_head()
         rows = grad.reshape(-1, grad.shape[-1])
-        return None, None, None, *ctx.head.pull_back(lambda tokens, logits: (logits, rows[tokens.to(rows.device)]))
+        return (
+            None,
+            None,
+            None,
+            *Head.saved(ctx).pull_back(lambda tokens, logits: (logits, rows[tokens.to(rows.device)])),
+        )

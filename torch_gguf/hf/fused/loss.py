@@ -71,7 +71,7 @@ class ChunkedLoss:
         is_trained: bool,
         observe: Callable[[Tensor, Tensor], None] = lambda tokens, logits: None,
     ) -> None:
-        self._head, self._targets, self._ignored = head, targets, ignored
+        self._targets, self._ignored = targets, ignored
         self._tokens = None if targets.is_meta else (targets != ignored).nonzero()[:, 0]
         self._to_hidden: Tensor | None = None
         losses = targets.new_zeros(len(targets), dtype=torch.promote_types(head.inputs[0].dtype, torch.float32))
@@ -90,14 +90,14 @@ class ChunkedLoss:
                     score(tokens, head.of_tokens(tokens).logits())
         self.losses = losses
 
-    def gradients(self, grad: Tensor) -> list[Tensor | None]:
+    def gradients(self, head: Head, grad: Tensor) -> list[Tensor | None]:
         """Those of the head's tensors, from that of the losses."""
         if self._to_hidden is None or torch.is_grad_enabled():
-            return self._head.pull_back(
+            return head.pull_back(
                 lambda tokens, logits: (self._of_chunk(tokens, logits), grad[tokens.to(grad.device)]), self._tokens
             )
-        to_hidden = self._to_hidden * grad.to(self._to_hidden.device)[:, None]
-        return [to_hidden, *[None] * (len(self._head.tensors()) - 1)]
+        to_hidden, self._to_hidden = self._to_hidden, None  # A second backward pass computes it again.
+        return [to_hidden.mul_(grad.to(to_hidden.device)[:, None]), *[None] * (len(head.tensors()) - 1)]
 
     def _of_chunk(self, tokens: Tensor, logits: Tensor) -> Tensor:
         return cross_entropy(logits, self._targets[tokens.to(logits.device)], self._ignored)
@@ -109,13 +109,14 @@ class _InChunks(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, logits: Logits, targets: Tensor, ignored: int, is_grad_enabled: bool) -> Tensor:
         ctx.loss = ChunkedLoss(logits.head, targets, ignored, is_grad_enabled and logits.requires_grad)
-        ctx.head, ctx.shape, ctx.labels = logits.head, logits.shape, (targets, ignored)
+        ctx.shape, ctx.labels = logits.shape, (targets, ignored)
+        logits.head.save(ctx)
         ctx.sample = torch.empty(0, dtype=logits.dtype, device=logits.device)
         return ctx.loss.losses.clone()
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> Any:
-        loss, head, shape, (targets, ignored) = ctx.loss, ctx.head, ctx.shape, ctx.labels
+        loss, head, shape, (targets, ignored) = ctx.loss, Head.saved(ctx), ctx.shape, ctx.labels
 
         def whole() -> Tensor:
             logits, is_scored = head.logits(), (targets != ignored)[:, None]
@@ -127,5 +128,5 @@ class _InChunks(torch.autograd.Function):
         if torch.is_grad_enabled():  # for a second derivative
             return whole(), None, None, None
         grad = LogitsGradient(whole, shape, ctx.sample)
-        grad.of_head = lambda: loss.gradients(grads[0])
+        grad.of_head = lambda: loss.gradients(head, grads[0])
         return grad, None, None, None

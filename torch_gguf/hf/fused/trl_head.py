@@ -9,6 +9,7 @@ import contextlib
 import functools
 import inspect
 import sys
+import threading
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -49,13 +50,14 @@ _STATISTICS: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
 
 
 @contextlib.contextmanager
-def on_our_kernels() -> Iterator[None]:
+def on_our_kernels(layer: Step | None) -> Iterator[None]:
+    """`layer` is the head's `forward`, where its weight is more than one packed tensor."""
     module = sys.modules.get(MODULE)
     stock = getattr(module, NAME, None)
     if not (isinstance(stock, type) and _is_known(stock)):  # Another thread's call may have the name.
         yield
         return
-    setattr(module, NAME, _StandIn(stock))
+    setattr(module, NAME, _StandIn(stock, layer))
     try:
         yield
     finally:
@@ -78,15 +80,18 @@ def _is_known(stock: Any) -> bool:
 
 
 class _StandIn:
-    def __init__(self, stock: Any) -> None:
-        self._stock = stock
+    def __init__(self, stock: Any, layer: Step | None) -> None:
+        self._stock, self._layer, self._thread = stock, layer, threading.get_ident()
 
     def apply(self, *arguments: Any) -> tuple[Any, ...]:
         given = dict(zip(_ARGUMENTS, arguments, strict=False))
-        if len(arguments) != len(_ARGUMENTS) or not isinstance(given["weight"], GGUFTensor) or not len(given["hidden"]):
+        is_own = threading.get_ident() == self._thread and given.get("vocab_size") is None
+        layer = self._layer if is_own else None
+        is_packed = layer or isinstance(given.get("weight"), GGUFTensor)
+        if len(arguments) != len(_ARGUMENTS) or not is_packed or not len(given["hidden"]):
             return self._stock.apply(*arguments)
         if given["support_ids"] is None and given["score_ids"] is None:
-            return _log_probs(given)
+            return _log_probs(given, layer)
         # We have no kernel for sets of tokens. TRL's own function serves those, a few tokens at a time.
         size, parts = tokens_in_chunk(given["hidden"], 4 * given["chunk_size"]), []
         for start in range(0, len(given["hidden"]), size):
@@ -95,10 +100,12 @@ class _StandIn:
         return tuple(None if each[0] is None else torch.cat(each) for each in zip(*parts, strict=True))
 
 
-def _log_probs(given: dict[str, Any]) -> tuple[Any, ...]:
+def _log_probs(given: dict[str, Any], layer: Step | None = None) -> tuple[Any, ...]:
     hidden = given["hidden"] if given["hidden"].is_cpu else autocast(given["hidden"])  # A CPU gains nothing by it.
-    weight, bias = (each if each is None else each[: given["vocab_size"]] for each in (given["weight"], given["bias"]))
-    head = Head([hidden], [weight], bias if bias is None else bias.to(hidden.dtype), (_transform(given),))
+    weight, bias, size = given["weight"], None if layer else given["bias"], given["vocab_size"]
+    if size is not None:
+        weight, bias = weight[:size], bias if bias is None else bias[:size]
+    head = Head([hidden], [weight], bias if bias is None else bias.to(hidden.dtype), (_transform(given),), layer)
     wanted = [name for name in _STATISTICS if name in given["outputs"]]
     with without_autocast(hidden):
         log_probs, *found = _Scoring.apply(head, given["targets"], wanted, torch.is_grad_enabled(), *head.tensors())
@@ -130,7 +137,8 @@ class _Scoring(torch.autograd.Function):
                 for name, statistic in found.items():
                     statistic[run] = _STATISTICS[name](values.float(), targets[run])
 
-        ctx.head, ctx.targets, ctx.has_entropy = head, targets, "entropy" in wanted
+        head.save(ctx)
+        ctx.targets, ctx.has_entropy = targets, "entropy" in wanted
         ctx.loss = ChunkedLoss(head, targets, -100, is_trained, observe)
         ctx.set_materialize_grads(False)
         ctx.mark_non_differentiable(*(statistic for name, statistic in found.items() if name != "entropy"))
@@ -138,11 +146,12 @@ class _Scoring(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *grads: Any) -> Any:
-        parts = [] if grads[0] is None else [ctx.loss.gradients(-grads[0])]
+        head = Head.saved(ctx)
+        parts = [] if grads[0] is None else [ctx.loss.gradients(head, -grads[0])]
         if ctx.has_entropy and (grad := grads[1]) is not None:
-            parts.append(ctx.head.pull_back(lambda run, logits: (_entropy(logits.float(), ctx.targets), grad[run])))
+            parts.append(head.pull_back(lambda run, logits: (_entropy(logits.float(), ctx.targets), grad[run])))
         totals = [None if each[0] is None else sum(each[1:], each[0]) for each in zip(*parts, strict=True)]
-        return None, None, None, None, *(totals or [None] * len(ctx.head.tensors()))
+        return None, None, None, None, *(totals or [None] * len(head.tensors()))
 
 
 def _dtype_of(statistic: str) -> torch.dtype:
