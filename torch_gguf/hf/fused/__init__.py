@@ -13,11 +13,11 @@ from typing import Any
 import torch
 from torch import nn
 
-from torch_gguf.hf.fused import attention, layer, loss, mlp, norm, recurrent, rotation
+from torch_gguf.hf.fused import alibi, attention, layer, loss, mlp, norm, recurrent, rotation
 from torch_gguf.hf.fused.stock import Code, code_of
 from torch_gguf.pickling import restore
 
-_RECIPES = [recipe.fused_forward for recipe in (norm, mlp, rotation, attention, recurrent, layer)]
+_RECIPES = [recipe.fused_forward for recipe in (norm, mlp, rotation, attention, alibi, recurrent, layer)]
 
 
 def fuse(model: nn.Module) -> None:
