@@ -202,7 +202,7 @@ def test_a_real_model_answers(command):
 def test_inspect_escapes_what_could_steer_a_terminal(command, path):
     hostile = "\x1b[2J\x9b\r\u202e\udcff"
     output = command("inspect", edited(path, {hostile: [hostile]}, {hostile: torch.ones(1)})).out
-    assert output.replace("\n", "").isprintable() and output.count(r"\x1b[2J\x9b\r\u202e\udcff") == 3
+    assert output.replace("\n", "").isprintable() and output.count(r"\x1b[2J\x9b\r\u202e\udcff") == 4
     assert re.search(r"blk\.0\.attn_k\.weight +Q8_0 +\[64, 64\]", output)
     assert re.search(r"llama\.block_count +2\n", output)
     assert "<think>" not in output and "<think>" in command("inspect", path, "--full").out

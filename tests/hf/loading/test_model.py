@@ -206,7 +206,7 @@ def test_a_key_that_gguf_does_not_define_is_reported(path):
 
 
 REFUSED = {
-    "'rwkv6' is not supported, only bert, .*qwen35.*load_file.*load_into": ({"general.architecture": "rwkv6"}, {}),
+    "'rwkv6' is not supported, only .*bert, .*qwen35.*load_file.*load_into": ({"general.architecture": "rwkv6"}, {}),
     "a LoRA adapter": ({"general.type": "adapter"}, {}),
     "adapter, not a model": ({"general.type": None, "adapter.type": "lora"}, {}),
     "an importance matrix": ({"general.type": "imatrix"}, {}),
