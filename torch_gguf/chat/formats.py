@@ -225,7 +225,7 @@ _FORMATS: list[tuple[tuple[str, ...], Format]] = [
     (("<tool_call>", r"</arg_key>\s+<arg_value>"), Format(_glm("\n"), ends=_GLM_ENDS)),
     (("<tool_call>", "<arg_key>"), Format(_glm(""), ends=_GLM_ENDS)),
     (("<tool_call>", "<function="), Format(_QWEN_CODER)),
-    (("<tool_call>",), Format(HERMES)),
+    (("<tool_call>", r"\A(?!.*(<invoke|<tool_calls>))"), Format(HERMES)),
     ((r"<\|start_header_id\|>", r'"parameters": (?:dict|\')'), Format(_LLAMA)),
 ]
 
@@ -233,8 +233,8 @@ _FORMATS: list[tuple[tuple[str, ...], Format]] = [
 def format_of(template: str | Mapping[str, str] | None, tokens: Collection[str] = ()) -> Format:
     """The format of a chat template, or of several by their names.
 
-    A template that writes no calls itself may still have `tokens` that tell its family. Otherwise it gets the
-    commonest format. One that writes them in an unknown way gets none.
+    A template that writes no calls itself may still have `tokens` that tell its family. If nothing hints at calls,
+    it gets the commonest format. An unknown family gets none.
     """
     text = "".join(template.values()) if isinstance(template, Mapping) else template or ""
     writes_calls = "tool_calls" in text
@@ -242,4 +242,4 @@ def format_of(template: str | Mapping[str, str] | None, tokens: Collection[str] 
         for patterns, format in _FORMATS:
             if all(re.search(pattern, source, re.DOTALL) for pattern in patterns):
                 return format
-    return Format(None if writes_calls else HERMES)
+    return Format(None if writes_calls or any("tool" in token.lower() for token in tokens) else HERMES)

@@ -66,12 +66,12 @@ class ReplyParser:
             elif kind == "reasoning":
                 self._has_split = True
             elif kind == "calls" and event["type"] == "region_close":
-                text = "".join(event["value"])
+                text, closing = "".join(event["value"][:2]), event["value"][2]
                 if calls := self._read_calls(text) if is_whole else []:
                     self._has_split = True
                     yield from (Delta("call", call) for call in calls)
                 else:
-                    yield from self._text("content", text)
+                    yield from self._text("content", text + closing)
 
     def _text(self, kind: str, text: str) -> Iterator[Delta]:
         """White space around the reasoning and the calls is dropped, so it waits for what follows it."""
@@ -144,8 +144,8 @@ def _fields(format: Format, has_tools: bool) -> dict[str, Any]:
         fields["reasoning"] = {"open": format.thinking[0], "close": "<|end|>"}
     if has_tools and (calls := format.calls):
         fields["calls"] = {
-            "open_pattern": calls.starts or f"(?P<kept>{re.escape(calls.opening)})",
+            "open_pattern": (calls.starts or f"(?P<kept>{re.escape(calls.opening)})") + "(?P<closing>)",
             "content_args": {"strip": False},
-            "transform": ["{kept}", "{content}"],
-        } | ({"close_pattern": calls.ends} if calls.ends else {})
+            "transform": ["{kept}", "{content}", "{closing}"],
+        } | ({"close_pattern": f"(?P<closing>{calls.ends})"} if calls.ends else {})
     return fields

@@ -58,7 +58,8 @@ async def _events(service: Service, turn: Turn, answers: Answers) -> AsyncIterat
     for event in itertools.chain(() if output.items else output.add(Delta("content", "")), output.close(status)):
         yield numbered(event)
     counts = answers.usage()
-    usage = {"input_tokens": counts["prompt_tokens"], "input_tokens_details": counts["prompt_tokens_details"]}
+    cached = counts["prompt_tokens_details"] | {"cache_write_tokens": 0}  # which only a bill would count
+    usage = {"input_tokens": counts["prompt_tokens"], "input_tokens_details": cached}
     usage |= {"output_tokens": counts["completion_tokens"], "output_tokens_details": {"reasoning_tokens": thought}}
     end = {"status": status, "output": output.items, "usage": usage | {"total_tokens": counts["total_tokens"]}}
     end |= {"incomplete_details": {"reason": "max_output_tokens"}} if is_cut else {}

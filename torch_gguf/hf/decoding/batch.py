@@ -129,7 +129,8 @@ class Batch:
         self._recordings = runner.idle.borrow()
         self._generation = Generation(runner.stepped, self._recordings, warns=False) if runner.replays else None
         self._next_ids = torch.zeros((len(rows), 1), dtype=torch.int64, device=runner.model.device)
-        self._host_ids = self._next_ids.numpy() if self._next_ids.is_cpu else None
+        self.is_on_cpu = self._next_ids.is_cpu
+        self._host_ids = self._next_ids.numpy() if self.is_on_cpu else None
         self._may_repeat = False
         self.calls_user = False  # whether a user's code, which may change the model, runs between steps
 
@@ -138,9 +139,12 @@ class Batch:
         count = len(ids[0])
         outputs = self._repeat(ids) if self._may_repeat and count == 1 else None
         if outputs is None:
+            arguments = self._runner.arguments(self.cache, self.rows, ids) | inputs
+            if self._generation and len(self.rows) == 1 and not self._runner.is_paired:
+                outputs = self._generation.replay_again(self.cache, arguments, self.calls_user)
+        if outputs is None:
             with left_alone():
-                arguments = self._runner.arguments(self.cache, self.rows, ids)
-                outputs = (self._generation or self._runner.stepped)(**arguments, **inputs)
+                outputs = (self._generation or self._runner.stepped)(**arguments)
         self._may_repeat = count == 1 and not (inputs or self._runner.is_paired)
         for row in self.rows:
             row.length += count

@@ -29,12 +29,12 @@ def filled_layers(cache: Any) -> list[BufferedLayer]:
 
 
 def has_states(cache: Any) -> bool:
-    return any(type(layer) not in (BufferedLayer, BufferedWindowLayer) for layer in cache.layers)
+    return any(map(_has_states, cache.layers))
 
 
 def needs_checkpoints(cache: Any) -> bool:
     """Whether it may forget something as it grows."""
-    return any(type(layer) is not BufferedLayer for layer in cache.layers)
+    return has_states(cache) or any(isinstance(layer, BufferedWindowLayer) for layer in cache.layers)
 
 
 def can_be_cut(cache: Any) -> bool:
@@ -102,8 +102,7 @@ class Mark:
 
     def __init__(self, cache: Any) -> None:
         self._layers = filled_layers(cache)
-        stateful = [layer for layer in cache.layers if type(layer) not in (BufferedLayer, BufferedWindowLayer)]
-        self._saved = [(layer, _map(Tensor.clone, _states(layer))) for layer in stateful]
+        self._saved = [(layer, _map(Tensor.clone, _states(layer))) for layer in filter(_has_states, cache.layers)]
         for layer in self._layers:
             layer.keeps_past = True
 
@@ -115,6 +114,12 @@ class Mark:
         for layer, states in self._saved if kept < added else ():
             _restore(vars(layer), states)
         return kept
+
+
+def _has_states(layer: Any) -> bool:
+    """A layer that borrows another's keys has only a placeholder, which holds nothing."""
+    is_plain = type(layer) in (BufferedLayer, BufferedWindowLayer)
+    return not is_plain and any(isinstance(value, Tensor | dict) for value in vars(layer).values())
 
 
 def _states(layer: Any) -> dict[str, Any]:

@@ -16,8 +16,8 @@ _CHUNK = 512  # tokens that a drafter reads at once
 class NgramDrafter(Drafter):
     """Finds the text's last `size` tokens earlier in it, and guesses that it goes on as it did there."""
 
-    widths, token_cost = (4, WIDEST), 0.0
-    _CHANCES = ((12, 0.9), (6, 0.6), (0, 0.3))  # by the least length of the match
+    widths, token_cost = (WIDEST,), 0.0  # A second width would not repay its recording.
+    _CHANCES = ((20, 0.9), (12, 0.65), (6, 0.55), (0, 0.3))  # by the least length of the match
 
     def __init__(self, size: int = 3, is_eager: bool = False) -> None:
         self._size, self._is_eager = size, is_eager
@@ -41,8 +41,8 @@ class NgramDrafter(Drafter):
 
 
 def _matched(ids: list[int], distance: int) -> int:
-    """How many of the last tokens, up to 16, equal those that are `distance` earlier."""
-    most = min(16, len(ids) - distance) if distance else 0
+    """How many of the last tokens, up to 20, equal those that are `distance` earlier."""
+    most = min(20, len(ids) - distance) if distance else 0
     return next((i for i in range(most) if ids[-1 - i] != ids[-1 - i - distance]), most)
 
 

@@ -15,7 +15,7 @@ from torch_gguf.hf.decoding import cache_rows
 from torch_gguf.hf.decoding.batch import Batch
 
 WIDEST = 8  # tokens in a step. Up to here the CPU kernels give each token the bits that it would get alone.
-_TOKEN_COST = 0.17  # of a further token in a step, in steps, until it has been measured
+_TOKEN_COSTS = {True: 0.27, False: 0.05}  # of a further token, in steps, on the CPU and elsewhere, until it is measured
 _LEAST_GAIN = 1.15  # that repays the recording of another width
 _MEMORY = 16  # about so many guesses make up the chance that the next is right
 _RETRY_STEPS = 32  # after which a drafter that was stopped is tried again
@@ -108,15 +108,15 @@ class Drafting:
             return 0
         if self._steps_without >= _RETRY_STEPS and self.drafter.token_cost:
             return lengths[0]
-        if chance < _TOKEN_COST * 2:
+        if chance < 1.5 * (token_cost := _TOKEN_COSTS[batch.is_on_cpu]):
             return 0
         rereads = cache_rows.has_states(batch.cache)
 
         def rate(length: int) -> float:
             tokens = sum(chance**i for i in range(length + 1))
-            cost = self._cost(unread + length, 1 + _TOKEN_COST * (unread + length - 1))
+            cost = self._cost(unread + length, 1 + token_cost * (unread + length - 1))
             cost += length * self._cost("draft", self.drafter.token_cost)
-            cost += rereads * (1 - chance**length) * (unread + length / 3) * _TOKEN_COST
+            cost += rereads * (1 - chance**length) * (unread + length / 3) * token_cost
             return tokens / cost
 
         best = max(lengths, key=rate)

@@ -93,6 +93,7 @@ class Generation:
         self._survey: Survey | None = None
         self._view: StaticView | None = None
         self._last: Step | None = None  # if the last call was a replay of one token
+        self._by_width: dict[int, Step] = {}  # the last step for each count of tokens, while it fits the cache
         self._tensors: list[Tensor] = []
         self._seen: set[Hashable] = set()
         self._calls = self._changes = self._reshapes = 0
@@ -101,9 +102,10 @@ class Generation:
 
     def __call__(self, *args: Any, **arguments: Any) -> Any:
         ids, self._last = arguments.get(f"{self._prefix}input_ids"), None
+        kept, self._by_width = self._by_width, {}  # An eager call may replace the cache's tensors.
         if not (self._is_eager or args or ids is None or ids.shape[1] > _MOST_TOKENS or torch.is_grad_enabled()):
             try:
-                if (output := self._replay(arguments, ids)) is not None:
+                if (output := self._replay(arguments, ids, kept)) is not None:
                     return output
             except Unrecordable as obstacle:
                 self._give_up(str(obstacle))
@@ -129,13 +131,11 @@ class Generation:
         Returns None if that cannot be done. Otherwise the token joins the cache only when `commit` is called.
         `may_have_changed` says whether a user's code has run since the last step.
         """
-        step, survey, view = self._last, self._survey, self._view
-        if not (step and survey and view and view.cache is cache and view.has_room()):
+        step, view = self._last, self._view
+        if not (step and view and view.cache is cache and view.has_room()):
             return None
-        if may_have_changed or step.runs_python or time.monotonic() > self._next_check:
-            if not (view.is_as_left() and survey.is_current() and step.reads_the_same(survey)):
-                return None
-            self._next_check = time.monotonic() + _CHECK_SECONDS
+        if not self._still_fits(step, may_have_changed):
+            return None
         try:
             step.replay_next(ids, finish)
         except (OtherBranch, OverflowError) as error:
@@ -144,6 +144,34 @@ class Generation:
             return None
         self._calls += 1
         return step
+
+    def replay_again(self, cache: Any, arguments: dict[str, Any], may_have_changed: bool) -> dict[str, Tensor] | None:
+        """A shortcut for a call that differs from an earlier one only in its tensors' values and the cache's length.
+
+        Returns its outputs, which the next replay overwrites, or None if `forward` has to be called.
+        """
+        view, count = self._view, arguments["input_ids"].shape[1]
+        step, self._last = self._by_width.get(count), None
+        if not (
+            step and view and view.cache is cache and view.follow(count) and self._still_fits(step, may_have_changed)
+        ):
+            return None
+        try:
+            step.replay_on(arguments, view.positions(count))
+        except (OtherBranch, OverflowError) as error:
+            self._check_retry(error)
+            return None
+        view.advance()
+        self._calls, self._last = self._calls + 1, step if count == 1 else None
+        return step.outputs
+
+    def _still_fits(self, step: Step, may_have_changed: bool) -> bool:
+        assert self._view is not None and self._survey is not None
+        if may_have_changed or step.runs_python or time.monotonic() > self._next_check:
+            if not (self._view.is_as_left() and self._survey.is_current() and step.reads_the_same(self._survey)):
+                return False
+            self._next_check = time.monotonic() + _CHECK_SECONDS
+        return True
 
     def commit(self) -> None:
         assert self._view is not None
@@ -173,8 +201,8 @@ class Generation:
             raise Unrecordable(self._survey.obstacle)
         return self._survey
 
-    def _replay(self, arguments: dict[str, Any], ids: Tensor) -> Any:
-        """The output of the call, or None if it is to run as it is."""
+    def _replay(self, arguments: dict[str, Any], ids: Tensor, by_width: dict[int, Step]) -> Any:
+        """The output of the call, or None if it is to run as it is. `by_width` has the steps that fitted so far."""
         cache_name = next((name for name in CACHE_NAMES if arguments.get(name) is not None), None)
         if cache_name is None:
             raise Unrecordable("it uses no cache")
@@ -212,7 +240,7 @@ class Generation:
             self._recordings.keep(key, step)
         if list(map(id, view.tensors)) != list(map(id, self._tensors)):  # The cache has outgrown its memory.
             self._recordings.release(but=step)
-            self._tensors = view.tensors
+            self._tensors, by_width = view.tensors, {}
         if step and step.obstacle:
             raise Unrecordable(step.obstacle)
         try:
@@ -231,6 +259,8 @@ class Generation:
         view.advance()
         self._next_check = 0.0
         self._last = step if count == 1 and not step.obstacle else None
+        if not step.obstacle:
+            self._by_width = (by_width if survey is earlier else {}) | {count: step}
         return output
 
     def _adopt(self, key: Hashable, step: Step, survey: Survey, view: StaticView) -> None:

@@ -134,6 +134,15 @@ class StaticView:
         keys = self._buffers[2 * index]
         return keys.end != self._left_at[2 * index] or keys.memory is not self.tensors[2 * index]
 
+    def follow(self, count: int) -> bool:
+        """Prepares for `count` tokens, after tokens were only added or taken back. False if the memory will not do."""
+        if not (all(map(operator.is_, map(_MEMORY, self._buffers), self.tensors)) and self.has_its_states()):
+            return False
+        self._left_at, self._count = list(map(_END, self._buffers)), count
+        self._ends = list(dict.fromkeys(self._left_at))
+        self._room = min((buffer.memory.shape[2] - buffer.end for buffer in self._buffers), default=sys.maxsize)
+        return self.has_room()
+
     def has_room(self) -> bool:
         """For the same step again."""
         return self._room >= self._count

@@ -119,11 +119,22 @@ class Step:
         for buffer, leaf in zip(self._leaves, leaves, strict=True):
             if isinstance(buffer, Tensor):
                 buffer.copy_(leaf, non_blocking=not buffer.is_cpu)  # The positions come from the host.
+        self._run()
+        fields = {name: value.clone() for name, value in self._fields.items()}
+        return self._kind(**fields, **dict.fromkeys(self._cache_fields, cache))
+
+    def replay_on(self, arguments: dict[str, Any], positions: Tensor) -> None:
+        """Replays the last call with these tensors in place of its own."""
+        for name, value in arguments.items():
+            if isinstance(value, Tensor):
+                self._arguments[name].copy_(value)
+        self._positions.copy_(positions, non_blocking=not self._positions.is_cpu)
+        self._run()
+
+    def _run(self) -> None:
         if "given" not in self._programs:
             self._programs["given"] = (self._tape.program(self._pool),)
         self._programs["given"][0]()
-        fields = {name: value.clone() for name, value in self._fields.items()}
-        return self._kind(**fields, **dict.fromkeys(self._cache_fields, cache))
 
     def replay_next(self, ids: Tensor, finish: Callable[[Tensor], Any] | None) -> None:
         """Replays the last call one position later, on these ids.
