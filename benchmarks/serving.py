@@ -14,6 +14,7 @@ import socket
 import statistics
 import subprocess
 import sys
+import tempfile
 import urllib.request
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -45,6 +46,31 @@ TASKS = {
 }
 
 
+def with_tokenizer(model: Path, folder: Path) -> Path:
+    """A timing model has none, so a copy gets one whose tokens are numbers."""
+    metadata, tensors = tg.GGUFFile(model).metadata, tg.load_file(model)
+    if metadata.get("tokenizer.ggml.model", "none") != "none":
+        return model
+    size = len(tensors["token_embd.weight"])
+    tokens = [
+        "<unk>",
+        "<s>",
+        "</s>",
+        *(f"<0x{byte:02X}>" for byte in range(256)),
+        *map("<{}>".format, range(259, size)),
+    ]
+    keys = {
+        "model": "llama",
+        "tokens": tokens,
+        "scores": [0.0] * size,
+        "token_type": [2, 3, 3, *[6] * 256, *[1] * (size - 259)],
+    }
+    tg.save_file(
+        tensors, folder / model.name, metadata | {f"tokenizer.ggml.{key}": value for key, value in keys.items()}
+    )
+    return folder / model.name
+
+
 @contextlib.contextmanager
 def server(model: Path) -> Iterator[str]:
     with socket.create_server(("127.0.0.1", 0)) as free:
@@ -61,7 +87,9 @@ def server(model: Path) -> Iterator[str]:
 
 def clients(options: argparse.Namespace) -> None:
     """Both count the prompts' tokens and the answers', over the whole time."""
-    ends = tg.from_pretrained(options.model).generation_config.eos_token_id or []
+    folder = tempfile.TemporaryDirectory()
+    model = with_tokenizer(options.model, Path(folder.name))
+    ends = tg.from_pretrained(model).generation_config.eos_token_id or []
     never_ends = dict.fromkeys([ends] if isinstance(ends, int) else ends, -100)
     opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 
@@ -76,7 +104,7 @@ def clients(options: argparse.Namespace) -> None:
         lines = subprocess.run(list(map(str, command)), capture_output=True, text=True, check=True).stdout
         return next(json.loads(line)["speed"] for line in lines.splitlines() if line.startswith("{"))
 
-    with server(options.model) as url, ThreadPoolExecutor(CLIENTS) as pool:
+    with folder, server(model) as url, ThreadPoolExecutor(CLIENTS) as pool:
 
         def ours() -> float:
             counts: list[int] = []

@@ -16,6 +16,14 @@ from torch_gguf.hf.decoding.batch import Batch
 from torch_gguf.hf.decoding.drafting import Drafter, Drafting
 from torch_gguf.hf.loading.drafts import runner_with_drafts
 
+# A hybrid has both keys and states, so the other kinds add little.
+DECODERS = [
+    each
+    if each.marks or each.values[0] in ("gemma3", "qwen3_5")
+    else pytest.param(*each.values, marks=pytest.mark.slow)
+    for each in each_decoder()
+]
+
 
 @pytest.fixture(scope="module")
 def models(tmp_path_factory):
@@ -36,7 +44,7 @@ def run_staggered(engine, requests):
     return jobs, pieces
 
 
-@pytest.mark.parametrize("family", each_decoder())
+@pytest.mark.parametrize("family", DECODERS)
 def test_answers_join_and_leave_a_batch(models, family):
     model, sizes = models(family), [(5, 9), (21, 4), (2, 7)]
     jobs, _ = run_staggered(engine_for(model, parallel=3), [request(some_ids(length), n) for length, n in sizes])
@@ -45,7 +53,7 @@ def test_answers_join_and_leave_a_batch(models, family):
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="only the CPU kernels promise the same bits")
-@pytest.mark.parametrize("family", ["llama", "gemma3", "qwen3_5"])
+@pytest.mark.parametrize("family", ["gemma3", "qwen3_5"])
 def test_a_batch_shares_steps_and_changes_no_bit(models, family, monkeypatch):
     engine, widths, step = engine_for(models(family, "fast"), parallel=3), [], Batch.step
     requests = [request(some_ids(n), 8, temperature=1.5, seed=n, top_logprobs=2) for n in (30, 3, 11, 7)]
@@ -55,13 +63,20 @@ def test_a_batch_shares_steps_and_changes_no_bit(models, family, monkeypatch):
     assert max(widths) == 3 and sum(widths) == 4 * 7
 
 
-@pytest.mark.parametrize("family", each_decoder())
+@pytest.mark.parametrize("family", DECODERS)
 def test_a_known_prefix_is_not_read_again(models, family):
     engine, first = engine_for(model := models(family), prefixes=PrefixCache(1 << 30)), some_ids(24)
     longer = answer(engine, first, 4, turn_ends=[20]).ids + some_ids(3)
     for ids, least in [(longer, 27), (first[:21] + some_ids(3), 20), (some_ids(6), 0)]:
         job = answer(engine, ids, 3)
         assert job.ids == stock_ids(model, ids, 3) and least <= job.cached <= least + 1
+
+
+@pytest.mark.parametrize("family", ["gemma3", "qwen3_5"])
+def test_the_same_prompt_gets_the_same_bits_again(models, family):
+    engine = engine_for(models(family, "fast"), prefixes=PrefixCache(1 << 30))
+    runs = [run_staggered(engine, [request(some_ids(50), 3, top_logprobs=2)]) for _ in range(2)]
+    assert runs[0][1] == runs[1][1] and runs[1][0][0].cached == 50
 
 
 def test_a_recurrent_model_saves_a_state_where_two_prompts_part(models):
@@ -75,8 +90,8 @@ def test_the_prefix_cache_keeps_its_bound_and_the_latest(models):
     answer(engine, some_ids(20), 1)
     prefixes.most_bytes = prefixes.size * 5 // 2
     cached = [answer(engine, some_ids(20, seed), 1).cached for seed in (1, 0, 2, 0, 1)]
-    assert cached == [0, 19, 0, 19, 0] and prefixes.size <= prefixes.most_bytes
-    assert answer(engine, some_ids(90), 1).ids and answer(engine, some_ids(20, 1), 1).cached == 19
+    assert cached == [0, 20, 0, 20, 0] and prefixes.size <= prefixes.most_bytes
+    assert answer(engine, some_ids(90), 1).ids and answer(engine, some_ids(20, 1), 1).cached == 20
 
 
 class Knowing(Drafter):
@@ -92,7 +107,7 @@ class Knowing(Drafter):
         return self.ids[len(ids) : len(ids) + count]
 
 
-@pytest.mark.parametrize("family", each_decoder())
+@pytest.mark.parametrize("family", DECODERS)
 def test_refused_drafts_leave_no_trace(models, family):
     model, prompt = models(family), some_ids(13)
     if engine_for(model).runner.goes_on_singly:

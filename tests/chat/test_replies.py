@@ -211,3 +211,10 @@ def test_a_stop_string_may_span_tokens():
         )
 
     assert text("a 🐪 and 🐪! b", ["b", "🐪!"]) == "a 🐪 and " and text("abc", ["cd"]) == "abc"
+
+
+def test_stray_bytes_in_a_prompt_or_an_answer_do_no_harm():
+    tokenizer = spaced_tokenizer()
+    ids = tokenizer.convert_tokens_to_ids(["<0x69>", "<0xFF>", "a"])
+    stream = TextStream(tokenizer.backend_tokenizer, ids, (), ())
+    assert "".join(map(stream.add, ids)) == "i\N{REPLACEMENT CHARACTER}a"

@@ -48,8 +48,7 @@ def test_an_answer_is_the_models_streamed_or_not(server, path):
     )
     assert answer.choices[0].finish_reason == chunks[-1].choices[0].finish_reason == "length"
     assert (
-        last.usage.completion_tokens == 6
-        and last.usage.prompt_tokens_details.cached_tokens == last.usage.prompt_tokens - 1
+        last.usage.completion_tokens == 6 and last.usage.prompt_tokens_details.cached_tokens == last.usage.prompt_tokens
     )
     assert server.post({}, "/reset")[0] == 200 and not server.ask().usage.prompt_tokens_details.cached_tokens
     assert [model.id for model in server.client.models.list()] == [server.client.models.retrieve("tiny").id]
@@ -71,6 +70,7 @@ def test_sampling_fields(server):
     assert server.ask(max_tokens=999, logit_bias={0: -100}).usage.total_tokens == 128
 
 
+@pytest.mark.slow
 def test_clients_at_once_get_what_each_gets_alone(server):
     def ask(n):
         return server.text([{"role": "user", "content": "Hi " * n}], seed=n, temperature=1, max_tokens=4 + 3 * n)
@@ -175,6 +175,7 @@ def test_an_agents_turns_by_chat_completions(scripted):
     assert not scripted.ask(max_tokens=500, tool_choice="none", **options).choices[0].message.tool_calls
 
 
+@pytest.mark.slow
 def test_an_agents_turns_by_responses(scripted):
     options = {
         "model": "tiny",
@@ -214,6 +215,7 @@ def test_the_template_takes_variables(qwen):
     assert plain < unthinking == effortless
 
 
+@pytest.mark.slow
 def test_embeddings(server, path, tmp_path):
     bert = tg.save_model(family_model("bert"), tmp_path / "bert.gguf", byte_level_tokenizer(), "Q8_0", torch_only=True)
     bert = edited(bert, {"bert.pooling_type": 2})
@@ -227,6 +229,7 @@ def test_embeddings(server, path, tmp_path):
             encoder.ask()
 
 
+@pytest.mark.slow
 def test_an_unmerged_adapter_is_served(path, tmp_path):
     torch.manual_seed(0)
     config = peft.LoraConfig(target_modules=["down_proj"], init_lora_weights=False, lora_alpha=64)
@@ -236,6 +239,7 @@ def test_an_unmerged_adapter_is_served(path, tmp_path):
         assert server.text() == stock_text(tuned, tokenizer) != stock_text(exact(path), tokenizer)
 
 
+@pytest.mark.slow
 def test_images_come_as_data_urls_and_are_read_once(tmp_path):
     def question(seed):
         picture(seed=seed).save(data := io.BytesIO(), "PNG")
@@ -258,7 +262,7 @@ def test_images_come_as_data_urls_and_are_read_once(tmp_path):
         expected = processor.decode(ids, skip_special_tokens=True).rstrip("\N{REPLACEMENT CHARACTER}")
         assert first.choices[0].message.content == again.choices[0].message.content == expected
         cached = [each.usage.prompt_tokens_details.cached_tokens for each in (other, again)]
-        assert cached == [0, again.usage.prompt_tokens - 1]
+        assert cached == [0, again.usage.prompt_tokens]
         with pytest.raises(openai.BadRequestError, match="no readable image"):
             server.ask(
                 [{"role": "user", "content": [{"type": "image_url", "image_url": "data:image/png;base64,AAAA"}]}]

@@ -18,26 +18,16 @@ class TextStream:
 
     def __init__(self, backend: Any, prompt: list[int], hidden: Collection[int], stops: Sequence[str]) -> None:
         self._backend, self._hidden, self._stops = backend, hidden, stops
-        self._decoder = DecodeStream(skip_special_tokens=False)
-        if not any([self._decoder.step(backend, token) for token in prompt[-_CONTEXT:]][-1:]):
-            self._decoder = DecodeStream(skip_special_tokens=False)  # It would hand over the prompt's end later.
-        self._undecoded: list[int] = []
+        self._restart()
+        if not any([self._decode(token) for token in prompt[-_CONTEXT:]][-1:]):
+            self._restart()  # It would hand over the prompt's end later.
         self._held = ""
         self.has_stopped = False
 
     def add(self, token: int) -> str:
         """The text that is now certain."""
-        if token in self._hidden:
-            return ""
-        self._undecoded.append(token)
-        try:
-            text = self._decoder.step(self._backend, token)
-        except Exception:  # A stray byte made it decode earlier bytes otherwise.
-            self._decoder, text = DecodeStream(skip_special_tokens=False), self._backend.decode(self._undecoded, False)
-        if not text:
-            return ""
-        self._undecoded = []
-        return self._before_stop(text) if self._stops else text
+        text = "" if token in self._hidden else self._decode(token)
+        return self._before_stop(text) if text and self._stops else text
 
     def finish(self) -> str:
         """What was held back, except the bytes of an unfinished character."""
@@ -45,6 +35,20 @@ class TextStream:
             return ""
         text = self._before_stop(self._backend.decode(self._undecoded, False).rstrip("\N{REPLACEMENT CHARACTER}"))
         return text + self._held
+
+    def _restart(self) -> None:
+        self._decoder, self._undecoded = DecodeStream(skip_special_tokens=False), list[int]()
+
+    def _decode(self, token: int) -> str:
+        self._undecoded.append(token)
+        try:
+            text = self._decoder.step(self._backend, token) or ""
+        except Exception:  # A stray byte made it decode earlier bytes otherwise.
+            text = self._backend.decode(self._undecoded, False)
+            self._restart()
+        if text:
+            self._undecoded = []
+        return text
 
     def _before_stop(self, piece: str) -> str:
         text, self._held = self._held + piece, ""

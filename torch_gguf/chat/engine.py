@@ -13,13 +13,14 @@ from torch import Tensor
 from torch_gguf.chat.choosing import Chooser
 from torch_gguf.chat.detokenizing import TextStream
 from torch_gguf.chat.job import Job, Piece, Request
-from torch_gguf.chat.prefix_cache import Checkpoints, PrefixCache
+from torch_gguf.chat.prefix_cache import Checkpoint, Checkpoints, PrefixCache
 from torch_gguf.hf.decoding import cache_rows
 from torch_gguf.hf.decoding.batch import Batch, Row, Runner
 from torch_gguf.hf.decoding.drafting import Drafting
 from torch_gguf.hf.tokenizer.prompting import Prompt
 
 _CHUNK = 512  # tokens of prompts that are read between two steps of the batch
+_SHARED = 64  # tokens that are worth saving at once, if a waiting prompt starts with them too
 
 
 @dataclass(eq=False)
@@ -176,16 +177,22 @@ class Engine:
             self._retire(self._reading.popleft())
             return 0
         if sequence.pauses[:1] == [row.length]:
-            sequence.checkpoints[sequence.pauses.pop(0)] = cache_rows.frozen(row.cache, whole=False)
+            sequence.checkpoints[sequence.pauses.pop(0)] = _checkpoint(row)
         start, media = row.length, {}
         end = min(len(job.ids) if runner.goes_on_singly else start + _CHUNK, len(job.ids), *sequence.pauses[:1])
         if not start:
             end, media = max(end, self._first_part(sequence)), dict(job.request.prompt.media)
             media |= {name: each[:, :end] for name, each in media.items() if _is_per_token(name)}
-        logits, hidden = runner.read(row, job.ids[start:end], media)
-        if end == len(job.ids):
-            job.take(logits[0, -1])
-            if self.prefixes and any(each.ids[:64] == sequence.keys[:64] for each in self._waiting.copy()):
+        if start == len(job.ids):
+            logits, hidden = sequence.checkpoints[start].logits, None
+        else:
+            output = runner.read(row, job.ids[start:end], media)
+            logits, hidden = output.logits[0, -1], output.hidden
+        if end == len(job.ids) and logits is not None:
+            if self.prefixes and start < end:
+                sequence.checkpoints[end] = _checkpoint(row, logits.clone())
+            job.take(logits)
+            if any(each.ids[:_SHARED] == job.ids[: len(each.ids[:_SHARED])] for each in self._waiting.copy()):
                 self._save(sequence)  # for those that wait with the same start
             self._joining.append(self._reading.popleft())
         self._note(sequence, hidden)
@@ -237,6 +244,11 @@ class Engine:
         if self.prefixes:
             keys = sequence.keys + sequence.job.ids[len(sequence.keys) :]
             self.prefixes.keep(keys, sequence.row, sequence.checkpoints)
+
+
+def _checkpoint(row: Row, logits: Tensor | None = None) -> Checkpoint:
+    is_needed = cache_rows.needs_checkpoints(row.cache)
+    return Checkpoint(cache_rows.frozen(row.cache, whole=False) if is_needed else None, logits)
 
 
 def _is_per_token(name: str) -> bool:

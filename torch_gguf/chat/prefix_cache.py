@@ -4,13 +4,26 @@ from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import numpy as np
+from torch import Tensor
 
 from torch_gguf.hf.decoding import cache_rows
 from torch_gguf.hf.decoding.batch import Row
 
-_MOST_CHECKPOINTS = 4  # of one sequence: its first, and its last ones
+_MOST_CHECKPOINTS = 5  # of one sequence: its first, and its last ones
 
-Checkpoints = dict[int, Any]  # by their lengths: a sequence's recurrent states and windows, which cannot be cut back
+
+class Checkpoint(NamedTuple):
+    """What a sequence had at an earlier length."""
+
+    cache: Any  # its recurrent states and windows, which cannot be cut back. None if it has neither.
+    logits: Tensor | None = None  # at a prompt's end, so that the same prompt gets the same bits again
+
+    @property
+    def size(self) -> int:
+        return (0 if self.cache is None else cache_rows.size_of(self.cache)) + getattr(self.logits, "nbytes", 0)
+
+
+Checkpoints = dict[int, Checkpoint]  # by their lengths
 
 
 @dataclass(eq=False)
@@ -20,8 +33,10 @@ class _Entry:
     checkpoints: Checkpoints
     size: int
 
-    def usable(self, shared: int) -> int:
-        """The greatest length, up to `shared`, to which it can return."""
+    def usable(self, shared: int, wanted: int) -> int:
+        """The greatest length, up to `shared`, from which a prompt of the `wanted` length can go on."""
+        if shared == wanted and (wanted not in self.checkpoints or self.checkpoints[wanted].logits is None):
+            shared -= 1
         if cache_rows.can_be_cut(self.row.cache) or shared == self.row.length:
             return shared
         return max((length for length in self.checkpoints if length <= shared), default=0)
@@ -52,16 +67,17 @@ class PrefixCache:
         self._entries.clear()
 
     def find(self, keys: list[int], least: int, longest_saved: int) -> Found:
-        """The longest known start of `keys` that has at least `least` of them, but not the last one."""
-        wanted = np.array(keys[:-1], dtype=np.int64)
+        """The longest known start of `keys` with at least `least` of them. It is whole only if its logits are known."""
+        wanted = np.array(keys, dtype=np.int64)
         shares = {each: shared_length(each.keys, wanted) for each in self._entries if each.row.length <= longest_saved}
-        entry = max(shares, key=lambda each: each.usable(shares[each]), default=None)
-        if entry is None or (length := entry.usable(shares[entry])) < max(least, 1):
+        entry = max(reversed(shares), key=lambda each: each.usable(shares[each], len(keys)), default=None)
+        if entry is None or (length := entry.usable(shares[entry], len(keys))) < max(least, 1):
             return Found(None, {}, max(shares.values(), default=0))
         self._entries.remove(entry)
         self._entries.append(entry)
         saved = entry.row.cache
-        row = replace(entry.row, cache=cache_rows.resume(saved, entry.checkpoints.get(length, saved), length))
+        earlier = entry.checkpoints.get(length, Checkpoint(None)).cache
+        row = replace(entry.row, cache=cache_rows.resume(saved, saved if earlier is None else earlier, length))
         row.length, row.offset = length, row.offset if min(keys[:length]) < 0 else 0
         return Found(row, {at: each for at, each in entry.checkpoints.items() if at <= length}, max(shares.values()))
 
@@ -69,7 +85,10 @@ class PrefixCache:
         """Saves a copy of a row, which has read the start of `keys`."""
         lengths = sorted(checkpoints)
         checkpoints = {at: checkpoints[at] for at in lengths[:1] + lengths[1 - _MOST_CHECKPOINTS :]}
-        size = sum(map(cache_rows.size_of, [row.cache, *checkpoints.values()]))
+        size = cache_rows.size_of(row.cache) + sum(each.size for each in checkpoints.values())
+        for at in [*lengths[:-2], *reversed(lengths[-2:])]:  # The next turn most likely needs the last but one.
+            if size > self.most_bytes and at in checkpoints:
+                size -= checkpoints.pop(at).size
         if not row.length or size > self.most_bytes:
             return
         own = np.array(keys[: row.length], dtype=np.int64)

@@ -26,6 +26,7 @@ def add_model_arguments(parser: argparse.ArgumentParser) -> None:
     add("--device", default=_best_device(), help="default: %(default)s")
     add("--dtype", choices=("auto", "float32", "bfloat16", "float16"), default="auto", help="of the activations")
     add("--precision", choices=("fast", "exact"), default="fast", help="default: %(default)s")
+    add("--ple", metavar="FILE", help="a per-layer embedding in a file of its own; default: the one beside MODEL")
 
 
 def _best_device() -> str:
@@ -53,7 +54,12 @@ def open_lora(options: argparse.Namespace) -> "Adapter | None":
 
 def load_model(options: argparse.Namespace, mmproj: bool | str = False) -> Any:
     return torch_gguf.from_pretrained(
-        options.model, dtype=options.dtype, device_map=options.device, precision=options.precision, mmproj=mmproj
+        options.model,
+        dtype=options.dtype,
+        device_map=options.device,
+        precision=options.precision,
+        mmproj=mmproj,
+        ple=options.ple,
     )
 
 

@@ -45,7 +45,7 @@ class EmbeddingBody(Addressed):
 def _prompt(service: Service, text: str | list[int]) -> Prompt:
     if isinstance(text, str):
         return service.prompter.message(text, None, raw=True)
-    return Prompt(text, turn_ends=[len(text) - 1])
+    return Prompt(text)
 
 
 async def complete(service: Service, http: fastapi.Request) -> Any:

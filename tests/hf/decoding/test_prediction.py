@@ -10,7 +10,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 import transformers
-from helpers.engines import answer, some_ids, stock_ids, tokenizer
+from helpers.engines import answer, request, some_ids, stock_ids, tokenizer
 from helpers.families import family_file, family_model, require_transformers
 from helpers.generating import assert_same, generate, load
 from helpers.models import edited, peer, random_ids, randomized
@@ -19,11 +19,12 @@ from helpers.support import relative_error
 
 import torch_gguf as tg
 from torch_gguf.chat.engine import Engine
+from torch_gguf.chat.prefix_cache import PrefixCache
 from torch_gguf.hf.decoding import drafters
 from torch_gguf.hf.decoding.drafting import Drafting
 from torch_gguf.hf.loading.drafts import runner_with_drafts
 
-QUICK, OTHERS = ["qwen3_5", "deepseek_v3"], ["qwen3_5_moe", "qwen3_next", "glm4_moe", "glm_dsa", "qwen4_exp"]
+QUICK, OTHERS = ["qwen3_5"], ["deepseek_v3", "qwen3_5_moe", "qwen3_next", "glm4_moe", "glm_dsa", "qwen4_exp"]
 PREDICTING = [*QUICK, *(pytest.param(name, marks=pytest.mark.exhaustive) for name in OTHERS)]
 
 
@@ -109,6 +110,7 @@ def test_a_trained_layers_drafts_are_accepted(tmp_path):
         assert job.ids == ids[0].tolist() and job.accepted >= 0.8 * job.drafted and job.accepted >= 24
 
 
+@pytest.mark.slow
 def test_the_layer_loads_at_first_use_for_any_precision_and_for_copies(tmp_path):
     path, ids = save_with_prediction_layer(*with_prediction_layer("qwen3_5"), tmp_path), random_ids(1, 9)
     for model in load(path), copy.deepcopy(load(path, "fast")):
@@ -173,3 +175,14 @@ def test_gemma_4s_assistant_as_llama_cpp_converts_it(tmp_path, drafts):
     runner, drafting = runner_with_drafts(fast, str(path), str(folder / "theirs.gguf"), "fast", replays=True)
     job = answer(Engine(runner, tokenizer(), drafting=drafting), some_ids(20))
     assert len(made) > 1 and job.drafted and job.ids == stock_ids(fast, some_ids(20))
+
+
+@pytest.mark.slow
+def test_the_layer_drafts_after_long_prompts_known_prompts_and_company(tmp_path, monkeypatch):
+    monkeypatch.setattr(drafters, "_CHUNK", 4)
+    path = save_with_prediction_layer(*with_prediction_layer("qwen3_5"), tmp_path)
+    runner, drafting = runner_with_drafts(model := load(path), str(path), "mtp", "exact", replays=True)
+    engine = Engine(runner, tokenizer(), 2, PrefixCache(1 << 30), drafting)
+    engine.submit(engine.prepare(request(some_ids(3), 7), len))
+    first, again = (answer(engine, some_ids(12), 12) for _ in range(2))
+    assert first.ids == again.ids == stock_ids(model, some_ids(12), 12) and first.drafted and again.drafted

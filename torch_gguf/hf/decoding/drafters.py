@@ -97,11 +97,14 @@ class PredictionDrafter(Drafter):
         if not self._end:  # The model may have begun from a saved prefix, which this layer goes without.
             self._end = end - hidden.shape[1]
             self._row.offset = self._end + 1
+        if self._end + 1 - self._row.offset - self._row.length >= _CHUNK:
+            self._catch_up(ids)
         if end > self._end:
             self._unread.append(hidden[:, self._end - end :].clone())
             self._end = end
-        if self._end + 1 - self._row.offset - self._row.length >= _CHUNK and len(ids) > end:
-            self._catch_up(ids)
+
+    def outlook(self, ids: list[int]) -> tuple[Hashable, float, int | None] | None:
+        return super().outlook(ids) if self._unread else None
 
     def _catch_up(self, ids: list[int]) -> Output:
         hidden, self._unread = torch.cat(self._unread, 1), []
@@ -137,6 +140,10 @@ class AssistantDrafter(Drafter):
         config = model.config.get_text_config()
         kinds = config.layer_types[: config.num_hidden_layers - config.num_kv_shared_layers]
         self._sources = {kind: index for index, kind in enumerate(kinds)}
+        self._hidden: Any = None
+
+    def outlook(self, ids: list[int]) -> tuple[Hashable, float, int | None] | None:
+        return None if self._hidden is None else super().outlook(ids)
 
     def note(self, ids: list[int], hidden: Tensor, end: int) -> None:
         self._hidden = hidden[:, -1:].clone()

@@ -75,7 +75,7 @@ class Prompter:
         text, ends = self.process(*self._broken_up([messages, {**variables, "tools": tools}]))
         tokenizer = self._mending_tokenizer if self._marker in text else self.tokenizer
         prompt = _as_prompt(images.inputs(text, tokenizer) if images else {"input_ids": [_encode(tokenizer, text)]})
-        turn_ends = [len(prompt.ids) - max(len(_encode(tokenizer, text[end:])), 1) for end in ends]
+        turn_ends = [len(prompt.ids) - len(_encode(tokenizer, text[end:])) for end in ends]
         return prompt._replace(turn_ends=turn_ends, ending=text[ends[-1] :][-200:])
 
     def _broken_up(self, value: Any) -> Any:
@@ -117,7 +117,7 @@ def _as_prompt(inputs: dict[str, Any]) -> Prompt:
     inputs.pop("attention_mask", None)
     if not (ids := list(map(int, inputs.pop("input_ids")[0]))):
         raise ValueError("the prompt is empty")
-    return Prompt(ids, inputs, [len(ids) - 1])
+    return Prompt(ids, inputs)
 
 
 def _within_context(text: str, tokenizer: PreTrainedTokenizerFast) -> str:
