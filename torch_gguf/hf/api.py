@@ -45,7 +45,7 @@ def from_pretrained(
         dtype: of the activations. By default float32 on the CPU and bfloat16 on a GPU, and float16 on one without
             bfloat16. An F16 or BF16 file without a projector keeps its own. A family that overflows float16 never gets
             that by default.
-        device_map: as in transformers, except that layers which are left on the CPU run there.
+        device_map: as in transformers, except that weights which are left off a CUDA GPU stay in the file.
         attn_implementation: as in transformers.
         config: replaces the config that the file describes.
         model_class: replaces the class that the file calls for, say with the base model that has no head. A
