@@ -173,3 +173,13 @@ def test_the_penalties_are_openais(models):
         scores[list(bias)] += torch.tensor(list(bias.values()))
         assert job.ids[5 + index] == (scores - 0.7 * counts - 1.1 * (counts > 0)).argmax()
     assert 2 < len(set(job.ids[5:])) < 12
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("family", ["gemma3", "qwen3_5"])
+def test_batches_and_drafts_run_as_cuda_graphs(models, family, simulated_graphs):
+    model, prompts = models(family, "fast"), [some_ids(13), some_ids(4)]
+    expected = [answer(engine_for(model, replays=False), ids, n).ids for ids, n in zip(prompts, (30, 5), strict=True)]
+    engine = engine_for(model, parallel=2, drafting=lambda: Drafting(Knowing(expected[0]), 3))
+    jobs = run_staggered(engine, [request(prompts[0], 30), request(prompts[1], 5)])[0]
+    assert [job.ids for job in jobs] == expected and jobs[0].accepted and len(simulated_graphs) >= 2

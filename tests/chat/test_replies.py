@@ -6,6 +6,7 @@ import re
 import jsonschema
 import pytest
 import torch
+from helpers.families import require_transformers
 from helpers.models import byte_level_tokenizer, peer, sentencepiece_tokenizer
 from transformers.utils.chat_template_utils import render_jinja_template
 
@@ -16,7 +17,11 @@ from torch_gguf.chat.replies import ReplyParser, is_thinking
 from torch_gguf.hf.tokenizer import read_tokenizer
 from torch_gguf.hf.tokenizer.export import write_tokenizer
 
-pytest.importorskip("transformers.utils.chat_parsing")
+
+@pytest.fixture(autouse=True)
+def recent_transformers():
+    require_transformers("5.27")
+
 
 POINT = {"type": "object", "properties": {"x": {"type": "boolean"}}, "required": ["x"], "additionalProperties": False}
 PROPERTIES = {

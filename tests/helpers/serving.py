@@ -7,8 +7,8 @@ import json
 import threading
 
 import openai
-import pytest
 
+from helpers.families import require_transformers
 from torch_gguf.cli import serve
 
 HELLO = [{"role": "user", "content": "Hello"}]
@@ -38,7 +38,7 @@ class Server:
 
 @contextlib.contextmanager
 def serving(path, *flags):
-    pytest.importorskip("transformers.utils.chat_parsing")
+    require_transformers("5.27")
     from torch_gguf.server.app import listen, make_server
 
     serve.add_arguments(parser := argparse.ArgumentParser())

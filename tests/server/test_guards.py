@@ -13,6 +13,7 @@ from concurrent.futures import ThreadPoolExecutor
 import openai
 import psutil
 import pytest
+from helpers.families import require_transformers
 from helpers.models import edited
 from helpers.serving import HELLO, Server, serving
 
@@ -126,7 +127,7 @@ def test_a_full_queue_says_so_until_a_client_leaves(path, stream):
 
 @contextlib.contextmanager
 def command(path):
-    pytest.importorskip("transformers.utils.chat_parsing")
+    require_transformers("5.27")
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
     arguments = [sys.executable, "-m", "torch_gguf", "serve", str(path), "--port", str(port), "--alias", "tiny"]

@@ -37,7 +37,11 @@ class Sampling:
     def over(cls, config: Any, **given: Any) -> "Sampling":
         """The settings that are `given` and not None, and otherwise those that a generation config suggests."""
         names = "temperature", "top_p", "top_k", "min_p", "repetition_penalty"
-        layers = {"temperature": 1.0}, {name: getattr(config, name) for name in names}, given
+        layers: tuple[dict[str, Any], ...] = (
+            {"temperature": 1.0},
+            {name: getattr(config, name) for name in names},
+            given,
+        )
         return cls(**{name: value for layer in layers for name, value in layer.items() if value is not None})
 
 

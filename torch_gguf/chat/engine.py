@@ -34,7 +34,7 @@ class _Sequence:
 
 
 class Engine:
-    """Any thread may `submit`. One thread calls `step`, or `answer`.
+    """Any thread may `prepare` a job. One thread does the rest.
 
     Args:
         runner: of the model.
@@ -82,8 +82,8 @@ class Engine:
         limit = min(request.max_tokens or runner.context, runner.context - len(ids))
         return Job(request, chooser, text, self.ends.union(request.ends), limit, emit)
 
-    def submit(self, job: Job) -> None:
-        self._waiting.append(job)
+    def submit(self, *jobs: Job) -> None:
+        self._waiting += jobs
 
     def answer(self, request: Request, write: Callable[[str], None]) -> Job:
         """Runs until the answer is complete, and passes its text to `write` as it comes."""
@@ -97,7 +97,7 @@ class Engine:
     @torch.no_grad()
     def step(self) -> None:
         """Reads some of the new prompts, and then gives each running answer a token or more."""
-        for job in [*self._waiting.copy(), *(each.job for each in (*self._reading, *self._running))]:
+        for job in [*self._waiting, *(each.job for each in (*self._reading, *self._running))]:
             if job.is_cancelled:
                 job.fail(None)
         self._read_prompts()
@@ -192,7 +192,7 @@ class Engine:
             if self.prefixes and start < end:
                 sequence.checkpoints[end] = _checkpoint(row, logits.clone())
             job.take(logits)
-            if any(each.ids[:_SHARED] == job.ids[: len(each.ids[:_SHARED])] for each in self._waiting.copy()):
+            if any(each.ids[:_SHARED] == job.ids[: len(each.ids[:_SHARED])] for each in self._waiting):
                 self._save(sequence)  # for those that wait with the same start
             self._joining.append(self._reading.popleft())
         self._note(sequence, hidden)

@@ -95,6 +95,7 @@ HERMES = Calls(
     {"open": "<tool_call>", "content": "json"},
     ends="</tool_call>",
 )
+_QWEN_PARAMETER = "<parameter=KEY>\nVALUE\n</parameter>\n"
 _QWEN_CODER = Calls(
     "<tool_call>",
     "\n<function=NAME>\nARGUMENTS</function>\n</tool_call>",
@@ -107,19 +108,20 @@ _QWEN_CODER = Calls(
     ),
     starts="(?P<kept><tool_call>|<function=)",  # Qwen3-Coder often leaves the first out.
     ends="</tool_call>",
-    parameters=Parameters(*["<parameter=KEY>\nVALUE\n</parameter>\n"] * 2),
+    parameters=Parameters(_QWEN_PARAMETER, _QWEN_PARAMETER),
 )
 
 
 def _glm(space: str) -> Calls:
     pair = r"<arg_key>(?P<key>.*?)</arg_key>\s*<arg_value>(?P<value>.*?)</arg_value>"
+    form = f"<arg_key>KEY</arg_key>{space}<arg_value>VALUE</arg_value>{space}"
     return Calls(
         "<tool_call>",
         f"NAME{space}ARGUMENTS</tool_call>",
         f"{space}<tool_call>",
         _named(r"<tool_call>\s*(?P<name>[^\s<]+)", None, "xml-inline", tag_pattern=pair),
         ends="</tool_call>",
-        parameters=Parameters(*[f"<arg_key>KEY</arg_key>{space}<arg_value>VALUE</arg_value>{space}"] * 2),
+        parameters=Parameters(form, form),
     )
 
 

@@ -175,7 +175,8 @@ def _parameters(lark: _Lark, form: Parameters, schema: Schema, is_strict: bool) 
         raise ValueError("the schema cannot be enforced: its `properties` or `required` are malformed")
     shared = {name: schema[name] for name in _DEFINITIONS if name in schema}
     first = later = ""  # the rest of the arguments, if none has come yet and if one has
-    for key, own in reversed((properties | {key: {} for key in required if key not in properties}).items()):
+    listed: dict[str, Any] = properties | {key: {} for key in required if key not in properties}
+    for key, own in reversed(listed.items()):
         before, after = (form.text if is_written_bare(own) else form.other).split("VALUE")
         if not is_written_bare(own):
             value = f"{lark.json(shared | own if isinstance(own, dict) else own, is_strict)} {lark.literal(after)}"

@@ -40,7 +40,10 @@ def run(options: argparse.Namespace) -> None:
     os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")  # Its threads would not survive the template's fork.
     with without_collection():
         try:
+            from torch_gguf.hf.tokenizer.responses import require_response_parser
             from torch_gguf.server.app import listen, serve
+
+            require_response_parser()
         except ImportError as error:
             raise ImportError(f'serving needs `pip install "torch-gguf[serve]"`: {error}') from None
         listener = listen(options.host, options.port)

@@ -51,7 +51,8 @@ class ChatBody(Conversing):
     def turn(self) -> Turn:
         if self.top_logprobs and not self.logprobs:
             raise Refusal("needs `logprobs` to be true", "top_logprobs")
-        choice, format, allowed = self.tool_choice, self.response_format, None
+        choice: Any = self.tool_choice
+        format, allowed = self.response_format, None
         if isinstance(choice, Tool):
             choice, allowed, self.parallel_tool_calls = "required", [choice.function.name], False
         elif isinstance(choice, AllowedChoice):

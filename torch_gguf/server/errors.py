@@ -1,5 +1,6 @@
 """Errors in the shape that OpenAI's clients read."""
 
+import re
 from typing import Any
 
 from fastapi.responses import JSONResponse
@@ -20,7 +21,8 @@ class Refusal(Exception):
             return error
         if isinstance(error, ValidationError):
             fault = max(error.errors(), key=lambda each: len(each["loc"]))  # of a union, the member that came furthest
-            field = ".".join(str(part) for part in fault["loc"] if "[" not in str(part))
+            first, *rest = map(str, fault["loc"] or [""])
+            field = ".".join([first, *(part for part in rest if not re.search(r"^[A-Z]|\[", part))])  # without types
             message = "is not supported" if fault["type"] == "extra_forbidden" else fault["msg"]
             return cls(message.removeprefix("Value error, "), field[:200] or None)
         message = str(error).removesuffix("; try --raw") or type(error).__name__

@@ -58,7 +58,7 @@ class Message(Body):
     reasoning: str | None = None
     tool_calls: list[ToolCall] = []
     tool_call_id: str | None = None
-    annotations: list[Any] = Field([], max_length=0)
+    annotations: list[Any] = Field(default=[], max_length=0)
     parsed: Any = None
 
     @field_validator("content", mode="before")

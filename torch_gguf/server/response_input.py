@@ -118,7 +118,8 @@ class ResponseBody(Conversing):
     background: Literal[False] = False
 
     def turn(self) -> Turn:
-        choice, format, allowed = self.tool_choice, self.text.format, None
+        choice: Any = self.tool_choice
+        format, allowed = self.text.format, None
         if isinstance(choice, Tool):
             choice, allowed, self.parallel_tool_calls = "required", [choice.name], False
         elif isinstance(choice, AllowedChoice):

@@ -169,7 +169,7 @@ class Service:
         with contextlib.ExitStack() as place:
             place.enter_context(self.admitting(body, count))
             answers.jobs = await self.prepare(make_jobs)
-            self._calls.put(lambda: [engine.submit(job) for job in answers.jobs])
+            self._calls.put(functools.partial(engine.submit, *answers.jobs))
             watcher = asyncio.create_task(self._watch(http, answers.jobs, place.pop_all()))
         self._watchers.add(watcher)
         watcher.add_done_callback(self._watchers.discard)

@@ -29,10 +29,10 @@ class NgramDrafter(Drafter):
         for end in range(max(self._indexed, size), len(ids)):
             self._ends[tuple(ids[end - size : end])] = end
         self._indexed = len(ids)
-        if (end := self._ends.get(tuple(ids[-size:]))) is None:
+        if (last := self._ends.get(tuple(ids[-size:]))) is None:
             return None
         # A copy stays with its source, although its n-grams may also have occurred since.
-        length, self._distance = max((_matched(ids, each), each) for each in (self._distance, len(ids) - end))
+        length, self._distance = max((_matched(ids, each), each) for each in (self._distance, len(ids) - last))
         least, chance = next(entry for entry in self._CHANCES if length >= entry[0])
         return least, max(chance, 0.8 * self._is_eager), ids[-self._distance]
 

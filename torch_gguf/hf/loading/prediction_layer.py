@@ -80,7 +80,7 @@ def _first_prediction_layer(tensors: Mapping[str, Tensor]) -> int | None:
 
 def _split(tensors: Mapping[str, Tensor], layer: int) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
     """A layer's tensors as those of a model, and the others, which make its input."""
-    of_model, inputs, prefix = {}, {}, f"blk.{layer}."
+    of_model, inputs, prefix = dict[str, Tensor](), dict[str, Tensor](), f"blk.{layer}."
     for name, tensor in tensors.items():
         stem, _, suffix = name.removeprefix(f"{prefix}nextn.").rpartition(".")
         if not name.startswith(f"{prefix}nextn."):

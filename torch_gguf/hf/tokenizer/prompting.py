@@ -134,11 +134,11 @@ def _render(
 ) -> tuple[str, list[int]]:
     """The prompt, and where in it the last message's text starts and its turn ends."""
 
+    template: Any = tokenizer.apply_chat_template
+
     def apply(given: list[Message], **changes: Any) -> str:
         options = {"add_generation_prompt": True, "tokenize": False, **variables, **changes}
-        return render_whole(
-            lambda each: _within_context(tokenizer.apply_chat_template(each, **options), tokenizer), given
-        )
+        return render_whole(lambda each: _within_context(template(each, **options), tokenizer), given)
 
     text = apply(messages)
     if (tools := variables["tools"]) and (

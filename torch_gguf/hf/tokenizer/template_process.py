@@ -80,7 +80,7 @@ def _answer_calls(pipe: Connection, render: Callable[..., Any]) -> None:
             arguments = pipe.recv()
             alarm(2 * TEMPLATE_SECONDS)
             try:
-                answer = render(*arguments), None
+                answer: tuple[Any, str | None] = render(*arguments), None
             except Exception as error:
                 answer = None, str(error)[:500] or type(error).__name__
             alarm(0)
