@@ -121,6 +121,17 @@ def test_refused_drafts_leave_no_trace(models, family):
     assert (job := answer(engine, job.ids, 4)).ids == expected and job.cached == 28
 
 
+@pytest.mark.skipif(torch.cuda.is_available(), reason="only the CPU kernels promise the same bits")
+@pytest.mark.parametrize(
+    "family", [*(pytest.param(each, marks=pytest.mark.slow) for each in ("llama", "qwen3_moe")), "gemma3", "qwen3_5"]
+)
+def test_drafts_change_no_bit(models, family):
+    model, asked = models(family, "fast"), request(some_ids(13), 30, top_logprobs=2)
+    (job,), expected = run_staggered(engine_for(model), [asked])
+    (job,), pieces = run_staggered(engine_for(model, drafting=lambda: Drafting(Knowing(job.ids))), [asked])
+    assert pieces == expected and job.accepted
+
+
 def test_a_drafting_answer_can_be_joined(models):
     model, prompts = models("qwen3_5"), [some_ids(13), some_ids(4)]
     expected = [stock_ids(model, prompts[0], 24), stock_ids(model, prompts[1], 3)]

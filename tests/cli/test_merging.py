@@ -1,5 +1,6 @@
 """`--lora` keeps all that was tuned, against PEFT's own model before any merge."""
 
+import argparse
 import json
 import warnings
 
@@ -14,9 +15,10 @@ from helpers.models import VOCAB_SIZE, byte_level_tokenizer, exact, random_ids, 
 from helpers.support import relative_error
 from helpers.tuning import tuned
 from safetensors.torch import load_file, save_file
-from torch_gguf.hf.serving import _Loader
 
 import torch_gguf as tg
+from torch_gguf.cli import serve
+from torch_gguf.cli.answering import load_parts
 from torch_gguf.hf.adapters.applying import apply_adapter, open_adapter
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:peft", "error:.*packed form")
@@ -41,6 +43,11 @@ SAMPLED = {
     *(("whole_ends", "Q8_0"), ("whole_head_and_norms", "checkpoint"), ("on_head", "F32"), ("on_embedding", "Q8_0")),
     *(("tokens_of_each_end", "F32"), ("pissa", "checkpoint")),
 }
+
+
+def as_served(path, adapter):
+    serve.add_arguments(parser := argparse.ArgumentParser())
+    return load_parts(parser.parse_args([str(path), "--lora", str(adapter)]), sees=False)
 
 
 @pytest.fixture(scope="module")
@@ -125,11 +132,11 @@ def test_the_adapters_template_and_end_token_count_in_every_command(merge, comma
     prompt = tokenizer.apply_chat_template([{"role": "user", "content": "Hello"}])["input_ids"]
     assert f"prompt: {len(prompt)} tokens" in command("generate", path, "Hello", "-n", 1, "--lora", folder).err
 
-    server = _Loader(str(path), "cpu", "float32", "exact", folder)
+    served, its_tokenizer, _ = as_served(path, folder)
     merged = merge(path)
     for own, settings in [
         (tg.load_tokenizer(merged), exact(merged).generation_config),
-        (server.load_processor("any"), server.load_config("any")[1]),
+        (its_tokenizer, served.generation_config),
     ]:
         assert (own.chat_template, own.eos_token) == (TEMPLATE, tokenizer.eos_token)
         assert {0, tokenizer.eos_token_id} <= set(settings.eos_token_id)
@@ -166,7 +173,7 @@ def test_an_adapter_that_fits_only_in_part_is_an_error_everywhere(merge, command
     assert "another model" in merge(path, status=1)
     assert "another model" in command("generate", path, "Hello", "--lora", folder, status=1).err
     for load in (
-        lambda: _Loader(str(path), "cpu", "float32", "exact", folder).load_config("any"),
+        lambda: as_served(path, folder),
         lambda: exact(path).load_adapter(str(folder)),
         lambda: peft.PeftModel.from_pretrained(exact(path), folder),
         lambda: transformers.AutoModelForCausalLM.from_pretrained(folder),

@@ -138,7 +138,7 @@ def test_nan_is_an_error_and_no_token(path, options):
 def test_a_token_of_a_default_model_is_one_call_and_none_of_torch(tmp_path, monkeypatch, family):
     if family == "gemma3n":
         require_transformers("5.27")
-    if family == "phi3":
+    if family in ("phi3", "minicpm3"):
         pytest.skip("its class looks at the text's length for each token")
     model, calls = load(family_file(tmp_path, family), "fast"), []
 

@@ -56,7 +56,8 @@ def assert_same_bits(actual, expected):
 
 
 # Their attention is not fused or not plain, or in Llama 4 the base model cannot be told from the whole.
-NOT_REPLAYED = {"bloom", "inkling2_loop", "deepseek_v4", "glm_dsa", "glm5_next", "qwen4_exp", "llama4"}
+NOT_REPLAYED = {"inkling2", "inkling2_loop", "deepseek_v32", "deepseek_v4", "glm_dsa", "glm5_next", "qwen4_exp"}
+NOT_REPLAYED |= {"llama4", "minimax_m3"}
 
 
 @pytest.mark.parametrize("family", each_decoder("gpt_oss", "gpt_neox", "granite_hybrid", "deepseek_v3", "bloom"))

@@ -127,7 +127,9 @@ class Batch:
                 keys: Any = layer.buffers[0].get()
                 layer.reserve(_capacity(keys.shape[2]) - keys.shape[2])
         self._recordings = runner.idle.borrow()
-        self._generation = Generation(runner.stepped, self._recordings, warns=False) if runner.replays else None
+        self._generation = (
+            Generation(runner.stepped, self._recordings, warns=False, gets_prompts=False) if runner.replays else None
+        )
         self._next_ids = torch.zeros((len(rows), 1), dtype=torch.int64, device=runner.model.device)
         self.is_on_cpu = self._next_ids.is_cpu
         self._host_ids = self._next_ids.numpy() if self.is_on_cpu else None

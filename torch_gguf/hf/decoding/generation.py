@@ -83,11 +83,13 @@ class Generation:
         model: the module whose forward is replaced.
         recordings: which no other running generation has.
         warns: whether to say why the generation runs eagerly.
+        gets_prompts: whether a call of several tokens may be a prompt's. Otherwise each is recorded at once.
     """
 
-    def __init__(self, model: Any, recordings: Recordings, warns: bool) -> None:
+    def __init__(self, model: Any, recordings: Recordings, warns: bool, gets_prompts: bool = True) -> None:
         self.__wrapped__ = model.forward  # `generate` reads its signature
         self._model, self._recordings, self._warns = model, recordings, warns
+        self._gets_prompts = gets_prompts
         self._prefix = "decoder_" if model.config.is_encoder_decoder else ""
         self._takes_mask = f"{self._prefix}attention_mask" in inspect.signature(model.forward).parameters
         self._survey: Survey | None = None
@@ -229,8 +231,8 @@ class Generation:
         leaves = tree_leaves(inputs)
         key = cache_key, cache_name, tuple(fixed), *map(_as_key, leaves)
 
-        is_new = key not in self._seen and key not in self._recordings.steps
-        if count > 1 and is_new:  # probably the end of a prompt, which will not come again
+        # It is probably the end of a prompt, which will not come again.
+        if count > 1 and self._gets_prompts and key not in self._seen:
             self._seen.add(key)
             return None
         step = self._recordings.steps.pop(key, None)
