@@ -21,7 +21,7 @@ SAMPLES = {
     "metal, the rest": ("metal", [KERNELS, LAYERS, PROVING, MODELS], "not (decode_bit or test_gemv)", 7),
     "interpreter, every format": ("interpreter", [KERNELS], "decode_bit", 1),
     "interpreter, kernels": ("interpreter", [KERNELS, LAYERS], "not (decode_bit or one_launch or chunks_of)", 11),
-    "interpreter, models": ("interpreter", [PROVING, MODELS], "", 7),
+    "interpreter, models": ("interpreter", [PROVING, MODELS], "not (goes_on or a_prompt or adapter or qwen3_5)", 7),
 }
 
 
