@@ -19,6 +19,13 @@ def check(*options):
     return result.returncode, [[cell.strip() for cell in row] for row in rows[2:]]
 
 
+def test_some_parts_run_in_the_interpreter():
+    status, rows = check("--tiny", "--only", "gemv", "tests", "--seconds", "1500")
+    assert status == 0 and len(rows) == 3, rows
+    assert rows[0][1].endswith("µs") and "tests collected" in rows[2][1]
+
+
+@pytest.mark.exhaustive
 def test_every_part_runs_in_the_interpreter():
     status, rows = check("--tiny", "--seconds", "1500")
     assert status == 0 and len(rows) == 22, rows
