@@ -24,7 +24,7 @@ class Deferred(Tensor):
     """
 
     _compute: Callable[[], Tensor]
-    _values: Tensor | None = None
+    _result: Tensor | None = None
     _plain: Tensor | None = None  # the values, with this tensor as their source in the graph
 
     def __new__(cls, compute: Callable[[], Tensor], shape: Sequence[int], like: Tensor) -> Any:
@@ -37,7 +37,7 @@ class Deferred(Tensor):
 
     @property
     def is_computed(self) -> bool:
-        return self._values is not None
+        return self._result is not None
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -54,10 +54,10 @@ class Deferred(Tensor):
         return func(*args, **(kwargs or {}))
 
     def _computed(self) -> Tensor:
-        if self._values is None:
+        if self._result is None:
             with torch.no_grad():
-                self._values = self._compute()
-        return self._values
+                self._result = self._compute()
+        return self._result
 
     def _as_plain(self) -> Tensor:
         if self._plain is None:

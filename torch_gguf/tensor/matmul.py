@@ -49,7 +49,7 @@ def linear(x: Tensor, weight: GGUFTensor, bias: Tensor | None = None) -> Tensor:
     if bias is not None:
         bias = bias.to(x.dtype)
     if type(weight) is VisitingTensor:
-        out = weight.multiply(x, None, lambda x, weight, ids: linear(x, weight))
+        out = weight.applied_to(x, None, lambda x, weight, ids: linear(x, weight))
     elif folded:  # through autograd, which saves the packed weight, to the handler of `mm`
         out = torch.mm(x.reshape(x.shape[:-1].numel(), x.shape[-1]), weight.t()).view(*x.shape[:-1], len(weight))
     elif transposed:
@@ -65,7 +65,7 @@ def expert_linear(x: Tensor, stack: Tensor, ids: Tensor) -> Tensor:
     """`out[t, s] = stack[ids[t, s]] @ x[t, s]`, where the slots of a token may share one row of `x`."""
     x = autocast(x)
     if type(stack) is VisitingTensor:
-        return stack.multiply(x, ids, expert_linear)
+        return stack.applied_to(x, ids, expert_linear)
     if isinstance(stack, GGUFTensor):
         return ops.call_experts(x, stack.blocks, ids, stack._encoding.format, stack._encoding.precision == "fast")
     is_few = ids.numel() <= (0 if x.is_cpu else len(stack))  # then a GPU copies faster than it can wait for the host

@@ -43,7 +43,7 @@ class VisitingTensor(GGUFTensor):
     def dequantize(self) -> Tensor:
         return wrap(staging.to_device(self.blocks, self.device), self._encoding).dequantize()
 
-    def multiply(self, x: Tensor, ids: Tensor | None, on_cpu: Callable[..., Tensor]) -> Tensor:
+    def applied_to(self, x: Tensor, ids: Tensor | None, on_cpu: Callable[..., Tensor]) -> Tensor:
         """`x @ self.T`, or the same with the experts `ids` of a stack. `on_cpu(x, weight, ids)` serves few tokens."""
         is_few = x.shape[:-1].numel() < MATRIX_ROWS if ids is None else ids.numel() < STACK_ROWS
         if is_few or self._encoding.folded:

@@ -26,8 +26,9 @@ def fused_forward(stock: Any, code: Code) -> Any:
     def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
         given = dict(zip(_PARAMETERS[1:], args, strict=False)) | kwargs
         x, cache = given.get("hidden_states"), given.get("layer_past")
-        fits = len(args) < len(_PARAMETERS) and x is not None and is_native(x) and fits_kernels(x)
-        if not fits or torch.compiler.is_compiling() or is_autocast(x) or not code.is_unchanged():
+        if x is None or len(args) >= len(_PARAMETERS) or not (is_native(x) and fits_kernels(x)):
+            return stock.forward(self, *args, **kwargs)
+        if torch.compiler.is_compiling() or is_autocast(x) or not code.is_unchanged():
             return stock.forward(self, *args, **kwargs)
         if given.get("output_attentions") or not _is_plain(self):
             return stock.forward(self, *args, **kwargs)

@@ -81,7 +81,8 @@ def _is_unobserved(head: nn.Module) -> bool:
     is_sharded = type(head).__module__.startswith("torch.distributed.fsdp")
     if has_global_hooks() or (has_hooks(head) and not is_sharded):
         return False
-    is_placed = type(hook := getattr(head, "_hf_hook", None)) is AlignDevicesHook and not hook.offload
+    hook: Any = getattr(head, "_hf_hook", None)
+    is_placed = type(hook) is AlignDevicesHook and not hook.offload
     if "forward" in vars(head) and not is_placed:
         return False
     parts = list(head.modules())
