@@ -36,7 +36,8 @@ def main() -> None:
     options = parser.parse_args()
     source = options.model or converted_model()
 
-    model = tg.from_pretrained(source, device_map="cuda" if torch.cuda.is_available() else "cpu")
+    device = "cuda" if torch.cuda.is_available() else "mps" if torch.backends.mps.is_available() else "cpu"
+    model = tg.from_pretrained(source, device_map=device)
     tokenizer = tg.load_tokenizer(source)
     size = model.get_memory_footprint() / 1e6
     print(f"{type(model).__name__}: {model.num_parameters() / 1e6:,.0f} million weights in {size:,.0f} MB")
