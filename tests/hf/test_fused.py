@@ -63,6 +63,7 @@ USUAL = {"rms_norm", "rotate", "attention", "gated"}
     [
         *((family, USUAL) for family in ("llama", "qwen3", "gemma2", "gemma3", "gemma4", "phi3")),
         ("qwen3_5", {*USUAL, "causal_conv", "delta_rule"}),
+        ("qwen4_exp", {*USUAL, "causal_conv", "delta_rule"}),
         ("gpt_oss", USUAL - {"gated"}),
         ("bloom", {"attention"}),
         ("lfm2", USUAL - {"gated"} | {"causal_conv"}),
