@@ -39,7 +39,7 @@ def main() -> None:
     blocks = torch.zeros(4096, FORMATS["Q4_K"].row_bytes(4096), dtype=torch.uint8)
     layer = tg.QuantLinear.from_weight(tg.GGUFTensor.from_blocks(blocks, "Q4_K", torch.bfloat16, "fast"))
     print("| Tokens | Launches | Median, µs | Fastest, µs |\n|--:|--:|--:|--:|")
-    with mock.patch.object(selection, "_triton_obstacle", lambda device_type: None), torch.no_grad():
+    with mock.patch.object(selection, "_why_triton_unsupported", lambda device_type: None), torch.no_grad():
         for tokens in (1, 4, 16, 128):
             x = torch.zeros(1, tokens, 4096, dtype=torch.bfloat16)
             with offline.compiling_for("sm_90") as launches:

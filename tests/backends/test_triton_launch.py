@@ -96,7 +96,7 @@ def test_a_plan_runs_on_its_own_device(current, monkeypatch):
 def test_no_length_or_batch_needs_a_kernel_of_its_own(tmp_path, monkeypatch):
     model, kernels = load(family_file(tmp_path, "llama"), "fast", torch.bfloat16), set()
     monkeypatch.setenv("TORCH_GGUF_BACKEND", "triton")
-    monkeypatch.setattr(selection, "_triton_obstacle", lambda device: None)
+    monkeypatch.setattr(selection, "_why_triton_unsupported", lambda device: None)
     monkeypatch.setattr(selection, "_runs", lambda name, device: True)
     monkeypatch.setattr(selection, "_backend", selection._backend.__wrapped__)
     monkeypatch.setattr(JITFunction, "_do_compile", lambda self, key, *_: kernels.add((self.fn.__name__, key)))

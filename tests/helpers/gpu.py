@@ -52,11 +52,11 @@ def _emulating(monkeypatch):
         from helpers import metal
 
         monkeypatch.setattr(torch.mps, "compile_shader", metal.compile_shader)
-        monkeypatch.setattr(selection, "_metal_obstacle", lambda device: None)
+        monkeypatch.setattr(selection, "_why_metal_unsupported", lambda device: None)
     elif EMULATOR:
         from helpers import ptx
 
-        monkeypatch.setattr(selection, "_triton_obstacle", lambda device: None)
+        monkeypatch.setattr(selection, "_why_triton_unsupported", lambda device: None)
         return ptx.running_as(EMULATOR)
     return contextlib.nullcontext()
 

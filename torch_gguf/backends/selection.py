@@ -93,7 +93,7 @@ def _backend(device: torch.device, dtype: torch.dtype, forced: str | None) -> Ba
 
 @functools.cache
 def _runs(name: str, device: torch.device) -> bool:
-    return name not in faults and _obstacle(name, device.type, torch.float32) is None
+    return name not in faults and _why_unsupported(name, device.type, torch.float32) is None
 
 
 def _load(name: str) -> Any:
@@ -106,13 +106,13 @@ def _choose(device_type: str, dtype: torch.dtype, forced: str | None) -> str:
     if forced:
         if forced not in _MODULES:
             raise ValueError(f"TORCH_GGUF_BACKEND is {forced!r}; it must be one of {', '.join(_MODULES)}")
-        if obstacle := _obstacle(forced, device_type, dtype):
+        if obstacle := _why_unsupported(forced, device_type, dtype):
             raise RuntimeError(f"TORCH_GGUF_BACKEND={forced} cannot run: {obstacle}")
         return forced
     if dtype == torch.float64:
         return "reference"
     name = _PREFERRED.get(device_type, "compiled")
-    if obstacle := _obstacle(name, device_type, dtype):
+    if obstacle := _why_unsupported(name, device_type, dtype):
         if name == "native" and (isa := os.environ.get("TORCH_GGUF_ISA")):
             raise RuntimeError(f"TORCH_GGUF_ISA={isa} cannot run: {obstacle}")
         # Inductor writes Triton for CUDA and C++ for the CPU. Without those, only the eager decoders are left.
@@ -138,21 +138,21 @@ def _can_compile_for_cpu() -> bool:
     return not extension.unavailable_reason or _load("compiled").runs_on_cpu()
 
 
-def _obstacle(name: str, device_type: str, dtype: torch.dtype) -> str | None:
+def _why_unsupported(name: str, device_type: str, dtype: torch.dtype) -> str | None:
     if dtype == torch.float64 and name != "reference":
         return "only the reference back end computes in float64"
     if name == "native":
         return _load(name).unavailable_reason() if device_type == "cpu" else f"it takes CPU tensors, not {device_type}"
     if name == "metal":
-        return _metal_obstacle(device_type)
-    return _triton_obstacle(device_type) if name == "triton" else None
+        return _why_metal_unsupported(device_type)
+    return _why_triton_unsupported(device_type) if name == "triton" else None
 
 
-def _metal_obstacle(device_type: str) -> str | None:
+def _why_metal_unsupported(device_type: str) -> str | None:
     return None if device_type == "mps" else f"it takes MPS tensors, not {device_type}"
 
 
-def _triton_obstacle(device_type: str) -> str | None:
+def _why_triton_unsupported(device_type: str) -> str | None:
     if importlib.util.find_spec("triton") is None:
         return f"Triton is not installed; {_how_to_get_triton()}"
     try:

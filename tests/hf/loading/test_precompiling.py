@@ -39,7 +39,7 @@ def compiled(monkeypatch, request):
         return mock.Mock(spec=["run", "function", "packed_metadata", "launch_metadata"])
 
     monkeypatch.setattr(triton.compiler, "compile", compile)
-    monkeypatch.setattr(selection, "_triton_obstacle", lambda device: None)
+    monkeypatch.setattr(selection, "_why_triton_unsupported", lambda device: None)
     monkeypatch.setattr(sampler, "FAILED", None)  # Nothing runs, so the logits are whatever memory held.
     # Triton keeps the kernels of each device, and no other test may find these.
     monkeypatch.setitem(offline.CARDS, request.node.nodeid, offline.CARDS["sm_89"])

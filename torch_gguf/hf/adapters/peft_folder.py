@@ -122,7 +122,10 @@ def _in_names_of(model: Any, adapter: SavedAdapter) -> SavedAdapter:
 
 
 def _renamed(model: Any, adapter: SavedAdapter, theirs: str, ours: str) -> SavedAdapter:
-    """`theirs` and `ours` are the paths of the text model's body. Patterns are matched against the adapter's names."""
+    """Renames an adapter that has the text model's body at the path `theirs`, for a model that has it at `ours`.
+
+    Patterns are matched against the adapter's names.
+    """
     beside = theirs.removesuffix(ours) if theirs.endswith(f".{ours}") else ""  # the path of the head's parent
 
     def their_name(name: str) -> str:

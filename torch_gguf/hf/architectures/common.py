@@ -44,7 +44,7 @@ class _WindowAsContext:
     """Where llama.cpp ignores a window, it is right only on texts that fit in it. So it is told of no longer ones."""
 
     def read(self, file: Contents, config: Config) -> None:
-        """`CONTEXT` has done so."""
+        """Reads nothing, since `CONTEXT` reads the context's length."""
 
     def write(self, config: Config, file: Draft) -> None:
         if window_hides(config) and config.sliding_window >= SHORTEST_CONTEXT:

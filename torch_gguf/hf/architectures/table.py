@@ -132,7 +132,7 @@ def reorders_rows(transform: Transform) -> bool:
 
 
 def generalize(name: str) -> tuple[str, int | None]:
-    """`blk.3.attn_q` as `blk.{}.attn_q` and the layer's number."""
+    """Splits a name such as `blk.3.attn_q` into its pattern, `blk.{}.attn_q`, and the layer's number."""
     number = re.search(r"(?<=\.)[0-9]{1,9}(?=\.)", name)
     return (f"{name[: number.start()]}{{}}{name[number.end() :]}", int(number[0])) if number else (name, None)
 

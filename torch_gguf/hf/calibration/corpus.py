@@ -54,7 +54,7 @@ def excerpts(config: Any, tokenizer: Any, text: str) -> list[list[list[int]]]:
 
 
 def corpus(model: Any, tokenizer: Any, own: list[list[int]], turn: int) -> Tensor:
-    """`[chunks, context]` ids: a text's `own` chunks, and as many of the model's samples as they leave room for."""
+    """Returns `[chunks, context]` ids: a text's `own` chunks, filled up with the model's samples."""
     config = model.config.get_text_config()
     count, context = chunk_count(config), _context(config)
     whole = [chunk for chunk in own if len(chunk) == context]

@@ -12,9 +12,9 @@ from torch import Tensor
 from transformers import DynamicCache, EncoderDecoderCache
 
 from torch_gguf.hf.decoding import cache_rows
-from torch_gguf.hf.decoding.generation import Generation, IdleRecordings, device_obstacle
+from torch_gguf.hf.decoding.generation import Generation, IdleRecordings, why_device_unsupported
+from torch_gguf.hf.decoding.hidden_states import WithHiddenStates, with_hidden_states
 from torch_gguf.hf.decoding.plain_calls import left_alone
-from torch_gguf.hf.decoding.tapping import Tapped, with_tap
 from torch_gguf.hf.fused.kv_cache import CACHE_NAMES, COMPRESSED_LAYERS, CONVOLVING_LAYERS, capacity_for
 
 
@@ -49,8 +49,8 @@ class Runner:
     """
 
     def __init__(self, model: Any, replays: bool, taps: bool = False) -> None:
-        self.model, self.replays, self.idle = model, replays and not device_obstacle(model), IdleRecordings()
-        self.stepped: Any = Tapped(model) if taps else model
+        self.model, self.replays, self.idle = model, replays and not why_device_unsupported(model), IdleRecordings()
+        self.stepped: Any = WithHiddenStates(model) if taps else model
         self.is_paired = bool(model.config.is_encoder_decoder)
         self._parameters = inspect.signature(model.forward).parameters
         self._cache_name = next(filter(CACHE_NAMES.__contains__, self._parameters), "past_key_values")
@@ -81,7 +81,9 @@ class Runner:
         if self.goes_on_singly and row.length and len(ids) > 1:
             with contextlib.closing(Batch(self, [row])) as batch:
                 return [batch.step([[token]]) for token in ids][-1]
-        model, tap = (self.model, None) if self.stepped is self.model else with_tap(self.model, self.stepped.path)
+        model, keeper = (
+            (self.model, None) if self.stepped is self.model else with_hidden_states(self.model, self.stepped.path)
+        )
         arguments = self.arguments(row.cache, [row], [ids]) | inputs
         if "logits_to_keep" in self._parameters:
             arguments["logits_to_keep"] = 1
@@ -96,7 +98,7 @@ class Runner:
         row.length += len(ids)
         if not self.is_paired:
             cache_rows.adopt(row.cache)  # A prompt may add layers.
-        return Output(outputs.logits[:, -1:], tap.hidden if tap else outputs.get("hidden"))
+        return Output(outputs.logits[:, -1:], keeper.hidden if keeper else outputs.get("hidden"))
 
     def arguments(self, cache: Any, rows: Sequence[Row], ids: list[list[int]]) -> dict[str, Any]:
         device, count = self.model.device, len(ids[0])

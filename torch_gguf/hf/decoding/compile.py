@@ -10,7 +10,7 @@ from torch import nn
 from transformers import DynamicCache, EncoderDecoderCache, PreTrainedModel
 
 from torch_gguf.hf.decoding.assisted import Drafts, decode_with_drafts
-from torch_gguf.hf.decoding.generation import Generation, IdleRecordings, Recordings, device_obstacle
+from torch_gguf.hf.decoding.generation import Generation, IdleRecordings, Recordings, why_device_unsupported
 from torch_gguf.hf.decoding.loop import decode
 from torch_gguf.hf.decoding.plain_calls import left_alone, replay_plain_calls
 from torch_gguf.hf.decoding.survey import code_of_module
@@ -49,7 +49,7 @@ def compile(model: Model) -> Model:
         raise TypeError(f"compile takes a transformers model that can generate, not a {type(model).__name__}")
     if inner.device.type == "mps":  # Its steps run eagerly, on the fused Metal kernels.
         return model
-    if obstacle := device_obstacle(inner):
+    if obstacle := why_device_unsupported(inner):
         raise ValueError(f"cannot compile this model's decoding: {obstacle}")
     if isinstance(generate := vars(inner).setdefault("generate", CompiledGenerate(inner)), CompiledGenerate):
         generate.warns = generate.replays = True
@@ -84,7 +84,9 @@ class CompiledGenerate(PickledByKey):
         if not (self.replays or uses_layer):
             return generate(model, inputs, generation_config, *args, **kwargs)
         twin = twin_of(model, _with_our_loop(model.__class__), _drafts=self.drafts)
-        if obstacle := device_obstacle(model) or _cache_obstacle(setting("cache_implementation"), find_cache(kwargs)):
+        if obstacle := why_device_unsupported(model) or _why_cache_unsupported(
+            setting("cache_implementation"), find_cache(kwargs)
+        ):
             self._warn(None if is_disabled else obstacle)
             with left_alone():
                 return generate(twin if uses_layer else model, inputs, generation_config, *args, **kwargs)
@@ -135,14 +137,14 @@ class CompiledGenerate(PickledByKey):
         CompiledGenerate.__init__(self, **state)
 
 
-def _cache_obstacle(implementation: str | None, cache: Any) -> str | None:
+def _why_cache_unsupported(implementation: str | None, cache: Any) -> str | None:
     is_default = implementation in (None, "dynamic") and type(cache) in (type(None), DynamicCache, EncoderDecoderCache)
     return None if is_default else "it does not use the default cache"
 
 
 @functools.cache
 def _with_our_loop(kind: Any) -> type:
-    """`generate` takes its loop from the class. Its public `custom_generate` would not be given the tokenizer."""
+    """Returns a subclass with our decoding loops. The public `custom_generate` would not be given the tokenizer."""
     members = {"_sample": decode, "_assisted_decoding": decode_with_drafts, "__module__": kind.__module__}
     return type(kind.__name__, (kind,), members)
 

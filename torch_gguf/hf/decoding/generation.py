@@ -27,7 +27,7 @@ _KEPT_STEPS, _KEPT_RECORDINGS = 16, 4  # each step holds its own temporaries
 _CALLS_PER_CHANGE, _FREE_CHANGES = 16, 6  # A recording costs several eager steps, so the model must not change oftener.
 
 
-def device_obstacle(model: Any) -> str | None:
+def why_device_unsupported(model: Any) -> str | None:
     if len(set(getattr(model, "hf_device_map", {}).values())) > 1:
         return "it is spread over several devices"
     if model.device.type not in ("cpu", "cuda"):

@@ -17,7 +17,7 @@ from torch import Tensor
 from transformers import DynamicCache
 from transformers.cache_utils import CacheLayerMixin
 
-from torch_gguf.hf.decoding.generation import Generation, IdleRecordings, Recordings, device_obstacle
+from torch_gguf.hf.decoding.generation import Generation, IdleRecordings, Recordings, why_device_unsupported
 from torch_gguf.hf.fused.kv_cache import find_cache
 from torch_gguf.ops import dispatch
 from torch_gguf.pickling import restore
@@ -99,7 +99,7 @@ class _Loops:
             loop = _Loop(base, weakref.ref(cache, functools.partial(self._end, key)))
         try:
             loop.calls += 1
-            if loop.calls == _EAGER_CALLS + 1 and base.device.type == "cpu" and not device_obstacle(base):
+            if loop.calls == _EAGER_CALLS + 1 and base.device.type == "cpu" and not why_device_unsupported(base):
                 recordings = self._idle.borrow()
                 loop.replayed = Generation(base, recordings, warns=False), recordings
             return loop.replayed[0](**arguments) if loop.replayed else base._stock_class.forward(base, **arguments)

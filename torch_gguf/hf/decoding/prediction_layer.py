@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from torch_gguf.hf.decoding.hidden_states import OutputWithHidden, last_module_path, with_hidden_states
 from torch_gguf.hf.decoding.segments import with_replaced
-from torch_gguf.hf.decoding.tapping import TappedOutput, last_module_path, with_tap
 from torch_gguf.hf.fused.kv_cache import CACHE_NAMES
 from torch_gguf.ops.layers import rms_norm
 
@@ -41,17 +41,17 @@ class PredictionLayer(nn.Module):
         cache: Any,
         attention_mask: Tensor | None = None,
         use_cache: bool = True,
-    ) -> TappedOutput:
+    ) -> OutputWithHidden:
         epsilon = self.config.rms_norm_eps
         embeddings = rms_norm(self.model.get_input_embeddings()(input_ids), self.embedding_norm, epsilon, 0.0)
         streams = rms_norm(hidden.unflatten(-1, self.hidden_norm.shape), None, epsilon, 0.0) * self.hidden_norm
         x = self.projection(torch.cat([embeddings[:, :, None].expand_as(streams), streams], -1))
-        twin, tap = with_tap(self.model, self._last_module)
+        twin, tap = with_hidden_states(self.model, self._last_module)
         if len(self.hidden_norm) > 1:  # The model would start all streams alike.
             twin = with_replaced(twin, {"model.layers.0": _OnInput(self.model.model.layers[0], x.flatten(2))})
         arguments = {"position_ids": position_ids, "attention_mask": attention_mask, self._cache_name: cache}
         output = twin.forward(inputs_embeds=x[:, :, 0], use_cache=use_cache, logits_to_keep=1, **arguments)
-        return TappedOutput(output.logits, tap.hidden)
+        return OutputWithHidden(output.logits, tap.hidden)
 
 
 class _OnInput(nn.Module):

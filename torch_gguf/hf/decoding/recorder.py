@@ -137,7 +137,7 @@ class Recorder(TorchDispatchMode):
         # A flag may choose a branch, as long as a replay can still stop there without having changed anything.
         if func is aten._local_scalar_dense.default and isinstance(result, bool) and self._may_branch:
             self.entries.append(Branch(self.frozen(args[0]), result))
-        elif obstacle := _obstacle(func, args, outputs):
+        elif obstacle := _why_unsupported(func, args, outputs):
             self.refuse(obstacle)
         elif func.overloadpacket in _ALLOCATIONS:
             self.add_temporaries(outputs)
@@ -178,7 +178,7 @@ class Recorder(TorchDispatchMode):
         return buffer
 
     def frozen(self, value: Any) -> Any:
-        """`value` for the next entry, with a `View`'s tensor for each tensor. The step may reshape its own in place."""
+        """Copies an argument for the tape, with new views of its tensors, since the step may reshape its own."""
         if type(value) in (list, tuple):
             return type(value)(map(self.frozen, value))
         if not isinstance(value, Tensor):
@@ -219,7 +219,7 @@ def _is_whole(x: Tensor) -> bool:
     return isinstance(x, Tensor) and x.is_contiguous() and x.nbytes == x.untyped_storage().nbytes()
 
 
-def _obstacle(func: Any, args: Any, outputs: list[Any]) -> str | None:
+def _why_unsupported(func: Any, args: Any, outputs: list[Any]) -> str | None:
     tags = func.tags
     if torch.Tag.data_dependent_output in tags or not all(isinstance(output, Tensor) for output in outputs):
         return f"its forward reads a tensor's value into Python, with {func}"

@@ -59,7 +59,7 @@ def _as_caller(module: Any, x: Tensor, options: dict[str, Any], absorbs: bool) -
 
 
 class _Functions:
-    """Stands in for transformers' registry of attention functions."""
+    """Replaces transformers' registry of attention functions, so that a lookup finds the fused one."""
 
     def get_interface(self, name: str, default: Callable[..., Any]) -> Callable[..., Any]:
         return partial(_attend, ALL_ATTENTION_FUNCTIONS.get_interface(name, default))

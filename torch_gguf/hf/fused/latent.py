@@ -88,7 +88,7 @@ class Latents:
 
 
 class Unexpanded:
-    """Stands in for the keys or the values until attention takes them. Any other use but of `shape` expands them."""
+    """Keys or values that are still latents, for our attention. Any other use but of `shape` expands them."""
 
     def __init__(self, latents: Latents, index: int) -> None:
         self.latents, self._index, self.shape = latents, index, latents.shapes[index]

@@ -24,7 +24,7 @@ def fuse_loss(model: nn.Module) -> None:
 
 
 class CausalLoss(PickledByKey):
-    """Stands in for transformers' `ForCausalLMLoss`, and takes its arguments."""
+    """Computes transformers' `ForCausalLMLoss`, from the same arguments, in less memory."""
 
     def __call__(
         self,

@@ -73,7 +73,7 @@ def _differentiable_scan(*inputs: Tensor) -> Tensor:
 
 
 def _call(ours: Callable[..., Any], count: int, stock: Any, *args: Tensor, **given: Any) -> Any:
-    """`ours`, which takes `count` tensors, where the kernel serves."""
+    """Calls `ours` with `count` tensors where the CPU kernel can serve, and otherwise the stock function."""
     tensors = [each for each in (*args, *given.values()) if isinstance(each, Tensor)]
     is_packed = given.get("seq_idx") is not None or given.get("cu_seqlens") is not None
     if is_packed or not is_native(args[0]):

@@ -41,7 +41,7 @@ class _RoundedCorrectly(TorchFunctionMode):
 
 
 def fused_rotation(stock: Any) -> Any:
-    """`stock` on the fused operator if it turns halves, and otherwise `stock` itself."""
+    """Returns the fused RoPE if `stock` rotates the two halves of each head, and otherwise `stock` itself."""
     x, other = sample(2, 3, 5, 8), sample(2, 3, 5, 8, seed=2)
     for angles_per_pair in (2, 1):
         cos, sin = sample(2, 2, 5, 4 * angles_per_pair, seed=3)

@@ -19,7 +19,7 @@ UNSAID = (None, "auto")
 def choose_dtype(
     asked: torch.dtype | str | None, device_map: Any, own: torch.dtype | None, architecture: Architecture
 ) -> torch.dtype:
-    """`own` is the dtype of a file that may keep it."""
+    """Chooses the activations' dtype. An unquantized file passes its `own`, which it keeps where that is safe."""
     if asked not in UNSAID:
         chosen = getattr(torch, asked, None) if isinstance(asked, str) else asked
         if not isinstance(chosen, torch.dtype) or not chosen.is_floating_point:

@@ -95,7 +95,7 @@ def _limits(table: Preprocessing, keys: Settings, config: Any) -> dict[str, Any]
 
 
 class NoVideos(PickledByKey, PushToHubMixin):
-    """Stands in for a video processor, which cannot be built without torchvision."""
+    """A placeholder for the video processor, which cannot be built without torchvision. Calling it raises."""
 
     model_input_names: tuple[str, ...] = ()
     _auto_class = None

@@ -39,7 +39,10 @@ def render_whole(render: Render, messages: list[Message]) -> str:
 
 
 def _marked(message: Message, index: int) -> Message:
-    """With a text that can be found in the prompt, since digits have no case. gpt-oss takes a text or thoughts."""
+    """Replaces a message's text with digits, which can be found in the prompt whatever it does to letter case.
+
+    Its thoughts are dropped, since gpt-oss takes either a text or thoughts.
+    """
     return with_text({name: value for name, value in message.items() if name != "thinking"}, f"7391{index}1937")
 
 

@@ -13,12 +13,12 @@ MIXER = "hyper_connection_mixer"  # what ends a model whose residual stream has 
 
 
 @dataclass
-class TappedOutput(ModelOutput):
+class OutputWithHidden(ModelOutput):
     logits: Tensor | None = None
     hidden: Tensor | None = None
 
 
-class Tap(nn.Module):
+class HiddenStateKeeper(nn.Module):
     """Takes the place of a decoder's last module, and keeps a norm's output or a mixer's input."""
 
     def __init__(self, module: nn.Module, keeps_input: bool) -> None:
@@ -37,13 +37,13 @@ def last_module_path(model: Any) -> str:
     return f"{path}.{MIXER if hasattr(decoder, MIXER) else 'norm'}".lstrip(".")
 
 
-def with_tap(model: Any, path: str) -> tuple[Any, Tap]:
-    """A twin of the model, and the tap in it."""
-    tap = Tap(model.get_submodule(path), path.endswith(MIXER))
-    return with_replaced(model, {path: tap}), tap
+def with_hidden_states(model: Any, path: str) -> tuple[Any, HiddenStateKeeper]:
+    """A twin of the model, and the keeper in it."""
+    keeper = HiddenStateKeeper(model.get_submodule(path), path.endswith(MIXER))
+    return with_replaced(model, {path: keeper}), keeper
 
 
-class Tapped(nn.Module):
+class WithHiddenStates(nn.Module):
     """Gives a model's logits and hidden states in one result, so that one recording makes both."""
 
     def __init__(self, model: Any) -> None:
@@ -56,6 +56,6 @@ class Tapped(nn.Module):
     def device(self) -> Any:
         return self.model.device
 
-    def forward(self, attention_mask: Tensor | None = None, **arguments: Any) -> TappedOutput:
-        twin, tap = with_tap(self.model, self.path)
-        return TappedOutput(twin.forward(attention_mask=attention_mask, **arguments).logits, tap.hidden)
+    def forward(self, attention_mask: Tensor | None = None, **arguments: Any) -> OutputWithHidden:
+        twin, keeper = with_hidden_states(self.model, self.path)
+        return OutputWithHidden(twin.forward(attention_mask=attention_mask, **arguments).logits, keeper.hidden)
