@@ -1,7 +1,7 @@
 // The gradients of one head under the gated delta rule. No token's state is kept.
 //
 // A token decays the state S, finds the `error = value - key @ S`, adds `outer(key, beta * error)` and gives
-// `query @ S`. The gradient of S obeys a like recurrence from the last token back, in which S itself has no part. So two
+// `query @ S`. The gradient of S obeys a like recurrence from the last token back, in which S has no part. So two
 // sweeps find each token's error and its gradient. Two more, on the transposed matrices, find the gradients of the
 // queries and keys. In each sweep the columns do not meet, and a few of them stay in the L1 cache.
 #pragma once
