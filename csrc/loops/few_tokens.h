@@ -44,9 +44,8 @@ TG_NOINLINE const void* add_columns_of_few(const Tile& tile, const Strip* x, int
   SourceInOrder<F> source(tile);
   for (int row = 0; row < tile.rows; ++row) {
     Floats sums[kFewTokens];
-    for_each_token(kSumsInRegisters ? kFewTokens : tokens, [&](int token) {
-      sums[token] = token < tokens ? kept[token * kRowsAtOnce + row] : Floats(0.0f);
-    });
+    for_each_token(kSumsInRegisters ? kFewTokens : tokens,
+                   [&](int token) { sums[token] = token < tokens ? kept[token * kRowsAtOnce + row] : Floats(0.0f); });
     const uint8_t* strip = tile.blocks + row * tile.row_bytes;
     const Strip* activations = x;
     for (int64_t left = tile.columns / kGroupSize; left > 0;

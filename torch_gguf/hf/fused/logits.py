@@ -110,7 +110,7 @@ class Logits(Deferred):
 
     @classmethod
     def of(cls, head: Head, leading: Sequence[int], sample: Tensor) -> "Logits":
-        """`sample` has no tokens, and shows the width, dtype and device of the result."""
+        """Makes the deferred logits of `head`. `sample` has no tokens, and shows their width, dtype and device."""
         return _Projecting.apply(head, leading, sample, *head.tensors())
 
     @classmethod

@@ -51,7 +51,7 @@ _STATISTICS: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
 
 @contextlib.contextmanager
 def on_our_kernels(layer: Step | None) -> Iterator[None]:
-    """`layer` is the head's `forward`, where its weight is more than one packed tensor."""
+    """Replaces TRL's function meanwhile. `layer` is the head's `forward`, if its weight is not one packed tensor."""
     module = sys.modules.get(MODULE)
     stock = getattr(module, NAME, None)
     if not (isinstance(stock, type) and _is_known(stock)):  # Another thread's call may have the name.
