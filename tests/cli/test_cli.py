@@ -54,6 +54,7 @@ def test_convert(command, checkpoint, tmp_path, preset, tolerance):
 
 
 @pytest.mark.parametrize("preset", ["Q8_0", "Q4_0"])
+@pytest.mark.slow
 def test_llama_cpp_runs_a_converted_real_model(command, tmp_path, preset):
     command("convert", peer("models/smollm2-135m"), tmp_path / "a.gguf", "--preset", preset)
     options = ["-p", "The capital of Italy is Rome. The capital of France is", "-n", 2, "--temp", 0, "-no-cnv", "-t", 1]
@@ -283,6 +284,7 @@ def test_perplexity_is_that_of_the_original_model(command, path, text, adds_bos)
 
 
 @pytest.mark.parametrize("adds_bos", [False, True])
+@pytest.mark.slow
 def test_perplexity_agrees_with_llama_cpp(command, tmp_path, adds_bos):
     (tmp_path / "a.gguf").symlink_to(peer("models/smollm2-135m-Q4_K_M.gguf"))
     model = edited(tmp_path / "a.gguf", {"tokenizer.ggml.add_bos_token": True}) if adds_bos else tmp_path / "a.gguf"

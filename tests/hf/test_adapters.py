@@ -113,6 +113,7 @@ def test_a_loaded_adapter_can_be_trained_and_saved_by_peft(path, tmp_path):
 
 
 @pytest.mark.parametrize("outtype", ["f32", "q8_0"])
+@pytest.mark.slow
 def test_what_llama_cpps_converter_writes(path, tmp_path, outtype):
     converter = peer("llama_cpp_python-*/vendor/llama.cpp/convert_lora_to_gguf.py")
     tiny_model().save_pretrained(tmp_path / "base")

@@ -131,6 +131,7 @@ SAMPLED = ("mixtral", "gpt2", "gemma4")
 @pytest.mark.parametrize(
     "family", [pytest.param(f, marks=() if f in SAMPLED else pytest.mark.exhaustive) for f in CAUSAL]
 )
+@pytest.mark.slow
 def test_each_family(tmp_path, family, monkeypatch):
     monkeypatch.setattr(corpus, "_CONTEXT", 64)
     model = blurred(family_model(family))

@@ -83,6 +83,7 @@ MIXES = {
 
 
 @pytest.mark.parametrize("family", MIXES)
+@pytest.mark.slow
 def test_the_mixes_are_llama_quantizes(tmp_path, family):
     program, model = peer("build/bin/llama-quantize"), family_model(family, **MIXES[family])
     dense = tg.save_model(model, tmp_path / "dense.gguf", preset="F16")

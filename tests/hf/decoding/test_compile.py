@@ -148,6 +148,7 @@ def test_each_family(tmp_path, eager_calls, family, precision):
 
 
 @pytest.mark.parametrize("family", WITH_KEYS_AND_STATES)
+@pytest.mark.slow
 def test_keys_and_states_while_the_cache_grows_and_afterwards(tmp_path, family):
     model, found = tg.compile(load(family_file(tmp_path, family))), []
     for disabled in (False, True):

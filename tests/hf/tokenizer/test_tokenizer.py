@@ -44,6 +44,7 @@ def test_llama_cpps_test_vectors(reference_data, name):
 
 
 @pytest.mark.parametrize("name", ["command-r", "gemma-4", "llama-bpe", "qwen2"])
+@pytest.mark.slow
 def test_the_test_vectors_in_llama_cpps_source(name):
     check_against_expected_ids(peer(f"llama*/vendor/llama.cpp/models/ggml-vocab-{name}.gguf"))
 

@@ -140,6 +140,7 @@ ONE_OF_EACH = {split: name for name, split in reversed(SPLITS.items())}.values()
         if SPLITS[name] not in UNLIKE_LLAMA_CPP
     ],
 )
+@pytest.mark.slow
 def test_each_name_cuts_as_llama_tokenize_does(file_for, tmp_path, name):
     path, text = file_for(name), ASCII_CAPITALS if SPLITS[name] in BY_CASE else TEXT
     assert tg.load_tokenizer(path).encode(text) == llama_tokenize(path, text, tmp_path)
