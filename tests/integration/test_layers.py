@@ -10,7 +10,19 @@ import torch_gguf
 ROOT = Path(torch_gguf.__file__).parent
 HF = ["__init__", "progress", "source_file", "architectures", "tokenizer", "fused", "decoding", "loading", "adapters"]
 HF += ["calibration", "export", "api", "by_name"]
-LAYERS = ["pickling", "errors", "versions", "formats", "file", "sources", "backends", "ops", "tensor", "nn"]
+LAYERS = [
+    "internals",
+    "pickling",
+    "errors",
+    "versions",
+    "formats",
+    "file",
+    "sources",
+    "backends",
+    "ops",
+    "tensor",
+    "nn",
+]
 LAYERS += ["quantization", "checkpoint", "peft", *(f"hf.{name}" for name in HF), "__init__", "chat", "server", "cli"]
 LAYERS += ["__main__"]
 OUTSIDE = {"transformers": {"hf"}, "peft": {"peft", "hf"}}  # the folders that may import each

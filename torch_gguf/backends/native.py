@@ -9,6 +9,7 @@ from torch import Tensor
 from torch_gguf.backends import Layer, extension, native_layers, panels
 from torch_gguf.backends.extension import kernels, run
 from torch_gguf.formats import Format, codebook
+from torch_gguf.internals.of_torch import may_use_amx
 
 # The most tokens for which the kernels' own float32 matmul is used.
 EXACT_TOKENS = 32
@@ -108,4 +109,4 @@ def experts_backward(grad: Tensor, blocks: Tensor, ids: Tensor, format: Format, 
 
 def _has_amx() -> bool:
     """Whether torch's bfloat16 GEMM runs on Intel's matrix units, which outrun the int8 kernels."""
-    return instruction_set() == "avx512" and torch.cpu._init_amx()
+    return instruction_set() == "avx512" and may_use_amx()

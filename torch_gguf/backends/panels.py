@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator
 import torch
 from torch import Tensor
 
+from torch_gguf.backends.modes import without_autocast
 from torch_gguf.formats import Format
 
 Dequantize = Callable[[Tensor, Format, torch.dtype], Tensor]
@@ -29,7 +30,7 @@ def _for_matmul(x: Tensor) -> Tensor:
 
 def linear(dequantize: Dequantize, x: Tensor, blocks: Tensor, bias: Tensor | None, format: Format) -> Tensor:
     out, x = x.new_empty(*x.shape[:-1], len(blocks)), _for_matmul(x)
-    with torch._C._DisableAutocast():
+    with without_autocast(x):
         for rows in row_panels(blocks, format):
             product = x @ dequantize(blocks[rows], format, x.dtype).T
             out[..., rows] = product if bias is None else product + bias[rows]
@@ -37,7 +38,7 @@ def linear(dequantize: Dequantize, x: Tensor, blocks: Tensor, bias: Tensor | Non
 
 
 def linear_backward(dequantize: Dequantize, grad: Tensor, blocks: Tensor, format: Format) -> Tensor:
-    if grad.dtype == torch.bfloat16 and grad.is_cpu and torch.cpu._is_avx512_bf16_supported():
+    if grad.dtype == torch.bfloat16 and grad.is_cpu and torch.cpu.get_capabilities().get("avx512_bf16"):
         return _backward_in_bfloat16(dequantize, grad, blocks, format)
     wide = grad.to(torch.promote_types(grad.dtype, torch.float32))
     out = wide.new_zeros(len(grad), format.columns(blocks.shape[1]))
@@ -81,7 +82,7 @@ def experts_in_batches(
     rows, columns = blocks.shape[1], format.columns(blocks.shape[2])
     inputs, owners, places = _in_tiles(_for_matmul(x), ids, len(blocks))
     out = x.new_empty(*inputs.shape[:2], columns if backward else rows)
-    with torch._C._DisableAutocast():
+    with without_autocast(x):
         for run in _panels(len(inputs), rows * columns, blocks):
             chosen = blocks.index_select(0, owners[run]).flatten(0, 1)
             weights = dequantize(chosen, format, inputs.dtype).view(-1, rows, columns)

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from torch_gguf.backends import staging
+from torch_gguf.backends.modes import in_backward_pass
 
 
 class Visits:
@@ -33,7 +34,7 @@ class Visits:
         if (place := self._places.get(_key(blocks))) is None:  # a part of a weight, or a copy
             return staging.to_device(blocks, self.device)
         layer, index = place
-        is_backward = torch._C._current_graph_task_id() >= 0  # also while checkpointing repeats a layer
+        is_backward = in_backward_pass()
         wanted = [each for each in (layer, layer - 1 if is_backward else layer + 1) if 0 <= each < len(self._layers)]
         with self._lock:
             self._keep(wanted)

@@ -13,6 +13,7 @@ from torch_gguf.checkpoint.matching import match, some
 from torch_gguf.checkpoint.tensors import format_of, map_tensors, stored
 from torch_gguf.errors import GGUFError, naming
 from torch_gguf.file import GGUFFile
+from torch_gguf.internals.of_torch import COMPILED_MODULE, forward_pre_hooks
 from torch_gguf.nn.assembled import AssembledLinear, ScaledMatrix, dense
 from torch_gguf.nn.first_use import announce_packed_module
 from torch_gguf.nn.installing import install, is_plain_linear, place_of, report_packed_size
@@ -46,7 +47,7 @@ def load_into(module: Module, path: str | os.PathLike[str], precision: Precision
     """
     check_precision(precision)
     announce_packed_module()
-    root: Any = getattr(module, "_orig_mod", module)  # within the wrapper of torch.compile
+    root: Any = getattr(module, COMPILED_MODULE, module)
     file, targets = GGUFFile(path), _targets(root)
     tensors = map_tensors(file, precision=precision)
     with naming(file.path):
@@ -105,7 +106,7 @@ def _refuse_empty(module: nn.Module, not_loaded: Mapping[str, Tensor]) -> None:
     """
     empty = [name for name, tensor in not_loaded.items() if tensor.is_meta]
     for path, layer in module.named_modules():
-        if not layer._forward_pre_hooks:  # with which weight_norm and pruning compute their attribute for each call
+        if not forward_pre_hooks(layer):  # with which weight_norm and pruning compute their attribute for each call
             plain = [name for name, value in vars(layer).items() if isinstance(value, Tensor) and value.is_meta]
             empty += [f"{path}.{name}".lstrip(".") for name in plain]
     if empty:

@@ -2,15 +2,16 @@
 
 import copy
 import os
+import re
 import warnings
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import torch
-from huggingface_hub.serialization._base import parse_size_to_int
 from transformers import PreTrainedConfig, PreTrainedModel
 
+from torch_gguf.hf.loading.methods import has_own_adapter
 from torch_gguf.hf.loading.pipeline import load
 from torch_gguf.hf.loading.request import LoadRequest
 from torch_gguf.hf.source_file import has_outgrown_tokenizer, set_source_file, source_file_of
@@ -101,7 +102,7 @@ def save_pretrained(
     """Writes the model into a folder as a GGUF file. If it holds an adapter, transformers writes only that."""
     from torch_gguf.hf.export import save_model  # here, since it would slow every load
 
-    if model._hf_peft_config_loaded:
+    if has_own_adapter(model):
         return type(model).save_pretrained(model, save_directory, is_main_process, *args, **options)
     if not is_main_process:
         return None
@@ -111,7 +112,7 @@ def save_pretrained(
     ]:
         raise FileExistsError(f"{folder} holds {others[0]}, which would be loaded instead; save to another folder")
     folder.mkdir(parents=True, exist_ok=True)
-    limit = parse_size_to_int(limit) if isinstance(limit, str) else limit
+    limit = _in_bytes(limit) if isinstance(limit, str) else limit
     saved, tokenizer = model, options.get("tokenizer")
     if tokenizer is None and has_outgrown_tokenizer(model):  # To raise would end a training at its first checkpoint.
         saved = _without_tokenizer(model)
@@ -125,6 +126,12 @@ def save_pretrained(
         hub = {name: options[name] for name in ("commit_message", "private", "token") if name in options}
         model.push_to_hub(options.get("repo_id", folder.name), max_shard_size=limit, **hub)
     return None
+
+
+def _in_bytes(size: str) -> int:
+    if not (found := re.fullmatch(r"(\d*\.?\d+) *([KMGT])B", size.strip().upper())):
+        raise ValueError(f"max_shard_size must be a number of bytes, or a size such as '500MB' or '5GB', not {size!r}")
+    return int(float(found[1]) * 1000 ** " KMGT".index(found[2]))
 
 
 def _without_tokenizer(model: Any) -> Any:

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from torch_gguf.formats import get_format
+from torch_gguf.internals.of_torch import own_parameters
 from torch_gguf.nn.first_use import announce_packed_module
 from torch_gguf.nn.shared_input import shared_result
 from torch_gguf.tensor import GGUFTensor
@@ -79,7 +80,7 @@ class QuantLinear(torch.nn.Linear):
     def forward(self, input: Tensor) -> Tensor:
         if (shared := shared_result(self, input)) is not None:
             return shared
-        own = self._parameters  # a module takes microseconds to find one as an attribute
+        own = own_parameters(self)
         weight, bias = (own["weight"], own["bias"]) if "weight" in own and "bias" in own else (self.weight, self.bias)
         if isinstance(weight, GGUFTensor):
             return linear(input, weight, bias)  # what F.linear does, less the cost of __torch_function__

@@ -8,6 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from torch_gguf.internals.of_torch import own_buffers, own_parameters
 from torch_gguf.nn.unpacking import set_values
 from torch_gguf.pickling import PickledByKey
 from torch_gguf.tensor import GGUFTensor
@@ -26,8 +27,8 @@ class ScaledMatrix(PickledByKey, nn.Module):
         hold(self, "weight", weight, scale)
 
     def forward(self, x: Tensor) -> Tensor:
-        weight = self._parameters.get("weight")  # a module takes microseconds to find one as an attribute
-        if isinstance(weight, GGUFTensor) and self._buffers["weight_scale"] is None:
+        weight = own_parameters(self).get("weight")
+        if isinstance(weight, GGUFTensor) and own_buffers(self)["weight_scale"] is None:
             return linear(x, weight)
         return scaled_matmul(x, self.weight, self.weight_scale)
 
@@ -145,7 +146,7 @@ class AssembledLinear(Assembled, nn.Linear):  # type: ignore[override]
         layer._take([part], None, None)
 
     def forward(self, input: Tensor) -> Tensor:
-        rows, columns, bias = self._buffers["rows"], self._buffers["columns"], self.bias
+        rows, columns, bias = own_buffers(self)["rows"], own_buffers(self)["columns"], self.bias
         out = self._multiply(input if columns is None or self._keeps_columns else input[..., columns])
         out = out if rows is None else out[..., rows]
         return out if bias is None else out + bias.to(out.dtype)

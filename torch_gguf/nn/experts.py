@@ -4,14 +4,21 @@ transformers joins gate and up into one parameter. In a file they may differ in 
 most of the model out of the map.
 """
 
-import copy
 import functools
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple, cast
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
+from torch_gguf.internals.of_torch import (
+    forward_hooks,
+    forward_pre_hooks,
+    has_backward_hooks,
+    own_children,
+    without_parameters,
+)
+from torch_gguf.internals.of_transformers import gate_of
 from torch_gguf.nn.assembled import held_values, hold, scaled_matmul, set_held_values, summarize_weight
 from torch_gguf.nn.expert_pieces import mix_in_pieces
 from torch_gguf.nn.recomputing import is_worth_recomputing
@@ -78,7 +85,7 @@ class PackedExperts(PickledByKey, nn.Module):
 
     def _place_of_activation(self) -> tuple[nn.Module, str] | None:
         """Where the stock class's `act_fn` is kept, so that it can be hooked or replaced under that name."""
-        glu = self._modules.get("glu")
+        glu = own_children(self).get("glu")
         return (
             (glu, "activation")
             if isinstance(glu, _Glu)
@@ -106,7 +113,7 @@ class PackedExperts(PickledByKey, nn.Module):
         """Whether nothing would miss a gradient, or see the activation in pieces."""
         parts = list(self.modules())[1:]
         is_ours = all(type(part).__module__.startswith(("torch.", "torch_gguf.", "transformers.")) for part in parts)
-        is_hooked = any(part._forward_hooks or part._forward_pre_hooks or part._backward_hooks for part in parts)
+        is_hooked = any(forward_hooks(part) or forward_pre_hooks(part) or has_backward_hooks(part) for part in parts)
         is_ours = is_ours and "_project" not in vars(self)  # as it is while statistics are measured
         return is_ours and not is_hooked and not any(weight.requires_grad for weight in self.parameters())
 
@@ -216,17 +223,16 @@ class _StockGlu(PickledByKey, nn.Module):
 
     def __init__(self, stock: Any) -> None:
         super().__init__()
-        self.stock = copy.copy(stock)
-        self.stock._parameters = {}
+        self.stock = without_parameters(stock)
 
     def forward(self, gate: Tensor, up: Tensor) -> Tensor:
-        return cast(Any, self.stock)._apply_gate(torch.cat([gate, up], -1))
+        return gate_of(self.stock)(torch.cat([gate, up], -1))
 
 
 def _glu_of(stock: Any) -> nn.Module:
     if hasattr(stock, "alpha"):
         return _ClampedSwiGlu(stock.alpha, stock.limit)
-    is_own = hasattr(stock, "_apply_gate") and stock._apply_gate.__module__ == type(stock).__module__
+    is_own = (gate := gate_of(stock)) and gate.__module__ == type(stock).__module__
     return _StockGlu(stock) if is_own else _Glu(stock.act_fn)
 
 

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from torch_gguf.internals.of_torch import own_buffers
 from torch_gguf.nn.assembled import Assembled, AssembledLinear, ScaledMatrix, held_values, set_held_values
 from torch_gguf.nn.experts import PackedExperts, Stack, Update
 from torch_gguf.nn.shared_input import SharedInput, shared_result, shared_rotation
@@ -32,7 +33,7 @@ class Hadamard(PickledByKey, nn.Module):
         self.key = block, None if signs is None else hashlib.sha256((signs > 0).numpy().tobytes()).hexdigest()
 
     def forward(self, x: Tensor, inverse: bool = False) -> Tensor:
-        bits = self._buffers["sign_bits"]
+        bits = own_buffers(self)["sign_bits"]
         return call_hadamard(x, None if bits is None else bits.view(torch.float32).to(x.device), self.block, inverse)
 
     def restored(self, module: nn.Module, name: str) -> Tensor:

@@ -12,6 +12,8 @@ import torch
 from torch import Tensor, nn
 
 from torch_gguf import ops
+from torch_gguf.backends.modes import is_autocast
+from torch_gguf.internals.of_torch import forward_hooks, forward_pre_hooks, own_buffers, own_children, own_parameters
 from torch_gguf.tensor import GGUFTensor
 
 Operands = tuple[Tensor, Tensor | None, str]  # blocks, bias and format
@@ -75,29 +77,29 @@ def operands(layer: Any) -> Operands | None:
     """The blocks, bias and format of a layer that is no more than the fast kernel. A hook might change its input."""
     if not isinstance(layer, nn.Linear) or _is_hooked(layer):
         return None
-    return _of_weight(layer._parameters.get("weight"), layer.bias)
+    return _of_weight(own_parameters(layer).get("weight"), layer.bias)
 
 
 def _rotated_operands(layer: Any) -> Operands | None:
     """The same for the product with the rotated input."""
-    if "hadamard" not in layer._modules or _holds_hook(layer):
+    if "hadamard" not in own_children(layer) or _holds_hook(layer):
         return None
-    part, *others = layer._modules["parts"]
-    return None if others or part._buffers["weight_scale"] is not None else _of_weight(part.weight, None)
+    part, *others = own_children(layer)["parts"]
+    return None if others or own_buffers(part)["weight_scale"] is not None else _of_weight(part.weight, None)
 
 
 def _of_weight(weight: Tensor | None, bias: Tensor | None) -> Operands | None:
     if type(weight) is not GGUFTensor or (torch.is_grad_enabled() and weight.requires_grad):
         return None
     format, _, precision, transposed, folded = weight._encoding
-    if precision != "fast" or transposed or folded or torch._C._is_any_autocast_enabled():
+    if precision != "fast" or transposed or folded or is_autocast(weight.blocks):
         return None
     return weight.blocks, bias, format
 
 
 def _is_hooked(layer: nn.Module) -> bool:
-    return bool(layer._forward_pre_hooks or layer._forward_hooks)
+    return bool(forward_pre_hooks(layer) or forward_hooks(layer))
 
 
 def _holds_hook(layer: Any) -> bool:
-    return _is_hooked(layer) or any(child is not None and _holds_hook(child) for child in layer._modules.values())
+    return _is_hooked(layer) or any(child is not None and _holds_hook(child) for child in own_children(layer).values())

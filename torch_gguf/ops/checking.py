@@ -7,10 +7,10 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_leaves, tree_map_only
 
 from torch_gguf.backends import reference, selection
 from torch_gguf.formats import FORMATS, Format
+from torch_gguf.internals.of_torch import tree_leaves, tree_map_only
 from torch_gguf.ops import layers, matmul
 
 TOLERANCE = 0.025  # of the result's norm. `fast` may round a gradient by 2%.

@@ -8,13 +8,18 @@ import contextvars
 
 import torch
 from torch import Tensor
-from torch.autograd import forward_ad
+from torch.overrides import has_torch_function_unary
 
 from torch_gguf.backends.extension import listener
+from torch_gguf.internals.of_torch import (
+    has_dispatch_mode,
+    in_forward_mode,
+    in_func_transform,
+    is_below_autograd,
+    is_profiling,
+)
 
-_C = torch._C
 _PLAIN = Tensor, torch.nn.Parameter
-_USUAL_KEYS = (_C.DispatchKeySet(_C.DispatchKey.BackendSelect).add(_C.DispatchKey.ADInplaceOrView)).raw_repr()
 
 
 # True while a step is recorded for replay. No shape may then depend on a tensor's values.
@@ -23,14 +28,14 @@ is_recording = contextvars.ContextVar("is_recording", default=False)
 
 def is_needed(*tensors: Tensor | None) -> bool:
     """Whether the profiler, or anything that traces, has to see a call."""
-    return is_traced(*tensors) or (torch.autograd.profiler._is_profiler_enabled and not listener.get())
+    return is_traced(*tensors) or (is_profiling() and not listener.get())
 
 
 def is_traced(*tensors: Tensor | None) -> bool:
     """Whether autograd, a compiler, a mode, a transform or a tensor subclass has to see a call."""
-    if torch.compiler.is_compiling() or forward_ad._current_level >= 0:
+    if torch.compiler.is_compiling() or in_forward_mode():
         return True
-    has_mode = _C._is_torch_function_mode_enabled() or _C._dispatch_tls_local_include_set().raw_repr() & ~_USUAL_KEYS
+    has_mode = has_torch_function_unary(None) or has_dispatch_mode()  # Only a mode can override for None.
     if has_mode and not listener.get():  # A recording is a mode too, but it listens to the kernels themselves.
         return True
     for tensor in tensors:
@@ -49,6 +54,4 @@ def is_transformed() -> bool:
 
     Neither can use the backward pass that an operator registers. Forward mode would take its derivative for zero.
     """
-    if forward_ad._current_level < 0 and not _C._are_functorch_transforms_active():
-        return False
-    return not _C._dispatch_tls_is_dispatch_key_excluded(_C.DispatchKey.AutogradFunctionality)
+    return (in_forward_mode() or in_func_transform()) and not is_below_autograd()

@@ -16,8 +16,7 @@ class LinearMap(torch.autograd.Function):
 
     @staticmethod
     def forward(product: Product, adjoint: Product, x: Tensor, *constants: Tensor) -> Tensor:
-        with torch._C._AutoDispatchBelowAutograd():
-            return product(x, *constants)
+        return product(x, *constants)
 
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:

@@ -14,6 +14,7 @@ from torch import Tensor
 from torch_gguf.backends import Backend, Layer, half_precision, heap, native
 from torch_gguf.backends.selection import backend_for, is_native, kernels_for
 from torch_gguf.formats import FORMATS, HALVES, Format, held_format
+from torch_gguf.internals.of_torch import schema_of
 from torch_gguf.ops import dispatch
 from torch_gguf.ops.library import FLOAT_DTYPES, Shape, define, library, readable
 from torch_gguf.ops.linear_map import LinearMap
@@ -273,7 +274,7 @@ def _differentiate(op: Any, adjoint: Callable[..., Tensor]) -> None:
 
     A matmul is linear in its first argument, so its gradient is `adjoint(grad, *the other arguments)`.
     """
-    names = [argument.name for argument in op._schema.arguments]
+    names = [argument.name for argument in schema_of(op).arguments]
 
     def save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
         given = dict(zip(names, inputs, strict=True))

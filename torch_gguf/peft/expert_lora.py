@@ -41,8 +41,8 @@ class ParamWrapper(PickledByKey, lora.ParamWrapper):  # PEFT knows its wrappers 
         return self.experts.stock(self.parameter_name)
 
     def forward(self, x: Tensor, *args: Any, updates: tuple[Update, ...] = (), **kwargs: Any) -> Tensor:
-        self._check_forward_args(x, *args, **kwargs)
-        kwargs.pop("adapter_names", None)
+        if kwargs.pop("adapter_names", None):
+            raise ValueError("LoRA on experts does not support mixed adapter batches, here or in PEFT")
         if self.disable_adapters:
             self.unmerge()
         elif not self.merged:

@@ -64,13 +64,9 @@ class Generating(Addressed):
             config = dict(json.loads(config) if isinstance(config, str) else config)
         except (ValueError, TypeError, RecursionError):
             raise ValueError("generation_config must hold a JSON object") from None
-        config = {name: value for name, value in config.items() if value is not None}
-        if others := config.keys() - {
-            *_OF_GENERATION_CONFIG,
-            "do_sample",
-            "transformers_version",
-            "_from_model_config",
-        }:
+        # Names that start with an underscore are transformers' bookkeeping.
+        config = {name: value for name, value in config.items() if value is not None and str(name)[:1] != "_"}
+        if others := config.keys() - {*_OF_GENERATION_CONFIG, "do_sample", "transformers_version"}:
             raise ValueError(f"generation_config: {min(map(str, others))!r:.100} is not supported")
         fields = {field: config[name] for name, field in _OF_GENERATION_CONFIG.items() if name in config}
         fields |= {"temperature": 0} if config.get("do_sample") is False else {}

@@ -6,6 +6,8 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor
 
+from torch_gguf.internals.of_torch import MAY_ASSIGN_DATA, without_storage
+
 _ADVICE = "use .dequantize() for its values, or .blocks for its bytes"
 
 
@@ -57,9 +59,7 @@ class NoAddress(Tensor):
 def without_memory(cls: type[NoAddress], *layout: Any, **options: Any) -> Any:
     """A wrapper tensor with this shape and these strides."""
     _guard_assignment()
-    tensor = Tensor._make_wrapper_subclass(cls, *layout, **options)
-    torch._C._set_throw_on_mutable_data_ptr(tensor)
-    return tensor
+    return without_storage(cls, *layout, **options)
 
 
 @functools.cache
@@ -69,13 +69,12 @@ def _guard_assignment() -> torch.library.Library:
     A subclass hears nothing of that assignment. torch does ask this operator first, and the key is one that only calls
     with a subclass have.
     """
-    op = torch.ops.aten._has_compatible_shallow_copy_type.default
 
     def is_compatible(target: Tensor, source: Tensor) -> bool:
         if isinstance(source, NoAddress) and not isinstance(target, type(source)):
             return False
-        return op._op_dk(torch._C.DispatchKey.CompositeImplicitAutograd, target, source)
+        return MAY_ASSIGN_DATA.decompose(target, source)
 
     library = torch.library.Library("aten", "IMPL")
-    library.impl(op, is_compatible, "PythonTLSSnapshot")
+    library.impl(MAY_ASSIGN_DATA, is_compatible, "PythonTLSSnapshot")
     return library

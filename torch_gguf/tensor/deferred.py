@@ -5,8 +5,8 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_map_only
 
+from torch_gguf.internals.of_torch import tree_map_only, without_subclass_functions
 from torch_gguf.tensor.addresses import without_memory
 
 _PROPERTIES_WITH_VALUES = ("T", "mT", "H", "mH", "data", "real", "imag", "__cuda_array_interface__")
@@ -44,7 +44,7 @@ class Deferred(Tensor):
         if _needs_values(func):
             args, kwargs = tree_map_only(Deferred, Deferred._as_plain, (args, kwargs))
             return func(*args, **(kwargs or {}))
-        with torch._C.DisableTorchFunctionSubclass():
+        with without_subclass_functions():
             return func(*args, **(kwargs or {}))
 
     @classmethod

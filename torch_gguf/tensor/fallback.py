@@ -8,8 +8,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_leaves, tree_map_only
 
+from torch_gguf.internals.of_torch import DispatchKey, schema_of, tree_leaves, tree_map_only
+from torch_gguf.internals.of_transformers import mark_initialized
 from torch_gguf.tensor.addresses import NoAddress, without_memory
 from torch_gguf.tensor.strides import check_addressing, mark_decoded_view
 
@@ -61,14 +62,14 @@ def mode_of_result(func: Any, args: Any) -> AbstractContextManager[None]:
 def run(func: Any, args: Any, kwargs: dict[str, Any], packed: type[Tensor] | None = None) -> Any:
     """Runs an aten operator on the values of any `packed` or `DequantizedView` arguments."""
     # Inference mode skips the step that splits operators like `reshape` into ones that have handlers.
-    if torch._C._dispatch_has_kernel_for_dispatch_key(func.name(), "CompositeImplicitAutograd"):
-        return func._op_dk(torch._C.DispatchKey.CompositeImplicitAutograd, *args, **kwargs)
+    if func.has_kernel_for_dispatch_key(DispatchKey.CompositeImplicitAutograd):
+        return func.decompose(*args, **kwargs)
 
     if func.namespace == "c10d":  # whose schemas do not say what they write to
         raise refuse_write(func)
     from_packed = (DequantizedView, packed or DequantizedView)
     is_view = False
-    for position, argument in enumerate(func._schema.arguments):
+    for position, argument in enumerate(schema_of(func).arguments):
         value = args[position] if position < len(args) else kwargs.get(argument.name)
         if argument.alias_info and any(isinstance(leaf, from_packed) for leaf in tree_leaves(value)):
             if argument.alias_info.is_write:
@@ -99,8 +100,6 @@ class DequantizedView(NoAddress):
         view = without_memory(cls, dense.shape, dense.stride(), dtype=dense.dtype, device=dense.device)
         view.dense = dense
         return view
-
-    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
 
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
@@ -136,7 +135,6 @@ class DeferredView(DequantizedView):
     """Values that are dequantized only if they are read. Many callers want no more than a weight's dtype or device."""
 
     compute: Callable[[], Tensor]
-    _is_hf_initialized = True  # or transformers would try to fill it with random numbers
 
     def __new__(cls, compute: Callable[[], Tensor], shape: Sequence[int], like: Tensor) -> Any:
         view = without_memory(cls, shape, dtype=like.dtype, device=like.device)
@@ -147,6 +145,9 @@ class DeferredView(DequantizedView):
     def dense(self) -> Tensor:  # type: ignore[override]
         warn_once("reading the weight of an assembled layer")
         return self.compute()
+
+
+mark_initialized(DeferredView)
 
 
 def read_only_array(values: Tensor, force: bool) -> Any:

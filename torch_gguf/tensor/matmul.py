@@ -1,14 +1,13 @@
 """Matmuls, convolutions and embedding lookups with packed weights."""
 
-import contextlib
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch._subclasses import FakeTensor
 
 from torch_gguf import ops
+from torch_gguf.backends.modes import in_backward_pass, is_autocast
 from torch_gguf.backends.panels import by_expert, dense_in_tiles
 from torch_gguf.ops.dispatch import is_recording, is_transformed
 from torch_gguf.tensor.fallback import Untrainable, refuse_training
@@ -18,19 +17,6 @@ from torch_gguf.tensor.visiting import VisitingTensor
 aten = torch.ops.aten
 
 _HIGHEST_RANK = 128  # of an adapter's factors, which a GPU copies faster than it launches a matmul for each expert
-
-
-def is_autocast(x: Tensor) -> bool:
-    """Whether autocast is on for the device of `x`."""
-    return (
-        torch._C._is_any_autocast_enabled()
-        and torch.amp.is_autocast_available(x.device.type)
-        and torch.is_autocast_enabled(x.device.type)
-    )
-
-
-def without_autocast(x: Tensor) -> contextlib.AbstractContextManager[Any]:
-    return torch.autocast(x.device.type, enabled=False) if is_autocast(x) else contextlib.nullcontext()
 
 
 def autocast(x: Tensor) -> Tensor:
@@ -69,7 +55,7 @@ def expert_linear(x: Tensor, stack: Tensor, ids: Tensor) -> Tensor:
     if isinstance(stack, GGUFTensor):
         return ops.call_experts(x, stack.blocks, ids, stack._encoding.format, stack._encoding.precision == "fast")
     is_few = ids.numel() <= (0 if x.is_cpu else len(stack))  # then a GPU copies faster than it can wait for the host
-    if torch.compiler.is_compiling() or is_recording.get() or isinstance(x, FakeTensor) or is_few:
+    if torch.compiler.is_compiling() or is_recording.get() or _is_fake(x) or is_few:
         # No shape may depend on the ids here. Inductor fuses the copy of the chosen experts away.
         return (stack[ids] * x.unsqueeze(2)).sum(-1, dtype=torch.float32).to(x.dtype)
     if not x.is_cpu and min(stack.shape[1:]) <= _HIGHEST_RANK:
@@ -80,10 +66,15 @@ def expert_linear(x: Tensor, stack: Tensor, ids: Tensor) -> Tensor:
 def _decoded(weight: GGUFTensor, dtype: torch.dtype) -> Tensor:
     """The values for one operation that has no packed kernel. Autograd is above this, and saves only `weight`."""
     blocks, encoding = weight.blocks, weight._encoding._replace(dtype=dtype)
-    if torch._C._current_graph_task_id() >= 0:
+    if in_backward_pass():
         # A compiler that saw the backward pass repeat the forward's call would keep the first result instead.
         blocks = blocks.view(torch.int8).view(torch.uint8)
     return wrap(blocks.to(weight.device), encoding).dequantize()
+
+
+def _is_fake(x: Tensor) -> bool:
+    """Whether `x` is a tracer's tensor, which names a real device but has no values."""
+    return type(x) is not Tensor and x.untyped_storage().device.type == "meta"
 
 
 def _is_packed_matrix(tensor: Any) -> bool:

@@ -5,10 +5,10 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_map_only
 
 from torch_gguf import ops
 from torch_gguf.backends import staging
+from torch_gguf.internals.of_torch import COLLECTIVES, PIN_MEMORY, TO_COPY, UNSAFE_VIEW, counting_writes, tree_map_only
 from torch_gguf.tensor.fallback import read_only_array, refuse_training, refuse_write, warn_once
 from torch_gguf.tensor.packed import GGUFTensor, implements, reshaped, rows_to_fill_blocks, wrap
 
@@ -22,16 +22,8 @@ def _on_blocks(func: Any, w: GGUFTensor, *args: Any, **kwargs: Any) -> Any:
 def _call(func: Any, blocks: Tensor, *args: Any, **kwargs: Any) -> Any:
     if not func.is_view or type(blocks) is not Tensor:
         return func(blocks, *args, **kwargs)
-    with _tracking_writes():  # Detaching keeps the count of writes, and drops the link to the base.
+    with counting_writes():  # Detaching keeps the count of writes, and drops the link to the base.
         return tree_map_only(Tensor, Tensor.detach, func(blocks, *args, **kwargs))
-
-
-def _tracking_writes() -> Any:
-    """Lets views share a count of writes, by which autograd notices that blocks which it saved have changed.
-
-    Handlers otherwise run below the layer of the dispatcher that keeps it.
-    """
-    return torch._C._SetExcludeDispatchKeyGuard(torch._C.DispatchKey.ADInplaceOrView, False)
 
 
 def _mirrors_blocks(w: Any) -> bool:
@@ -64,10 +56,10 @@ def _between_blocks(w: GGUFTensor, dim: int, counts: Sequence[int]) -> list[int]
     return _in_bytes(w, counts) if _is_along_blocks(w, dim) else None
 
 
-implements(aten.detach.default, aten.alias.default, aten._pin_memory.default)(_on_blocks)
+implements(aten.detach.default, aten.alias.default, PIN_MEMORY)(_on_blocks)
 
 
-@implements(aten.clone.default, aten._to_copy.default)
+@implements(aten.clone.default, TO_COPY)
 def _copy(
     func: Any, w: GGUFTensor, *, dtype: Any = None, memory_format: Any = None, layout: Any = None, **placement: Any
 ) -> Any:
@@ -102,7 +94,7 @@ def _copy_into(func: Any, target: Tensor, source: Tensor, non_blocking: bool = F
     ours, theirs = target._encoding, source._encoding
     if (ours.format, ours.transposed, ours.folded) != (theirs.format, theirs.transposed, theirs.folded):
         raise RuntimeError(f"cannot copy {source} into {target}: their blocks differ; assign the tensor instead")
-    with _tracking_writes():
+    with counting_writes():  # by which autograd notices that blocks which it saved have changed
         target.blocks.copy_(source.blocks, non_blocking)
     return target
 
@@ -125,13 +117,13 @@ if torch.distributed.is_available():
         )
 
     # `DTensor.full_tensor()` takes these, as for the head in TRL's trainers.
-    @implements(torch.ops._c10d_functional.all_gather_into_tensor.default)
+    @implements(COLLECTIVES.all_gather_into_tensor.default)
     def _all_gather(func: Any, w: GGUFTensor, *args: Any) -> Any:
         if not _keeps_rows_whole(w, 0):
             return NotImplemented
-        return wrap(torch.ops._c10d_functional.wait_tensor(func(w.blocks.contiguous(), *args)), w._encoding)
+        return wrap(COLLECTIVES.wait_tensor(func(w.blocks.contiguous(), *args)), w._encoding)
 
-    @implements(torch.ops._c10d_functional.wait_tensor.default)
+    @implements(COLLECTIVES.wait_tensor.default)
     def _has_arrived(func: Any, w: GGUFTensor) -> GGUFTensor:
         return w
 
@@ -244,7 +236,7 @@ def _stack(func: Any, parts: list[Any], dim: int = 0) -> Any:
     return torch.cat([part.unsqueeze(dim) for part in parts], dim)
 
 
-@implements(aten.view.default, aten._unsafe_view.default, aten.expand.default)
+@implements(aten.view.default, UNSAFE_VIEW, aten.expand.default)
 def _reshape(func: Any, w: GGUFTensor, shape: list[int], **options: Any) -> Any:
     stand_in = torch.empty_strided(w.shape, w.stride(), device="meta")
     shape = func(stand_in, shape, **options).shape

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from torch_gguf import ops
 from torch_gguf.formats import Format, get_format, held_format
+from torch_gguf.internals.of_torch import without_subclass_functions
 from torch_gguf.tensor import fallback, sharding
 from torch_gguf.tensor.addresses import NoAddress, without_memory
 from torch_gguf.tensor.strides import mark_packed_views
@@ -151,7 +152,7 @@ class GGUFTensor(NoAddress):
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        with torch._C.DisableTorchFunctionSubclass():
+        with without_subclass_functions():
             result = _handlers[func](func, *args, **kwargs) if func in _handlers else NotImplemented
             return func(*args, **kwargs) if result is NotImplemented else result
 

@@ -5,11 +5,11 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_map_only
 
 from torch_gguf import ops
 from torch_gguf.backends import staging
 from torch_gguf.backends.visits import Visits
+from torch_gguf.internals.of_torch import TO_COPY, tree_map_only
 from torch_gguf.ops.linear_map import LinearMap
 from torch_gguf.tensor.addresses import without_memory
 from torch_gguf.tensor.packed import GGUFTensor, wrap
@@ -69,7 +69,7 @@ class VisitingTensor(GGUFTensor):
         kwargs, first = dict(kwargs or {}), args[0][0] if func is aten.cat.default else args[0]
         if not isinstance(first, cls) or func is aten.copy_.default:
             return GGUFTensor.__torch_dispatch__(func, types, args, kwargs)
-        if func is aten._to_copy.default:
+        if func is TO_COPY:
             if (kwargs.get("device") or first.device) != first.device:
                 return func(first.at_home(), **kwargs)
             return cls.of(func(first.at_home(), **kwargs | {"device": first.blocks.device}), first.visits)

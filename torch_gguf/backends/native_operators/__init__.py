@@ -13,6 +13,7 @@ from torch import Tensor
 
 from torch_gguf.backends.native_operators import elementwise, indexing, sums
 from torch_gguf.backends.native_operators.layout import Calls, Unsupported
+from torch_gguf.internals.of_torch import schema_of
 
 _RULES = elementwise.RULES | indexing.RULES | sums.RULES
 _DTYPES = torch.float32, torch.bfloat16, torch.float16, torch.int64, torch.int32, torch.bool
@@ -51,11 +52,11 @@ def as_exact_kernels(func: Any, args: Sequence[Any], kwargs: dict[str, Any], res
 
 @functools.cache
 def _rule_for(func: Any, dtypes: frozenset[torch.dtype]) -> Callable[..., Calls] | None:
-    if func.namespace != "aten" or any(argument.is_out for argument in func._schema.arguments):
+    if func.namespace != "aten" or any(argument.is_out for argument in schema_of(func).arguments):
         return None
     name = func.overloadpacket.__name__.removesuffix("_")
     if dtypes.issubset(_DTYPES):
-        return _RULES.get(f"{name}.{func._overloadname}") or _RULES.get(name)
+        return _RULES.get(f"{name}.{func.__name__.partition('.')[2]}") or _RULES.get(name)
     if dtypes == {torch.uint8}:
         return elementwise.BYTE_RULES.get(name)
     return elementwise.COMPLEX_RULES.get(name) if dtypes <= {torch.complex64, torch.float32} else None

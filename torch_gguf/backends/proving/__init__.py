@@ -14,11 +14,12 @@ from typing import Any, TypeVar, cast
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_leaves
 
 from torch_gguf.backends import extension, selection
+from torch_gguf.backends.modes import without_autocast
 from torch_gguf.backends.proving import layers, matmuls
 from torch_gguf.backends.proving.layers import Operation, Proof
+from torch_gguf.internals.of_torch import tree_leaves, without_dispatch_modes, without_torch_functions
 
 Function = TypeVar("Function", bound=Operation)
 
@@ -110,7 +111,7 @@ def _passes(proof: Proof, result: Any, arguments: tuple[Any, ...]) -> bool:
     _thread.has_new_kernel = False
     if torch.cuda.is_available() and torch.cuda.is_current_stream_capturing():  # No value can be read now.
         return True
-    with _unrecorded(), torch._C._DisableAutocast():
+    with _unrecorded(), without_autocast(tree_leaves(arguments)[0]):
         return proof(result, *arguments)
 
 
@@ -119,7 +120,7 @@ def _unrecorded() -> Iterator[None]:
     """Hides some work from the recording of a step."""
     token = extension.listener.set(None)
     try:
-        with torch._C._DisableTorchDispatch(), torch._C.DisableTorchFunction():
+        with without_dispatch_modes(), without_torch_functions():
             yield
     finally:
         extension.listener.reset(token)

@@ -4,7 +4,8 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_leaves
+
+from torch_gguf.internals.of_torch import tree_leaves
 
 _TOLERANCE = 0.03  # above the rounding of bfloat16, and far below the effect of a wrong code or address
 

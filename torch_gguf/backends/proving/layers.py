@@ -5,10 +5,10 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_map_only
 
 from torch_gguf.backends import reference_layers as reference
 from torch_gguf.backends.proving.closeness import few, is_close, is_product
+from torch_gguf.internals.of_torch import tree_map_only
 
 Operation = Callable[..., Any]
 Proof = Callable[..., bool]  # takes a call's result and then its arguments

@@ -16,6 +16,7 @@ from torch_gguf.backends.triton.card import Card, card_of
 from torch_gguf.backends.triton.floats import dot, narrow
 from torch_gguf.backends.triton.launch import Launch, allocator, cdiv, next_power_of_2
 from torch_gguf.backends.triton.unpacker import decode_tile, table_on, unpacker_for
+from torch_gguf.internals.of_torch import assert_on_device
 
 WAVES = 4  # the programs for each multiprocessor, up to which sums are split
 
@@ -182,5 +183,5 @@ def _sorted_slots(ids: Tensor, experts: int) -> tuple[Tensor, Tensor]:
     choices, order = ids.view(-1).sort(stable=True)
     bounds = torch.searchsorted(choices, torch.arange(experts + 1, device=ids.device))
     # An assertion inside the kernel would cost it registers that it has not got.
-    torch._assert_async(bounds[-1] - bounds[0] == len(order), "expert index out of range")
+    assert_on_device(bounds[-1] - bounds[0] == len(order), "expert index out of range")
     return order, bounds

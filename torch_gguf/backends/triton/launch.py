@@ -8,7 +8,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_leaves
 from triton import knobs
 from triton.errors import TritonError
 from triton.runtime import driver
@@ -16,6 +15,7 @@ from triton.runtime import driver
 from torch_gguf.backends.extension import listener
 from torch_gguf.backends.proving import CompileError, note_launch
 from torch_gguf.backends.triton.card import card_of
+from torch_gguf.internals.of_torch import direct_allocator, tree_leaves, without_dispatch_modes
 
 Plan = Callable[..., Any]
 
@@ -58,7 +58,7 @@ class Launch:
     def __call__(self, *arguments: Any) -> None:
         if tell := listener.get():
             tell((self, *arguments))
-            with torch._C._DisableTorchDispatch():  # The interpreter's own copies are no part of the step.
+            with without_dispatch_modes():  # The interpreter's own copies are no part of the step.
                 self._run(arguments)
         else:
             self._run(arguments)
@@ -103,8 +103,7 @@ def allocator(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) 
     """
     if device.type == "meta":
         return functools.partial(torch.empty, shape, dtype=dtype, device=device)
-    guards: Any = torch._C._dynamo.guards
-    empty = guards._empty_strided_cuda if device.type == "cuda" else guards._empty_strided_cpu
+    empty = direct_allocator(device)
     strides = tuple(math.prod(shape[dim + 1 :]) for dim in range(len(shape)))
     # A recording has to see the allocation, or it would take the memory for a constant and never share it.
     return lambda: torch.empty(shape, dtype=dtype, device=device) if listener.get() else empty(shape, strides, dtype)

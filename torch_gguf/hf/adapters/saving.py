@@ -22,6 +22,7 @@ from torch_gguf.hf.architectures.projectors.table import PREFIXES
 from torch_gguf.hf.architectures.regrouping import fused_parts
 from torch_gguf.hf.architectures.table import Architecture, Layout
 from torch_gguf.hf.architectures.transforms import Recoded
+from torch_gguf.hf.loading.methods import has_own_adapter
 from torch_gguf.hf.loading.parameters import plan
 from torch_gguf.hf.loading.rotation import read_rotation
 from torch_gguf.hf.source_file import source_file_of
@@ -61,7 +62,7 @@ def save_adapter(
     base: Any
     if isinstance(model, peft.PeftModel):
         base, active = model.get_base_model(), model.active_adapters
-    elif isinstance(model, PreTrainedModel) and model._hf_peft_config_loaded:
+    elif isinstance(model, PreTrainedModel) and has_own_adapter(model):
         base, active = model, model.active_adapters()
     else:
         raise TypeError(f"save_adapter takes a PeftModel or a model after add_adapter, not a {type(model).__name__}")

@@ -21,6 +21,8 @@ from torch_gguf.hf.architectures import (
 from torch_gguf.hf.architectures.projectors import projector_of_config
 from torch_gguf.hf.architectures.table import Architecture
 from torch_gguf.hf.source_file import set_source_file, source_file_of
+from torch_gguf.internals.of_torch import own_children, with_children
+from torch_gguf.nn.copying import shallow_tree
 
 
 class _Alias(NamedTuple):
@@ -50,11 +52,11 @@ def _skip_padded_positions(settings: dict[str, Any]) -> None:
 
 def _roberta_modules(model: Any) -> dict[str, nn.Module]:
     """RoBERTa counts positions from just after its padding token's id, and keeps its pooler in the classifier."""
-    embeddings = copy.copy(model.base_model.embeddings)
+    embeddings = model.base_model.embeddings
     with align_module_device(embeddings.position_embeddings):  # It may be offloaded.
         table = embeddings.position_embeddings.weight.detach()[model.config.pad_token_id + 1 :]
-    embeddings._modules = embeddings._modules | {"position_embeddings": nn.Embedding.from_pretrained(table)}
-    modules = {"embeddings": embeddings, "encoder": model.base_model.encoder}
+    shifted = own_children(embeddings) | {"position_embeddings": nn.Embedding.from_pretrained(table)}
+    modules = {"embeddings": with_children(embeddings, shifted), "encoder": model.base_model.encoder}
     if not _classifies(model):
         return modules
     head = {"bert.pooler.dense": model.classifier.dense, "classifier": model.classifier.out_proj}
@@ -135,9 +137,7 @@ def _architecture_of(alias: _Alias) -> Architecture:
 def as_saved(model: Any) -> tuple[Architecture, Any]:
     """A model's architecture, and a model of that one's class. It shares the modules, and is not meant to run."""
     if projector_of_config(model.config) and _is_always_whole(model):
-        architecture, twin = architecture_to_save(model), copy.copy(model)
-        twin._modules = model._modules | {"model": (inner := copy.copy(model.model))}
-        inner._modules = dict(inner._modules)
+        architecture, twin = architecture_to_save(model), shallow_tree(model)
         architecture.adjust(twin)  # which takes the towers away
         return architecture, twin
     if projector_of_config(model.config) and not is_alias(model.config):
@@ -176,9 +176,8 @@ def as_saved(model: Any) -> tuple[Architecture, Any]:
 
 def _in_class_with_head(architecture: Architecture, model: Any) -> Any:
     """A base model such as `Qwen3Model` inside the class that files describe, but still without a head."""
-    inner = copy.copy(model)
     after_pooling = {name: module for name, module in model.named_children() if name in projections.NAMES}
-    inner._modules = {name: module for name, module in model.named_children() if name not in after_pooling}
+    inner = with_children(model, {name: module for name, module in model.named_children() if name not in after_pooling})
     modules = {model.base_model_prefix: inner, **after_pooling}
     return _twin(architecture, copy.deepcopy(model.config), model, modules, {})
 

@@ -16,15 +16,13 @@ from torch_gguf.hf.loading.processor import load_processor
 from torch_gguf.hf.loading.request import LoadRequest
 from torch_gguf.hf.source_file import name_of
 from torch_gguf.hf.tokenizer import load_tokenizer
+from torch_gguf.internals.of_transformers import ADAPTER_FOLDER, PIPELINE_TASK, RAISES_IF_MISSING
 from torch_gguf.sources.finding import HUB_OPTIONS, is_gguf_source, is_no_repository
 
 Stock = Callable[..., Any]
 
-# They steer the search for a checkpoint's files and code.
-_WITHOUT_MEANING = (
-    *("_commit_hash", "_from_auto", "_from_pipeline", "code_revision", "name_or_path", "proxies"),
-    *("trust_remote_code", "use_fast", "use_safetensors"),
-)
+# These steer the search for a checkpoint's files and code, as do the options that start with an underscore.
+_WITHOUT_MEANING = "code_revision", "name_or_path", "proxies", "trust_remote_code", "use_fast", "use_safetensors"
 
 
 def model(stock: Stock, cls: Any, /, pretrained_model_name_or_path: Any, *args: Any, **options: Any) -> Any:
@@ -38,7 +36,7 @@ def model(stock: Stock, cls: Any, /, pretrained_model_name_or_path: Any, *args: 
     loaded = from_pretrained(source, model_class=cls, **options)
     built = loaded[0] if options.get("output_loading_info") else loaded
     built.name_or_path = built.config.name_or_path = _full_name(source, options.get("gguf_file"))
-    if folder := adapter.pop("_adapter_model_path", None):  # The name was that of an adapter over this file.
+    if folder := adapter.pop(ADAPTER_FOLDER, None):  # The name was that of an adapter over this file.
         load_adapter(built, folder, adapter_name=adapter_name, adapter_kwargs=adapter)
     return loaded
 
@@ -82,7 +80,7 @@ def processor(stock: Stock, cls: Any, /, pretrained_model_name_or_path: Any, *ar
     source = pretrained_model_name_or_path
     is_saved_beside = not options.get("gguf_file") and Path(source, "tokenizer_config.json").is_file()
     if not is_saved_beside and is_ours(source, options) and options.get("mmproj", True):
-        is_needed = "mmproj" in options or options.get("_from_pipeline") in ("image-text-to-text", "any-to-any")
+        is_needed = "mmproj" in options or options.get(PIPELINE_TASK) in ("image-text-to-text", "any-to-any")
         with contextlib.suppress(*() if is_needed else (ImportError, OSError, ValueError)):
             return load_processor(source, **_without(options))
     return tokenizer(stock, cls, source, *args, **options)
@@ -97,7 +95,7 @@ def cached_files(stock: Stock, _: None, /, path_or_repo_id: Any, *args: Any, **o
     """Callers look for an adapter's config and the like under any name. A GGUF file has nothing under it."""
     if not (is_no_repository(path_or_repo_id) and is_gguf_source(path_or_repo_id)):
         return stock(path_or_repo_id, *args, **options)
-    if options.get("_raise_exceptions_for_missing_entries", True):
+    if options.get(RAISES_IF_MISSING, True):
         raise OSError(f"{path_or_repo_id} is a GGUF model, which only the Auto classes and a model's own class read")
     return None
 
@@ -110,7 +108,7 @@ def is_ours(source: Any, options: dict[str, Any]) -> bool:
 
 
 def _meaningful(options: dict[str, Any]) -> dict[str, Any]:
-    return {name: value for name, value in options.items() if name not in _WITHOUT_MEANING}
+    return {name: value for name, value in options.items() if name not in _WITHOUT_MEANING and name[0] != "_"}
 
 
 def _full_name(source: Any, gguf_file: str | None) -> str:

@@ -28,6 +28,7 @@ from torch_gguf.hf.calibration.imatrix_dat import read_entries
 from torch_gguf.hf.loading.parameters import plan
 from torch_gguf.hf.loading.rotation import Basis, read_rotation
 from torch_gguf.hf.source_file import source_file_of
+from torch_gguf.internals.of_transformers import gate_of
 from torch_gguf.nn.experts import PackedExperts, is_experts, routed_rows
 from torch_gguf.pickling import PickledByKey
 from torch_gguf.quantization.in_place import LAYERS
@@ -282,13 +283,13 @@ def _inner(experts: Any, x: Tensor, ids: Tensor) -> Tensor:
     with align_module_device(experts):
         if not hasattr(experts, "gate_up_proj"):  # Nemotron's
             return experts.act_fn(expert_linear(x.unsqueeze(1), experts.up_proj, ids))
-        if not hasattr(experts, "_apply_gate"):  # Llama 4's
+        if not gate_of(experts):  # Llama 4's
             gate, up = expert_linear(x.unsqueeze(1), experts.gate_up_proj.mT, ids).chunk(2, -1)
             return experts.act_fn(gate) * up
         gate_up = expert_linear(
             x.unsqueeze(1), experts.gate_up_proj.mT if experts.is_transposed else experts.gate_up_proj, ids
         )
-        return experts._apply_gate(gate_up + experts.gate_up_proj_bias[ids] if experts.has_bias else gate_up)
+        return gate_of(experts)(gate_up + experts.gate_up_proj_bias[ids] if experts.has_bias else gate_up)
 
 
 def _with_the_same_input(name: str) -> list[str]:

@@ -18,6 +18,8 @@ from torch_gguf.hf.fused.hooks import is_hooked
 from torch_gguf.hf.fused.kv_cache import find_cache
 from torch_gguf.hf.fused.rebinding import twin_of
 from torch_gguf.hf.source_file import source_file_of
+from torch_gguf.internals.of_torch import is_compiled_in_place, own_children, replace_children
+from torch_gguf.internals.of_transformers import runs_on_static_cache
 from torch_gguf.pickling import PickledByKey
 
 Model = TypeVar("Model", bound=nn.Module)
@@ -103,16 +105,16 @@ class CompiledGenerate(PickledByKey):
     def _replace_forward(self, twin: Any, recordings: Recordings) -> str | None:
         """Replays the whole model, or else its base model under a forward of the user's. Returns why it cannot."""
         model, base = self.model, self.model.base_model
-        if not (model._can_compile_fullgraph or source_file_of(model).metadata):
+        if not (runs_on_static_cache(model) or source_file_of(model).metadata):
             return "transformers does not say that its class can run over a static cache"
-        if "forward" in vars(model) or vars(model).get("_compiled_call_impl"):
+        if "forward" in vars(model) or is_compiled_in_place(model):
             return "its forward has been replaced"
         is_stock = code_of_module(type(model)).is_stock
         if base is model or (is_stock and not is_hooked(base)):
             vars(twin)["forward"] = Generation(model, recordings, self.warns)
         else:
             replayed = twin_of(base, forward=Generation(base, recordings, self.warns))
-            vars(twin)["_modules"] = model._modules | {model.base_model_prefix: replayed}
+            replace_children(twin, own_children(model) | {model.base_model_prefix: replayed})
         return None
 
     def _warn(self, obstacle: str | None) -> None:

@@ -8,6 +8,8 @@ from typing import Any
 
 import torch
 
+from torch_gguf.internals.of_torch import free_cublas_workspaces
+
 _GRAPHED_DEVICES = {"cuda"}
 _capturing = threading.Lock()  # torch allows one capture at a time in a process
 
@@ -82,4 +84,4 @@ def _capture(graph: torch.cuda.CUDAGraph, device: torch.device, pool: Any) -> It
             graph.capture_end()
             # torch keeps a cuBLAS workspace for each stream. The next graph must not get this one, which lies in this
             # graph's pool. Inductor's graph trees do the same.
-            torch._C._cuda_clearCublasWorkspaces()
+            free_cublas_workspaces()

@@ -10,7 +10,6 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.utils._pytree import tree_leaves
 
 from torch_gguf.errors import NotFiniteError
 from torch_gguf.hf.decoding.cuda_graph import Pool
@@ -19,6 +18,7 @@ from torch_gguf.hf.decoding.static_cache import StaticView
 from torch_gguf.hf.decoding.step import Step
 from torch_gguf.hf.decoding.survey import Survey
 from torch_gguf.hf.fused.kv_cache import CACHE_NAMES
+from torch_gguf.internals.of_torch import tree_leaves
 
 _MOST_TOKENS = 32  # in a call that is worth recording, such as one that checks a draft
 _CHECK_SECONDS = 0.25  # how soon a change by another thread takes effect

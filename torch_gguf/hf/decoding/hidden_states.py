@@ -7,7 +7,7 @@ from torch import Tensor, nn
 from transformers.utils import ModelOutput
 
 from torch_gguf.hf.decoding.segments import with_replaced
-from torch_gguf.hf.fused.rebinding import twin_of
+from torch_gguf.internals.of_torch import forward_hooks, without_forward_hooks
 
 MIXER = "hyper_connection_mixer"  # what ends a model whose residual stream has several copies, in place of a norm
 
@@ -49,7 +49,7 @@ class WithHiddenStates(nn.Module):
     def __init__(self, model: Any) -> None:
         super().__init__()
         # A replay runs no hook of the whole model's, and a survey would refuse one on a part.
-        self.model = twin_of(model, _forward_hooks={}) if model._forward_hooks else model
+        self.model = without_forward_hooks(model) if forward_hooks(model) else model
         self.config, self.path = model.config, last_module_path(model)
 
     @property

@@ -6,10 +6,10 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_leaves
 
 from torch_gguf.backends.native_operators import as_kernels
 from torch_gguf.backends.selection import is_native
+from torch_gguf.internals.of_torch import schema_of, tree_leaves
 
 
 def entries_for(func: Any, target: Tensor, *others: Any) -> list[Any]:
@@ -21,10 +21,10 @@ def entries_for(func: Any, target: Tensor, *others: Any) -> list[Any]:
 
 def into(func: Any, args: Any, kwargs: dict[str, Any], outputs: list[Tensor]) -> Callable[[], Any]:
     """A call of `func` that leaves its results in `outputs`."""
-    if func._schema.is_mutable:
+    if schema_of(func).is_mutable:
         return functools.partial(func, *args, **kwargs)
     if variant := _out_variant(func):
-        names = [argument.name for argument in variant._schema.arguments if argument.is_out]
+        names = [argument.name for argument in schema_of(variant).arguments if argument.is_out]
         if len(names) == len(outputs):
             return functools.partial(variant, *args, **kwargs, **dict(zip(names, outputs, strict=True)))
     return functools.partial(_call_and_copy, functools.partial(func, *args, **kwargs), outputs)
@@ -33,11 +33,11 @@ def into(func: Any, args: Any, kwargs: dict[str, Any], outputs: list[Tensor]) ->
 @functools.cache
 def _out_variant(func: Any) -> Any:
     def inputs(op: Any) -> list[tuple[str, str]]:
-        return [(argument.name, str(argument.type)) for argument in op._schema.arguments if not argument.is_out]
+        return [(argument.name, str(argument.type)) for argument in schema_of(op).arguments if not argument.is_out]
 
     for name in func.overloadpacket.overloads():
         variant = getattr(func.overloadpacket, name)
-        outs = [argument for argument in variant._schema.arguments if argument.is_out]
+        outs = [argument for argument in schema_of(variant).arguments if argument.is_out]
         if outs and all(str(out.type) == "Tensor" for out in outs) and inputs(variant) == inputs(func):
             return variant
     return None

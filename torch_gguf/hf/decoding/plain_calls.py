@@ -19,6 +19,7 @@ from transformers.cache_utils import CacheLayerMixin
 
 from torch_gguf.hf.decoding.generation import Generation, IdleRecordings, Recordings, why_device_unsupported
 from torch_gguf.hf.fused.kv_cache import find_cache
+from torch_gguf.internals.of_torch import without_dispatch_modes, without_torch_functions
 from torch_gguf.ops import dispatch
 from torch_gguf.pickling import restore
 
@@ -114,7 +115,7 @@ class _Loops:
     def _end(self, key: int, dead_cache: Any = None) -> None:
         if (loop := self._by_cache.pop(key, None)) and loop.replayed:
             # The garbage collector may call this in the middle of a recording.
-            with torch._C._DisableTorchDispatch(), torch._C.DisableTorchFunction():
+            with without_dispatch_modes(), without_torch_functions():
                 self._idle.give_back(loop.replayed[1])
 
 

@@ -9,13 +9,21 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, UntypedStorage
 from torch.overrides import TorchFunctionMode
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
 
 from torch_gguf.backends import extension
 from torch_gguf.backends.native_operators import as_exact_kernels, as_kernels
 from torch_gguf.backends.selection import kernels_for
 from torch_gguf.hf.decoding import lowering
+from torch_gguf.internals.of_torch import (
+    TO_COPY,
+    UNSAFE_VIEW,
+    DispatchKey,
+    TorchDispatchMode,
+    schema_of,
+    tree_leaves,
+    without_dispatch_modes,
+    without_torch_functions,
+)
 from torch_gguf.ops.dispatch import is_recording
 from torch_gguf.ops.library import KERNELS
 
@@ -110,7 +118,7 @@ class Recorder(TorchDispatchMode):
         self.obstacle = self.obstacle or obstacle
 
     def _add_kernel(self, call: extension.Call) -> None:
-        with torch._C._DisableTorchDispatch(), torch._C.DisableTorchFunction():
+        with without_dispatch_modes(), without_torch_functions():
             self.entries.append(self.frozen(call))
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -130,12 +138,17 @@ class Recorder(TorchDispatchMode):
 
     def _run_operator(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         """The kernels of the replay also make this run's values, so that every call gives the same bits."""
-        is_native, in_place = self._backend == "native", func._schema.is_mutable
+        is_native, in_place = self._backend == "native", schema_of(func).is_mutable
         calls = self._as_kernels(func, args, kwargs, args[0]) if is_native and in_place else None
         result = func(*args, **kwargs) if calls is None else args[0]
         outputs = [result] if isinstance(result, Tensor) else [leaf for leaf in tree_leaves(result) if leaf is not None]
         # A flag may choose a branch, as long as a replay can still stop there without having changed anything.
-        if func is aten._local_scalar_dense.default and isinstance(result, bool) and self._may_branch:
+        if (
+            isinstance(result, bool)
+            and torch.Tag.data_dependent_output in func.tags
+            and len(args) == 1
+            and self._may_branch
+        ):
             self.entries.append(Branch(self.frozen(args[0]), result))
         elif obstacle := _why_unsupported(func, args, outputs):
             self.refuse(obstacle)
@@ -207,12 +220,12 @@ class _NoReading(TorchFunctionMode):
 @functools.cache
 def _decomposition(func: Any) -> Callable[..., Any] | None:
     """Inference mode leaves operators such as `reshape` whole."""
-    return func.decompose if func._can_decompose() else None
+    return func.decompose if func.has_kernel_for_dispatch_key(DispatchKey.CompositeImplicitAutograd) else None
 
 
 @functools.cache
 def _is_view(func: Any) -> bool:
-    return func.is_view or func is aten._unsafe_view.default or torch.Tag.inplace_view in func.tags
+    return func.is_view or func is UNSAFE_VIEW or torch.Tag.inplace_view in func.tags
 
 
 def _is_whole(x: Tensor) -> bool:
@@ -231,7 +244,7 @@ def _why_unsupported(func: Any, args: Any, outputs: list[Any]) -> str | None:
         return f"a shape in its forward depends on a tensor's values, in {func}"
     if torch.Tag.nondeterministic_seeded in tags and "attention" not in func.__name__:
         return f"its forward draws random numbers, with {func}"
-    if func in (aten._to_copy.default, aten.copy_.default):
+    if func in (TO_COPY, aten.copy_.default):
         source = args[func is aten.copy_.default]
         if isinstance(source, Tensor) and source.device != outputs[0].device:
             return "its forward copies a tensor to another device"

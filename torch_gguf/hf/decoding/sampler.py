@@ -10,12 +10,12 @@ import torch
 import torch.nn.functional as F
 import transformers
 from torch import Tensor
-from torch._C._dynamo.guards import dict_version
 
 from torch_gguf.backends.sampling import DRAW_BITS, FAILED, Rules, State, sampling_call
 from torch_gguf.errors import NotFiniteError
 from torch_gguf.hf.decoding.tape import as_call
 from torch_gguf.hf.fused.stock import code_of
+from torch_gguf.internals.of_torch import dict_version
 
 _DRAWN_AT_ONCE = 256
 _GROWTH = 2048  # tokens

@@ -9,11 +9,10 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_flatten, tree_leaves
 
 from torch_gguf.hf.decoding.recorder import Buffer, Recorder, Unrecordable
 from torch_gguf.hf.decoding.static_cache import StaticView
-from torch_gguf.hf.fused.rebinding import twin_of
+from torch_gguf.internals.of_torch import own_children, tree_flatten, tree_leaves, with_children, write_count
 
 _PLAIN = bool | int | float | str | None | torch.dtype | torch.device
 
@@ -34,8 +33,8 @@ def with_replaced(module: nn.Module, replacements: Mapping[str, nn.Module]) -> A
     for path, replacement in replacements.items():
         child, _, rest = path.partition(".")
         inside.setdefault(child, {})[rest] = replacement
-    children: Any = module._modules
-    return twin_of(module, _modules=children | {name: with_replaced(children[name], inside[name]) for name in inside})
+    children = own_children(module)
+    return with_children(module, children | {name: with_replaced(children[name], inside[name]) for name in inside})
 
 
 class Placeholder(nn.Module):
@@ -138,7 +137,7 @@ class Segment:
         with view.growing(self._written):
             result = modules[self._path](*args, **kwargs)
         for source, copy in zip(sources, given, strict=True):
-            if isinstance(copy, Tensor) and copy._version:
+            if isinstance(copy, Tensor) and write_count(copy):
                 source.copy_(copy)
         return result
 

@@ -6,7 +6,6 @@ from typing import Any
 
 import torch
 from torch import Tensor, UntypedStorage
-from torch.utils._pytree import tree_flatten
 
 from torch_gguf.hf.decoding import lowering
 from torch_gguf.hf.decoding.cuda_graph import Pool
@@ -15,6 +14,7 @@ from torch_gguf.hf.decoding.segments import Placeholder, Scene, Segment, with_re
 from torch_gguf.hf.decoding.static_cache import StaticView
 from torch_gguf.hf.decoding.survey import Survey, describe_leaf
 from torch_gguf.hf.decoding.tape import Tape
+from torch_gguf.internals.of_torch import tree_flatten
 
 aten = torch.ops.aten
 

@@ -7,13 +7,14 @@ from typing import Any
 
 import torch
 from torch import Tensor, UntypedStorage, nn
-from torch._C._dynamo.guards import dict_version
 from torch.utils.hooks import RemovableHandle
 from transformers import PreTrainedConfig, PreTrainedModel
 
 from torch_gguf.backends import selection
-from torch_gguf.hf.fused.hooks import has_global_hooks, is_hooked
+from torch_gguf.hf.fused.hooks import is_hooked
 from torch_gguf.hf.fused.stock import Code, code_of, package_of
+from torch_gguf.internals.of_torch import dict_version, has_global_hooks, own_buffers, own_children, own_parameters
+from torch_gguf.internals.of_transformers import attention_of
 from torch_gguf.tensor import GGUFTensor
 
 _BOOKKEEPING = vars(nn.Module()).keys() - {"training"}
@@ -90,16 +91,16 @@ class Survey:
         return code.is_stock and not is_hidden
 
     def _describe_module(self, module: nn.Module, path: str) -> Any:
-        own, children = vars(module), module._modules
+        own, children = vars(module), own_children(module)
         attributes = {name: own[name] for name in own.keys() - _BOOKKEEPING}
-        tensors = module._parameters | module._buffers
+        tensors = own_parameters(module) | own_buffers(module)
         others = [value for value in (*attributes.values(), *tensors.values()) if type(value) not in _KNOWN]
         if path and (is_hooked(module) or not self._has_stock_code(module) or any(map(_is_foreign_value, others))):
             self.foreign[path[1:]] = module
             if isinstance(module, PreTrainedModel | nn.ModuleList | nn.ModuleDict):
                 self.obstacle = f"its {path[1:]} has a hook, or code that is not transformers'"
             return weakref.ref(module)
-        self._dicts += filter(None, (own, children, module._parameters, module._buffers))
+        self._dicts += filter(None, (own, children, own_parameters(module), own_buffers(module)))
         self._typed.append(module)
         for name, value in (attributes | tensors).items():
             attributes[name] = value if type(value) in _PLAIN else self._describe(value)
@@ -129,8 +130,8 @@ class Survey:
             return [self._describe(item) for item in value]
         if isinstance(value, PreTrainedConfig) and id(value) not in self._configs:
             self._configs.add(id(value))
-            if value._attn_implementation not in _ATTENTIONS:
-                self.obstacle = f"its attention is {value._attn_implementation}, and not sdpa or eager"
+            if attention_of(value) not in _ATTENTIONS:
+                self.obstacle = f"its attention is {attention_of(value)}, and not sdpa or eager"
             return self._describe(vars(value))
         if isinstance(value, nn.Module) and is_hooked(value):  # such as the helpers that `kernelize` replaces
             self.obstacle = f"its {type(value).__name__} has a hook, or code that is not transformers'"

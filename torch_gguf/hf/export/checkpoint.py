@@ -31,6 +31,7 @@ from torch_gguf.hf.export.checkpoint_files import (
 from torch_gguf.hf.export.quantized_checkpoint import Loaded, open_quantized, take_quantization
 from torch_gguf.hf.export.sentences import add_sentence_setup, is_embedder
 from torch_gguf.hf.tokenizer.export import checkpoint_tokenizer
+from torch_gguf.internals.of_accelerate import hook_of
 
 # Where multimodal checkpoints keep the text model.
 _TEXT_MODEL = {r"^model\.language_model\.": "model.", r"^language_model\.": ""}
@@ -145,7 +146,7 @@ def _open_dense(source: str, tensors: dict[str, Stored], model_class: Any, scrat
     model.name_or_path = model.config.name_or_path = source
     # transformers checks no shape of a weight that stays on disk, and finds a tied one under only one of its names.
     index: dict[str, Any] = next(
-        (each._hf_hook.weights_map.dataset.index for each in model.modules() if has_offloaded_params(each)), {}
+        (hook_of(each).weights_map.dataset.index for each in model.modules() if has_offloaded_params(each)), {}
     )
     for pair in model.all_tied_weights_keys.items():
         if present := [name for name in pair if name in index]:

@@ -11,6 +11,7 @@ import torch
 from transformers.utils import cached_file
 
 from torch_gguf.file.header import MAGIC
+from torch_gguf.internals.of_transformers import RAISES_IF_MISSING
 
 _WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin")  # in transformers' order
 _INDEX = ".index.json"
@@ -25,7 +26,7 @@ class Stored(NamedTuple):
 
 
 def find(source: str, name: str) -> str | None:
-    return cached_file(source, name, _raise_exceptions_for_missing_entries=False)
+    return cached_file(source, name, **{RAISES_IF_MISSING: False})
 
 
 def read_json(source: str, name: str) -> Any:

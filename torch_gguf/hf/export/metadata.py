@@ -133,11 +133,13 @@ def _with_fitting_name(metadata: dict[str, Any], is_new: bool) -> dict[str, Any]
 def _is_same(loaded: Any, current: Any) -> bool:
     """Whether two configs are equal in what a file records. Loading and training set other attributes."""
     ours, theirs = loaded.get_text_config().to_dict(), current.get_text_config().to_dict()
-    unrecorded = {"dtype", "use_cache", "_name_or_path", "tie_word_embeddings", "architectures", "is_encoder_decoder"}
+    unrecorded = {"dtype", "use_cache", "tie_word_embeddings", "architectures", "is_encoder_decoder"}
     if theirs.get("use_bidirectional_attention") == "vision":  # which the projector's file records
         unrecorded.add("use_bidirectional_attention")
     return all(
-        theirs.get(key) == value for key, value in ours.items() if key not in unrecorded and "token_id" not in key
+        theirs.get(key) == value
+        for key, value in ours.items()
+        if key not in unrecorded and "token_id" not in key and not key.startswith("_")
     )
 
 

@@ -68,8 +68,10 @@ def open_quantized(
     quantization: Mapping[str, Any],
     renames: Mapping[str, str],
 ) -> Loaded:
+    for part in filter(None, (config, *(getattr(config, name) for name in config.sub_configs))):
+        part.dtype = torch.float32
     with accelerate.init_empty_weights():
-        model = model_class._from_config(config, dtype=torch.float32).eval()
+        model = model_class(config).eval()
     with contextlib.suppress(OSError):
         model.generation_config = GenerationConfig.from_pretrained(source)
     model.name_or_path, state = source, model.state_dict()

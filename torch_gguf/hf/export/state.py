@@ -8,6 +8,7 @@ from accelerate.utils import has_offloaded_params
 from torch import Tensor, nn
 
 from torch_gguf.checkpoint.tensors import stored
+from torch_gguf.internals.of_accelerate import hook_of
 from torch_gguf.nn.assembled import Assembled, held_weight
 from torch_gguf.tensor.half_precision import as_plain
 
@@ -68,4 +69,4 @@ class State:
             return tensor.detach()
         if not has_offloaded_params(module):
             raise ValueError("is on the meta device, and has no values")
-        return module._hf_hook.weights_map[attribute].to(tensor.dtype)
+        return hook_of(module).weights_map[attribute].to(tensor.dtype)

@@ -15,6 +15,7 @@ from torch import nn
 
 from torch_gguf.hf.fused import alibi, attention, layer, loss, mlp, norm, recurrent, rotation
 from torch_gguf.hf.fused.stock import Code, code_of
+from torch_gguf.internals.of_accelerate import WRAPPED_FORWARD
 from torch_gguf.pickling import restore
 
 _RECIPES = [recipe.fused_forward for recipe in (norm, mlp, rotation, attention, alibi, recurrent, layer)]
@@ -26,8 +27,8 @@ def fuse(model: nn.Module) -> None:
     for module in model.modules():
         stock: Any = type(module)
         module.__class__ = _fused_class(stock)
-        if getattr(vars(module).get("_old_forward"), "__func__", None) is stock.forward:  # what accelerate's hook calls
-            vars(module)["_old_forward"] = type(module).forward.__get__(module)
+        if getattr(vars(module).get(WRAPPED_FORWARD), "__func__", None) is stock.forward:
+            vars(module)[WRAPPED_FORWARD] = type(module).forward.__get__(module)
 
 
 @functools.cache

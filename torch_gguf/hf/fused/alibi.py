@@ -8,13 +8,14 @@ import torch
 from torch import Tensor
 
 from torch_gguf.backends import reference_layers
+from torch_gguf.backends.modes import is_autocast
 from torch_gguf.backends.selection import is_native
-from torch_gguf.hf.fused.hooks import has_global_hooks, is_hooked
+from torch_gguf.hf.fused.hooks import is_hooked
 from torch_gguf.hf.fused.kv_cache import Caller, buffered
 from torch_gguf.hf.fused.probing import agrees, sample, stand_in
 from torch_gguf.hf.fused.stock import Code
+from torch_gguf.internals.of_torch import has_global_hooks
 from torch_gguf.ops.layers import fits_kernels, runner
-from torch_gguf.tensor.matmul import is_autocast
 
 _PARAMETERS = ["self", "hidden_states", "residual", "alibi", "attention_mask", "layer_past"]
 

@@ -9,6 +9,7 @@ from torch import Tensor
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
+from torch_gguf.backends.modes import is_autocast
 from torch_gguf.hf.fused.hooks import is_hooked
 from torch_gguf.hf.fused.kv_cache import Caller, buffered, find_cache
 from torch_gguf.hf.fused.latent import Unexpanded, absorbing, is_latent
@@ -16,9 +17,10 @@ from torch_gguf.hf.fused.layer import for_training
 from torch_gguf.hf.fused.rebinding import globals_used, rebind
 from torch_gguf.hf.fused.rotation import fused_rotation
 from torch_gguf.hf.fused.stock import Code
+from torch_gguf.internals.of_torch import own_children
+from torch_gguf.internals.of_transformers import attention_of
 from torch_gguf.nn.shared_input import SharedInput
 from torch_gguf.ops.layers import fits_kernels, runner
-from torch_gguf.tensor.matmul import is_autocast
 
 _SHARING = ("q_proj", "k_proj", "v_proj", "q_a_proj", "kv_a_proj_with_mqa")
 # Modules with one of these hand what the cache returns straight to attention. Latent attention projects it first.
@@ -44,7 +46,7 @@ def fused_forward(stock: Any, code: Code) -> Any:
         twin = absorbing(self, x) if has_latents and cache is not None else None
         if not torch.is_grad_enabled() and (layer := buffered(cache, getattr(self, "layer_idx", None))):
             layer.next_caller = _as_caller(self, x, kwargs, absorbs=twin is not None)
-        with SharedInput(map(self._modules.get, _SHARING)):
+        with SharedInput(map(own_children(self).get, _SHARING)):
             return fused(for_training(self, x) if twin is None else twin, *args, **kwargs)
 
     return forward
@@ -53,7 +55,7 @@ def fused_forward(stock: Any, code: Code) -> Any:
 def _as_caller(module: Any, x: Tensor, options: dict[str, Any], absorbs: bool) -> Caller:
     if not _is_replaceable(module, options):
         return Caller.UNKNOWN
-    if module._modules.keys().isdisjoint(_PLAIN_KEYS) or "relative_position_bias" in module._modules:
+    if own_children(module).keys().isdisjoint(_PLAIN_KEYS) or "relative_position_bias" in own_children(module):
         return Caller.FUSED if absorbs else Caller.INDIRECT
     return Caller.FUSED_ON_HALVES if x.dtype == torch.float32 else Caller.FUSED
 
@@ -71,11 +73,11 @@ class _Functions:
 def _is_replaceable(module: Any, options: dict[str, Any]) -> bool:
     """Eager attention is replaced only where it is the default for lack of another, and nobody reads its weights."""
     config = module.config
-    if config._attn_implementation == "sdpa":
+    if attention_of(config) == "sdpa":
         return ALL_ATTENTION_FUNCTIONS["sdpa"] is sdpa_attention_forward
     is_default = hasattr(module, "sinks") or getattr(module, "attn_logit_softcapping", None)
     is_read = options.get("output_attentions", config.output_attentions) or is_hooked(module)
-    return config._attn_implementation == "eager" and bool(is_default) and not is_read
+    return attention_of(config) == "eager" and bool(is_default) and not is_read
 
 
 def _attend(
@@ -94,7 +96,7 @@ def _attend(
     fits = mask is None or (isinstance(mask, Tensor) and mask.dim() == 4 and mask.shape[-1] == key.shape[2])
     if not (is_usual and fits and (latents or key.dtype == value.dtype) and _is_replaceable(module, options)):
         return stock(module, query, key.to(query.dtype), value.to(query.dtype), mask, **options)
-    causal = mask is None and query.shape[2] > 1 and module.config._attn_implementation == "sdpa"
+    causal = mask is None and query.shape[2] > 1 and attention_of(module.config) == "sdpa"
     if causal:
         causal = getattr(module, "is_causal", True) if options.get("is_causal") is None else options["is_causal"]
     scale = query.shape[-1] ** -0.5 if options.get("scaling") is None else options["scaling"]

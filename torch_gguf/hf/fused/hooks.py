@@ -5,32 +5,26 @@ from typing import Any
 from torch import nn
 
 from torch_gguf.hf.fused.stock import package_of
+from torch_gguf.internals.of_torch import forward_hooks, forward_pre_hooks, has_backward_hooks, is_compiled_in_place
 
 # transformers and PEFT leave these in place for good. They are idle unless hidden states or gradients are asked for.
 _IDLE_HOOKS = ("output_capturing_hook", "make_inputs_require_grad")
 
 
 def is_hooked(module: nn.Module) -> bool:
-    own = module.__dict__
-    return has_hooks(module) or "forward" in own or own.get("_compiled_call_impl") is not None
+    return has_hooks(module) or "forward" in module.__dict__ or is_compiled_in_place(module)
 
 
 def has_hooks(module: nn.Module, besides: type | tuple[()] = ()) -> bool:
-    hooks = module._forward_hooks
+    hooks, pre_hooks = forward_hooks(module), forward_pre_hooks(module)
     if hooks and not all(isinstance(hook, besides) or _is_idle(hook) for hook in hooks.values()):
         return True
-    if module._forward_pre_hooks and not all(map(_is_idle, module._forward_pre_hooks.values())):
+    if pre_hooks and not all(map(_is_idle, pre_hooks.values())):
         return True
-    return bool(module._backward_hooks or module._backward_pre_hooks)
+    return has_backward_hooks(module)
 
 
 def _is_idle(hook: Any) -> bool:
     if getattr(hook, "waits_for_labels", False) and package_of(hook) == "torch_gguf":  # the chunked loss's
         return True
     return getattr(hook, "__name__", "").startswith(_IDLE_HOOKS) and package_of(hook) in ("transformers", "peft")
-
-
-def has_global_hooks() -> bool:
-    """Whether a forward hook is registered for every module."""
-    registry = nn.modules.module
-    return bool(registry._global_forward_hooks or registry._global_forward_pre_hooks)

@@ -14,10 +14,12 @@ from accelerate.hooks import AlignDevicesHook
 from torch import Tensor, nn
 
 from torch_gguf.hf.fused import trl_head
-from torch_gguf.hf.fused.hooks import has_global_hooks, has_hooks, is_hooked
+from torch_gguf.hf.fused.hooks import has_hooks, is_hooked
 from torch_gguf.hf.fused.logits import Head, Logits, Step, tokens_in_chunk
 from torch_gguf.hf.fused.loss import CausalLoss, fuse_loss
 from torch_gguf.hf.fused.stock import code_of, package_of
+from torch_gguf.internals.of_accelerate import WRAPPED_FORWARD, hook_of
+from torch_gguf.internals.of_torch import forward_hooks, forward_pre_hooks, has_global_hooks
 from torch_gguf.nn import QuantLinear
 from torch_gguf.nn.assembled import AssembledLinear
 from torch_gguf.ops.dispatch import is_transformed
@@ -43,7 +45,7 @@ def watch(model: Any) -> None:
 
 
 def stop_watching(model: nn.Module) -> None:
-    for hooks in (model._forward_pre_hooks, model._forward_hooks):
+    for hooks in (forward_pre_hooks(model), forward_hooks(model)):
         for key in [key for key, hook in hooks.items() if isinstance(hook, BeforeLabels | AfterLabels)]:
             del hooks[key]
 
@@ -81,7 +83,7 @@ def _is_unobserved(head: nn.Module) -> bool:
     is_sharded = type(head).__module__.startswith("torch.distributed.fsdp")
     if has_global_hooks() or (has_hooks(head) and not is_sharded):
         return False
-    hook: Any = getattr(head, "_hf_hook", None)
+    hook = hook_of(head)
     is_placed = type(hook) is AlignDevicesHook and not hook.offload
     if "forward" in vars(head) and not is_placed:
         return False
@@ -91,7 +93,7 @@ def _is_unobserved(head: nn.Module) -> bool:
 
 @contextlib.contextmanager
 def _deferring(head: nn.Module) -> Iterator[None]:
-    name = "_old_forward" if hasattr(head, "_hf_hook") else "forward"  # what accelerate's hook calls
+    name = WRAPPED_FORWARD if hook_of(head) else "forward"
     former, usual, thread = vars(head).get(name), getattr(head, name), threading.get_ident()
 
     def forward(*args: Any, **kwargs: Any) -> Tensor:

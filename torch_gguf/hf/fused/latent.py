@@ -12,13 +12,13 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from torch.utils._pytree import tree_map_only
 
 from torch_gguf.backends.selection import is_native
-from torch_gguf.hf.fused.hooks import has_global_hooks, is_hooked
+from torch_gguf.hf.fused.hooks import is_hooked
 from torch_gguf.hf.fused.probing import agrees, sample, stand_in
 from torch_gguf.hf.fused.rebinding import twin_of
 from torch_gguf.hf.fused.stock import code_of
+from torch_gguf.internals.of_torch import has_global_hooks, tree_map_only
 from torch_gguf.nn import QuantLinear
 from torch_gguf.nn.assembled import AssembledLinear, ScaledMatrix
 from torch_gguf.ops import dispatch

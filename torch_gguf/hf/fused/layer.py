@@ -7,11 +7,12 @@ import torch
 from torch import Tensor, nn
 from transformers.modeling_layers import GradientCheckpointingLayer
 
+from torch_gguf.backends.modes import is_autocast
 from torch_gguf.backends.selection import is_native
-from torch_gguf.hf.fused.hooks import has_global_hooks, is_hooked
+from torch_gguf.hf.fused.hooks import is_hooked
 from torch_gguf.hf.fused.lora import with_fused_adapters
 from torch_gguf.hf.fused.stock import Code, code_of
-from torch_gguf.tensor.matmul import is_autocast
+from torch_gguf.internals.of_torch import has_global_hooks
 
 
 class _Current(threading.local):

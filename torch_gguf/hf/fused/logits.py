@@ -8,8 +8,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from torch_gguf.backends import heap
+from torch_gguf.backends.modes import without_autocast
 from torch_gguf.tensor.deferred import Deferred
-from torch_gguf.tensor.matmul import without_autocast
 
 # Logits in a chunk. On the CPU that is 128 tokens of Qwen's vocabulary, which repay unpacking the head.
 CPU_CHUNK, GPU_CHUNK = 20 << 20, 128 << 20

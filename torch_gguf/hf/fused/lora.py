@@ -16,6 +16,7 @@ from torch_gguf.backends import heap
 from torch_gguf.backends.selection import is_native
 from torch_gguf.hf.fused.rebinding import twin_of
 from torch_gguf.hf.fused.stock import package_of
+from torch_gguf.internals.of_torch import own_children, with_children
 from torch_gguf.nn import QuantLinear
 from torch_gguf.nn.recomputing import saved_early
 from torch_gguf.nn.shared_input import operands
@@ -27,9 +28,9 @@ FEWEST_VALUES = 1 << 16  # in an input for which this repays its Python
 
 def with_fused_adapters(module: Any) -> Any:
     """A twin of a module in which only stock code runs. Its LoRA layers take the shorter way where they can."""
-    children = {name: child for name, child in module._modules.items() if package_of(child) == "peft"}
+    children = {name: child for name, child in own_children(module).items() if package_of(child) == "peft"}
     twins = {name: twin_of(child, forward=functools.partial(_forward, child)) for name, child in children.items()}
-    return twin_of(module, _modules=module._modules | twins) if twins else module
+    return with_children(module, own_children(module) | twins) if twins else module
 
 
 def _forward(layer: Any, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:

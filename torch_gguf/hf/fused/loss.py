@@ -15,7 +15,10 @@ from torch_gguf.pickling import PickledByKey
 
 
 def fuse_loss(model: nn.Module) -> None:
-    if LOSS_MAPPING.get(getattr(model, "loss_type", "")) is not ForCausalLMLoss or hasattr(model, "_loss_function"):
+    if (
+        LOSS_MAPPING.get(getattr(model, "loss_type", "")) is not ForCausalLMLoss
+        or model.loss_function is not ForCausalLMLoss
+    ):
         return
     with torch.device("cpu"):
         loss, arguments = CausalLoss(), (sample(2, 3, 8), torch.tensor([[1, 2, 3], [4, -100, 5]]), 8)

@@ -7,9 +7,10 @@ from torch import Tensor, nn
 from transformers.activations import ACT2FN
 
 from torch_gguf.hf.fused import layer
-from torch_gguf.hf.fused.hooks import has_global_hooks, is_hooked
+from torch_gguf.hf.fused.hooks import is_hooked
 from torch_gguf.hf.fused.probing import agrees, sample, stand_in
 from torch_gguf.hf.fused.stock import Code, code_of
+from torch_gguf.internals.of_torch import has_global_hooks, own_children
 from torch_gguf.nn import QuantLinear
 from torch_gguf.nn.recomputing import Piece, is_worth_recomputing, recomputed, rows_in_piece
 from torch_gguf.nn.shared_input import SharedInput, operands
@@ -48,7 +49,7 @@ def _in_one_call(self: Any, x: Tensor, activation: str) -> Tensor | None:
     """Gate, up and their product without a call of either layer, if nobody would see that call."""
     if torch.compiler.is_compiling() or not code_of(QuantLinear, "forward", "__call__").is_stock:
         return None
-    layers = self._modules.get("gate_proj"), self._modules.get("up_proj")
+    layers = own_children(self).get("gate_proj"), own_children(self).get("up_proj")
     gate, up = (type(each) is QuantLinear and not is_hooked(each) and operands(each) for each in layers)
     return call_gated_linear(x, gate, up, activation) if gate and up else None
 

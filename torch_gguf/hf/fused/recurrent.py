@@ -14,6 +14,7 @@ from torch_gguf.hf.fused.layer import for_training
 from torch_gguf.hf.fused.probing import agrees, sample
 from torch_gguf.hf.fused.rebinding import globals_used, plain, rebind
 from torch_gguf.hf.fused.stock import Code
+from torch_gguf.internals.of_torch import own_children
 from torch_gguf.nn.shared_input import SharedInput
 from torch_gguf.ops import dispatch
 from torch_gguf.ops.layers import fits_kernels, kernels, runner
@@ -47,7 +48,7 @@ def fused_forward(stock: Any, code: Code) -> Any:
         # The cache's state is about to be replaced anyway, unless speculative decoding keeps its history.
         cache = find_cache(kwargs)
         may_overwrite = cache is not None and not getattr(cache.layers[self.layer_idx], "record_past", True)
-        with SharedInput(map(self._modules.get, _SHARING)):
+        with SharedInput(map(own_children(self).get, _SHARING)):
             return (overwriting if may_overwrite else keeping)(for_training(self, x), *args, **kwargs)
 
     return forward

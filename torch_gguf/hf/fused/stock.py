@@ -113,7 +113,7 @@ class _Entries:
         self._registry = registry
 
     def __getattr__(self, key: str) -> Any:
-        return self._registry._local_mapping.get(key) or self._registry._global_mapping.get(key)
+        return self._registry.get(key)
 
 
 def _is_code(value: Any) -> bool:

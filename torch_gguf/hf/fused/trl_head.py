@@ -16,11 +16,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from torch_gguf.backends.modes import without_autocast
 from torch_gguf.hf.fused.logits import Head, Step, tokens_in_chunk
 from torch_gguf.hf.fused.loss import ChunkedLoss
 from torch_gguf.hf.fused.probing import agrees, sample
 from torch_gguf.tensor import GGUFTensor
-from torch_gguf.tensor.matmul import autocast, without_autocast
+from torch_gguf.tensor.matmul import autocast
 
 MODULE, NAME = "trl.trainer.utils", "_ChunkedLogProbFunction"
 _ARGUMENTS = "hidden", "weight", "bias", "targets", "temperature", "chunk_size", "final_logit_softcapping"

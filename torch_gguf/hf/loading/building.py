@@ -9,8 +9,9 @@ from torch_gguf.errors import GGUFError, naming
 from torch_gguf.hf.architectures import model_class_of, projections
 from torch_gguf.hf.loading.describing import Description
 from torch_gguf.hf.loading.parameters import Weights
-from torch_gguf.hf.loading.registration import PackedConfig, untie
+from torch_gguf.hf.loading.registration import PackedConfig
 from torch_gguf.hf.loading.request import LoadRequest
+from torch_gguf.internals.of_transformers import untie
 from torch_gguf.nn.rotated import Rotated
 from torch_gguf.tensor import GGUFTensor
 

@@ -9,6 +9,7 @@ import torch
 from accelerate.utils import has_offloaded_params
 from torch import Tensor, nn
 
+from torch_gguf.internals.of_transformers import restore_ties
 from torch_gguf.nn import QuantLinear
 from torch_gguf.nn.assembled import Assembled, ScaledMatrix, held_weight
 from torch_gguf.nn.experts import PackedExperts
@@ -60,8 +61,7 @@ def _make_tied_ends_stock(model: Any, layers: list[Any]) -> None:
     if is_tied and (head in layers or embedding in layers):
         head.disassemble()
         head.weight = embedding.become_stock()
-        vars(model).pop("_tied_weights_keys", None)
-        model.all_tied_weights_keys = model.get_expanded_tied_weights_keys(all_submodels=True)
+        restore_ties(model)
 
 
 def _skeleton(model: Any) -> nn.Module:

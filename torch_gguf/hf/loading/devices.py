@@ -9,6 +9,9 @@ import torch
 from accelerate.hooks import AlignDevicesHook
 from torch import Tensor, nn
 
+from torch_gguf.internals.of_accelerate import hook_of
+from torch_gguf.internals.of_torch import COMPILED_MODULE
+from torch_gguf.internals.of_transformers import unmoved_arguments
 from torch_gguf.pickling import PickledByKey
 from torch_gguf.tensor import GGUFTensor
 
@@ -27,7 +30,7 @@ class PackedNames(PickledByKey):
     def __iter__(self) -> Iterator[str]:
         for name, weight in self.model.named_parameters(remove_duplicate=False):
             if isinstance(weight, GGUFTensor):
-                yield from (name, f"base_model.model.{name}", f"_orig_mod.base_model.model.{name}")
+                yield from (name, f"base_model.model.{name}", f"{COMPILED_MODULE}.base_model.model.{name}")
 
 
 def run_in_place(device_map: dict[str, Any]) -> None:
@@ -43,7 +46,7 @@ def run_in_place(device_map: dict[str, Any]) -> None:
 def separate_ties(model: nn.Module) -> Iterator[str]:
     """Gives a copy to each module whose tied weight lies on another device than the module runs on. Yields its name."""
     for path, module in model.named_modules():
-        hook = getattr(module, "_hf_hook", None)
+        hook = hook_of(module)
         if isinstance(hook, AlignDevicesHook) and hook.execution_device is not None and not hook.offload:
             device = torch.empty(0, device=hook.execution_device).device
             for name, weight in list(module.named_parameters(recurse=False)):
@@ -55,7 +58,7 @@ def separate_ties(model: nn.Module) -> Iterator[str]:
 def offload_to_map(model: Any, device_map: dict[str, Any]) -> None:
     """Dispatches a model that lies in its file's map. That map then serves the weights of the offloaded modules."""
     accelerate.dispatch_model(
-        model, device_map, state_dict=model.state_dict(), offload_index={}, skip_keys=model._skip_keys_device_placement
+        model, device_map, state_dict=model.state_dict(), offload_index={}, skip_keys=unmoved_arguments(model)
     )
 
 

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from torch_gguf.backends.visits import Visits
+from torch_gguf.internals.of_transformers import unmoved_arguments, unsplittable_classes
 from torch_gguf.nn.assembled import ScaledMatrix
 from torch_gguf.nn.experts import PackedExperts
 from torch_gguf.nn.installing import install, place_of
@@ -33,7 +34,7 @@ def make_room(model: Any, budgets: dict[Any, Any]) -> tuple[dict[Any, Any], list
     """For a model that does not fit the GPUs: their budgets less working room, and the experts that stay in the map."""
     gpus = [place for place in budgets if cuda_device(place)]
     available, needed = sum(budgets[gpu] for gpu in gpus), _size(model)
-    parts = [module for module in model.modules() if type(module).__name__ in (model._no_split_modules or ())]
+    parts = [module for module in model.modules() if type(module).__name__ in unsplittable_classes(model)]
     reserved = max([*map(_size, parts), *(weight.nbytes for weight in model.parameters())])  # by transformers
     if not gpus or needed + reserved <= available:
         return budgets, []
@@ -81,7 +82,7 @@ def host(model: Any, device_map: dict[str, Any], left_out: Collection[str]) -> N
         weight = nn.Parameter(visitor, requires_grad=False)
         for name in own:
             install(model, name, weight)
-    accelerate.dispatch_model(model, gpus, skip_keys=model._skip_keys_device_placement)
+    accelerate.dispatch_model(model, gpus, skip_keys=unmoved_arguments(model))
     model.hf_device_map = places
 
 

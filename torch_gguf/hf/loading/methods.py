@@ -1,5 +1,6 @@
 """The methods of a transformers model that work in another way once its weights are packed."""
 
+import contextlib
 from typing import Any
 
 from torch_gguf.hf.fused import labels
@@ -23,6 +24,13 @@ def restore(model: Any) -> None:
     for name in (*(method.__name__ for method in _METHODS), "get_memory_footprint", "save_pretrained"):
         vars(model).pop(name, None)
     labels.stop_watching(model)
+
+
+def has_own_adapter(model: Any) -> bool:
+    """Whether the model's own `add_adapter` or `load_adapter` gave it an adapter. A `PeftModel`'s does not count."""
+    with contextlib.suppress(ValueError):  # which is how transformers says no
+        return bool(getattr(model, "peft_config", None) and model.active_adapters())
+    return False
 
 
 def resize_token_embeddings(
@@ -52,7 +60,7 @@ def load_adapter(model: Any, *args: Any, **options: Any) -> Any:
 
 def get_adapter_state_dict(model: Any, adapter_name: str | None = None, state_dict: Any = None) -> dict[str, Any]:
     """The adapter's weights, and a resized embedding. PEFT notices the new size only by a `config.json`."""
-    if not (model._hf_peft_config_loaded and has_outgrown_tokenizer(model)):
+    if not (has_own_adapter(model) and has_outgrown_tokenizer(model)):
         return type(model).get_adapter_state_dict(model, adapter_name, state_dict)
     import peft  # which is optional
 

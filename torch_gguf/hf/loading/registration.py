@@ -1,7 +1,7 @@
 """Tells transformers that a model's weights are packed, so that it places, sizes and freezes them as such."""
 
 import functools
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -20,6 +20,8 @@ from torch_gguf.hf.loading.devices import (
     run_in_place,
     separate_ties,
 )
+from torch_gguf.internals.of_torch import IGNORED_BY_DDP
+from torch_gguf.internals.of_transformers import mark_initialized, untie
 from torch_gguf.nn.first_use import announce_packed_module
 from torch_gguf.nn.installing import install
 from torch_gguf.pickling import PickledByKey
@@ -122,7 +124,7 @@ class PackedQuantizer(PickledByKey, HfQuantizer):
         for path, _ in list(model.named_modules()):
             if (module := _find(model, path, placeholders.modules)) is not None:
                 for part in module.modules():
-                    part._is_hf_initialized = True
+                    mark_initialized(part)
                 model.set_submodule(path, module)
         for name, parameter in list(model.named_parameters(remove_duplicate=False)):
             weight = _find(model, model.all_tied_weights_keys.get(name, name), placeholders.weights)
@@ -131,11 +133,13 @@ class PackedQuantizer(PickledByKey, HfQuantizer):
 
     def _process_model_after_weight_loading(self, model: PreTrainedModel, **kwargs: Any) -> PreTrainedModel:
         for parameter in model.parameters():
-            if isinstance(local := getattr(parameter, "_local_tensor", parameter), GGUFTensor):
+            with torch.no_grad():  # in which a DTensor gives its very shard
+                local = parameter.to_local() if hasattr(parameter, "to_local") else parameter
+            if isinstance(local, GGUFTensor):
                 parameter.requires_grad_(False)
                 if local is not parameter:  # a shard of the columns, which every product would otherwise copy
-                    parameter._local_tensor = local.contiguous()  # type: ignore[attr-defined]
-        vars(model)["_ddp_params_and_buffers_to_ignore"] = PackedNames(model)
+                    local.data = local.contiguous()
+        vars(model)[IGNORED_BY_DDP] = PackedNames(model)
         self._skeleton = None
         if self._hosting:
             hosting.host(model, self._hosting, self._left_out)
@@ -148,18 +152,8 @@ class PackedQuantizer(PickledByKey, HfQuantizer):
     def _dequantize(self, model: PreTrainedModel, dtype: torch.dtype | None = None) -> PreTrainedModel:
         make_stock(model)
         methods.restore(model)
-        del vars(model)["_ddp_params_and_buffers_to_ignore"]
+        del vars(model)[IGNORED_BY_DDP]
         return model if dtype in (None, model.dtype) else nn.Module.to(model, dtype)  # type: ignore[return-value]
-
-
-def untie(model: PreTrainedModel, loaded: Collection[str]) -> None:
-    """Forgets the ties of weights that the file holds itself.
-
-    T5's class ties its head whatever the config says. One that the file holds must survive `tie_weights`.
-    """
-    if own := (model._tied_weights_keys or {}).keys() & set(loaded):
-        for attribute in ("_tied_weights_keys", "all_tied_weights_keys"):
-            setattr(model, attribute, {name: tie for name, tie in getattr(model, attribute).items() if name not in own})
 
 
 def _find(model: PreTrainedModel, name: str, named: Mapping[str, Any]) -> Any:

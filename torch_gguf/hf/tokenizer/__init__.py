@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 from transformers import PreTrainedTokenizerFast
 
@@ -54,9 +54,15 @@ def read_tokenizer(metadata: Mapping[str, Any], **options: Any) -> PreTrainedTok
         "model_max_length": Settings(metadata, f"{architecture}.").optional("context_length", int),
         "clean_up_tokenization_spaces": vocabulary.own.get("clean_up_spaces", bool, False),
     }
-    # As transformers' own subclasses hand one over. `tokenizer_object=` is copied, which takes as long as building it.
-    tokenizer: Any = object.__new__(PreTrainedTokenizerFast)
-    tokenizer._tokenizer = backend
-    PreTrainedTokenizerFast.__init__(tokenizer, **(recorded | options))
+    tokenizer = PreTrainedTokenizerFast(tokenizer_object=_Uncopied(backend), **(recorded | options))
     frame_pairs(tokenizer, vocabulary)
     return tokenizer
+
+
+class _Uncopied(NamedTuple):
+    """Hands a backend to transformers, which would otherwise copy it. That takes as long as building it."""
+
+    backend: Any
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Any:
+        return self.backend

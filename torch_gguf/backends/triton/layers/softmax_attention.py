@@ -13,11 +13,13 @@ import triton.language as tl
 from torch import Tensor
 
 from torch_gguf.backends import reference_layers
+from torch_gguf.backends.modes import without_autocast
 from torch_gguf.backends.shapes import check_attention, strides_as, with_rows
 from torch_gguf.backends.triton.card import Card, card_of
 from torch_gguf.backends.triton.floats import LOWEST, dot, narrow
 from torch_gguf.backends.triton.launch import Launch, cdiv, next_power_of_2, planned
 from torch_gguf.backends.triton.overlap import wait_for_inputs
+from torch_gguf.internals.of_torch import without_dispatch_modes
 
 FEW_QUERIES = 32
 LEAST_SHARE, MOST_SPLITS = 64, 32
@@ -277,7 +279,7 @@ def attention(
 ) -> Tensor:
     batch, heads, queries, _ = query.shape
     if queries > FEW_QUERIES and _suits_torch(query, key, value, mask is sinks is None and not softcap, causal):
-        with torch._C._DisableAutocast():
+        with without_autocast(query):
             return reference_layers.attention(query, key, value, mask, sinks, scale, softcap, causal)
     if key.dtype == torch.float32:
         key, value = key.half(), value.half()
@@ -285,7 +287,7 @@ def attention(
     tile, row_tiles, splits = _divide(card_of(query.device), query.dtype, query.shape, value.shape)
     split_tiles = batch * key.shape[1] * row_tiles if splits > 1 else 0
     scratch = out.new_empty(split_tiles * splits * tile.rows * (_padded(out.shape[-1]) + 4), dtype=torch.float32)
-    with torch._C._DisableTorchDispatch():  # The kernel leaves them zero, so a recorded step need not clear them.
+    with without_dispatch_modes():  # The kernel leaves them zero, so a recorded step need not clear them.
         finished = out.new_zeros(split_tiles, dtype=torch.int32)
     inputs = (each if each is None else with_rows(each) for each in (query, key, value, mask, sinks))
     _launch(out, scratch, finished, *inputs, float(scale), softcap=softcap, causal=causal)

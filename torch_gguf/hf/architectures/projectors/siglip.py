@@ -53,7 +53,8 @@ class _Pooling:
 
 def drop_pooling_head(model: Any) -> None:
     """SigLIP may come with a head, whose output no text model reads."""
-    model.model.vision_tower._modules.pop("head", None)
+    if hasattr(model.model.vision_tower, "head"):
+        del model.model.vision_tower.head
 
 
 GEMMA3 = Projector(

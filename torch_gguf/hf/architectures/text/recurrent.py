@@ -6,6 +6,7 @@ from torch_gguf.hf.architectures import common
 from torch_gguf.hf.architectures.keys import Fixed, Idle, Implied, Key, LayerCount, Quotient, Revealed
 from torch_gguf.hf.architectures.table import Architecture, Layout, Table, in_layers, stored_as
 from torch_gguf.hf.architectures.transforms import DEPTHWISE_KERNEL, NEGATIVE_EXPONENTIAL, Recoded
+from torch_gguf.internals.of_transformers import was_quantized
 
 _STATE_SPACE = (
     LayerCount(),
@@ -54,7 +55,7 @@ FALCON_MAMBA = replace(
     model_class="FalconMambaForCausalLM",
     settings=(*_MAMBA, Implied("ssm.dt_b_c_rms", True), Fixed(mixer_rms_eps=1e-6)),
     applies=lambda file: file.get("ssm.dt_b_c_rms", bool, False),
-    bypassed=lambda config: () if hasattr(config, "_is_quantized") else ("ssm_dt",),
+    bypassed=lambda config: () if was_quantized(config) else ("ssm_dt",),
 )
 
 # As hybrids name them.
