@@ -101,7 +101,7 @@ def test_a_kernel_that_does_not_compile_is_replaced(monkeypatch):
     from torch_gguf.backends.triton import decode, launch
 
     def refuse(*arguments, **options):
-        raise CompilationError(None, None, "no such instruction")
+        raise CompilationError("call()\n^", None) from ValueError("no such instruction")  # as for an inner function
 
     launch.plans.clear()
     monkeypatch.setattr(decode.decode_kernel, "run", refuse)

@@ -46,6 +46,13 @@ def gate_and_up(new):
     return lambda: backend.gated_linear(x, gate, up, "silu"), expected
 
 
+def shared_input(new):
+    """The first two take the same code."""
+    (q, k, v), x = (layer("Q4_K", 13, 512), layer("Q4_K", 9, 512), layer("Q6_K", 10, 512)), new(2, 512)
+    expected = x.double() @ torch.cat([q[1], k[1], v[1]]).T
+    return lambda: torch.cat(backend.linears(x, [q[0], k[0], v[0]], True), -1), expected
+
+
 def expert_past_2_gib(new):
     """Nearly all of the stack's memory stays untouched."""
     ((last, _, format), values), x = layer("Q8_0", 8, 2048), new(1, 1, 2048)
@@ -79,8 +86,10 @@ WORK = [
     ((linear, "Q4_0", 21, 70, 1024), "sm_89 sm_90"),
     ((linear, "Q4_K", 130, 7, 4096), "sm_75"),
     ((linear, "Q6_K", 100, 130, 1280), ""),
+    ((linear, "Q6_K", 5, 9, 512), "sm_89"),
     ((backward, "Q4_K", 40, 200, 512), ""),
     ((gate_and_up,), "sm_89"),
+    ((shared_input,), "sm_89"),
     ((expert_past_2_gib,), "sm_90"),
     ((attention, 1, 400), "sm_75 sm_90"),
     ((attention, 21, 21), "sm_89"),

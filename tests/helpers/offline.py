@@ -14,6 +14,7 @@ from triton.backends.compiler import GPUTarget
 from torch_gguf.backends import proving
 from torch_gguf.backends.triton import card, launch
 from torch_gguf.backends.triton.card import Card
+from torch_gguf.backends.triton.layers import softmax_attention
 
 # Each card, and the shared memory that one program may have.
 CARDS = {
@@ -77,6 +78,11 @@ def compiling_for(name, current_stream=lambda device: 0):
     nothing_to_prove = mock.patch.object(proving, "_passes", lambda *arguments: True)
     with driving(name, CARDS[name][0], current_stream), nothing_to_prove, listening([]) as launches:
         yield launches
+
+
+def with_flash_attention():
+    """Meanwhile torch is taken to have it for CPU tensors, as it does for 16-bit ones on a card from sm_80 on."""
+    return mock.patch.object(softmax_attention, "_has_flash_attention", lambda *arguments: True)
 
 
 @contextlib.contextmanager

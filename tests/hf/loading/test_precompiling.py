@@ -43,7 +43,7 @@ def compiled(monkeypatch, request):
     monkeypatch.setattr(sampler, "FAILED", None)  # Nothing runs, so the logits are whatever memory held.
     # Triton keeps the kernels of each device, and no other test may find these.
     monkeypatch.setitem(offline.CARDS, request.node.nodeid, offline.CARDS["sm_89"])
-    with offline.compiling_for(request.node.nodeid):
+    with offline.compiling_for(request.node.nodeid), offline.with_flash_attention():
         yield found
     selection._backend.cache_clear(), selection._runs.cache_clear()
 

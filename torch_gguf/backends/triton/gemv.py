@@ -3,8 +3,9 @@
 A thread keeps one unit of each token in registers, and multiplies the same unit of several rows by it.
 """
 
+import itertools
 import operator
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from typing import Any
 
 import triton
@@ -31,8 +32,8 @@ def load_unit(x: tl.tensor) -> tl.tuple:
     """The 32 values at each pointer, as float32."""
     DTYPE: tl.constexpr = x.dtype.element_ty
     values = []
-    for start in tl.static_range(0, 32, 128 // DTYPE.primitive_bitwidth):
-        quad = load(x + start, 16)
+    for offset in tl.static_range(0, 4 * DTYPE.primitive_bitwidth, 16):
+        quad = load(x, 16, True, offset)
         for i in tl.static_range(4):
             if DTYPE == tl.float32:
                 values += [quad[i].to(tl.float32, bitcast=True)]
@@ -66,39 +67,46 @@ def row_bytes(unpacker: Any, row_units: int) -> int:
     return row_units // unpacker.units_per_block * unpacker.block_bytes
 
 
+@triton.constexpr_function
+def item_of(constants: tuple[Any, ...], index: int) -> Any:
+    """In Triton 3.6, an item that a kernel takes out of a tuple is no longer a constant."""
+    return constants[index]
+
+
 @triton.jit
 def dot_rows(
     x: tl.tensor,
-    blocks: tl.tensor,
-    table: tl.tensor,
-    bias: tl.tensor,
-    skipped_rows: tl.tensor,
-    first_row: tl.tensor,
-    UNPACKER: tl.constexpr,
+    starts: tl.tuple,
+    tables: tl.tuple,
+    UNPACKERS: tl.constexpr,
+    FIRST: tl.constexpr,  # the place of the first matrix among the tables and unpackers
     ROUNDS: tl.constexpr,
     ROW_UNITS: tl.constexpr,
     TOKENS: tl.constexpr,
     ROWS: tl.constexpr,
     UNITS: tl.constexpr,
 ) -> tl.tuple:
-    """For each token, the outputs of `ROWS` rows of the matrix that starts after `skipped_rows`."""
-    ROW_BYTES: tl.constexpr = row_bytes(UNPACKER, ROW_UNITS)
-    row = blocks + (skipped_rows + first_row) * ROW_BYTES + tl.arange(0, ROWS)[:, None] * ROW_BYTES
-    totals = [tl.zeros((ROWS, UNITS), tl.float32)] * TOKENS
+    """For each token, and within that for each matrix, the float32 products with the `ROWS` rows from its start."""
+    MATRICES: tl.constexpr = len(starts)
+    totals = [tl.zeros((ROWS, UNITS), tl.float32)] * (TOKENS * MATRICES)
     for first_unit in range(0, ROW_UNITS, UNITS):
         unit = first_unit + tl.arange(0, UNITS)[None, :]
         inside = unit < ROW_UNITS
         unit = tl.minimum(unit, ROW_UNITS - 1)
-        w = unpack_units(row, unit, table, UNPACKER)
+        weights = []
+        for i in tl.static_range(MATRICES):
+            row = starts[i] + tl.arange(0, ROWS)[:, None] * row_bytes(item_of(UNPACKERS, FIRST + i), ROW_UNITS)
+            weights += [unpack_units(row, unit, tables[FIRST + i], item_of(UNPACKERS, FIRST + i))]
         updated = []
         for token in tl.static_range(TOKENS):
             values = load_unit(x + (token * ROW_UNITS + unit) * 32)
-            part = dot_rounded(w, round_unit(values)) if ROUNDS else dot_unit(w, values)
-            updated += [totals[token] + (part if ROW_UNITS % UNITS == 0 else tl.where(inside, part, 0.0))]
+            factors = round_unit(values) if ROUNDS else values
+            for i in tl.static_range(MATRICES):
+                part = dot_rounded(weights[i], factors) if ROUNDS else dot_unit(weights[i], factors)
+                part = part if ROW_UNITS % UNITS == 0 else tl.where(inside, part, 0.0)
+                updated += [totals[token * MATRICES + i] + part]
         totals = updated
-
-    added = 0.0 if bias is None else tl.load(bias + first_row + tl.arange(0, ROWS)).to(tl.float32)
-    return [narrow(tl.sum(total, 1) + added, x.dtype.element_ty) for total in totals]
+    return [tl.sum(total, 1) for total in totals]
 
 
 @triton.jit
@@ -107,10 +115,13 @@ def start_of(tile: tl.tensor, SIZE: tl.constexpr, length: tl.tensor) -> tl.tenso
     return tl.minimum(tile * SIZE, length - SIZE).to(tl.int64)
 
 
-@triton.constexpr_function
-def item_of(constants: tuple[Any, ...], index: int) -> Any:
-    """In Triton 3.6, an item that a kernel takes out of a tuple is no longer a constant."""
-    return constants[index]
+@triton.jit
+def pick(items: tl.tuple, tiles: tl.tuple, FIRST: tl.constexpr, END: tl.constexpr) -> tl.tensor:
+    """The item, from `FIRST` to `END`, of the last matrix whose tiles have begun."""
+    item = items[FIRST]
+    for i in tl.static_range(FIRST + 1, END):
+        item = tl.where(tiles[i] >= 0, items[i], item)
+    return item
 
 
 @triton.jit(do_not_specialize=["experts", "tokens"])
@@ -125,6 +136,7 @@ def gemv_kernel(
     experts: tl.tensor,
     tokens: tl.tensor,
     UNPACKERS: tl.constexpr,
+    RUN_ENDS: tl.constexpr,  # for each output that starts a run of like ones, where that ends; otherwise 0
     ACTIVATION: tl.constexpr,
     ROUNDS: tl.constexpr,  # whether activations are rounded to int16
     SLOTS_PER_INPUT: tl.constexpr,
@@ -144,42 +156,48 @@ def gemv_kernel(
         tl.device_assert(known, "expert index out of range")
         expert = tl.where(known, expert, 0)
 
-    # The matrices' tiles follow each other in the grid. With an activation, a tile has rows of both.
-    tile = tl.program_id(0) // passes
+    # The outputs' tiles follow each other in the grid. With an activation, a tile has rows of two matrices.
+    MATRICES: tl.constexpr = 1 if ACTIVATION is None else 2
+    tiles = [tl.program_id(0) // passes]  # this program's, counted from the first of each output
     for i in tl.static_range(len(outs)):
-        if (tile >= 0) & (tile < tl.cdiv(rows[i], ROWS)):
-            first_row = start_of(tile, ROWS, rows[i])
-            for j in tl.static_range(i, i + 1 if ACTIVATION is None else i + 2):
-                start = blocks[j] + (expert * rows[i] + first_row) * row_bytes(item_of(UNPACKERS, j), ROW_UNITS)
-                prefetch(start, ROWS * row_bytes(item_of(UNPACKERS, j), ROW_UNITS))
-            wait_for_inputs()
-            results = []
-            for j in tl.static_range(i, i + 1 if ACTIVATION is None else i + 2):
-                results += dot_rows(
-                    x,
-                    blocks[j],
-                    tables[j],
-                    biases[j],
-                    expert * rows[i],
-                    first_row,
-                    item_of(UNPACKERS, j),
-                    ROUNDS,
-                    ROW_UNITS,
-                    TOKENS,
-                    ROWS,
-                    UNITS,
-                )
-            for token in tl.static_range(TOKENS):
-                result = results[token]
-                if ACTIVATION is not None:
-                    opened = activate(result.to(tl.float32), ACTIVATION)
-                    result = narrow(opened * results[TOKENS + token].to(tl.float32), result.dtype)
-                # Another place in a tile sums in another order, so what is repeated may differ in its last bit.
-                row = first_row + tl.arange(0, ROWS)
-                is_repeat = first_token + token < tl.program_id(0) % passes * TOKENS
-                first_new = tl.where(is_repeat, rows[i], tile * ROWS)
-                tl.store(outs[i] + (first_token + token) * rows[i] + row, result, row >= first_new)
-        tile -= tl.cdiv(rows[i], ROWS)
+        tiles += [tiles[i] - tl.cdiv(rows[i], ROWS)]
+    for i in tl.static_range(len(outs)):
+        if item_of(RUN_ENDS, i):  # noqa: SIM102, since only the first is known at compile time
+            if (tiles[i] >= 0) & (tiles[item_of(RUN_ENDS, i)] < 0):
+                tile, height = pick(tiles, tiles, i, item_of(RUN_ENDS, i)), pick(rows, tiles, i, item_of(RUN_ENDS, i))
+                first_row, starts = start_of(tile, ROWS, height), []
+                for j in tl.static_range(MATRICES):
+                    skipped = (expert * height + first_row) * row_bytes(item_of(UNPACKERS, i + j), ROW_UNITS)
+                    starts += [pick(blocks, tiles, i + j, item_of(RUN_ENDS, i)) + skipped]
+                    prefetch(starts[j], ROWS * row_bytes(item_of(UNPACKERS, i + j), ROW_UNITS))
+                wait_for_inputs()
+                sums = dot_rows(x, starts, tables, UNPACKERS, i, ROUNDS, ROW_UNITS, TOKENS, ROWS, UNITS)
+
+                out, row = pick(outs, tiles, i, item_of(RUN_ENDS, i)), first_row + tl.arange(0, ROWS)
+                for token in tl.static_range(TOKENS):
+                    results = []
+                    for j in tl.static_range(MATRICES):
+                        total = sums[token * MATRICES + j]
+                        if biases[i + j] is not None:
+                            total += tl.load(pick(biases, tiles, i + j, item_of(RUN_ENDS, i)) + row).to(tl.float32)
+                        results += [narrow(total, x.dtype.element_ty)]
+                    result = results[0]
+                    if ACTIVATION is not None:
+                        opened = activate(result.to(tl.float32), ACTIVATION)
+                        result = narrow(opened * results[1].to(tl.float32), result.dtype)
+                    # Another place in a tile sums in another order, so what is repeated may differ in its last bit.
+                    is_repeat = first_token + token < tl.program_id(0) % passes * TOKENS
+                    first_new = tl.where(is_repeat, height, tile * ROWS)
+                    tl.store(out + (first_token + token) * height + row, result, row >= first_new)
+
+
+def run_ends(kinds: Sequence[Hashable]) -> tuple[int, ...]:
+    """See `RUN_ENDS`. A run of matrices that are alike shares one copy of the loop, which takes a second to compile."""
+    ends: list[int] = []
+    for _, run in itertools.groupby(kinds):
+        length = len(list(run))
+        ends += [len(ends) + length] + [0] * (length - 1)
+    return tuple(ends)
 
 
 def units_at_once(row_units: int) -> int:
@@ -197,7 +215,7 @@ class Plan:
     def __init__(
         self, x: Tensor, layers: Sequence[Layer], ids: Tensor | None, fast: bool, activation: str | None = None
     ) -> None:
-        blocks, _, formats = zip(*layers, strict=True)
+        blocks, biases, formats = zip(*layers, strict=True)
         if ids is None:
             check_layers(x, layers, is_gated=activation is not None)
         card, row_units, inputs = card_of(x.device), x.shape[-1] // UNIT, x.shape[:-1].numel()
@@ -215,15 +233,19 @@ class Plan:
         # More rows share the work on a token's values, if they fit in registers and leave enough warps.
         all_rows = sum(rows) * (1 if ids is None else passes)  # The same for any tokens, so that one kernel serves.
         has_many_rows = all_rows * units >= 8 * BUSY_WARPS * card.multiprocessors * card.lanes
-        rows_per_thread = 8 if at_once == 1 and has_many_rows and not activation else 4
+        rows_per_thread = 8 if at_once == 1 and has_many_rows else 4
         if card.is_rdna and at_once > 1:  # Four would spill beside several wide tokens.
             rows_per_thread = 2
+        if activation:  # A thread has as many of each matrix.
+            rows_per_thread //= 2
         tile_rows = min(rows_per_thread * threads // units, 1 << (min(rows).bit_length() - 1))
+        unpackers = tuple(unpacker_for(matrix, format, as_ptx=True) for matrix, _, format in layers)
+        kinds = [(unpacker, bias is None) for unpacker, bias in zip(unpackers, biases, strict=True)]
         self._launch = Launch(
             gemv_kernel,
             (sum(cdiv(width, tile_rows) for width in widths) * passes,),
             x.device,
-            *(rows, len(blocks[0]), tokens, tuple(map(unpacker_for, blocks, formats))),
+            *(rows, len(blocks[0]), tokens, unpackers, run_ends(kinds[: len(widths)])),
             *(activation, fast and not card.is_amd, tokens // inputs, row_units, at_once, tile_rows, units),
             num_warps=threads // card.lanes,
             num_stages=1,

@@ -15,6 +15,9 @@ from torch_gguf.backends.triton.unpack import EACH_BYTE, Unpacked
 LARGEST = tl.constexpr(32767)
 LEAST_TOP = tl.constexpr(1e-33)  # Under this, `LARGEST / top` would overflow.
 ROUNDER = tl.constexpr(1.5 * 2**23)  # Added to a float32, it leaves the nearest integer in the low bits.
+ROUND_PAIR = tl.constexpr(
+    "{ .reg .b32 low, high; fma.rn.f32 low, $1, $3, $4; fma.rn.f32 high, $2, $3, $4; prmt.b32 $0, low, high, 0x5410; }"
+)
 
 
 class Rounded(NamedTuple):
@@ -45,12 +48,14 @@ def dot_words(pairs: tl.tuple, codes: tl.tuple, total: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def low_halves(first: tl.tensor, second: tl.tensor) -> tl.tensor:
+def round_pair(first: tl.tensor, second: tl.tensor, factor: tl.tensor) -> tl.tensor:
+    """A word of two int16: these values times `factor`, rounded."""
     if INTERPRETED:
-        result = (first & 0xFFFF) | (second << 16)
+        low, high = [(value * factor + ROUNDER).to(tl.int32, bitcast=True) for value in (first, second)]
+        pair = (low & 0xFFFF) | (high << 16)
     else:
-        result = tl.inline_asm_elementwise("prmt.b32 $0, $1, $2, 0x5410;", "=r,r,r", [first, second], tl.int32, True, 1)
-    return result
+        pair = tl.inline_asm_elementwise(ROUND_PAIR, "=r,f,f,f,f", [first, second, factor, ROUNDER], tl.int32, True, 1)
+    return pair
 
 
 @triton.jit
@@ -60,10 +65,9 @@ def round_unit(x: tl.tuple) -> Rounded:
     for i in tl.static_range(32):
         top = tl.maximum(top, tl.abs(x[i]), tl.PropagateNan.ALL)
     factor = LARGEST / top
-    bits = [(value * factor + ROUNDER).to(tl.int32, bitcast=True) for value in x]
     pairs = []
     for i in tl.static_range(16):
-        pairs += [low_halves(bits[2 * i], bits[2 * i + 1])]
+        pairs += [round_pair(x[2 * i], x[2 * i + 1], factor)]
     zero = tl.zeros(top.shape, tl.int32)
     ones = [zero + EACH_BYTE] * 4
     return Rounded(pairs, (dot_words(pairs[:8], ones, zero), dot_words(pairs[8:], ones, zero)), top * (1 / LARGEST))

@@ -75,10 +75,17 @@ class Launch:
         except torch.OutOfMemoryError:
             raise
         except (RuntimeError, TritonError, subprocess.CalledProcessError) as error:
-            raise CompileError(str(error).strip().rpartition("\n")[2] or type(error).__name__) from error
+            raise CompileError(_cause_of(error)) from error
         if compiled:  # not if interpreted
             self._direct = _direct_launcher(compiled, self._grid)
         note_launch(compiled or self.kernel)
+
+
+def _cause_of(error: BaseException) -> str:
+    """One line. Triton wraps an error once for each function on its way, in a quote of the source."""
+    while error.__cause__:
+        error = error.__cause__
+    return str(error).strip().rpartition("\n")[2] or type(error).__name__
 
 
 def _has_hooks() -> bool:

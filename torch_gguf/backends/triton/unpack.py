@@ -169,12 +169,12 @@ def q8_k(u: Unit) -> Unpacked:
 
 @triton.jit
 def entry_of_four(u: Unit, index: tl.tensor) -> tl.tensor:
-    return load(u.table + index, 4)[0]
+    return load(u.table + index, 4, u.unpacker.as_ptx)[0]
 
 
 @triton.jit
 def entry_of_eight(u: Unit, index: tl.tensor) -> tl.tuple:
-    return load(u.table.to(tl.pointer_type(tl.int64)) + index, 8)
+    return load(u.table.to(tl.pointer_type(tl.int64)) + index, 8, u.unpacker.as_ptx)
 
 
 @triton.jit

@@ -30,22 +30,23 @@ class Unpacker:
     block_bytes: int
     units_per_block: int
     aligned_rows: bool  # Every row starts on a multiple of 4 bytes.
+    as_ptx: bool  # See `fields.load`.
 
     def __repr__(self) -> str:
         """What identifies this constant in Triton's disk cache, which cannot see that a kernel calls `unpack`."""
         source = zlib.crc32(f"{self.format.fields} {self.unpack.cache_key}".encode())
-        return f"{self.format.name}{'' if self.aligned_rows else '_skewed'}_{source:08x}"
+        kind = ("" if self.aligned_rows else "_skewed") + ("_ptx" if self.as_ptx else "")
+        return f"{self.format.name}{kind}_{source:08x}"
 
 
 @functools.cache
-def _unpacker(format: Format, aligned_rows: bool) -> Unpacker:
-    return Unpacker(
-        format, getattr(unpack, format.name.lower()), format.block_bytes, format.block_size // UNIT, aligned_rows
-    )
+def _unpacker(format: Format, aligned_rows: bool, as_ptx: bool) -> Unpacker:
+    function = getattr(unpack, format.name.lower())
+    return Unpacker(format, function, format.block_bytes, format.block_size // UNIT, aligned_rows, as_ptx)
 
 
-def unpacker_for(blocks: Tensor, format: Format) -> Unpacker:
-    return _unpacker(format, (blocks.data_ptr() | blocks.stride(-2)) % 4 == 0)
+def unpacker_for(blocks: Tensor, format: Format, as_ptx: bool = False) -> Unpacker:
+    return _unpacker(format, (blocks.data_ptr() | blocks.stride(-2)) % 4 == 0, as_ptx)
 
 
 def aligned(blocks: Tensor, format: Format) -> Tensor:

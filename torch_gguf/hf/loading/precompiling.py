@@ -5,7 +5,6 @@ its first launch.
 """
 
 import contextlib
-import itertools
 import re
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -20,7 +19,7 @@ from torch_gguf.hf.loading.dtype import gpus_in
 from torch_gguf.hf.loading.request import LoadRequest
 from torch_gguf.tensor import GGUFTensor
 
-_PROMPTS = 16, 64, 256  # tokens: a length for each kernel that a prompt may take
+_PROMPT = 64  # tokens, as in a first chat message. Far shorter and far longer ones take other kernels.
 _CACHED = 256  # keys
 _SHARING = "attn_q", "attn_k", "attn_v"
 _GATED = "ffn_gate", "ffn_up"
@@ -74,9 +73,9 @@ def first_calls(description: Description) -> Iterator[Call]:
             gate, up = map(layers.pop, _GATED)
             yield partial(backend.gated_linear, inputs(gate, 1, 1), gate, up, activation)
         yield from (multiplied(stem, layer, 1) for stem, layer in layers.items())
-    yield from _attention_calls(description, config)
-    for tokens, layers in itertools.product(_PROMPTS, blocks.values()):
-        yield from (multiplied(stem, layer, tokens) for stem, layer in layers.items())
+    yield from _attention_call(description, config)
+    for layers in blocks.values():
+        yield from (multiplied(stem, layer, _PROMPT) for stem, layer in layers.items())
 
 
 def _ids(*shape: int) -> Tensor:
@@ -99,8 +98,8 @@ def _distinct_blocks(description: Description) -> dict[Any, dict[str, Layer]]:
     }
 
 
-def _attention_calls(description: Description, config: Any) -> Iterator[Call]:
-    """For a replayed step and a short prompt, if the model's attention is the plain kind."""
+def _attention_call(description: Description, config: Any) -> Iterator[Call]:
+    """For a replayed step, if the model's attention is the plain kind. Most prompts go to torch's FlashAttention."""
     is_plain = "blk.0.attn_sinks.weight" not in description.tensors and not getattr(config, "attn_logit_softcapping", 0)
     heads, key_heads = (getattr(config, f"num_{kind}_heads", None) for kind in ("attention", "key_value"))
     keys = description.tensors.get("blk.0.attn_k.weight")
@@ -109,6 +108,5 @@ def _attention_calls(description: Description, config: Any) -> Iterator[Call]:
     attention, dtype, size = selection.layer_kernels("triton").attention, description.dtype, len(keys) // key_heads
     cached = torch.float16 if dtype == torch.float32 else dtype
     cache = torch.empty(1, key_heads, _CACHED, size, dtype=cached, device="meta")
-    for tokens, mask in (1, cache.new_empty(1, 1, 1, _CACHED, dtype=torch.bool)), (_PROMPTS[0] + 1, None):
-        query = cache.new_empty(1, heads, tokens, size, dtype=dtype)
-        yield partial(attention, query, cache, cache, mask, None, 1.0, 0.0, mask is None)
+    query, mask = cache.new_empty(1, heads, 1, size, dtype=dtype), cache.new_empty(1, 1, 1, _CACHED, dtype=torch.bool)
+    yield partial(attention, query, cache, cache, mask, None, 1.0, 0.0, False)

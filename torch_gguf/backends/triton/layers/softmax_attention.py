@@ -255,15 +255,23 @@ def _launch(
     )
 
 
-def _suits_torch(query: Tensor, key: Tensor, value: Tensor, is_plain: bool, causal: bool) -> bool:
-    """Whether to leave a prompt to torch: to its FlashAttention, or to cuBLAS where ours would use no tensor cores."""
-    if not _suits_tensor_cores(card_of(query.device), query.dtype, max(query.shape[-1], value.shape[-1])):
-        return True
+def _has_flash_attention(query: Tensor, key: Tensor, value: Tensor, causal: bool) -> bool:
     backend = torch.backends.cuda
-    return (
-        is_plain
-        and query.is_cuda
-        and backend.can_use_flash_attention(backend.SDPAParams(query, key, value, None, 0.0, causal, True))
+    return query.is_cuda and backend.can_use_flash_attention(
+        backend.SDPAParams(query, key, value, None, 0.0, causal, True)
+    )
+
+
+def _suits_torch(query: Tensor, key: Tensor, value: Tensor, is_plain: bool, causal: bool) -> bool:
+    """Whether to leave a prompt to torch: to its FlashAttention, or to cuBLAS where ours would use no tensor cores.
+
+    A few queries over a long cache stay, since ours splits the keys. A causal prompt has no more keys than queries.
+    """
+    is_long = query.shape[2] > FEW_QUERIES
+    if is_plain and (is_long or (causal and query.shape[2] > 1)) and _has_flash_attention(query, key, value, causal):
+        return True
+    return is_long and not _suits_tensor_cores(
+        card_of(query.device), query.dtype, max(query.shape[-1], value.shape[-1])
     )
 
 
@@ -278,7 +286,7 @@ def attention(
     causal: bool,
 ) -> Tensor:
     batch, heads, queries, _ = query.shape
-    if queries > FEW_QUERIES and _suits_torch(query, key, value, mask is sinks is None and not softcap, causal):
+    if _suits_torch(query, key, value, mask is sinks is None and not softcap, causal):
         with without_autocast(query):
             return reference_layers.attention(query, key, value, mask, sinks, scale, softcap, causal)
     if key.dtype == torch.float32:
