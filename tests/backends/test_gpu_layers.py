@@ -5,7 +5,7 @@ import torch
 from helpers import gpu
 from helpers.gpu import DEVICE
 from helpers.half_precision import PAIRS, check_half_precision
-from helpers.layer_cases import attention_by_definition, delta_inputs, masks, samples
+from helpers.layer_cases import attention_by_definition, delta_inputs, masks, samples, scan_inputs
 from helpers.support import relative_error
 
 from torch_gguf.backends import reference_layers, selection
@@ -170,9 +170,9 @@ def test_cross_entropy(dtype, classes):
 @pytest.mark.parametrize(("channels", "tokens", "taps"), [(300, 21, 4), (37, 1, 4), (20, 2, 3)])
 def test_causal_conv(dtype, channels, tokens, taps):
     weight, bias = torch.randn(channels, taps, dtype=dtype), torch.randn(channels, dtype=dtype)
-    check("causal_conv", torch.randn(2, channels, tokens, dtype=dtype), weight, None, False)
+    check("causal_conv", torch.randn(2, channels, tokens, dtype=dtype), weight, None, False, gradients=1)
     whole = torch.randn(2, taps + tokens, channels, dtype=dtype).mT
-    expected = check("causal_conv", whole, weight, bias, True)[..., taps:]
+    expected = check("causal_conv", whole, weight, bias, True, gradients=1)[..., taps:]
     for history in (whole[..., :taps].contiguous(), whole[..., :taps].clone()):
         actual = kernels.causal_conv(*map(moved, (whole[..., taps:], weight, bias)), True, history := moved(history))
         assert torch.equal(actual, expected) and torch.equal(history.cpu(), whole[..., -taps:])
@@ -189,6 +189,58 @@ def test_delta_rule(dtype, tokens, key_size, value_size):
     state = moved(state)
     assert torch.equal(kernels.delta_rule(*map(moved, inputs), state, True)[0], out)  # in place
     assert torch.equal(state, last)
+
+
+def check_recurrence_gradients(name, inputs, dtype):
+    wide = [each if each is None else each.double().requires_grad_() for each in inputs]
+    results = getattr(reference_layers, name)(*wide)
+    grads = torch.randn(results[0].shape).to(dtype), torch.randn(results[1].shape)
+    expected = torch.autograd.grad(results, [each for each in wide if each is not None], grads)
+    found = [each for each in run(f"{name}_backward", *grads, *inputs) if each is not None]
+    assert [each.shape for each in found] == [each.shape for each in expected]
+    assert max(map(relative_error, found, expected)) < 1e-5
+
+
+@gpu.needs_triton
+@pytest.mark.parametrize(
+    ("dtype", "tokens", "key_size", "value_size", "has_state"),
+    [
+        (torch.bfloat16, 3, 40, 20, True),
+        (torch.float32, 5, 8, 6, False),
+        pytest.param(torch.float32, 1, 128, 128, True, marks=pytest.mark.exhaustive),
+        pytest.param(torch.float16, 70, 16, 16, True, marks=pytest.mark.exhaustive),
+    ],
+)
+def test_delta_rule_backward(dtype, tokens, key_size, value_size, has_state):
+    *inputs, state = delta_inputs(tokens, key_size, value_size, dtype)
+    check_recurrence_gradients("delta_rule", [*inputs, state if has_state else None], dtype)
+
+
+@gpu.needs_triton
+@pytest.mark.parametrize(
+    ("dtype", "sizes"),
+    [
+        (torch.bfloat16, (4, 6, 23, 2, 19, 1)),
+        (torch.float32, (3, 70, 1, 1, 12, 12)),  # the first Mamba's
+        pytest.param(torch.float16, (1, 2, 64, 1, 128, 1), marks=pytest.mark.exhaustive),
+        pytest.param(torch.float32, (70, 2, 3, 1, 5, 1), marks=pytest.mark.exhaustive),
+    ],
+)
+def test_scan(dtype, sizes):
+    *inputs, state = scan_inputs(*sizes, dtype)
+    expected = reference_layers.scan(*map(widened, (*inputs, state)))
+    out = kernels.selective_scan(*map(moved, inputs), last := moved(state.clone()))
+    assert max(map(relative_error, (out, last), expected)) < 3e-6
+    check_recurrence_gradients("scan", [*inputs, state], torch.float32)
+    with pytest.raises(ValueError, match="do not fit"):
+        run("scan", *inputs, state[..., 1:])
+
+
+@gpu.needs_triton
+def test_a_head_that_forgets_at_once_has_exact_gradients():
+    """Its rate would magnify the rounding in the gradient of the steps."""
+    x, steps, _, *rest = scan_inputs(4, 2, 2, 1, 4, 1)
+    check_recurrence_gradients("scan", [x, steps + 0.01, torch.tensor([[-1.0], [-3e4]]), *rest], torch.float32)
 
 
 each_sample = pytest.mark.parametrize("index", range(len(samples())), ids=[sample[0] for sample in samples()])

@@ -6,13 +6,14 @@ from helpers import gpu
 from helpers.families import family_file
 from helpers.generating import generate, load
 from helpers.gpu import DEVICE
+from helpers.layer_cases import delta_inputs, scan_inputs
 from helpers.models import random_ids
 from helpers.support import relative_error
 from torch.utils._pytree import tree_leaves
 
-from torch_gguf.backends import proving, selection
+from torch_gguf.backends import proving, reference_layers, selection
 from torch_gguf.backends.metal import launch as metal_launch
-from torch_gguf.ops import checking
+from torch_gguf.ops import checking, layers
 
 gpu.skip_without_gpu()
 
@@ -84,6 +85,38 @@ def test_a_generation_goes_on_with_the_right_logits(tmp_path, negate_results, si
     with gpu.with_large_tiles(), pytest.warns(match="differs from the reference"):
         found = generate(load(path, "fast"), ids, tokens=5)
     assert relative_error(torch.stack(found.logits), torch.stack(expected.logits)) < 3e-3
+
+
+@gpu.needs_triton
+@pytest.mark.parametrize(
+    ("kernel", "name", "inputs"),
+    [
+        ("convolution_backward", "causal_conv", lambda: (torch.randn(1, 3, 9), torch.randn(3, 2), None, True)),
+        ("delta_rule_sweep", "delta_rule", lambda: (*(x[:1] for x in delta_inputs(2, 4, 4)[:5]), None)),
+        ("scan_backward", "scan", lambda: scan_inputs(9, 1, 2, 1, 4, 1)),
+    ],
+)
+def test_a_wrong_backward_kernel_is_replaced(negate_results, kernel, name, inputs):
+    first, *rest = (x.to(DEVICE) if torch.is_tensor(x) else x for x in inputs())
+
+    def gradient(operators):
+        out = tree_leaves(getattr(operators, name)(first.requires_grad_(), *rest))[0]
+        return torch.autograd.grad(out[:, -1].sum(), first)[0]
+
+    negate_results(kernel)
+    with pytest.warns(match=f"{name}_backward differs from the reference"):
+        assert relative_error(gradient(layers), gradient(reference_layers)) < 1e-5
+
+
+@gpu.needs_triton
+def test_each_size_of_a_recurrent_kernel_is_proven(monkeypatch):
+    x = torch.randn(1, 3, 5, device=DEVICE)
+    layers.causal_conv(x, torch.randn(3, 2, device=DEVICE), None, True)
+    negate_triton_results(monkeypatch, "convolution")
+    if gpu.EMULATOR == "interpreter":  # which has one kernel for all sizes
+        proving.launched.clear()
+    with pytest.warns(match="differs from the reference"):
+        layers.causal_conv(x, torch.randn(3, 4, device=DEVICE), None, True)
 
 
 @gpu.needs_metal

@@ -134,6 +134,20 @@ def recur(dtype, tokens):
     layers.delta_rule(heads, heads, heads, heads[..., 0].float(), heads[..., 0], torch.empty(1, 16, 128, 128))
 
 
+def recur_backward(dtype):
+    x, heads = torch.empty(1, 7, 6144, dtype=dtype).mT, torch.empty(1, 7, 16, 128, dtype=dtype)
+    layers.causal_conv_backward(x, x, torch.empty(6144, 4, dtype=dtype), None, True)
+    layers.delta_rule_backward(
+        heads, torch.empty(1, 16, 128, 128), heads, heads, heads, heads[..., 0], heads[..., 0], None
+    )
+
+
+def scan(dtype, heads, channels, size, rates):
+    x, shared = torch.empty(1, 7, heads, channels, dtype=dtype), torch.empty(1, 7, 1, size, dtype=dtype)
+    inputs = x, x[..., 0], torch.empty(heads, rates), shared, shared, torch.empty(1, heads, channels, size)
+    layers.scan_backward(*layers.scan(*inputs), *inputs)
+
+
 def loss(dtype, classes):
     logits, labels = torch.empty(8, classes, dtype=dtype), torch.empty(8, dtype=torch.int64)
     layers.cross_entropy(logits, labels, -100), layers.cross_entropy_backward(torch.empty(8), logits, labels, -100)
@@ -160,6 +174,9 @@ LAYERS = [
     (hadamard, 4096),
     (recur, 1),
     (recur, 7),
+    (recur_backward,),
+    (scan, 80, 64, 128, 1),
+    (scan, 5120, 1, 16, 16),
     (loss, 151_936),
     (half_linear, "float16"),
     (half_linear, "bfloat16"),

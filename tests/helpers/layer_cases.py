@@ -32,6 +32,12 @@ def delta_inputs(tokens, key_size, value_size, dtype=torch.float32):
     return query, key, value, -torch.rand(2, tokens, 4) / 4, torch.rand(2, tokens, 4, dtype=dtype), state
 
 
+def scan_inputs(tokens, heads, channels, groups, size, rates, dtype=torch.float32):
+    x, steps = torch.randn(2, tokens, heads, channels, dtype=dtype), torch.rand(2, tokens, heads, dtype=dtype)
+    writes, reads = torch.randn(2, 2, tokens, groups, size, dtype=dtype)
+    return x, steps, -3 * torch.rand(heads, rates), writes, reads, torch.randn(2, heads, channels, size)
+
+
 def samples():
     heads = [torch.randn(2, count, 20, 16) for count in (4, 2, 2)]
     return [

@@ -1,8 +1,8 @@
 """Dispatches the short convolution and the gated delta rule of Qwen3.5 and its kin."""
 
-import torch
 from torch import Tensor
 
+from torch_gguf.backends.delta_state import delta_rule_buffers
 from torch_gguf.backends.metal.launch import cdiv, check_device, kernel
 from torch_gguf.backends.shapes import check_convolution, check_delta_rule, with_rows
 
@@ -46,8 +46,7 @@ def delta_rule(
     check_delta_rule(query, key, value, log_decay, beta, state)
     check_device(query, key, value, log_decay, beta, state)
     (batch, tokens, heads, size), (key_heads, key_size) = value.shape, key.shape[2:]
-    out, old = value.new_empty(value.shape), state if state is None else state.float().contiguous()
-    new = old if in_place and old is not None else out.new_empty((batch, heads, key_size, size), dtype=torch.float32)
+    out, old, new = delta_rule_buffers(key, value, state, in_place)
     vectors = [with_rows(each.to(value.dtype)) for each in (query, key, value)]
     sizes = sum((each.stride()[:3] for each in vectors), (tokens, heads, heads // key_heads, size))
     types = {"DTYPE": value.dtype, "DECAY": log_decay.dtype, "BETA": beta.dtype}

@@ -61,6 +61,10 @@ def proven_layer(backend: str, function: Function) -> Function:
     definition = layers.definition_of(name)
     if name in layers.STATE_AT:
         return _rehearsing(backend, function, definition, layers.STATE_AT[name])
+    if name in layers.BY_TOKEN:
+        return _guarded(
+            backend, function, layers.on_first_tokens(function, definition, layers.BY_TOKEN[name]), definition
+        )
     return _guarded(backend, function, layers.PROOFS.get(name) or layers.agrees_with(definition), definition)
 
 
@@ -97,7 +101,8 @@ def _rehearsing(backend: str, function: Function, definition: Operation, state_a
     @functools.wraps(function)
     def call(*arguments: Any) -> Any:
         x = arguments[0]
-        kind = function, x.device, x.dtype, 1 in x.shape[1:], len(arguments), arguments[-1] is None
+        others = tuple((each.dtype, each.shape[-1]) if isinstance(each, Tensor) else each for each in arguments[1:])
+        kind = function, x.device, x.dtype, 1 in x.shape[1:], others  # Another model's sizes are another kernel.
         if kind not in rehearsed:
             rehearsed.add(kind)
             with _unrecorded():

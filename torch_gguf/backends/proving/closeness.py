@@ -18,6 +18,8 @@ def few(count: int) -> list[int]:
 def is_close(found: Any, expected: Any, scale: float = 0.0) -> bool:
     """For tensors or sequences of them, where `expected` is finite. Errors count against at least `scale`."""
     for ours, theirs in zip(tree_leaves(found), tree_leaves(expected), strict=True):
+        if ours is None and theirs is None:
+            continue
         rounded = theirs.detach().to(ours.dtype).to(ours.device)  # in this order, since MPS has no float64
         ours, theirs = (x.detach().float().masked_fill(~rounded.isfinite(), 0) for x in (ours, rounded))
         top = theirs.abs().max().clamp(min=torch.finfo(rounded.dtype).tiny)  # so that no square overflows

@@ -1,6 +1,6 @@
 """For each fused layer operation of a GPU: the torch code that can replace it, and how its result is checked."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 import torch
@@ -13,6 +13,8 @@ from torch_gguf.internals.of_torch import tree_map_only
 Operation = Callable[..., Any]
 Proof = Callable[..., bool]  # takes a call's result and then its arguments
 
+_FEW_TOKENS = 8
+
 
 def definition_of(name: str) -> Operation:
     """The torch code with the arguments and the effects of a kernel's function."""
@@ -24,13 +26,36 @@ def agrees_with(definition: Operation) -> Proof:
     return lambda found, *arguments: is_close(found, definition(*arguments))
 
 
-def _gradients(definition: Operation, count: int) -> Operation:
-    """The backward pass of a definition, for its first `count` arguments."""
+def on_first_tokens(function: Operation, definition: Operation, by_token: Collection[int]) -> Proof:
+    """The proof for a recurrence, whose definition is slow and keeps many states: both run again on a few tokens.
 
-    def backward(grad: Tensor, *arguments: Any) -> tuple[Tensor, ...]:
+    `by_token` has the places of the arguments whose second dimension is the tokens. The first of them is made up, since
+    a gradient is often zero on a prompt's tokens, and would then prove nothing.
+    """
+
+    def proof(_: Any, *arguments: Any) -> bool:
+        first, *rest = (x[:1, :_FEW_TOKENS] if i in by_token else _first_row(x) for i, x in enumerate(arguments))
+        first = torch.arange(first.numel(), device=first.device).sin().view(first.shape).to(first.dtype)
+        return is_close(function(first, *rest), definition(first, *rest))
+
+    return proof
+
+
+def _first_row(x: Tensor | None) -> Tensor | None:
+    """Of a batch of states. Mamba's rates have no batch."""
+    return x[:1] if x is not None and x.dim() == 4 else x
+
+
+def _gradients(definition: Operation, count: int, results: int = 1) -> Operation:
+    """The backward pass of a definition with so many results, for those of its first `count` arguments that it has."""
+
+    def backward(*given: Any) -> tuple[Tensor | None, ...]:
+        grads, arguments = given[:results], given[results:]
         with torch.enable_grad():
-            inputs = [x.detach().requires_grad_() for x in arguments[:count]]
-            return torch.autograd.grad(definition(*inputs, *arguments[count:]), inputs, grad)
+            inputs = [x if x is None else x.detach().requires_grad_() for x in arguments[:count]]
+            outputs = definition(*inputs, *arguments[count:])
+            found = iter(torch.autograd.grad(outputs, [x for x in inputs if x is not None], grads))
+        return tuple(x if x is None else next(found) for x in inputs)
 
     return backward
 
@@ -69,6 +94,9 @@ _DEFINITIONS: dict[str, Operation] = {  # where `reference_layers` has none, or 
     "gated_backward": _gradients(reference.gated, 2),
     "rotate_backward": _gradients(reference.rotate, 1),
     "cross_entropy_backward": _gradients(reference.cross_entropy, 1),
+    "causal_conv_backward": _gradients(reference.causal_conv, 1),
+    "delta_rule_backward": _gradients(reference.delta_rule, 6, results=2),
+    "scan_backward": _gradients(reference.scan, 6, results=2),
     "rotate_each": _rotate_each,
     "half_linear": _half_linear,
     "causal_conv": _causal_conv,
@@ -124,4 +152,5 @@ PROOFS: dict[str, Proof] = {  # where `agrees_with` would cost too much, or the 
     "add_and_normalize": _adds_and_normalizes,
     "rotate_and_store": _rotates_and_stores,
 }
+BY_TOKEN = {"scan": (0, 1, 3, 4), "scan_backward": (0, 2, 3, 5, 6), "delta_rule_backward": (0, 2, 3, 4, 5, 6)}
 STATE_AT = {"causal_conv": 4, "delta_rule": 5}  # the argument that each of these may overwrite

@@ -2,6 +2,8 @@
 
 import functools
 
+from torch import Tensor
+
 from torch_gguf.backends.proving import proven_layer
 from torch_gguf.backends.triton.layers import (
     butterflies,
@@ -12,8 +14,10 @@ from torch_gguf.backends.triton.layers import (
     loss,
     norm,
     recurrence,
+    recurrence_backward,
     rotation,
     softmax_attention,
+    state_space,
 )
 
 _proven = functools.partial(proven_layer, "triton")
@@ -30,9 +34,20 @@ attention = _proven(softmax_attention.attention)
 store = _proven(kv_cache.store)
 half_linear = _proven(half_gemv.half_linear)
 causal_conv = _proven(convolution.causal_conv)
+causal_conv_backward = _proven(convolution.causal_conv_backward)
 delta_rule = _proven(recurrence.delta_rule)
+delta_rule_backward = _proven(recurrence_backward.delta_rule_backward)
+scan = _proven(state_space.scan)
+scan_backward = _proven(state_space.scan_backward)
 cross_entropy = _proven(loss.cross_entropy)
 cross_entropy_backward = _proven(loss.cross_entropy_backward)
 # A replayed step merges two launches into each of these.
 add_and_normalize = _proven(norm.add_and_normalize)
 rotate_and_store = _proven(kv_cache.rotate_and_store)
+
+
+def selective_scan(*arguments: Tensor) -> Tensor:
+    """`scan`, which overwrites its last argument with the last state."""
+    out, last = scan(*arguments)
+    arguments[-1].copy_(last)
+    return out

@@ -1,21 +1,22 @@
 """The gated delta rule. A warp keeps some columns of one head's state in registers, and takes the tokens in turn."""
 
-import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
+from torch_gguf.backends.delta_state import delta_rule_buffers
 from torch_gguf.backends.shapes import check_delta_rule, strides_as, with_rows
 from torch_gguf.backends.triton.floats import narrow
 from torch_gguf.backends.triton.launch import Launch, cdiv, next_power_of_2, planned
 
 STATE_TILE = 1024  # values, so 32 registers for each thread
+EPSILON = tl.constexpr(1e-6)  # added to the squared length of a query or a key
 
 
 @triton.jit
 def load_normalized(row: tl.tensor, live: tl.tensor) -> tl.tensor:
     values = tl.load(row, live, 0.0).to(tl.float32)
-    return values * tl.rsqrt(tl.sum(values * values) + 1e-6)
+    return values * tl.rsqrt(tl.sum(values * values) + EPSILON)
 
 
 @triton.jit(do_not_specialize=["tokens"])
@@ -88,10 +89,6 @@ def delta_rule(
     in_place: bool = False,
 ) -> tuple[Tensor, Tensor]:
     """With `in_place`, a contiguous float32 `state` is overwritten, and is the second result."""
-    batch, _, heads, size = value.shape
-    out = value.new_empty(value.shape)
-    state = state if state is None else state.float().contiguous()
-    if (new_state := state) is None or not in_place:
-        new_state = value.new_empty((batch, heads, key.shape[-1], size), dtype=torch.float32)
+    out, state, new_state = delta_rule_buffers(key, value, state, in_place)
     _launch(out, new_state, *map(with_rows, (query, key, value)), log_decay.contiguous(), beta.contiguous(), state)
     return out, new_state
