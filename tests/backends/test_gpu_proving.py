@@ -66,7 +66,7 @@ def negate_results(monkeypatch):
 
 @pytest.mark.parametrize("name", ["Q4_K", *checking.LAYERS])
 def test_right_kernels_pass_and_a_wrong_one_is_replaced(negate_results, name):
-    if (gpu.BACKEND, name) == ("metal", "cross-entropy"):
+    if gpu.BACKEND == "metal" and name in ("cross-entropy", "selective scan"):
         pytest.skip("torch's own operators run")
     assert checking.check(name, torch.device(DEVICE)) is None
     negate_results()
@@ -110,6 +110,7 @@ def test_a_wrong_backward_kernel_is_replaced(negate_results, kernel, name, input
 
 @gpu.needs_triton
 def test_each_size_of_a_recurrent_kernel_is_proven(monkeypatch):
+    proving.rehearsed.clear()
     x = torch.randn(1, 3, 5, device=DEVICE)
     layers.causal_conv(x, torch.randn(3, 2, device=DEVICE), None, True)
     negate_triton_results(monkeypatch, "convolution")

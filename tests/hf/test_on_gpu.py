@@ -1,5 +1,7 @@
 """Whole models on the kernels of Triton or Metal, on a GPU or under an emulator."""
 
+from unittest import mock
+
 import peft
 import pytest
 import torch
@@ -9,11 +11,14 @@ from helpers.generating import cache_of, generate, load
 from helpers.gpu import DEVICE
 from helpers.models import random_ids
 from helpers.support import relative_error
+from helpers.tuning import tuned
 from safetensors.torch import load_file
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import torch_gguf as tg
+from torch_gguf.backends import selection
 from torch_gguf.hf.architectures import architecture_of_file
+from torch_gguf.hf.fused import logits as head_logits
 from torch_gguf.ops import dispatch
 
 gpu.skip_without_gpu()
@@ -21,6 +26,7 @@ pytestmark = [*gpu.marks, pytest.mark.filterwarnings("error:this generation is n
 
 MODELS = ["llama_untied", "qwen3_5", "gemma3", "qwen3_moe"]
 MODELS += ["deepseek_v3", "gemma2", "gemma4", "gpt_oss", "lfm2", "llama_bias", "mixtral", "phi3", "qwen3", "qwen3_next"]
+MODELS += ["mamba", "mamba2"]
 
 
 def each_model(sample):
@@ -126,3 +132,41 @@ def test_an_adapter_gets_the_dense_models_gradients(tmp_path, dtype):
         model(input_ids=ids, labels=ids).loss.backward()
         gradients.append(torch.cat([each.grad.flatten() for each in model.parameters() if each.requires_grad]))
     assert relative_error(*gradients) < (0.003 if dtype == torch.float32 else 0.05)
+
+
+@gpu.needs_triton
+@pytest.mark.filterwarnings("ignore:Model has `tie_word")
+@pytest.mark.parametrize(
+    ("family", "targets"),
+    [("gemma2", ["lm_head", "down_proj"]), pytest.param("llama", ["down_proj"], marks=pytest.mark.exhaustive)],
+)
+def test_the_head_and_the_loss_run_in_chunks(tmp_path, monkeypatch, family, targets):
+    """With a soft cap and an adapter on the head; and under a frozen head, whose gradient is taken at once."""
+    path, ids = family_file(tmp_path, family, num_hidden_layers=1), random_ids(1, 9).to(DEVICE)
+    ours, dense = (
+        tuned(base.to(DEVICE), target_modules=targets) for base in (load(path, "fast"), load(path, dequantize=True))
+    )
+    for name in ("CPU_CHUNK", "GPU_CHUNK"):
+        monkeypatch.setattr(head_logits, name, 5 * ours.config.vocab_size)
+    kernels, results = selection.layer_kernels("triton"), []
+    with mock.patch.object(kernels, "cross_entropy_backward", wraps=kernels.cross_entropy_backward) as backward:
+        for model in (ours, dense):
+            loss = model(input_ids=ids, labels=ids, num_items_in_batch=20).loss
+            found = torch.autograd.grad(loss, [each for each in model.parameters() if each.requires_grad])
+            results.append((loss, torch.cat([each.flatten() for each in found])))
+    assert max(map(relative_error, *results)) < 0.003
+    assert [len(call.args[1]) for call in backward.call_args_list] == [5, 3]
+
+
+@gpu.needs_triton
+@pytest.mark.exhaustive
+@pytest.mark.parametrize(
+    ("name", "kernel"), [("mamba2", "scan_backward"), ("mamba", "scan_backward"), ("qwen3_5", "delta_rule_backward")]
+)
+def test_a_recurrent_model_trains_on_backward_kernels(reference_data, name, kernel):
+    (ours, ids, _), kernels, results = from_zoo(reference_data, name, "fast"), selection.layer_kernels("triton"), []
+    with mock.patch.object(kernels, kernel, wraps=getattr(kernels, kernel)) as backward:
+        for model in (ours, load(reference_data / "zoo" / name / "model.gguf", dequantize=True).to(DEVICE)):
+            x = model.get_input_embeddings()(ids[:, :4]).detach().requires_grad_()
+            results += torch.autograd.grad(model(inputs_embeds=x, use_cache=False).logits.square().sum(), x)
+    assert backward.called and relative_error(*results) < 0.003
