@@ -94,6 +94,13 @@ def test_a_reranker_keeps_its_activation_and_its_longest_input(tmp_path, activat
     assert relative_error(*(model.predict(pairs, convert_to_tensor=True) for model in (ours, theirs))) < 1e-4
 
 
+@pytest.mark.parametrize("keys", [{}, {"gemma-embedding2.pooling_type": 1}], ids=["no pooling", "mean"])
+def test_embedding_gemma_2_reports_the_width_of_its_projection(tmp_path, keys):
+    path = tg.save_model(family_model("gemma_embedding2"), tmp_path / "a.gguf", byte_level_tokenizer(), "F32")
+    model = library.SentenceTransformer(str(edited(path, {"gemma-embedding2.pooling_type": None} | keys)), **EXACT)
+    assert model.get_embedding_dimension() == model.encode("Hello").shape[0] == 96 != model[0].config.hidden_size
+
+
 def test_a_file_cannot_name_code_to_run(tmp_path):
     path = tmp_path / "a.gguf"
     converted(stored(embedder(tmp_path, "bert", "mean"), tmp_path), path)

@@ -75,9 +75,9 @@ def _by_default(model: Any, source: str, settings: dict[str, Any], metadata: Map
     modules, _ = model._load_default_modules(source, **settings)
     if not isinstance(modules[-1], Pooling):
         return modules
-    if mode := _MODES.get(_pooling_type(metadata)):
-        projected = getattr(modules[0].auto_model.config, "embedding_dim", None)  # EmbeddingGemma 2 projects each token
-        modules[-1] = Pooling(projected or modules[0].get_embedding_dimension(), mode)
+    projected = getattr(modules[0].auto_model.config, "embedding_dim", None)  # EmbeddingGemma 2 projects each token
+    mode = _MODES.get(_pooling_type(metadata), modules[-1].pooling_mode)
+    modules[-1] = Pooling(projected or modules[0].get_embedding_dimension(), mode)
     for layer in _projections(modules[0]):
         modules.append(dense := Dense(layer.in_features, layer.out_features, layer.bias is not None, None))
         dense.linear = layer
