@@ -1,5 +1,6 @@
 """Training, replayed decoding and the quirks of the families that other tests only sample."""
 
+import peft
 import pytest
 import torch
 from helpers.families import family_file, family_model, output, sampled
@@ -8,8 +9,10 @@ from helpers.models import edited, exact, random_ids
 from helpers.released import all_linear
 from helpers.sampled_families import SAMPLED
 from helpers.support import relative_error
+from helpers.tuning import tuned
 
 import torch_gguf as tg
+from torch_gguf.hf.adapters.applying import apply_adapter, open_adapter
 
 pytestmark = pytest.mark.filterwarnings("error:.*(packed form|ignoring the key|this generation is not compiled)")
 
@@ -43,6 +46,26 @@ def test_a_lora_gets_the_gradients_that_it_gets_on_stock_modules(tmp_path, famil
 def test_falcon_h1_gives_the_same_model_with_the_checkpoints_multipliers(tmp_path):
     path, original = family_file(tmp_path, "falcon_h1"), family_model("falcon_h1")
     assert relative_error(output(exact(path, config=original.config), IDS), output(original, IDS)) < 1e-4
+
+
+@pytest.mark.parametrize("way", ["PeftModel", "load_adapter", "--lora"])
+def test_falcon_h1_takes_a_checkpoints_adapter_only_at_the_checkpoints_scale(tmp_path, way):
+    def adapted(model, folder):
+        if way == "PeftModel":
+            return peft.PeftModel.from_pretrained(model, folder)
+        model.load_adapter(str(folder)) if way == "load_adapter" else apply_adapter(model, open_adapter(folder))
+        return model.eval()
+
+    path, original = family_file(tmp_path, "falcon_h1"), family_model("falcon_h1")
+    original.name_or_path = "tiiuae/Falcon-H1-0.5B-Base"
+    theirs, ours = (tuned(base, target_modules=["q_proj", "k_proj"]) for base in (original, exact(path)))
+    for name, model in ("theirs", theirs), ("ours", ours):
+        model.save_pretrained(tmp_path / name, save_embedding_layers=False)
+    with pytest.raises(ValueError, match=r"trained on tiiuae.*multipliers.*--lora"):
+        adapted(exact(path), tmp_path / "theirs")
+    for expected, name, config in (theirs, "theirs", original.config), (ours, "ours", None):
+        found = adapted(exact(path, config=config), tmp_path / name)
+        assert relative_error(output(found, IDS), output(expected, IDS)) < 1e-4
 
 
 def test_apertus_is_saved_with_its_trained_activations(tmp_path):

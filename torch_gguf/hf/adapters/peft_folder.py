@@ -12,6 +12,7 @@ import torch
 from peft.tuners.tuners_utils import check_target_module_exists
 from torch import Tensor, nn
 
+from torch_gguf.hf.loading.adapter_base import why_misscaled
 from torch_gguf.hf.loading.dequantizing import make_dense
 from torch_gguf.nn.assembled import Assembled, held_weight
 from torch_gguf.peft.fit import PREFIX, misfit
@@ -70,6 +71,8 @@ def read_folder(folder: Path) -> SavedAdapter:
 
 def apply_saved(model: Any, adapter: SavedAdapter, is_trainable: bool = False) -> peft.PeftModel:
     """Puts the adapter's layers into the model, and gives the model the vocabulary size that it was trained with."""
+    if cause := why_misscaled(model, adapter.config):
+        raise _for_another_model(adapter, cause)
     adapter = _in_names_of(model, adapter)
     _resize(model, adapter)
     _unpack_what_changes(model, adapter)

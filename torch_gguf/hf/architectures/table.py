@@ -96,6 +96,8 @@ class Architecture:
     # Stems of the matrices whose weight the class reads without calling their module, so that it ignores an adapter.
     bypassed: Callable[[Config], tuple[str, ...]] = lambda config: ()
     arguments: Mapping[str, Any] = field(default_factory=dict)  # of the class, besides the config
+    # Whether a file holds some matrices times constants that it does not record. A checkpoint's adapter cannot fit it.
+    folds_multipliers: bool = False
     overflows_float16: bool = False  # whether the released models' activations can pass 65,504
     since: str = "5.17"  # the oldest supported transformers that has the class as this table describes it
 

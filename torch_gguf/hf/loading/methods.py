@@ -5,6 +5,7 @@ from typing import Any
 
 from torch_gguf.hf.fused import labels
 from torch_gguf.hf.loading import peft_model  # noqa: F401  (importing it makes it wait for the first packed module)
+from torch_gguf.hf.loading.adapter_base import why_misscaled
 from torch_gguf.hf.loading.dequantizing import make_dense
 from torch_gguf.hf.loading.trl_tokenizers import offer_tokenizer
 from torch_gguf.hf.source_file import has_outgrown_tokenizer
@@ -49,7 +50,8 @@ def load_adapter(model: Any, *args: Any, **options: Any) -> Any:
     before = set(getattr(model, "peft_config", ()))
     report = type(model).load_adapter(model, *args, **options)
     new = set(model.peft_config) - before  # none, if it was swapped for another
-    if cause := misfit(model, min(new or model.active_adapters()), report):
+    name = min(new or model.active_adapters())
+    if cause := misfit(model, name, report) or why_misscaled(model, model.peft_config[name]):
         for name in new:
             model.delete_adapter(name)
         raise ValueError(

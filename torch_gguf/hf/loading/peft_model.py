@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from torch_gguf.hf.loading.adapter_base import why_misscaled
 from torch_gguf.hf.source_file import has_outgrown_tokenizer, source_file_of
 from torch_gguf.nn.first_use import on_first_packed_module
 from torch_gguf.peft.fit import misfit
@@ -24,7 +25,8 @@ def load_adapter(wrapper: Any, model_id: Any, adapter_name: str, *args: Any, **o
     is_new = adapter_name not in wrapper.peft_config
     report = type(wrapper).load_adapter(wrapper, model_id, adapter_name, *args, **options)
     is_checked = options.get("strict_adapter_check") != "ignore" and not options.get("ignore_mismatched_sizes")
-    if is_checked and (cause := misfit(wrapper, adapter_name, report)):
+    base, config = wrapper.get_base_model(), wrapper.peft_config[adapter_name]
+    if is_checked and (cause := misfit(wrapper, adapter_name, report) or why_misscaled(base, config)):
         if is_new:
             wrapper.delete_adapter(adapter_name)
         raise ValueError(f"the adapter in {model_id} is for another model: {cause}")

@@ -69,6 +69,7 @@ FALCON_H1 = Architecture(
     ),
     _NAMES,
     modules_by_config=_scaled_weights,
+    folds_multipliers=True,
     since="5.23",  # Older versions of the class decode to other logits than they give a prompt.
 )
 
