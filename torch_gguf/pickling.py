@@ -41,7 +41,7 @@ _HOMES = {
     "PackedNames": "hf.loading.devices:PackedNames",
     "PackedConfig": "hf.loading.registration:PackedConfig",
     "PackedQuantizer": "hf.loading.registration:PackedQuantizer",
-    "_Placeholders": "hf.loading.registration:_Placeholders",
+    "_Placeholders": "pickling:_Unused",
     "_memory_footprint": "nn.installing:_memory_footprint",
     "_save_only_adapters": "hf.api:save_pretrained",
     "load_adapter": "hf.loading.methods:load_adapter",
@@ -57,6 +57,7 @@ _HOMES = {
     "BeforeLabels": "hf.fused.labels:BeforeLabels",
     "AfterLabels": "hf.fused.labels:AfterLabels",
     "fused": "hf.fused:_blank",
+    "sharing_rotations": "hf.fused.shared_rotation:_blank",
     "replaying": "hf.decoding.plain_calls:_blank",
     "bind": "pickling:_bind",
 }
@@ -90,6 +91,10 @@ class PickledByKey:
     def __reduce_ex__(self, protocol: Any) -> Any:
         key = _key_of(type(self))
         return (restore, (key,), self.__getstate__()) if key else super().__reduce_ex__(protocol)
+
+
+class _Unused(PickledByKey):
+    """Takes the place of an object that older pickles hold, and that nothing reads any more."""
 
 
 class Bound(functools.partial):

@@ -1,5 +1,6 @@
 """A copy of a model's structure, which can be edited without touching the model or copying its weights."""
 
+from collections import OrderedDict
 from collections.abc import Callable
 from typing import Any
 
@@ -16,8 +17,8 @@ def shallow_tree(model: Any, convert: Callable[[Tensor], Tensor] = lambda tensor
                 copies[id(value)] = twin = object.__new__(type(value))
                 vars(twin).update(copied(vars(value)))
             return copies[id(value)]
-        if type(value) is dict:
-            return {name: copied(member) for name, member in value.items()}
+        if type(value) in (dict, OrderedDict):
+            return type(value)({name: copied(member) for name, member in value.items()})
         if type(value) is set:
             return set(value)
         return convert(value) if isinstance(value, Tensor) else value

@@ -96,6 +96,17 @@ def test_weights_stay_packed_frozen_tied_and_in_the_map(path):
     assert path.read_bytes() == before
 
 
+@pytest.mark.parametrize("dequantize", [False, True])
+def test_a_load_builds_one_model(path, dequantize):
+    def note(parent, name, child):
+        built.extend([parent] * (name == "lm_head"))
+
+    built = []
+    with torch.nn.modules.module.register_module_module_registration_hook(note):
+        model = exact(path, dequantize=dequantize)
+    assert built == [model] and type(model) is transformers.LlamaForCausalLM
+
+
 def test_dequantize_gives_an_ordinary_model(path, tmp_path):
     model = tg.from_pretrained(path, dequantize=True)
     assert all(type(weight) is torch.nn.Parameter and weight.requires_grad for weight in model.parameters())

@@ -89,6 +89,7 @@ def test_matmuls_that_share_an_input_share_its_transform(files, case, per_layer,
     model = tg.from_pretrained(files(case)[0])
     layers = model.config.num_hidden_layers
     assert calls(model).count("hadamard") == per_layer * layers + others
+    assert calls(copy.deepcopy(exact(files(case)[0]))).count("hadamard") == per_layer * layers + others
     if case == "tied":
         assert calls(model).count("linear") == per_layer * layers + 1
         assert calls(tuned(model)).count("hadamard") == per_layer * layers + others

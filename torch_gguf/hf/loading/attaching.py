@@ -3,21 +3,21 @@
 import torch
 
 from torch_gguf.errors import naming
-from torch_gguf.hf.architectures.settings import Settings
 from torch_gguf.hf.decoding.compile import replay_by_default
 from torch_gguf.hf.fused import fuse
 from torch_gguf.hf.fused.overflow import OverflowGuard
+from torch_gguf.hf.fused.shared_rotation import share_rotations
 from torch_gguf.hf.loading.building import Built
 from torch_gguf.hf.loading.describing import Description
 from torch_gguf.hf.loading.dtype import UNSAID
+from torch_gguf.hf.loading.prediction_layer import offer_prediction_layer
 from torch_gguf.hf.loading.request import LoadRequest
-from torch_gguf.hf.loading.sampling import read_end_tokens, read_sampling
+from torch_gguf.hf.loading.sampling import read_generation_config
 from torch_gguf.hf.source_file import name_of, set_source_file
-from torch_gguf.hf.tokenizer.vocabulary import PREFIX
 
 
 def attach(built: Built, description: Description, request: LoadRequest) -> None:
-    model, metadata = built.model, description.source_file.metadata
+    model = built.model
     set_source_file(model, description.source_file)
     model.name_or_path = model.config.name_or_path = name_of(request.source)
     # The kernels take no DTensor.
@@ -25,12 +25,11 @@ def attach(built: Built, description: Description, request: LoadRequest) -> None
         fuse(model)
         if model.can_generate():
             replay_by_default(model)
+    elif description.rotation.names:
+        share_rotations(model)
     if description.dtype == torch.float16 and request.dtype in UNSAID:
         model.register_forward_hook(OverflowGuard())
     if model.can_generate():
+        offer_prediction_layer(model, description, request.precision)
         with naming(description.place):
-            read_sampling(metadata, model.generation_config)
-            read_end_tokens(metadata, model)
-            model.generation_config.suppress_tokens = (
-                Settings(metadata, PREFIX).list_of("suppress_tokens", int, []) or None
-            )
+            read_generation_config(description.source_file.metadata, model)

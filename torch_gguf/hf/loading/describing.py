@@ -3,6 +3,7 @@
 import copy
 from collections.abc import Mapping
 from dataclasses import replace
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
@@ -31,6 +32,7 @@ class Description(NamedTuple):
     rotation: Rotation
     options: dict[str, Any]  # those of the request that the config has not taken
     source_file: SourceFile
+    path: Path  # of the model's file
     place: str  # the files' names, for errors
 
 
@@ -54,16 +56,16 @@ def describe(file: ModelFile, projector: ProjectorFile | None, request: LoadRequ
             config = projector.config(config, reads_tokens=request.options.keys().isdisjoint(_IMAGE_TOKEN))
         architecture = projector.table.joined(architecture, config)
         contents.tensors |= projector.contents.tensors
-        source_file, place = (
-            replace(source_file, projector=projector.source_file()),
-            f"{place} with {projector.path.name}",
-        )
+        source_file = replace(source_file, projector=projector.source_file())
+        place = f"{place} with {projector.path.name}"
 
     tensors = contents.tensors
     if not request.dequantize and (request.never_casts_matrices or request.dtype in UNSAID or is_quantized(tensors)):
         tensors = keep_halves_mapped(tensors, dtype, request.precision)
     options = _override(config, request.options)
-    return Description(architecture, config, dtype, tensors, file.rotation, options, source_file, place)
+    return Description(
+        architecture, config, dtype, tensors, file.rotation, options, source_file, file.header.path, place
+    )
 
 
 def _override(config: PreTrainedConfig, options: Mapping[str, Any]) -> dict[str, Any]:

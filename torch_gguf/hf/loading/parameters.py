@@ -19,6 +19,7 @@ from torch_gguf.hf.architectures.transforms import TRANSPOSED, Padded, Recoded, 
 from torch_gguf.hf.loading.config import expressing
 from torch_gguf.hf.loading.rotation import EMBEDDING, Rotation, in_basis
 from torch_gguf.nn.assembled import AssembledLinear, ScaledMatrix, dense
+from torch_gguf.nn.copying import shallow_tree
 from torch_gguf.nn.experts import STACKS, PackedExperts, ScaledInputExperts, Stack, is_experts
 from torch_gguf.nn.installing import is_plain_linear
 from torch_gguf.nn.rotated import RotatedEmbedding, RotatedExperts, RotatedLinear
@@ -46,10 +47,17 @@ class Plan(NamedTuple):
     removed: dict[str, Tensor]  # the parameters that the architecture takes away from the stock model
 
 
-def plan(architecture: Architecture, config: PreTrainedConfig, present: Collection[str]) -> Plan:
-    """How a file with the tensors `present` holds a model of this config."""
+def plan(architecture: Architecture, config: PreTrainedConfig, present: Collection[str], empty: Any = None) -> Plan:
+    """How a file with the tensors `present` holds a model of this config.
+
+    Args:
+        empty: that model on the meta device, if the caller has built it already. It is left as it is.
+    """
     with expressing(architecture), torch.device("meta"):
-        skeleton = model_class_of(architecture)(copy.deepcopy(config), **architecture.arguments)
+        if empty is None:
+            skeleton = model_class_of(architecture)(copy.deepcopy(config), **architecture.arguments)
+        else:
+            skeleton = shallow_tree(empty)
         stock = skeleton.state_dict()
         architecture.adjust(skeleton)
         removed = {name: stock[name] for name in stock.keys() - skeleton.state_dict().keys()}
@@ -75,13 +83,14 @@ class Weights:
         dtype: torch.dtype,
         dequantize: bool,
         rotation: Rotation,
+        empty: PreTrainedModel | None = None,
     ) -> None:
         self.state: dict[str, Tensor] = {}
         self.replacements: dict[str, nn.Module] = {}  # on the meta device
         self._config, self._dtype = config.get_text_config(), dtype
 
         tensors = stack_experts(tensors)
-        skeleton, layouts, wanted, removed = plan(architecture, config, tensors)
+        skeleton, layouts, wanted, removed = plan(architecture, config, tensors, empty)
         self.removed = {name: torch.zeros_like(like, device="cpu") for name, like in removed.items()}
         self.state |= self.removed  # until the model is loaded
         # A model with no shared experts still has their parameters.

@@ -14,7 +14,6 @@ from torch_gguf.hf.loading.building import Built, build
 from torch_gguf.hf.loading.describing import describe
 from torch_gguf.hf.loading.opening import ModelFile, open_requested
 from torch_gguf.hf.loading.precompiling import compiling_kernels
-from torch_gguf.hf.loading.prediction_layer import offer_prediction_layer
 from torch_gguf.hf.loading.previewing import check_before_download, open_header
 from torch_gguf.hf.loading.projector import ProjectorFile, open_projector_of
 from torch_gguf.hf.loading.request import LoadRequest
@@ -29,7 +28,6 @@ def load(request: LoadRequest) -> Built:
     with compiling_kernels(description, request):
         built = build(description, request)
     attach(built, description, request)
-    offer_prediction_layer(built.model, file, request.precision)
     return built
 
 

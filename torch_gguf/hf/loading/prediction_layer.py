@@ -1,7 +1,7 @@
 """Loads a file's multi-token-prediction layer, packed, when a draft first needs it."""
 
 import functools
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -13,9 +13,9 @@ from torch_gguf.hf.decoding.compile import CompiledGenerate
 from torch_gguf.hf.decoding.prediction_layer import PredictionLayer
 from torch_gguf.hf.fused import fuse
 from torch_gguf.hf.loading.building import build
-from torch_gguf.hf.loading.describing import describe
+from torch_gguf.hf.loading.describing import Description, describe
 from torch_gguf.hf.loading.dtype import keep_halves_mapped
-from torch_gguf.hf.loading.opening import ModelFile, open_model_file
+from torch_gguf.hf.loading.opening import open_model_file
 from torch_gguf.hf.loading.request import LoadRequest
 from torch_gguf.nn import QuantLinear
 from torch_gguf.nn.assembled import dense
@@ -23,12 +23,12 @@ from torch_gguf.tensor import GGUFTensor
 from torch_gguf.tensor.packed import Precision
 
 
-def offer_prediction_layer(model: Any, file: ModelFile, precision: Precision) -> None:
-    """Lets a model draft with its file's prediction layer. It loads nothing yet."""
-    has_layer = file.architecture.name in PREDICTING and _first_prediction_layer(file.tensors) is not None
-    if has_layer and model.can_generate():
+def offer_prediction_layer(model: Any, description: Description, precision: Precision) -> None:
+    """Lets a model that generates draft with its file's prediction layer. It loads nothing yet."""
+    has_layer = _first_prediction_layer(description.source_file.names) is not None
+    if has_layer and description.architecture.name in PREDICTING:
         generate = vars(model).setdefault("generate", CompiledGenerate(model, warns=False, replays=False))
-        path = file.header.path.absolute()
+        path = description.path.absolute()
         generate.drafts.load_prediction_layer = functools.partial(load_prediction_layer, path, precision)
 
 
@@ -73,8 +73,8 @@ def load_prediction_layer(
     return PredictionLayer(own, projection, *norms).to(model.device)
 
 
-def _first_prediction_layer(tensors: Mapping[str, Tensor]) -> int | None:
-    numbers = (name.split(".")[1] for name in tensors if name.endswith(".nextn.eh_proj.weight"))
+def _first_prediction_layer(names: Iterable[str]) -> int | None:
+    numbers = (name.split(".")[1] for name in names if name.endswith(".nextn.eh_proj.weight"))
     return min((int(number) for number in numbers if number.isdecimal()), default=None)
 
 

@@ -1,8 +1,7 @@
 """Tells transformers that a model's weights are packed, so that it places, sizes and freezes them as such."""
 
-import functools
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -15,15 +14,13 @@ from torch_gguf.hf.loading import hosting, methods
 from torch_gguf.hf.loading.dequantizing import make_stock
 from torch_gguf.hf.loading.devices import (
     PackedNames,
-    check_tensor_parallel,
     offload_to_map,
     run_in_place,
     separate_ties,
 )
 from torch_gguf.internals.of_torch import IGNORED_BY_DDP
-from torch_gguf.internals.of_transformers import mark_initialized, untie
+from torch_gguf.internals.of_transformers import untie
 from torch_gguf.nn.first_use import announce_packed_module
-from torch_gguf.nn.installing import install
 from torch_gguf.pickling import PickledByKey
 from torch_gguf.tensor import GGUFTensor
 from torch_gguf.tensor.packed import Precision
@@ -33,32 +30,12 @@ _METHOD = "torch_gguf"
 announce_packed_module()  # a model that is loaded or unpickled brings this module in
 
 
-@dataclass
-class _Placeholders(PickledByKey):
-    """What a model needs on the meta device before it can take a file's tensors."""
-
-    weights: Mapping[str, Tensor] = field(default_factory=dict)
-    modules: Mapping[str, nn.Module] = field(default_factory=dict)
-
-    def __deepcopy__(self, memo: dict[int, Any]) -> "_Placeholders":
-        return self  # transformers copies the config that carries them several times
-
-
 @register_quantization_config(_METHOD)
 @dataclass(kw_only=True)
 class PackedConfig(PickledByKey, QuantizationConfigMixin):
     formats: list[str]
     precision: Precision
     quant_method: Any = _METHOD
-    placeholders: _Placeholders = field(default_factory=_Placeholders)  # until the model has them
-
-    @classmethod
-    def of(
-        cls, weights: Mapping[str, Tensor], modules: Mapping[str, nn.Module], precision: Precision
-    ) -> "PackedConfig":
-        formats = sorted({weight.format.name for weight in weights.values() if isinstance(weight, GGUFTensor)})
-        placeholders = _Placeholders({name: weight.to("meta") for name, weight in weights.items()}, modules)
-        return cls(formats=formats, precision=precision, placeholders=placeholders)
 
     def to_dict(self) -> dict[str, Any]:
         return {"quant_method": self.quant_method, "precision": self.precision, "formats": self.formats}
@@ -117,19 +94,6 @@ class PackedQuantizer(PickledByKey, HfQuantizer):
 
     def _process_model_before_weight_loading(self, model: PreTrainedModel, **kwargs: Any) -> None:
         self._skeleton = model
-        placeholders, self.quantization_config.placeholders = self.quantization_config.placeholders, _Placeholders()
-        check_tensor_parallel(model, functools.partial(_find, model, named=placeholders.weights), placeholders.modules)
-        untie(model, [*placeholders.weights, *(f"{path}.weight" for path in placeholders.modules)])
-
-        for path, _ in list(model.named_modules()):
-            if (module := _find(model, path, placeholders.modules)) is not None:
-                for part in module.modules():
-                    mark_initialized(part)
-                model.set_submodule(path, module)
-        for name, parameter in list(model.named_parameters(remove_duplicate=False)):
-            weight = _find(model, model.all_tied_weights_keys.get(name, name), placeholders.weights)
-            if isinstance(weight, GGUFTensor):
-                install(model, name, nn.Parameter(weight.to(parameter.dtype), requires_grad=False))
 
     def _process_model_after_weight_loading(self, model: PreTrainedModel, **kwargs: Any) -> PreTrainedModel:
         for parameter in model.parameters():
@@ -154,12 +118,3 @@ class PackedQuantizer(PickledByKey, HfQuantizer):
         methods.restore(model)
         del vars(model)[IGNORED_BY_DDP]
         return model if dtype in (None, model.dtype) else nn.Module.to(model, dtype)  # type: ignore[return-value]
-
-
-def _find(model: PreTrainedModel, name: str, named: Mapping[str, Any]) -> Any:
-    """Looks a name up with or without the base model's prefix.
-
-    Names have a prefix under a head that they lack in the base model, and the caller may choose either class.
-    """
-    prefix = f"{model.base_model_prefix}."
-    return next((named[each] for each in (name, prefix + name, name.removeprefix(prefix)) if each in named), None)

@@ -39,10 +39,12 @@ def read_sampling(metadata: Mapping[str, Any], config: GenerationConfig) -> None
             config.__class__ = Suggested
 
 
-def read_end_tokens(metadata: Mapping[str, Any], model: Any) -> None:
-    """Gives the generation config every end token, where the model's config has room for only the first."""
+def read_generation_config(metadata: Mapping[str, Any], model: Any) -> None:
+    """Gives a model's generation config the file's sampling, its suppressed tokens and all its end tokens."""
+    read_sampling(metadata, model.generation_config)
+    model.generation_config.suppress_tokens = Settings(metadata, "").list_of(_SUPPRESSED, int, []) or None
     text = model.config.get_text_config()
-    if not takes_several_ends(type(text)):
+    if not takes_several_ends(type(text)):  # The model's config then had room for only the first.
         ends = special_token_ids(metadata, text.vocab_size)["eos_token_id"]
         if isinstance(ends, list) and model.generation_config.eos_token_id == ends[0]:
             model.generation_config.eos_token_id = ends
