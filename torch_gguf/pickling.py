@@ -5,6 +5,7 @@ Only `QuantLinear` and the tensor's `rebuild` are named directly, so that `weigh
 """
 
 import functools
+import inspect
 import pkgutil
 import sys
 import types
@@ -48,7 +49,7 @@ _HOMES = {
     "get_adapter_state_dict": "hf.loading.methods:get_adapter_state_dict",
     "peft_save_pretrained": "hf.loading.peft_model:save_pretrained",
     "peft_load_adapter": "hf.loading.peft_model:load_adapter",
-    "image_processor": "hf.tokenizer.image_reading:_blank",
+    "image_processor": "hf.tokenizer.image_reading:reading_images",
     "resize_token_embeddings": "hf.loading.methods:resize_token_embeddings",
     "CompiledGenerate": "hf.decoding.compile:CompiledGenerate",
     "_Staged": "hf.decoding.compile:_FirstReleaseDecoder",
@@ -56,8 +57,8 @@ _HOMES = {
     "CausalLoss": "hf.fused.loss:CausalLoss",
     "BeforeLabels": "hf.fused.labels:BeforeLabels",
     "AfterLabels": "hf.fused.labels:AfterLabels",
-    "fused": "hf.fused:_blank",
-    "sharing_rotations": "hf.fused.shared_rotation:_blank",
+    "fused": "hf.fused:_fused_class",
+    "sharing_rotations": "hf.fused.shared_rotation:_sharing",
     "replaying": "hf.decoding.plain_calls:_blank",
     "bind": "pickling:_bind",
 }
@@ -78,11 +79,23 @@ _FORMER_MODULES = (
 
 
 def restore(key: str, *arguments: Any) -> Any:
-    """Unpickles one object: an instance that has no state yet, or the result of a function."""
+    """Unpickles one object: the result of a function, or a blank instance of a class or of the one that it makes."""
     if key not in _HOMES:
         raise ValueError(f"this was saved by a later torch_gguf, which has a {key!r:.50}; upgrade torch_gguf")
     found = _find(key)
-    return object.__new__(found) if isinstance(found, type) else found(*arguments)
+    found = found if isinstance(found, type) else found(*arguments)
+    return object.__new__(found) if isinstance(found, type) else found
+
+
+def subclass(stock: type, key: str, **methods: Any) -> type:
+    """`stock` under the same name, with other `methods`. Unpickling asks the function at `key` to make it again."""
+
+    def reduce(self: Any, protocol: int) -> Any:
+        return restore, (key, stock), self.__getstate__()
+
+    for name, method in methods.items():
+        method.__signature__ = inspect.signature(getattr(stock, name))
+    return type(stock.__name__, (stock,), {**methods, "__reduce_ex__": reduce, "_stock_class": stock})
 
 
 class PickledByKey:

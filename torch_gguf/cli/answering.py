@@ -110,11 +110,8 @@ def load_answerer(options: argparse.Namespace, prefixes: "PrefixCache | None") -
 
     pictures = [read_image(path) for path in options.image]
     model, tokenizer, processor = load_parts(options, sees=bool(pictures))
-    return (
-        make_engine(options, model, tokenizer, prefixes),
-        tokenizer,
-        Images(processor, pictures) if pictures else None,
-    )
+    images = Images(processor, pictures) if pictures else None
+    return make_engine(options, model, tokenizer, prefixes), tokenizer, images
 
 
 def sampling_of(options: argparse.Namespace, engine: "Engine") -> "Sampling":

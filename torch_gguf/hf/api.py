@@ -16,7 +16,7 @@ from torch_gguf.hf.loading.pipeline import load
 from torch_gguf.hf.loading.request import LoadRequest
 from torch_gguf.hf.source_file import has_outgrown_tokenizer, set_source_file, source_file_of
 from torch_gguf.pickling import Bound
-from torch_gguf.sources.finding import HUB_OPTIONS
+from torch_gguf.sources.finding import take_hub_options
 from torch_gguf.tensor.packed import Precision
 
 FILE_NAME = "model.gguf"
@@ -74,12 +74,12 @@ def from_pretrained(
         >>> model = tg.from_pretrained("org/Model-GGUF:Q4_K_M")
         >>> ids = model.generate(torch.tensor([[5, 6, 7]]), max_new_tokens=4)
     """
-    wants_report = options.pop("output_loading_info", False)
+    wants_report, older_dtype = options.pop("output_loading_info", False), options.pop("torch_dtype", None)
     request = LoadRequest(
         source,
         gguf_file,
-        hub={name: options.pop(name) for name in HUB_OPTIONS & options.keys()},
-        dtype=options.pop("torch_dtype", dtype),
+        hub=take_hub_options(options),
+        dtype=older_dtype if dtype is None else dtype,
         device_map=device_map,
         attn_implementation=attn_implementation,
         config=config,

@@ -86,13 +86,9 @@ class PackedExperts(PickledByKey, nn.Module):
     def _place_of_activation(self) -> tuple[nn.Module, str] | None:
         """Where the stock class's `act_fn` is kept, so that it can be hooked or replaced under that name."""
         glu = own_children(self).get("glu")
-        return (
-            (glu, "activation")
-            if isinstance(glu, _Glu)
-            else (glu.stock, "act_fn")
-            if isinstance(glu, _StockGlu)
-            else None
-        )
+        if isinstance(glu, _Glu):
+            return glu, "activation"
+        return (glu.stock, "act_fn") if isinstance(glu, _StockGlu) else None
 
     def forward(
         self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor, updates: Sequence[Update] = ()

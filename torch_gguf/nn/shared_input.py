@@ -13,10 +13,16 @@ from torch import Tensor, nn
 
 from torch_gguf import ops
 from torch_gguf.backends.modes import is_autocast
-from torch_gguf.internals.of_torch import forward_hooks, forward_pre_hooks, own_buffers, own_children, own_parameters
+from torch_gguf.internals.of_torch import (
+    forward_hooks,
+    forward_pre_hooks,
+    has_global_hooks,
+    own_buffers,
+    own_children,
+    own_parameters,
+)
+from torch_gguf.ops.matmul import Operands
 from torch_gguf.tensor import GGUFTensor
-
-Operands = tuple[Tensor, Tensor | None, str]  # blocks, bias and format
 
 
 class _Current(threading.local):
@@ -98,7 +104,7 @@ def _of_weight(weight: Tensor | None, bias: Tensor | None) -> Operands | None:
 
 
 def _is_hooked(layer: nn.Module) -> bool:
-    return bool(forward_pre_hooks(layer) or forward_hooks(layer))
+    return bool(forward_pre_hooks(layer) or forward_hooks(layer)) or has_global_hooks()
 
 
 def _holds_hook(layer: Any) -> bool:

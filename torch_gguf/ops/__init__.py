@@ -1,5 +1,7 @@
 """The `torch_gguf::` operators, through which everything above reaches the back ends."""
 
+# ruff: noqa: F401
+
 from torch_gguf.backends.selection import describe_backend
 from torch_gguf.ops import layers
 from torch_gguf.ops.library import FLOAT_DTYPES
@@ -16,20 +18,3 @@ from torch_gguf.ops.matmul import (
     linear,
     linear_backward,
 )
-
-__all__ = [
-    "FLOAT_DTYPES",
-    "call_experts",
-    "call_fast_linears",
-    "call_gated_linear",
-    "call_linear",
-    "call_transposed_linear",
-    "dequantize",
-    "describe_backend",
-    "embedding",
-    "experts",
-    "experts_backward",
-    "layers",
-    "linear",
-    "linear_backward",
-]

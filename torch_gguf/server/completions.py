@@ -75,10 +75,8 @@ async def complete(service: Service, http: fastapi.Request) -> Any:
 async def _echoed(service: Service, body: CompletionBody, answers: Answers) -> AsyncIterator[tuple[int, Piece]]:
     for index in range(len(answers.jobs) * body.echo):
         text = body.prompt[index // body.n]
-        yield (
-            index,
-            Piece(text if isinstance(text, str) else service.prompter.tokenizer.backend_tokenizer.decode(text, False)),
-        )
+        decode = service.prompter.tokenizer.backend_tokenizer.decode
+        yield index, Piece(text if isinstance(text, str) else decode(text, skip_special_tokens=False))
     async for each in answers:
         yield each
 

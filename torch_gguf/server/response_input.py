@@ -89,15 +89,13 @@ class ReasoningOptions(Body):
 
 def _as_items(value: Any) -> Any:
     items = [{"role": "user", "content": value}] if isinstance(value, str) else value
-    return (
-        [{"type": "message"} | each if isinstance(each, dict) else each for each in items]
-        if type(items) is list
-        else items
-    )
+    if not isinstance(items, list):
+        return items
+    return [{"type": "message"} | each if isinstance(each, dict) else each for each in items]
 
 
 def _flattened(tool: Any) -> Any:
-    """transformers' server took a chat completion's form too."""
+    """Accepts a tool in a chat completion's form too, with its fields under `function`."""
     is_nested = isinstance(tool, dict) and isinstance(tool.get("function"), dict)
     return {"type": tool.get("type")} | tool["function"] if is_nested else tool
 

@@ -15,16 +15,9 @@ from torch_gguf.server.streams import event_stream, new_id
 from torch_gguf.server.turns import Turn
 
 Event = dict[str, Any]
-_REPEATED = {
-    "instructions",
-    "max_output_tokens",
-    "metadata",
-    "parallel_tool_calls",
-    "reasoning",
-    "store",
-    "temperature",
-}
-_REPEATED |= {"text", "tool_choice", "tools", "top_p", "truncation"}
+# The fields of a request that its response repeats.
+_REPEATED = {"instructions", "max_output_tokens", "metadata", "parallel_tool_calls", "reasoning", "store", "text"}
+_REPEATED |= {"temperature", "tool_choice", "tools", "top_p", "truncation"}
 
 
 async def respond(service: Service, http: fastapi.Request) -> Any:

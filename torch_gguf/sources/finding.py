@@ -5,7 +5,7 @@ import os
 import re
 from collections.abc import Callable
 from pathlib import Path, PurePosixPath
-from typing import Any, NamedTuple
+from typing import Any
 from urllib.parse import parse_qs, unquote
 
 import huggingface_hub
@@ -16,7 +16,7 @@ from torch_gguf.file.shard import Shard
 from torch_gguf.sources.choosing import choose, match
 from torch_gguf.sources.hub import HubFile, RemoteShard, UnreadableError
 
-HUB_OPTIONS = ("cache_dir", "force_download", "local_files_only", "revision", "subfolder", "token")
+_HUB_OPTIONS = ("cache_dir", "force_download", "local_files_only", "revision", "subfolder", "token")
 
 _REPOSITORY = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*")
 _SITE = re.compile(r"hf://|(https?://)?(www\.)?(hf|huggingface)\.co/")
@@ -24,6 +24,11 @@ _LINK = re.compile(
     r"(?P<repository>[^/@]+/[^/@]+)(@(?P<at>[^/]+))?"
     r"(/(blob|resolve|tree)/(?P<revision>refs/pr/\d+|[^/]+))?(/(?P<path>.*))?"
 )
+
+
+def take_hub_options(options: dict[str, Any]) -> dict[str, Any]:
+    """Removes the Hub's options from a caller's keywords, and returns them."""
+    return {name: options.pop(name) for name in _HUB_OPTIONS & options.keys()}
 
 
 def find_file(
@@ -120,12 +125,12 @@ def _locate(
             raise ValueError(f"{source} names a file, so there is nothing for {gguf_file!r} to choose from")
         gguf_file, subfolder = (inside, None) if _is_gguf(inside) else (gguf_file, inside or subfolder)
         try:
-            return _on_hub(location, _picker(location, tag, gguf_file, subfolder), **hub)
+            return _on_hub(location, _Picker(location, tag, gguf_file, subfolder), **hub)
         except OSError as error:
             if _SITE.match(source):
                 raise
             raise FileNotFoundError(f"no such file or folder: {source}. Nor is it on the Hub: {error}") from None
-    picker, path = _picker(location, tag, gguf_file, subfolder), Path(location)
+    picker, path = _Picker(location, tag, gguf_file, subfolder), Path(location)
     if path.is_dir():
         if picker.name and (path / picker.name).is_file():
             return path / picker.name
@@ -157,22 +162,19 @@ def _as_link(location: str) -> tuple[str, str | None, str] | None:
     return found["repository"], revision and unquote(revision), unquote(found["path"] or "") or shown
 
 
-class _Picker(NamedTuple):
-    place: str
-    tag: str | None
-    name: str | None
-    subfolder: str | None
+class _Picker:
+    """Picks a model among the files of a folder or a repository, by its name or by a tag."""
+
+    def __init__(self, place: str, tag: str | None, gguf_file: str | None, subfolder: str | None) -> None:
+        if tag and gguf_file:
+            raise ValueError(f"give either the tag {tag!r} or gguf_file={gguf_file!r}, not both")
+        self.place, self.tag, self.subfolder = place, tag, subfolder
+        self.name = gguf_file and PurePosixPath(subfolder or "", gguf_file).as_posix()
 
     def pick(self, names: list[str], guesses: bool) -> str:
         if self.name:
             return match(names, self.name, self.place)
         return choose(names, self.tag, self.subfolder, self.place, guesses)
-
-
-def _picker(place: str, tag: str | None, gguf_file: str | None, subfolder: str | None) -> _Picker:
-    if tag and gguf_file:
-        raise ValueError(f"give either the tag {tag!r} or gguf_file={gguf_file!r}, not both")
-    return _Picker(place, tag, gguf_file and PurePosixPath(subfolder or "", gguf_file).as_posix(), subfolder)
 
 
 def _on_hub(repository: str, picker: _Picker, **hub: Any) -> list[HubFile]:

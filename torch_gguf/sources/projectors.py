@@ -24,14 +24,16 @@ def find_projector(
 
     `check` raises a `GGUFError` for a projector that the model cannot take.
     """
-    near = Surroundings(source, model.path, hub, _is_so_called)
+    near = Surroundings(source, model.path, hub, _has_projector_name)
     if not isinstance(named, bool):
         return near.named(named, find_file)
-    names = _fitting(near.folder, near.names(), model, check) if near.folder else filter(_is_so_called, near.names())
+    names = (
+        _fitting(near.folder, near.names(), model, check) if near.folder else filter(_has_projector_name, near.names())
+    )
     return near.get(_likeliest(list(names), model.path, near.place), find_file)
 
 
-def _is_so_called(name: str) -> bool:
+def _has_projector_name(name: str) -> bool:
     return bool(re.match(r"(?!\.).*mmproj", PurePosixPath(name).name, re.IGNORECASE))
 
 
@@ -39,7 +41,7 @@ def _fitting(folder: Path, names: Collection[str], model: GGUFFile, check: Calla
     """The projectors that the model could take. If some bear its `general.name`, only those."""
     titles, refusals = {}, []
     for name in names:
-        if _is_so_called(name) or (not Path(name).suffix and _is_projector_blob(folder / name)):
+        if _has_projector_name(name) or (not Path(name).suffix and _is_projector_blob(folder / name)):
             try:
                 check(folder / name)
                 titles[name] = Shard(folder / name).header.metadata.get("general.name")
@@ -47,9 +49,8 @@ def _fitting(folder: Path, names: Collection[str], model: GGUFFile, check: Calla
                 refusals.append(error)
     if refusals and not titles:
         raise refusals[0]
-    return [name for name, title in titles.items() if title and title == model.metadata.get("general.name")] or [
-        *titles
-    ]
+    namesakes = [name for name, title in titles.items() if title and title == model.metadata.get("general.name")]
+    return namesakes or list(titles)
 
 
 def _is_projector_blob(path: Path) -> bool:

@@ -14,7 +14,7 @@ from torch_gguf.sources.nearby import Source, Surroundings
 
 TABLE = "per_layer_token_embd.weight"
 _WITH_TABLE = ("gemma3n", "gemma4", "qwen4exp")
-_SO_CALLED = re.compile(r"(?<!no[-_])(?<![a-z])ple(?![a-z])", re.IGNORECASE)
+_TABLE_NAME = re.compile(r"(?<!no[-_])(?<![a-z])ple(?![a-z])", re.IGNORECASE)
 
 
 def lacks_table(model: GGUFFile) -> bool:
@@ -25,13 +25,13 @@ def lacks_table(model: GGUFFile) -> bool:
 
 def find_table(source: Source, model: GGUFFile, named: Source | None, hub: Mapping[str, Any]) -> Shard:
     """The header of the table's file that is `named`, or else of the one near `model`."""
-    near = Surroundings(source, model.path, hub, _is_so_called)
+    near = Surroundings(source, model.path, hub, _has_table_name)
     if named is not None:
         table = near.named(named, find_header)
         if not _fits(table, model):
             raise GGUFError(f"{table.path}: this is no per-layer embedding for the model {model.path.name}")
         return table
-    tables = {name: near.get(name, find_header) for name in near.names() if _is_so_called(name)}
+    tables = {name: near.get(name, find_header) for name in near.names() if _has_table_name(name)}
     fitting = [name for name, table in tables.items() if _fits(table, model)]
     twin = re.sub(r"(?i)no[-_](?=ple)", "", shard_stem(model.path.name) or model.path.stem)
     if len(fitting := [name for name in fitting if PurePosixPath(name).stem == twin] or fitting) == 1:
@@ -43,8 +43,8 @@ def find_table(source: Source, model: GGUFFile, named: Source | None, hub: Mappi
     )
 
 
-def _is_so_called(name: str) -> bool:
-    return bool(_SO_CALLED.search(base := PurePosixPath(name).name)) and not base.startswith(".")
+def _has_table_name(name: str) -> bool:
+    return bool(_TABLE_NAME.search(base := PurePosixPath(name).name)) and not base.startswith(".")
 
 
 def _fits(table: Shard, model: GGUFFile) -> bool:

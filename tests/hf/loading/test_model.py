@@ -122,6 +122,17 @@ def test_dtype(path, dtype):
     assert relative_error(logits(model), logits(exact(path))) < 0.05
 
 
+def test_dtype_comes_before_its_older_name(path):
+    assert exact(path, dtype=torch.bfloat16, torch_dtype=None).dtype == torch.bfloat16
+    assert exact(path, torch_dtype=torch.float16).dtype == torch.float16
+
+
+def test_a_callers_generation_config_replaces_the_files(path):
+    own = transformers.GenerationConfig(do_sample=True, temperature=0.5, suppress_tokens=[7])
+    config = exact(edited(path, {"general.sampling.temp": 2.0}), generation_config=own).generation_config
+    assert (config.temperature, config.suppress_tokens) == (0.5, [7])
+
+
 def test_a_dense_file_keeps_its_dtype(path):
     dense = {name: t.dequantize().bfloat16() for name, t in tg.load_file(path).items() if isinstance(t, tg.GGUFTensor)}
     model = tg.from_pretrained(edited(path, tensors=dense))
@@ -203,10 +214,10 @@ def test_suppressed_tokens_are_never_generated(path):
 
 
 def test_a_family_that_transformers_lacks_names_the_version_that_has_it(path, monkeypatch):
-    monkeypatch.setattr(architectures, "ARCHITECTURES", [replace(architectures.llama.LLAMA, since="99.1")])
+    monkeypatch.setattr(architectures, "ARCHITECTURES", [replace(architectures.text.llama.LLAMA, since="99.1")])
     with pytest.raises(tg.GGUFError, match=r"LlamaForCausalLM of transformers 99\.1 or later"):
         tg.from_pretrained(path)
-    monkeypatch.setattr(architectures, "ARCHITECTURES", [replace(architectures.llama.LLAMA, model_class="Absent")])
+    monkeypatch.setattr(architectures, "ARCHITECTURES", [replace(architectures.text.llama.LLAMA, model_class="Absent")])
     with pytest.raises(tg.GGUFError, match=r"Absent of transformers 5\.17 or later"):
         tg.from_pretrained(path)
 

@@ -102,6 +102,15 @@ def test_a_hook_that_edits_an_input_is_seen(files):
     assert distance(*models) < 0.05 < distance(models[0], exact(files("llama")[1]))
 
 
+@pytest.mark.parametrize(("precision", "tolerance"), [("fast", 0.05), ("exact", 1e-4)])
+def test_a_global_hook_that_edits_an_input_is_seen(files, precision, tolerance):
+    models = tg.from_pretrained(files("llama")[0], precision=precision), exact(files("llama")[1])
+    keys = [model.model.layers[0].self_attn.k_proj for model in models]
+    edit = torch.nn.modules.module.register_module_forward_pre_hook
+    with edit(lambda module, inputs: inputs[0].neg_() if module in keys else None):
+        assert distance(*models) < tolerance
+
+
 @each_case("tied", "experts")
 def test_the_replayed_step(files, case, monkeypatch):
     calls, stock = [], tg.nn.rotated.shared_rotation

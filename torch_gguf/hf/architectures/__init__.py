@@ -1,5 +1,7 @@
 """The supported architectures, and the choice of one for a file or a model."""
 
+import importlib
+import pkgutil
 from collections.abc import Mapping
 from typing import Any
 
@@ -9,86 +11,17 @@ from packaging.version import Version
 from torch import Tensor
 
 from torch_gguf.errors import GGUFError
+from torch_gguf.hf.architectures import text
 from torch_gguf.hf.architectures.projectors.table import Projector
 from torch_gguf.hf.architectures.settings import Contents, Settings
 from torch_gguf.hf.architectures.table import Architecture
-from torch_gguf.hf.architectures.text import (
-    apertus,
-    arcee,
-    beam,
-    bert,
-    cohere,
-    deepseek,
-    embedding_gemma,
-    ernie,
-    exaone,
-    falcon_h1,
-    gemma,
-    gemma3n,
-    gemma_assistant,
-    gpt,
-    gpt_oss,
-    granite_swa,
-    hunyuan,
-    hybrid,
-    indexed,
-    inkling,
-    jamba,
-    kimi,
-    latent,
-    lfm3,
-    llama,
-    llama4,
-    llama_like,
-    minimax,
-    muse,
-    phi,
-    qwen,
-    qwen4,
-    recurrent,
-    step,
-    t5,
-    windowed_experts,
-)
+from torch_gguf.hf.architectures.text import gemma_assistant
 from torch_gguf.hf.source_file import source_file_of
 
-_FAMILIES = (
-    hybrid,  # It has forms of two of `llama`'s architectures, which must come first.
-    llama,
-    llama4,
-    llama_like,
-    qwen,
-    qwen4,
-    gemma,
-    embedding_gemma,
-    gemma3n,
-    phi,
-    gpt,
-    gpt_oss,
-    latent,  # It has a form of one of `deepseek`'s.
-    deepseek,
-    indexed,
-    inkling,
-    recurrent,
-    bert,
-    t5,
-    apertus,
-    arcee,
-    beam,
-    cohere,
-    ernie,
-    exaone,
-    falcon_h1,
-    granite_swa,
-    hunyuan,
-    jamba,
-    kimi,
-    lfm3,
-    minimax,
-    muse,
-    step,
-    windowed_experts,
-)
+# A file gets the first architecture of its name that applies. These modules hold special forms of later ones'.
+_FIRST = "hybrid", "llama", "latent"
+_MODULES = dict.fromkeys([*_FIRST, *sorted(module.name for module in pkgutil.iter_modules(text.__path__))])
+_FAMILIES = [importlib.import_module(f"{text.__name__}.{name}") for name in _MODULES]
 ARCHITECTURES: tuple[Architecture, ...] = tuple(each for family in _FAMILIES for each in family.ARCHITECTURES)
 _DRAFTERS = (gemma_assistant.GEMMA4_ASSISTANT,)  # which load, but run only beside another model
 
@@ -126,10 +59,8 @@ def architecture_of_model(model: Any, config: transformers.PreTrainedConfig | No
 
     Of a multimodal model, `config` is the text model's.
     """
-    by_config, own = (
-        architecture_of_config(config or model.config, type(model).__name__),
-        architecture_of_source_file(model),
-    )
+    by_config = architecture_of_config(config or model.config, type(model).__name__)
+    own = architecture_of_source_file(model)
     return own if own and own.model_class == by_config.model_class else by_config
 
 

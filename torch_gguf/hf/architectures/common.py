@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from torch_gguf.errors import GGUFError
-from torch_gguf.hf.architectures.keys import Draft, Fixed, Implied, Key, LayerCount, LayerPattern, Revealed
+from torch_gguf.hf.architectures.keys import Draft, Fixed, Implied, Key, LayerCount, LayerPattern, Revealed, Setting
 from torch_gguf.hf.architectures.rotary import head_size
 from torch_gguf.hf.architectures.settings import Contents
 from torch_gguf.hf.architectures.table import Layout, Table, in_layers, stored_as, with_transform
@@ -16,7 +16,7 @@ _WHOLE_CONTEXT = "torch_gguf.context_length"
 SHORTEST_CONTEXT = 256  # that llama.cpp makes
 
 
-class _PlausibleHeads:
+class _PlausibleHeads(Setting):
     """Catches what would make building the model slow, or fail far from the cause."""
 
     def read(self, file: Contents, config: Config) -> None:
@@ -24,9 +24,6 @@ class _PlausibleHeads:
         shared = getattr(config, "num_key_value_heads", heads)
         if heads % shared or heads > _MOST_HEADS or not 0 < heads * size < 2**31:
             raise GGUFError(f"attention cannot have {heads} heads of size {size} over {shared} key-value heads")
-
-    def write(self, config: Config, file: Draft) -> None:
-        """A model that exists is plausible."""
 
 
 class _Context(Key):
@@ -40,11 +37,8 @@ def window_hides(config: Config) -> bool:
     return 0 < (config.sliding_window or 0) < config.max_position_embeddings
 
 
-class _WindowAsContext:
+class _WindowAsContext(Setting):
     """Where llama.cpp ignores a window, it is right only on texts that fit in it. So it is told of no longer ones."""
-
-    def read(self, file: Contents, config: Config) -> None:
-        """Reads nothing, since `CONTEXT` reads the context's length."""
 
     def write(self, config: Config, file: Draft) -> None:
         if window_hides(config) and config.sliding_window >= SHORTEST_CONTEXT:
@@ -72,6 +66,7 @@ WINDOW = Key("attention.sliding_window", "sliding_window")
 TRUNK = (LayerCount(), CONTEXT, WIDTH, HEADS)
 DECODER = (*TRUNK, KV_HEADS, *FREE_HEAD_SIZE)
 SWIGLU = (FEED_FORWARD, RMS_EPSILON, SILU)  # with RMS norms
+DENSE_DECODER = (*DECODER, FEED_FORWARD, RMS_EPSILON, ATTENTION_BIAS)  # all but its activation and its positions
 
 
 def layer_norm_epsilon(attribute: str) -> Key:
@@ -94,6 +89,11 @@ class EitherEpsilon:
 
 def sliding_layers(period: object, shift: int = 1) -> LayerPattern:
     return LayerPattern("attention.sliding_window_pattern", period, shift=shift)
+
+
+def windows(period: int, shift: int = 1) -> tuple[Key, LayerPattern]:
+    """A sliding window in all layers but one of every `period`, unless the file says which."""
+    return WINDOW, sliding_layers(period, shift)
 
 
 def optional_windows(period: int, shift: int = 1) -> tuple[Key, LayerPattern]:

@@ -17,10 +17,12 @@ def one_size(file: Contents, key: str, sizes: list[int]) -> int:
     return max(sizes)
 
 
-def by_layer_type(file: Contents, key: str, config: Config) -> tuple[int, int]:
+def by_layer_type(
+    file: Contents, key: str, config: Config, kinds: tuple[str, str] = (FULL, SLIDING)
+) -> tuple[int, int]:
     """A key's count for the layers without a window, and for those with one. It is zero where there are none."""
     counts = list(zip(file.per_layer(key, config.num_hidden_layers), config.layer_types, strict=True))
-    full, sliding = (one_size(file, key, [count * (of == kind) for count, of in counts]) for kind in (FULL, SLIDING))
+    full, sliding = (one_size(file, key, [count * (of == kind) for count, of in counts]) for kind in kinds)
     if not all(0 < count < 2**16 for count, _ in counts):
         raise file.error(key, "must be positive in every layer")
     return full, sliding

@@ -23,9 +23,13 @@ class Draft(NamedTuple):
 
 
 class Setting(Protocol):
-    def read(self, file: Contents, config: Config) -> None: ...
+    """One part of a config. A class that derives from this may leave out a direction in which it has nothing to do."""
 
-    def write(self, config: Config, file: Draft) -> None: ...
+    def read(self, file: Contents, config: Config) -> None:
+        return
+
+    def write(self, config: Config, file: Draft) -> None:
+        return
 
 
 def _value(rule: Any, config: Config) -> Any:
@@ -162,7 +166,7 @@ class Fixed:
                 )
 
 
-class Revealed:
+class Revealed(Setting):
     """Attributes that only the tensors show: by the presence of the one named, or through a function."""
 
     def __init__(self, **signs: str | Callable[[Contents, Config], Any]) -> None:
@@ -171,9 +175,6 @@ class Revealed:
     def read(self, file: Contents, config: Config) -> None:
         for attribute, sign in self.signs.items():
             setattr(config, attribute, file.has(sign) if isinstance(sign, str) else sign(file, config))
-
-    def write(self, config: Config, file: Draft) -> None:
-        """The tensors say it."""
 
 
 @dataclass(frozen=True)

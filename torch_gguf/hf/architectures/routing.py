@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from torch_gguf.hf.architectures.common import gated_mlp
-from torch_gguf.hf.architectures.keys import Draft, Implied, Key
+from torch_gguf.hf.architectures.keys import Draft, Implied, Key, Setting
 from torch_gguf.hf.architectures.settings import Contents
 from torch_gguf.hf.architectures.transforms import Config
 
@@ -24,6 +24,11 @@ MIXTURE = {**gated_mlp("mlp.shared_experts", "_shexp"), "mlp.gate.e_score_correc
 def routed_scale(attribute: str = "routed_scaling_factor") -> Key:
     """The factor on the sum of the chosen experts."""
     return Key("expert_weights_scale", attribute, float, 1.0)
+
+
+def sigmoid_router(normalized: Setting, scale: str = "routed_scaling_factor") -> tuple[Setting, ...]:
+    """DeepSeek V3's weighing of the chosen experts: a sigmoid, perhaps `normalized`, times the attribute `scale`."""
+    return BY_SIGMOID, normalized, routed_scale(scale)
 
 
 def layers_with_experts(file: Contents, config: Config) -> list[bool]:
@@ -68,11 +73,8 @@ class SharedExperts:
         file.keys[_SHARED_WIDTH] = count * getattr(config, self.width)
 
 
-class _GroupsThatMatter:
+class _GroupsThatMatter(Setting):
     """Drops groups that limit no token's choice. llama.cpp would abort on them, or apply them."""
-
-    def read(self, file: Contents, config: Config) -> None:
-        """The keys of the groups say it."""
 
     def write(self, config: Config, file: Draft) -> None:
         is_greedy = getattr(config, "topk_method", None) == "greedy"

@@ -16,8 +16,8 @@ _HOOKS = {
     "transformers.models.auto.modeling_auto:AutoModelForMultimodalLM.from_pretrained": "auto:multimodal",
     "transformers.utils.hub:cached_files": "auto:cached_files",
     "sentence_transformers.base.model:BaseModel.__init__": "sentences:construct",
-    "sentence_transformers:SentenceTransformer.__init__": "releases:sentence_transformers",
-    "sentence_transformers:CrossEncoder.__init__": "releases:sentence_transformers",
+    "sentence_transformers:SentenceTransformer.__init__": "auto:sentence_model",
+    "sentence_transformers:CrossEncoder.__init__": "auto:sentence_model",
     "accelerate.utils.modeling:compute_module_sizes": "sizes:module_sizes",
     "accelerate.utils:compute_module_sizes": "sizes:module_sizes",
 }
@@ -55,12 +55,8 @@ def _install() -> None:
     """Wraps each function once its module is imported, so that no library is loaded for nothing."""
     for target, hook in _HOOKS.items():
         module, name = target.split(":")
-        wrapper = functools.partial(_call, hook)
-        wrapt.register_post_import_hook(functools.partial(_wrap, name, wrapper), module)
-
-
-def _wrap(name: str, wrapper: Callable[..., Any], module: Any) -> None:
-    wrapt.wrap_function_wrapper(module, name, wrapper)
+        wrap = functools.partial(wrapt.wrap_function_wrapper, name=name, wrapper=functools.partial(_call, hook))
+        wrapt.register_post_import_hook(wrap, module)
 
 
 def _call(hook: str, stock: Callable[..., Any], owner: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:

@@ -1,4 +1,4 @@
-"""What transformers' loading functions do while `enable` is in force. Each is given the stock one, and its class."""
+"""The loading functions while `enable` is in force. Each is given the stock function, and its class or instance."""
 
 import contextlib
 import os
@@ -17,7 +17,8 @@ from torch_gguf.hf.loading.request import LoadRequest
 from torch_gguf.hf.source_file import name_of
 from torch_gguf.hf.tokenizer import load_tokenizer
 from torch_gguf.internals.of_transformers import ADAPTER_FOLDER, PIPELINE_TASK, RAISES_IF_MISSING
-from torch_gguf.sources.finding import HUB_OPTIONS, is_gguf_source, is_no_repository
+from torch_gguf.sources.finding import is_gguf_source, is_no_repository, take_hub_options
+from torch_gguf.versions import require
 
 Stock = Callable[..., Any]
 
@@ -44,7 +45,7 @@ def model(stock: Stock, cls: Any, /, pretrained_model_name_or_path: Any, *args: 
 def multimodal(stock: Stock, cls: Any, /, pretrained_model_name_or_path: Any, *args: Any, **options: Any) -> Any:
     """The Auto classes go by the config, and a file's own is that of its text model."""
     if is_ours(source := pretrained_model_name_or_path, options):
-        hub = {name: options[name] for name in HUB_OPTIONS & options.keys()}
+        hub = take_hub_options(dict(options))
         projector, _ = open_projector(
             LoadRequest(source, options.get("gguf_file"), hub, mmproj=options.get("mmproj", True))
         )
@@ -60,7 +61,7 @@ def config(stock: Stock, cls: Any, /, pretrained_model_name_or_path: Any, **opti
     if not is_ours(source := pretrained_model_name_or_path, options):
         return stock(source, **options)
     options = _meaningful(options)
-    hub = {name: options.pop(name) for name in HUB_OPTIONS & options.keys()}
+    hub = take_hub_options(options)
     found = load_config(source, options.get("gguf_file"), **hub)
     overrides = [name for name in options if hasattr(found, name) and name not in ("dtype", "torch_dtype")]
     found.update({name: options.pop(name) for name in overrides})
@@ -69,8 +70,7 @@ def config(stock: Stock, cls: Any, /, pretrained_model_name_or_path: Any, **opti
 
 def tokenizer(stock: Stock, cls: Any, /, pretrained_model_name_or_path: Any, *args: Any, **options: Any) -> Any:
     source = pretrained_model_name_or_path
-    is_saved_beside = not options.get("gguf_file") and Path(source, "tokenizer_config.json").is_file()
-    if is_saved_beside or not is_ours(source, options):
+    if not _has_our_tokenizer(source, options):
         return stock(source, *args, **options)
     return load_tokenizer(source, **_without(options, "mmproj"))
 
@@ -78,12 +78,17 @@ def tokenizer(stock: Stock, cls: Any, /, pretrained_model_name_or_path: Any, *ar
 def processor(stock: Stock, cls: Any, /, pretrained_model_name_or_path: Any, *args: Any, **options: Any) -> Any:
     """As for a checkpoint: a model with a projector has a processor, and any other its tokenizer."""
     source = pretrained_model_name_or_path
-    is_saved_beside = not options.get("gguf_file") and Path(source, "tokenizer_config.json").is_file()
-    if not is_saved_beside and is_ours(source, options) and options.get("mmproj", True):
+    if _has_our_tokenizer(source, options) and options.get("mmproj", True):
         is_needed = "mmproj" in options or options.get(PIPELINE_TASK) in ("image-text-to-text", "any-to-any")
         with contextlib.suppress(*() if is_needed else (ImportError, OSError, ValueError)):
             return load_processor(source, **_without(options))
     return tokenizer(stock, cls, source, *args, **options)
+
+
+def _has_our_tokenizer(source: Any, options: dict[str, Any]) -> bool:
+    """A tokenizer that is saved beside a GGUF file comes before the one inside it, unless the file is named."""
+    is_saved_beside = not options.get("gguf_file") and Path(str(source), "tokenizer_config.json").is_file()
+    return not is_saved_beside and is_ours(source, options)
 
 
 def _without(options: dict[str, Any], *others: str) -> dict[str, Any]:
@@ -100,11 +105,17 @@ def cached_files(stock: Stock, _: None, /, path_or_repo_id: Any, *args: Any, **o
     return None
 
 
+def sentence_model(stock: Stock, _: Any, /, *args: Any, **options: Any) -> None:
+    """Refuses a release of sentence-transformers that `sentences` cannot hook, and that would lose a file's pooling."""
+    if is_ours(args[0] if args else options.get("model_name_or_path"), options):
+        require("sentence-transformers")
+    return stock(*args, **options)
+
+
 def is_ours(source: Any, options: dict[str, Any]) -> bool:
     if not isinstance(source, str | os.PathLike):
         return False
-    hub = {name: options[name] for name in HUB_OPTIONS & options.keys()}
-    return bool(options.get("gguf_file")) or is_gguf_source(source, **hub)
+    return bool(options.get("gguf_file")) or is_gguf_source(source, **take_hub_options(dict(options)))
 
 
 def _meaningful(options: dict[str, Any]) -> dict[str, Any]:

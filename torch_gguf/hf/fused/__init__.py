@@ -7,7 +7,6 @@ speed rather than correctness.
 """
 
 import functools
-import inspect
 from typing import Any
 
 import torch
@@ -16,7 +15,7 @@ from torch import nn
 from torch_gguf.hf.fused import alibi, attention, layer, loss, mlp, norm, recurrent, rotation
 from torch_gguf.hf.fused.stock import Code, code_of
 from torch_gguf.internals.of_accelerate import WRAPPED_FORWARD
-from torch_gguf.pickling import restore
+from torch_gguf.pickling import subclass
 
 _RECIPES = [recipe.fused_forward for recipe in (norm, mlp, rotation, attention, alibi, recurrent, layer)]
 
@@ -50,17 +49,4 @@ def _fused_class(stock: Any) -> Any:
 def _fused_over(stock: Any, code: Code) -> Any:
     with torch.no_grad(), torch.device("cpu"), torch.autocast("cpu", enabled=False):
         forward = next(filter(None, (recipe(stock, code) for recipe in _RECIPES)), None)
-    if forward is None:
-        return stock
-    forward.__signature__ = inspect.signature(stock.forward)
-    members = {"forward": forward, "__reduce_ex__": _reduce, "_stock_class": stock}
-    return type(stock.__name__, (stock,), members)
-
-
-def _reduce(module: Any, protocol: int) -> tuple[Any, ...]:
-    return restore, ("fused", module._stock_class), module.__getstate__()
-
-
-def _blank(stock: type) -> nn.Module:
-    """A module that is being unpickled."""
-    return object.__new__(_fused_class(stock))
+    return stock if forward is None else subclass(stock, "fused", forward=forward)

@@ -13,13 +13,10 @@ class OverflowGuard(PickledByKey):
 
     def __call__(self, model: nn.Module, inputs: Any, output: Any) -> None:
         first = None if torch.compiler.is_compiling() else output[0]
-        if (
-            not isinstance(first, Tensor)
-            or first.is_meta
-            or (first.is_cuda and torch.cuda.is_current_stream_capturing())
-        ):
+        if not isinstance(first, Tensor) or first.is_meta:
             return
-        if first.dim() > 1 and first[:, -1].isnan().any():
+        is_captured = first.is_cuda and torch.cuda.is_current_stream_capturing()  # No value can be read then.
+        if not is_captured and first.dim() > 1 and first[:, -1].isnan().any():
             raise FloatingPointError(
                 "the model's output is NaN. If float16 overflowed, load it with dtype=torch.float32 or torch.bfloat16"
             )

@@ -1,7 +1,6 @@
 """Lets the rotated layers of an exact model transform their common input once. Fused modules do that already."""
 
 import functools
-import inspect
 from typing import Any
 
 import torch
@@ -10,7 +9,7 @@ from torch import nn
 from torch_gguf.hf.fused.stock import code_of
 from torch_gguf.nn.rotated import RotatedLinear
 from torch_gguf.nn.shared_input import SharedInput
-from torch_gguf.pickling import restore
+from torch_gguf.pickling import subclass
 
 
 def share_rotations(model: nn.Module) -> None:
@@ -30,13 +29,4 @@ def _sharing(stock: Any) -> Any:
         with SharedInput(self.children()):
             return stock.forward(self, *args, **kwargs)
 
-    def reduce(self: nn.Module, protocol: int) -> Any:
-        return restore, ("sharing_rotations", stock), self.__getstate__()
-
-    forward.__signature__ = inspect.signature(stock.forward)  # type: ignore[attr-defined]
-    return type(stock.__name__, (stock,), {"forward": forward, "__reduce_ex__": reduce, "_stock_class": stock})
-
-
-def _blank(stock: type) -> nn.Module:
-    """A module that is being unpickled."""
-    return object.__new__(_sharing(stock))
+    return subclass(stock, "sharing_rotations", forward=forward)

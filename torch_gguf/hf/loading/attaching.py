@@ -31,5 +31,6 @@ def attach(built: Built, description: Description, request: LoadRequest) -> None
         model.register_forward_hook(OverflowGuard())
     if model.can_generate():
         offer_prediction_layer(model, description, request.precision)
-        with naming(description.place):
-            read_generation_config(description.source_file.metadata, model)
+        if request.options.get("generation_config") is None:  # A caller's own replaces the file's, as in transformers.
+            with naming(description.place):
+                read_generation_config(description.source_file.metadata, model)

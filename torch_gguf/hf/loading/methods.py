@@ -52,8 +52,8 @@ def load_adapter(model: Any, *args: Any, **options: Any) -> Any:
     new = set(model.peft_config) - before  # none, if it was swapped for another
     name = min(new or model.active_adapters())
     if cause := misfit(model, name, report) or why_misscaled(model, model.peft_config[name]):
-        for name in new:
-            model.delete_adapter(name)
+        for added in new:
+            model.delete_adapter(added)
         raise ValueError(
             f"the adapter is for another model, or of a kind that only peft.PeftModel.from_pretrained loads: {cause}"
         )

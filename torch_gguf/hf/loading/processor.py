@@ -17,7 +17,7 @@ from torch_gguf.hf.loading.request import LoadRequest
 from torch_gguf.hf.tokenizer import read_tokenizer
 from torch_gguf.hf.tokenizer.image_reading import reading_images
 from torch_gguf.pickling import PickledByKey
-from torch_gguf.sources.finding import HUB_OPTIONS
+from torch_gguf.sources.finding import take_hub_options
 
 
 def load_processor(
@@ -52,7 +52,7 @@ def load_processor(
         raise ValueError("a processor needs a projector; load_tokenizer serves for text alone")
     if not is_vision_available():
         raise ImportError("images need Pillow: pip install pillow")
-    hub = {name: options.pop(name) for name in HUB_OPTIONS & options.keys()}
+    hub = take_hub_options(options)
     projector, text = open_projector(LoadRequest(source, gguf_file, hub, mmproj=mmproj))
     config, table = projector.config(text), projector.table.preprocessing
 

@@ -110,10 +110,7 @@ def open_projector_of(model: ModelFile, request: LoadRequest) -> ProjectorFile:
     def check(path: Path) -> None:
         ProjectorFile(path, model.metadata).token_ids()
 
-    is_inside = request.mmproj is True and holds_towers(model.header.tensors)
-    path = (
-        model.header.path
-        if is_inside
-        else find_projector(request.source, model.header, request.mmproj, request.hub, check)
-    )
+    if request.mmproj is True and holds_towers(model.header.tensors):
+        return ProjectorFile(model.header.path, model.metadata, request.precision)
+    path = find_projector(request.source, model.header, request.mmproj, request.hub, check)
     return ProjectorFile(path, model.metadata, request.precision)

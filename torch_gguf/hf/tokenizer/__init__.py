@@ -13,7 +13,7 @@ from torch_gguf.hf.tokenizer.models import build_tokenizer
 from torch_gguf.hf.tokenizer.special import frame_pairs, special_options
 from torch_gguf.hf.tokenizer.templates import chat_templates
 from torch_gguf.hf.tokenizer.vocabulary import Vocabulary
-from torch_gguf.sources.finding import HUB_OPTIONS, find_header
+from torch_gguf.sources.finding import find_header, take_hub_options
 
 
 def load_tokenizer(
@@ -36,7 +36,7 @@ def load_tokenizer(
         >>> tokenizer.decode(tokenizer.encode("Hello, world!"), skip_special_tokens=True)
         'Hello, world!'
     """
-    shard = find_header(source, gguf_file, **{name: options.pop(name) for name in HUB_OPTIONS & options.keys()})
+    shard = find_header(source, gguf_file, **take_hub_options(options))
     with naming(shard.path):
         tokenizer = read_tokenizer(translate(shard.header.metadata, {})[0], **options)
     tokenizer.name_or_path = os.fspath(source)

@@ -10,7 +10,7 @@ import numpy as np
 from transformers import image_utils
 from transformers.utils import is_vision_available
 
-from torch_gguf.pickling import restore
+from torch_gguf.pickling import subclass
 
 _PALEST_INK = 224  # that still shows on white, of 255
 
@@ -71,15 +71,7 @@ def reading_images(stock: type) -> type:
             return read_image(_opened(images))
         return _flattened(images) if image_utils.is_pil_image(images) else stock.fetch_images(self, images)  # type: ignore[attr-defined]
 
-    def reduce(self: Any, protocol: int) -> Any:
-        return restore, ("image_processor", stock), vars(self)
-
-    return type(stock.__name__, (stock,), {"fetch_images": fetch_images, "__reduce_ex__": reduce})
-
-
-def _blank(stock: type) -> Any:
-    """An image processor that is being unpickled."""
-    return object.__new__(reading_images(stock))
+    return subclass(stock, "image_processor", fetch_images=fetch_images)
 
 
 def _opened(source: str) -> str | io.BytesIO:

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from torch import Tensor
 
-from torch_gguf.hf.architectures.keys import Draft, Fixed, Idle, Key, Revealed
+from torch_gguf.hf.architectures.keys import Fixed, Idle, Key, Revealed, Setting
 from torch_gguf.hf.architectures.projectors import common, qwen, siglip
 from torch_gguf.hf.architectures.projectors.common import size_of
 from torch_gguf.hf.architectures.projectors.table import Preprocessing, Projector, Recorded, Within
@@ -17,16 +17,13 @@ _FILTERS = {1: "lanczos", 2: "bilinear", 3: "bicubic"}  # by Pillow's numbers
 _RESIZING = "vision.image_resize_algo"
 
 
-class _LastLayers:
+class _LastLayers(Setting):
     """The first models read their tower before its end. Their files hold the later layers, and do not count them."""
 
     def read(self, file: Contents, config: Config) -> None:
         layers = file.by_layer("v.blk").items()
         file.take([name for layer, names in layers if layer >= config.num_hidden_layers for name in names])
         config.vision_use_head = False
-
-    def write(self, config: Config, file: Draft) -> None:
-        """There are none."""
 
 
 def _lfm2_modules(config: Config) -> Table:

@@ -1,1 +1,1 @@
-"""The tables of the text models, one module for each group of related families."""
+"""The tables of the text models, one module for each group of related families. Each lists its `ARCHITECTURES`."""

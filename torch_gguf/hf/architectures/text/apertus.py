@@ -12,10 +12,7 @@ APERTUS = Architecture(
     "apertus",
     "ApertusForCausalLM",
     (
-        *common.DECODER,
-        common.FEED_FORWARD,
-        common.RMS_EPSILON,
-        common.ATTENTION_BIAS,
+        *common.DENSE_DECODER,
         Rope(),
         Fixed(hidden_act="xielu"),
     ),

@@ -6,7 +6,7 @@ from typing import Any
 
 from torch_gguf.hf.architectures import common
 from torch_gguf.hf.architectures.classifier import POOLING, Labels, has_classifier
-from torch_gguf.hf.architectures.keys import Choice, Draft, Fixed, Implied, Key, Revealed
+from torch_gguf.hf.architectures.keys import Choice, Fixed, Implied, Key, Revealed, Setting
 from torch_gguf.hf.architectures.rotary import Rope, RopeByLayerType
 from torch_gguf.hf.architectures.settings import Contents
 from torch_gguf.hf.architectures.table import Architecture, Layout, Table, in_layers, only_from_files
@@ -60,16 +60,13 @@ BERT_CLASSIFIER = Architecture(
 )
 
 
-class _LostPooler:
+class _LostPooler(Setting):
     def read(self, file: Contents, config: Config) -> None:
         warnings.warn(
             "this classifier's file lacks the pooler, which llama.cpp's converter drops, so its scores are not the "
             "original's. `torch-gguf convert` keeps it.",
             stacklevel=2,
         )
-
-    def write(self, config: Config, file: Draft) -> None:
-        """The tensors say it."""
 
 
 def _remove_pooler(model: Any) -> None:

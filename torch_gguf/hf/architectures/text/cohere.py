@@ -4,9 +4,8 @@ from dataclasses import replace
 
 from torch_gguf.hf.architectures import common, routing
 from torch_gguf.hf.architectures.common import decoder
-from torch_gguf.hf.architectures.keys import Choice, Draft, Fixed, Key, Revealed
+from torch_gguf.hf.architectures.keys import Choice, Draft, Fixed, Key, Revealed, Setting
 from torch_gguf.hf.architectures.rotary import Rope
-from torch_gguf.hf.architectures.settings import Contents
 from torch_gguf.hf.architectures.table import Architecture
 from torch_gguf.hf.architectures.transforms import Config
 
@@ -17,14 +16,11 @@ _DENSE = (*_TRUNK, common.FEED_FORWARD, _EPSILON)
 COHERE = Architecture(
     "command-r", "CohereForCausalLM", (*_DENSE, Revealed(use_qk_norm="blk.{}.attn_q_norm.weight")), decoder()
 )
-COHERE2 = Architecture("cohere2", "Cohere2ForCausalLM", (*_DENSE, common.WINDOW, common.sliding_layers(4)), decoder())
+COHERE2 = Architecture("cohere2", "Cohere2ForCausalLM", (*_DENSE, *common.windows(4)), decoder())
 
 
-class _NormalizedSoftmax:
+class _NormalizedSoftmax(Setting):
     """The class takes its softmax over the chosen experts alone, whatever `norm_topk_prob` says."""
-
-    def read(self, file: Contents, config: Config) -> None:
-        """The class needs no telling."""
 
     def write(self, config: Config, file: Draft) -> None:
         file.keys["expert_weights_norm"] |= config.expert_selection_fn == "softmax"
@@ -37,8 +33,7 @@ COHERE2_MOE = Architecture(
         *_TRUNK,
         replace(common.RMS_EPSILON, default=None),  # With it, the norms are RMS norms.
         replace(_EPSILON, default=lambda c: c.rms_norm_eps),
-        common.WINDOW,
-        common.sliding_layers(4, shift=0),
+        *common.windows(4, shift=0),
         *common.expert_counts("num_experts"),
         replace(routing.EXPERT_WIDTH, attribute="intermediate_size"),
         Key("feed_forward_length", "prefix_dense_intermediate_size", default=lambda c: c.intermediate_size),

@@ -4,18 +4,13 @@ from dataclasses import replace
 from typing import Any
 
 from torch_gguf.hf.architectures import common
-from torch_gguf.hf.architectures.common import (
-    ATTENTION_BIAS,
-    SANDWICH_NORMS,
-    decoder,
-    sliding_layers,
-)
+from torch_gguf.hf.architectures.common import ATTENTION_BIAS, SANDWICH_NORMS, decoder, sliding_layers
 from torch_gguf.hf.architectures.keys import Draft, Fixed, Implied, Key
 from torch_gguf.hf.architectures.multiples import Multiple
 from torch_gguf.hf.architectures.rotary import RopeByLayerType, head_size
 from torch_gguf.hf.architectures.settings import Contents
 from torch_gguf.hf.architectures.table import Architecture
-from torch_gguf.hf.architectures.text.gemma import GELU, GEMMA3, PER_LAYER_BLOCK, SETTINGS, HeadsByLayerType
+from torch_gguf.hf.architectures.text.gemma import GELU, GEMMA3, PER_LAYER_BLOCK, HeadsByLayerType
 from torch_gguf.hf.architectures.transforms import Config
 
 
@@ -41,7 +36,7 @@ GEMMA_EMBEDDING = replace(
     name="gemma-embedding",
     model_class="Gemma3TextModel",
     settings=(
-        *SETTINGS,
+        *common.DENSE_DECODER,
         GELU,
         RopeByLayerType(local_theta=10000.0),
         _WindowOnBothSides(),

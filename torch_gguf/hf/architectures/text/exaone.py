@@ -24,9 +24,7 @@ EXAONE_MOE = Architecture(
         routing.EXPERT_WIDTH,
         routing.MlpKinds(),
         routing.SharedExperts("num_shared_experts"),
-        routing.BY_SIGMOID,
-        routing.MAYBE_NORMALIZED,
-        routing.routed_scale(),
+        *routing.sigmoid_router(routing.MAYBE_NORMALIZED),
     ),
     decoder(routing.MIXTURE),
 )

@@ -4,7 +4,7 @@ from typing import Any
 
 from torch_gguf.hf.architectures import common
 from torch_gguf.hf.architectures.common import decoder
-from torch_gguf.hf.architectures.keys import Draft, Fixed, Revealed
+from torch_gguf.hf.architectures.keys import Fixed, Revealed, Setting
 from torch_gguf.hf.architectures.settings import Contents
 from torch_gguf.hf.architectures.table import Architecture, Table, with_transform
 from torch_gguf.hf.architectures.text import llama, recurrent
@@ -13,16 +13,13 @@ from torch_gguf.hf.architectures.transforms import Config, scaled
 _MULTIPLIERS = ("embedding", "lm_head", "key", "attention_in", "attention_out", "ssm_in", "ssm_out")
 
 
-class _FoldedMultipliers:
-    """The class multiplies by constants in many places. A file's matrices have taken them in."""
+class _FoldedMultipliers(Setting):
+    """The class multiplies by constants in many places. `_scaled_weights` folds them into a file's matrices."""
 
     def read(self, file: Contents, config: Config) -> None:
         for name in _MULTIPLIERS:
             setattr(config, f"{name}_multiplier", 1.0)
         config.mlp_multipliers, config.ssm_multipliers = [1.0] * 2, [1.0] * 5
-
-    def write(self, config: Config, file: Draft) -> None:
-        """`_scaled_weights` folds them in."""
 
 
 def _scaled_weights(c: Config) -> Table:

@@ -27,14 +27,13 @@ def _query_scalar(layers_of_27b: int) -> Callable[[Config], int]:
     return lambda c: c.hidden_size // c.num_attention_heads if c.num_hidden_layers == layers_of_27b else head_size(c)
 
 
-SETTINGS = (*common.DECODER, common.FEED_FORWARD, common.RMS_EPSILON, ATTENTION_BIAS)
 GELU = Fixed(hidden_activation="gelu_pytorch_tanh")
 _FINAL_CAP = Key("final_logit_softcapping", "final_logit_softcapping", float, None)
 
 GEMMA = Architecture(
     "gemma",
     "GemmaForCausalLM",
-    (*SETTINGS, Rope(), Fixed(hidden_act="gelu_pytorch_tanh")),
+    (*common.DENSE_DECODER, Rope(), Fixed(hidden_act="gelu_pytorch_tanh")),
     with_shifted_norms(decoder()),
 )
 
@@ -42,7 +41,7 @@ GEMMA2 = Architecture(
     "gemma2",
     "Gemma2ForCausalLM",
     (
-        *SETTINGS,
+        *common.DENSE_DECODER,
         GELU,
         Rope(),
         replace(common.WINDOW, default=4096),
@@ -62,7 +61,7 @@ GEMMA3 = replace(
     name="gemma3",
     model_class="Gemma3ForCausalLM",
     settings=(
-        *SETTINGS,
+        *common.DENSE_DECODER,
         GELU,
         RopeByLayerType(local_theta=10000.0),
         replace(common.WINDOW, default=_NO_WINDOW),

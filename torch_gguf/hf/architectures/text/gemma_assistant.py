@@ -25,3 +25,6 @@ GEMMA4_ASSISTANT = replace(
     # llama.cpp's converter leaves out the clusters by which the class may narrow its vocabulary.
     other_configs={"backbone_hidden_size": None, "use_ordered_embeddings": False},
 )
+
+
+ARCHITECTURES = ()  # It is no model by itself, and is never saved.

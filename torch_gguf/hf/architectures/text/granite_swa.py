@@ -25,7 +25,7 @@ class _RotatedLayers:
         file.keys[self._PATTERN] = list(map(bool, config.layer_rope_theta))
 
 
-_WINDOWS = (common.WINDOW, common.sliding_layers(4, shift=0), _RotatedLayers())
+_WINDOWS = (*common.windows(4, shift=0), _RotatedLayers())
 _SINKS = {"self_attn.sinks": "attn_sinks.weight"}
 
 GRANITE_SWA = replace(

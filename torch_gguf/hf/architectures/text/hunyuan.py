@@ -51,9 +51,7 @@ HY3 = Architecture(
         routing.EXPERT_WIDTH,
         routing.MlpKinds(dense_first=False),
         routing.SharedExperts("num_shared_experts"),
-        routing.BY_SIGMOID,
-        routing.ALWAYS_NORMALIZED,
-        routing.routed_scale("router_scaling_factor"),
+        *routing.sigmoid_router(routing.ALWAYS_NORMALIZED, "router_scaling_factor"),
     ),
     decoder(routing.MIXTURE, {"mlp.e_score_correction_bias": stored_as("exp_probs_b") | stored_as("exp_probs_b.bias")}),
 )

@@ -89,9 +89,7 @@ GLM5_NEXT = Architecture(
     "Glm5NextForConditionalGeneration",  # There is no class with a head for text alone.
     (
         *common.TRUNK,
-        common.FEED_FORWARD,
-        common.RMS_EPSILON,
-        common.SILU,
+        *common.SWIGLU,
         Key("attention.q_lora_rank", "q_lora_rank"),
         Key("attention.kv_lora_rank", "kv_lora_rank"),
         kimi.DeltaOrLatent("indexed_attention"),
@@ -183,12 +181,12 @@ DEEPSEEK_V4 = Architecture(
         Key("attention.q_lora_rank", "q_lora_rank"),
         Key("attention.output_group_count", "o_groups"),
         Key("attention.output_lora_rank", "o_lora_rank"),
-        Key("expert_feed_forward_length", "moe_intermediate_size"),
+        routing.EXPERT_WIDTH,
         Key("expert_weights_scale", "routed_scaling_factor", float),
         # The class computes with these three, whatever its config says.
         Idle("attention.head_count_kv", 1),
-        Implied("expert_shared_count", 1),
-        Implied("expert_weights_norm", True),
+        routing.ONE_SHARED_EXPERT,
+        routing.ALWAYS_NORMALIZED,
         Choice("expert_gating_func", "scoring_func", {"sqrtsoftplus": 4, "sigmoid": 2, "softmax": 1}),
         Idle("embedding_length_out", lambda c: c.hidden_size * c.hc_mult),
         Revealed(num_nextn_predict_layers=lambda file, c: 0),

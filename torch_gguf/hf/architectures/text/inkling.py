@@ -2,7 +2,8 @@
 
 from dataclasses import replace
 
-from torch_gguf.hf.architectures import common
+from torch_gguf.hf.architectures import common, routing
+from torch_gguf.hf.architectures.heads import by_layer_type
 from torch_gguf.hf.architectures.keys import Draft, Fixed, Idle, Implied, Key, LayerCount, LayerPattern, Number
 from torch_gguf.hf.architectures.settings import Contents
 from torch_gguf.hf.architectures.table import Architecture, Layout, Table, in_layers, stored_as
@@ -16,12 +17,8 @@ _PREFIXES = {_FULL: "", _SLIDING: "swa_"}
 class _HeadsByLayerType:
     def read(self, file: Contents, config: Config) -> None:
         for key, attribute in _COUNTS.items():
-            counts = file.per_layer(key, config.num_hidden_layers)
-            for kind, prefix in _PREFIXES.items():
-                used = {count for count, of in zip(counts, config.layer_types, strict=True) if of == kind}
-                if len(used) > 1 or not 0 < min(counts) <= max(counts) < 2**16:
-                    raise file.error(key, f"is {sorted(used)} in the {kind} layers")
-                setattr(config, prefix + attribute, min(used or counts))
+            full, sliding = by_layer_type(file, key, config, (_FULL, _SLIDING))
+            vars(config).update({attribute: full or sliding, f"swa_{attribute}": sliding or full})
 
     def write(self, config: Config, file: Draft) -> None:
         for key, attribute in _COUNTS.items():
@@ -75,14 +72,14 @@ INKLING2 = Architecture(
         Key("shortconv.l_cache", "conv_kernel_size"),
         Key("attn_res.block_size", "n_layers_per_attn_res_block"),
         *common.expert_counts("n_routed_experts"),
-        Key("expert_feed_forward_length", "moe_intermediate_size"),
+        routing.EXPERT_WIDTH,
         Key("expert_weights_scale", "route_scale", float),
         Key("activation.situ_beta", "mlp_gate_softcap", float),
         Key("activation.situ_linear_beta", "mlp_up_softcap", float),
         Key("final_logit_softcapping", "final_logit_softcapping", float),
         Key("vocab_size_unpadded", "unpadded_vocab_size"),
         Idle("rope.dimension_count", 0),
-        Implied("expert_gating_func", 2),
+        routing.BY_SIGMOID,
         Fixed(scoring_func="sigmoid"),
     ),
     common.decoder(

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from torch_gguf.hf.architectures import common
+from torch_gguf.hf.architectures import common, routing
 from torch_gguf.hf.architectures.common import ATTENTION_BIAS, MLP_BIAS, OPTIONAL_WINDOW, decoder, expert_counts
 from torch_gguf.hf.architectures.keys import Draft, Fixed, Idle, Implied, Key, LayerPattern, Setting
 from torch_gguf.hf.architectures.rotary import Rope, head_size
@@ -49,7 +49,7 @@ MISTRAL = replace(
 MINISTRAL = replace(
     LLAMA,
     model_class="MinistralForCausalLM",
-    settings=(*SETTINGS, common.WINDOW, common.sliding_layers(0)),
+    settings=(*SETTINGS, *common.windows(0)),
     applies=lambda file: common.WINDOW.name in file and "attention.sliding_window_pattern" in file,
 )
 
@@ -89,7 +89,7 @@ MISTRAL3 = replace(MINISTRAL3, model_class=MISTRAL.model_class, applies=LLAMA.ap
 _EXPERTS = (
     *expert_counts("num_local_experts"),
     Implied("expert_feed_forward_length", lambda c: c.intermediate_size),
-    Implied("expert_weights_norm", True),
+    routing.ALWAYS_NORMALIZED,
 )
 
 MIXTRAL = replace(

@@ -48,12 +48,8 @@ MUSE_GLIMMER = Architecture(
     "muse-glimmer",
     "MuseGlimmerForConditionalGeneration",  # There is no class with a head for text alone.
     (
-        *common.DECODER,
-        common.FEED_FORWARD,
-        common.RMS_EPSILON,
-        common.ATTENTION_BIAS,
-        common.WINDOW,
-        common.sliding_layers(4),
+        *common.DENSE_DECODER,
+        *common.windows(4),
         Rope(),
         _ScaleAsNorms(),
         Key("logit_scale", "output_multiplier", float),

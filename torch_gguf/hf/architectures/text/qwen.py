@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torch_gguf.hf.architectures import common
+from torch_gguf.hf.architectures import common, routing
 from torch_gguf.hf.architectures.classifier import WITH_ZERO_ROW, Labels, OneLabel, has_classifier
 from torch_gguf.hf.architectures.common import ATTENTION_BIAS, decoder
 from torch_gguf.hf.architectures.keys import Draft, Fixed, Idle, Key, LayerPattern, Quotient, Revealed
@@ -217,8 +217,8 @@ QWEN35_MOE = replace(
     settings=(
         *_QWEN35,
         *common.expert_counts("num_experts"),
-        Key("expert_feed_forward_length", "moe_intermediate_size"),
-        Key("expert_shared_feed_forward_length", "shared_expert_intermediate_size"),
+        routing.EXPERT_WIDTH,
+        routing.SHARED_WIDTH,
         Idle("feed_forward_length"),
     ),
 )

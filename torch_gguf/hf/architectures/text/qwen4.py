@@ -11,8 +11,9 @@ from torch_gguf.hf.architectures.settings import Contents
 from torch_gguf.hf.architectures.table import Layout, Table, in_layers, stored_as
 from torch_gguf.hf.architectures.text.qwen import QWEN35_MOE
 from torch_gguf.hf.architectures.transforms import DEPTHWISE_KERNEL, PLUS_ONE, Config, Cut
+from torch_gguf.sources.tables import TABLE
 
-_TABLE, _RATIOS = "per_layer_token_embd.weight", "attention.compress_ratios"
+_RATIOS = "attention.compress_ratios"
 IMAGE_TOKEN_KEY = "ple.image_token_id"  # which llama.cpp hashes for an image, since it has only its embeddings
 _SIZES = (
     Key("ple.ngram_size", "ngram_size"),
@@ -48,7 +49,7 @@ class _HashedNgrams:
             return
         for key in _SIZES:
             key.read(file, config)
-        sizes, rows = file.list_of("ple.head_vocab_sizes", int), file.rows(_TABLE, 1)
+        sizes, rows = file.list_of("ple.head_vocab_sizes", int), file.rows(TABLE, 1)
         config.ple_embed_dim = len(sizes) * file.positive("embedding_length_per_layer_input", int)
         config.ngram_vocab_size_base, config.make_ngram_vocab_size_divisible_by = min(sizes, default=1), rows
         config.ple_layer_multipliers = list(file.list_of("ple.layer_multipliers", int))
@@ -78,7 +79,7 @@ class _HashedNgrams:
         file.keys["ple.eos_token_id"] = getattr(config, "ple_eos_token_id", ngrams.eos_token_id)
         if (image := getattr(config, "ple_image_token_id", None)) is not None:
             file.keys[IMAGE_TOKEN_KEY] = image
-        file.keys["embedding_length_per_layer_input"] = file.tensors[_TABLE].shape[1]
+        file.keys["embedding_length_per_layer_input"] = file.tensors[TABLE].shape[1]
 
 
 def _set_hash(model: Any) -> None:
@@ -134,7 +135,7 @@ QWEN4_EXP = replace(
         **QWEN35_MOE.modules,
         **in_layers(_LAYER),
         **_streams("model.hyper_connection_mixer", "output_hc"),
-        "model.layers.{}.ple.ple_embedding.ngram_embedding": _TABLE.removesuffix(".weight"),
+        "model.layers.{}.ple.ple_embedding.ngram_embedding": TABLE.removesuffix(".weight"),
     },
     adjust=_set_hash,
     adjusts_any_class=True,
