@@ -22,6 +22,7 @@ from torch_gguf.tensor.visiting import VisitingTensor
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning", "error:.*packed form")
 
 IDS = random_ids(2, 20)
+ATTENTION = ["q_proj", "k_proj", "v_proj", "o_proj"]
 
 
 @pytest.fixture
@@ -139,16 +140,25 @@ def hollow_qwen3_30b(path):
 
 @pytest.mark.slow
 @pytest.mark.skipif(sys.platform != "linux", reason="needs a sparse file of 18 GB")
-def test_qwen3_30b_trains_within_8_gb(tmp_path, monkeypatch):
-    """LoRA of rank 8 on all its layers and experts, with AdamW, on 2,048 tokens."""
+@pytest.mark.parametrize(
+    ("settings", "is_widened"),
+    [
+        ({"r": 8, "target_modules": "all-linear"}, False),
+        pytest.param({"r": 4, "target_modules": "all-linear"}, True, marks=pytest.mark.exhaustive),
+        pytest.param(
+            {"r": 8, "target_modules": ATTENTION, "target_parameters": EXPERTS}, True, marks=pytest.mark.exhaustive
+        ),
+    ],
+)
+def test_qwen3_30b_trains_within_8_gb(tmp_path, monkeypatch, settings, is_widened):
+    """LoRA on all its layers and experts, with AdamW, on 2,048 tokens. Widened adapters are float32."""
     log = simulated_streams.install(monkeypatch, "meta")
     path, budgets = hollow_qwen3_30b(tmp_path / "hollow.gguf"), {0: 8 * 10**9, "cpu": 32 * 10**9}
     base = tg.from_pretrained(path, dtype=torch.bfloat16, device_map="auto", max_memory=budgets)
     base.gradient_checkpointing_enable()
-    targets = {"target_modules": ["q_proj", "k_proj", "v_proj", "o_proj"], "target_parameters": EXPERTS}
-    model = peft.get_peft_model(base, peft.LoraConfig(r=8, **targets)).train()
+    model = peft.get_peft_model(base, peft.LoraConfig(**settings), autocast_adapter_dtype=is_widened).train()
     trained = [weight for weight in model.parameters() if weight.requires_grad]
-    assert all(weight.is_meta for weight in model.parameters()) and sum(map(torch.numel, trained)) > 3e8
+    assert all(weight.is_meta for weight in model.parameters()) and sum(map(torch.numel, trained)) > 2e8
     moments = [torch.zeros_like(weight) for weight in 2 * trained]
     ids = torch.zeros(1, 2048, dtype=torch.long, device="meta")
     with simulated_streams.MetaMemory([*model.parameters(), *moments]) as memory:
