@@ -21,6 +21,7 @@ def reference_data():
 
 def pytest_collection_finish():
     gc.freeze()  # Or each full collection walks all of torch and transformers again.
+    gc.set_threshold(50_000)  # Building a model makes many objects, and little garbage.
 
 
 def pytest_generate_tests(metafunc):

@@ -7,8 +7,7 @@ import torch
 import transformers
 from packaging.version import Version
 
-import torch_gguf as tg
-from helpers.models import VOCAB_SIZE, randomized
+from helpers.models import VOCAB_SIZE, randomized, saved_once
 from helpers.sampled_families import INKLING2, SAMPLED
 from helpers.shapes import BASE, DENSE, EXPERTS, GROUPED, INDEXER, LATENT, LOCAL_EXPERTS, WIDE, YARN, rope
 from torch_gguf.hf.architectures import ARCHITECTURES
@@ -179,8 +178,7 @@ def family_model(name, **changes):
 
 
 def family_file(folder, name, **changes):
-    tg.save_model(family_model(name, **changes), folder / f"{name}.gguf", None, "Q8_0", torch_only=True)
-    return folder / f"{name}.gguf"
+    return saved_once(folder / f"{name}.gguf", family_model, name, **changes)
 
 
 @torch.no_grad()

@@ -87,10 +87,27 @@ def randomized(model):
     return model.eval().requires_grad_(False)
 
 
+_saved = {}
+
+
+def saved_once(path, make, *arguments, **settings):
+    """Writes the model that `make` gives as Q8_0. A second time, it only repeats the bytes and torch's random state."""
+    if (key := repr((make, arguments, settings))) not in _saved:
+        tg.save_model(make(*arguments, **settings), path, None, "Q8_0", torch_only=True)
+        _saved[key] = path.read_bytes(), torch.get_rng_state()
+        return path
+    contents, state = _saved[key]
+    path.unlink(missing_ok=True)  # A model may have mapped it.
+    path.write_bytes(contents)
+    torch.set_rng_state(state)
+    return path
+
+
 def tiny_file(folder, family="Llama", tokenizer=None, **settings):
     path = folder / f"{family}.gguf"
-    tg.save_model(tiny_model(family, **settings), path, tokenizer, "Q8_0", torch_only=True)
-    return path
+    if tokenizer is None:
+        return saved_once(path, tiny_model, family, **settings)
+    return tg.save_model(tiny_model(family, **settings), path, tokenizer, "Q8_0", torch_only=True)
 
 
 def exact(path, **options):

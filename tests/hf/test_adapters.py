@@ -51,17 +51,6 @@ def saved(model, folder):
     return folder / "adapter.gguf"
 
 
-@pytest.mark.parametrize("family", CASES)
-def test_an_adapter_loads_back_over_a_packed_or_a_dense_model(tmp_path, family):
-    model = tuned(exact(path := family_file(tmp_path, family)), **CASES[family])
-    expected, adapter = output(model, IDS), saved(model, tmp_path)
-    assert relative_error(output(exact(path), IDS), expected) > 0.01
-    for base in (exact(path), family_model(family)):
-        loaded = tg.load_adapter(base, adapter)
-        assert relative_error(output(loaded, IDS), expected) < 1e-4
-        assert not any(weight.requires_grad for weight in loaded.parameters())
-
-
 def applied_as_llama_cpp_does(path, adapter):
     """The base file with `alpha / rank * b @ a` added to each tensor that the adapter names."""
     base, pairs = tg.load_file(path), tg.load_file(adapter)
@@ -74,10 +63,15 @@ def applied_as_llama_cpp_does(path, adapter):
 
 
 @pytest.mark.parametrize("family", CASES)
-def test_the_updates_are_in_the_base_files_layout(tmp_path, family):
+def test_an_adapter_is_in_the_base_files_layout_and_loads_back(tmp_path, family):
     model = tuned(exact(path := family_file(tmp_path, family)), **CASES[family])
-    merged = applied_as_llama_cpp_does(path, saved(model, tmp_path))
-    assert relative_error(output(merged, IDS), output(model, IDS)) < 1e-4
+    expected, adapter, packed = output(model, IDS), saved(model, tmp_path), exact(path)
+    assert relative_error(output(packed, IDS), expected) > 0.01
+    assert relative_error(output(applied_as_llama_cpp_does(path, adapter), IDS), expected) < 1e-4
+    for base in (packed, family_model(family)):
+        loaded = tg.load_adapter(base, adapter)
+        assert relative_error(output(loaded, IDS), expected) < 1e-4
+        assert not any(weight.requires_grad for weight in loaded.parameters())
 
 
 @pytest.mark.parametrize(

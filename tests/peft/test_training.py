@@ -75,14 +75,16 @@ def test_gradients_match_a_dense_twins(case):
 
 def test_pefts_own_files_pass_between_packed_and_dense_models(case, tmp_path):
     path, settings = case
-    for saver, loader in ((False, False), (False, True), (True, False)):
+    for saver, loaders in ((False, (False, True)), (True, (False,))):
         model = tuned(exact(path, dequantize=saver), **settings)
         model.save_pretrained(tmp_path / "adapter")
-        base = exact(path, dequantize=loader)
-        packed = sum(map(is_packed, base.parameters()))
-        loaded = peft.PeftModel.from_pretrained(base, tmp_path / "adapter")
-        assert relative_error(output(loaded, IDS), output(model, IDS)) < 1e-4
-        assert sum(map(is_packed, loaded.parameters())) == packed - (packed and "trainable_token_indices" in settings)
+        expected = output(model, IDS)
+        for base in (exact(path, dequantize=loader) for loader in loaders):
+            packed = sum(map(is_packed, base.parameters()))
+            loaded = peft.PeftModel.from_pretrained(base, tmp_path / "adapter")
+            assert relative_error(output(loaded, IDS), expected) < 1e-4
+            unpacked = packed and "trainable_token_indices" in settings
+            assert sum(map(is_packed, loaded.parameters())) == packed - unpacked
 
 
 @pytest.mark.parametrize("family", ["llama", "qwen3_moe"])
@@ -99,8 +101,8 @@ def test_transformers_own_methods_for_adapters(tmp_path, family):
 @pytest.mark.parametrize("safe_merge", [False, pytest.param(True, marks=pytest.mark.exhaustive)])
 def test_a_merged_model_behaves_like_the_tuned_one(case, safe_merge):
     path, settings = case
-    before, model = path.read_bytes(), tuned(exact(path), **settings)
-    expected, untuned = output(model, IDS), output(exact(path), IDS)
+    before, untuned = path.read_bytes(), output(base := exact(path), IDS)
+    expected = output(model := tuned(base, **settings), IDS)
     merged = model.merge_and_unload(safe_merge=safe_merge)
     assert relative_error(output(merged, IDS), expected) < 1e-4 < 0.01 < relative_error(untuned, expected)
     assert relative_error(output(pickle.loads(pickle.dumps(merged)), IDS), expected) < 1e-4
@@ -110,7 +112,8 @@ def test_a_merged_model_behaves_like_the_tuned_one(case, safe_merge):
 
 def test_merging_can_be_undone_and_a_copy_merges_alone(case):
     path, settings = case
-    model = tuned(exact(path), **settings)
+    untuned = output(base := exact(path), IDS)
+    model = tuned(base, **settings)
     expected, twin = output(model, IDS), copy.deepcopy(model)
     packed = list(map(is_packed, model.parameters()))
     twin.merge_adapter()
@@ -118,7 +121,7 @@ def test_merging_can_be_undone_and_a_copy_merges_alone(case):
     twin.unmerge_adapter()
     assert relative_error(output(twin, IDS), expected) < 1e-4
     with twin.disable_adapter():
-        assert relative_error(output(twin, IDS), output(exact(path), IDS)) < 1e-4
+        assert relative_error(output(twin, IDS), untuned) < 1e-4
 
 
 def test_a_tiny_update_survives_merging_and_other_layers_stay_packed(path):

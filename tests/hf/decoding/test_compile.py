@@ -139,8 +139,28 @@ def test_an_adapter_applies_until_it_is_disabled(model):
         assert_same(generate(tuned, ids), plain)
 
 
-@each_precision
-@pytest.mark.parametrize("family", GENERATING)
+# An exact model replays torch's own operators, which one family of each kind of layer and cache covers.
+EXACT = [
+    *KINDS,
+    *WITH_KEYS_AND_STATES,
+    "gpt2",
+    "gpt_oss",
+    "deepseek_v3",
+    "llama4",
+    "gemma3n",
+    "gemma4",
+    "bloom",
+    "lfm2",
+]
+
+
+@pytest.mark.parametrize(
+    ("family", "precision"),
+    [
+        *((family, "fast") for family in GENERATING),
+        *(pytest.param(name, "exact", marks=() if name in EXACT else pytest.mark.exhaustive) for name in GENERATING),
+    ],
+)
 def test_each_family(tmp_path, eager_calls, family, precision):
     if family == "gemma3n":
         require_transformers("5.27")  # The oldest reads a value into Python, and so runs eagerly.

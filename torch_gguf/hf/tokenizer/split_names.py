@@ -1,10 +1,11 @@
 """A file can only name its pre-tokenizer, so this finds a known one that cuts text in the same places."""
 
+import functools
 import itertools
 
 from torch_gguf.hf.tokenizer.bpe import pre_tokenizer_for
 from torch_gguf.hf.tokenizer.original import PROBE, Original, inexpressible
-from torch_gguf.hf.tokenizer.splits import SPLITS
+from torch_gguf.hf.tokenizer.splits import SPLITS, Split
 
 # Several names share each split. An added token gives away the family, and so the name that llama.cpp's converter uses.
 _FAMILIES = {
@@ -25,7 +26,8 @@ _MASKS = {"roberta-bpe": "<mask>", "modern-bert": "[MASK]"}
 
 
 def name_split(original: Original) -> str:
-    alike = [name for name in SPLITS if _words(name, PROBE) == original.words(PROBE)]
+    words = original.words(PROBE)
+    alike = [name for name, split in SPLITS.items() if _words(split) == words]
     if not (alike := alike or _nearest_coarser(original)):
         raise inexpressible("it splits text unlike any supported pre-tokenizer")
     added = {token.content: token for token in original.added.values()}
@@ -49,12 +51,13 @@ def _nearest_coarser(original: Original) -> list[str]:
     if list(original.steps)[-3:] != ["ByteLevel", "Digits", "Split"]:
         return []
     made = _cuts(original.words(PROBE))
-    coarser = {name: len(cuts) for name in SPLITS if (cuts := _cuts(_words(name, PROBE))) <= made}
+    coarser = {name: len(cuts) for name, split in SPLITS.items() if (cuts := _cuts(_words(split))) <= made}
     return [name for name, count in coarser.items() if count == max(coarser.values())]
 
 
-def _words(name: str, text: str) -> list[str]:
-    return [word for word, _ in pre_tokenizer_for(SPLITS[name]).pre_tokenize_str(text)]
+@functools.cache  # Many names share a split, and compiling its patterns is slow.
+def _words(split: Split) -> list[str]:
+    return [word for word, _ in pre_tokenizer_for(split).pre_tokenize_str(PROBE)]
 
 
 def _cuts(words: list[str]) -> set[int]:
