@@ -33,6 +33,9 @@ LAYERS: dict[str, Callable[[Random], list[Case]]] = {
     "delta rule": lambda new: [
         (layers.delta_rule, (*new(3, 1, 5, 2, 32), -new(1, 5, 2).abs(), new(1, 5, 2) / 4, None))
     ],
+    "selective scan": lambda new: [
+        (layers.scan, (new(1, 5, 4, 8), new(1, 5, 4).abs(), -new(4, 1).abs(), *new(2, 1, 5, 2, 16), new(1, 4, 8, 16)))
+    ],
     "cross-entropy": lambda new: [(layers.cross_entropy, (new(3, 500), torch.tensor([7, -100, 499]), -100))],
 }
 NAMES = *FORMATS, *LAYERS

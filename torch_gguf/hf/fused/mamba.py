@@ -1,4 +1,4 @@
-"""Mamba's and Mamba-2's scans on the CPU kernel, with the arguments of transformers' functions for them."""
+"""Mamba's and Mamba-2's scans on our kernels, with the arguments of transformers' functions for them."""
 
 from collections.abc import Callable
 from functools import partial
@@ -7,9 +7,10 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from transformers.utils.import_utils import is_mamba_ssm_available
 
-from torch_gguf.backends import native_layers, reference_layers
-from torch_gguf.backends.selection import is_native
+from torch_gguf.backends import reference_layers
+from torch_gguf.backends.selection import kernels_for, layer_kernels
 from torch_gguf.hf.fused.probing import agrees, sample
 from torch_gguf.hf.fused.rebinding import plain
 from torch_gguf.ops import dispatch, layers
@@ -73,13 +74,15 @@ def _differentiable_scan(*inputs: Tensor) -> Tensor:
 
 
 def _call(ours: Callable[..., Any], count: int, stock: Any, *args: Tensor, **given: Any) -> Any:
-    """Calls `ours` with `count` tensors where the CPU kernel can serve, and otherwise the stock function."""
+    """Calls `ours` with `count` tensors where a kernel of ours can serve, and otherwise the stock function."""
     tensors = [each for each in (*args, *given.values()) if isinstance(each, Tensor)]
     is_packed = given.get("seq_idx") is not None or given.get("cu_seqlens") is not None
-    if is_packed or not is_native(args[0]):
+    backend = kernels_for(args[0])
+    # mamba_ssm solves many tokens at once on tensor cores, where our kernel takes them in turn.
+    if is_packed or not (backend == "native" or (backend == "triton" and not is_mamba_ssm_available())):
         return stock(*args, **given)
     fits = len(args) == count and all(each.numel() for each in tensors) and not dispatch.is_transformed()
-    scan = _differentiable_scan if dispatch.is_traced(*tensors) else native_layers.selective_scan
+    scan = _differentiable_scan if dispatch.is_traced(*tensors) else layer_kernels(backend).selective_scan
     found = ours(scan, *args, **given) if fits else None
     return plain(stock)(*args, **given) if found is None else found  # The wrapper would advise a package for GPUs.
 
