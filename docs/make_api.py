@@ -16,8 +16,8 @@ METHODS = {
 }
 INTRODUCTION = """# API reference
 
-`docs/make_api.py` makes this page from the docstrings. The examples assume `import peft, torch` and
-`import torch_gguf as tg`. `tg.__version__` is the version, as a string.
+`docs/make_api.py` makes this page from the docstrings. The examples assume `import peft, torch, transformers` and
+`import torch_gguf as tg`. `tg.__version__` is the version.
 """
 
 
