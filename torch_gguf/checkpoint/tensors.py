@@ -23,8 +23,7 @@ _TIE_KEY = "tied_weights."  # followed by a name, and holds that of the tensor w
 def load_file(path: str | os.PathLike[str], device: torch.device | str | int = "cpu") -> dict[str, torch.Tensor]:
     """Loads the tensors of any GGUF file, with no model around them.
 
-    On the CPU they are views of a copy-on-write memory map. Nothing is read until it is used, and writing to a tensor
-    never changes the file.
+    On the CPU they are mapped: nothing is read until it is used, and writes never reach the file.
 
     Args:
         path: the file, or any shard of a split model.
@@ -46,8 +45,7 @@ def save_file(tensors: Mapping[str, torch.Tensor], path: str | os.PathLike[str],
     """Writes tensors to a GGUF file as they are: packed ones byte for byte, and plain ones in their dtype.
 
     A matrix that several names share is written once, unless the names are llama.cpp's.
-    An existing file is replaced only once the new one is complete, so it is safe to save over the file that the
-    tensors are mapped from.
+    An existing file is replaced only once the new one is complete, so it may be mapped.
 
     Args:
         tensors: by their names in the file.
@@ -73,7 +71,7 @@ def save_file(tensors: Mapping[str, torch.Tensor], path: str | os.PathLike[str],
 
 
 def _ties(tensors: Mapping[str, torch.Tensor]) -> dict[str, str]:
-    """For each matrix that is the very memory of an earlier one, that one's name."""
+    """Maps the name of each matrix that shares its memory with an earlier one to that one's name."""
     first: dict[tuple[Any, ...], str] = {}
     ties = {}
     for name, tensor in tensors.items():

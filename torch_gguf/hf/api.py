@@ -43,14 +43,11 @@ def from_pretrained(
         source: a file, any shard, a folder, a Hub repository or a link to one. A tag picks among several models,
             as in `"org/repo:Q4_K_M"`.
         gguf_file: the name of the file in the folder or repository, instead of a tag.
-        dtype: of the activations. By default float32 on the CPU and bfloat16 on a GPU, and float16 on one without
-            bfloat16. An F16 or BF16 file without a projector keeps its own. A family that overflows float16 never gets
-            that by default.
+        dtype: of the activations. For a quantized file, by default float32 on the CPU and bfloat16 on a GPU.
         device_map: as in transformers, except that weights which are left off a CUDA GPU stay in the file.
         attn_implementation: as in transformers.
         config: replaces the config that the file describes.
-        model_class: replaces the class that the file calls for, say with the base model that has no head. A
-            classifier's head starts fresh, as in transformers.
+        model_class: replaces the class that the file calls for, such as with `LlamaModel`. A new head starts fresh.
         precision: "fast" lets kernels round activations to int8 and the KV cache to float16, as llama.cpp does, and
             runs fused layers, which `generate` replays. "exact" computes what the stock model does with the
             dequantized weights.
@@ -135,7 +132,7 @@ def _in_bytes(size: str) -> int:
 
 
 def _without_tokenizer(model: Any) -> Any:
-    """A shallow copy of the model, which has forgotten its file's tokenizer, all but the special tokens' ids."""
+    """A shallow copy of the model whose file's metadata has no tokenizer, except for the special tokens' ids."""
     source_file = source_file_of(model)
     kept = [key for key in source_file.metadata if not key.startswith("tokenizer.") or key.endswith("_token_id")]
     metadata = {key: source_file.metadata[key] for key in kept}

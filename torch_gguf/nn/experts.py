@@ -50,7 +50,7 @@ class Update(NamedTuple):
 
 
 class PackedExperts(PickledByKey, nn.Module):
-    """Stands in for a class of experts in transformers. Only the chosen experts' bytes are read.
+    """Replaces a transformers module of experts with packed weights. Only the chosen experts' bytes are read.
 
     Where the file has `gate_proj` and `up_proj`, `gate_up_proj` is empty. PEFT finds the experts by that name.
     """
@@ -106,7 +106,7 @@ class PackedExperts(PickledByKey, nn.Module):
         return (outputs(x, ids, factors) * top_k_weights.unsqueeze(2)).sum(1).to(x.dtype)
 
     def _is_frozen_and_stock(self) -> bool:
-        """Whether nothing would miss a gradient, or see the activation in pieces."""
+        """Whether the layer may run in pieces: no weight needs a gradient, and no hook or patch would see them."""
         parts = list(self.modules())[1:]
         is_ours = all(type(part).__module__.startswith(("torch.", "torch_gguf.", "transformers.")) for part in parts)
         is_hooked = any(forward_hooks(part) or forward_pre_hooks(part) or has_backward_hooks(part) for part in parts)

@@ -40,7 +40,7 @@ def recomputed(whole: Block, pieces: Sequence[Piece], x: Tensor, *shared: Tensor
 
 
 def saved_early(*tensors: Tensor) -> Tensor:
-    """An input for an autograd function, whose `grad_fn.saved_tensors` are these.
+    """Saves tensors for an autograd function before it runs. It takes the result, whose `grad_fn` holds them.
 
     A function's own tensors are saved after its work. Checkpointing stops repeating a layer at its last saved tensor,
     so this way it skips that work where the layer ends with it.

@@ -43,13 +43,13 @@ async def _reset(service: Service, http: fastapi.Request) -> Any:
 
 
 async def _load_model(service: Service, http: fastapi.Request) -> Any:
-    """transformers' chat client waits for this."""
+    """Says that the model is ready. `transformers chat` asks before its first message."""
 
     async def events() -> AsyncIterator[dict[str, Any]]:
         yield {"status": "ready", "model": service.names[0], "cached": True}
 
     with service.admitting(Addressed.model_validate_json(await http.body()), 0):
-        return event_stream(events(), is_done_told=False)
+        return event_stream(events(), ends_with_done=False)
 
 
 _ROUTES: dict[str, tuple[str, Handler]] = {

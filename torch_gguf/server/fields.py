@@ -57,7 +57,7 @@ class Generating(Addressed):
     @model_validator(mode="before")
     @classmethod
     def _with_generation_config(cls, data: Any) -> Any:
-        """transformers' clients send their settings so, as JSON in a string."""
+        """Turns the `generation_config` that transformers' clients send, as JSON in a string, into fields."""
         if not isinstance(data, dict) or (config := data.get("generation_config")) is None:
             return data
         try:

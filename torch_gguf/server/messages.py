@@ -68,7 +68,7 @@ class Message(Body):
 
 
 def for_template(messages: list[Message], id_length: int | None) -> list[dict[str, Any]]:
-    """With `id_length`, each call's id is replaced by one of that length."""
+    """The messages as a chat template takes them. With `id_length`, each call's id becomes one of that length."""
 
     def fitting(id: str) -> str:
         return id if id_length in (None, len(id)) else hashlib.sha256(id.encode()).hexdigest()[:id_length]

@@ -25,7 +25,7 @@ async def respond(service: Service, http: fastapi.Request) -> Any:
     answers = await (turn := body.turn()).start(service, http)
     events = _events(service, turn, answers)
     if body.stream:
-        return event_stream(events, is_done_told=False)
+        return event_stream(events, ends_with_done=False)
     async for event in events:
         last = event
     return last["response"]

@@ -34,7 +34,7 @@ class Answers:
         self._has_news = asyncio.Event()
 
     def emit(self, index: int, piece: Piece) -> None:
-        """For the model's thread."""
+        """Hands a piece from the model's thread to the event loop."""
         self._pieces.put((index, piece))
         if piece.finish or (self._is_streamed and (piece.text or piece.logprob)):
             with contextlib.suppress(RuntimeError):  # The loop has ended.
@@ -53,7 +53,7 @@ class Answers:
                 yield index, piece
 
     def usage(self, per_prompt: int = 1) -> dict[str, Any]:
-        """A prompt counts once, although it has `per_prompt` jobs."""
+        """OpenAI's token counts. A prompt counts once, although it has `per_prompt` jobs."""
         firsts, answer = self.jobs[::per_prompt], sum(job.generated for job in self.jobs)
         prompt = sum(len(job.request.prompt.ids) for job in firsts)
         usage = {"prompt_tokens": prompt, "completion_tokens": answer, "total_tokens": prompt + answer}
@@ -102,7 +102,7 @@ class Service:
         self.prompter.close()
 
     def clear_prefixes(self) -> None:
-        """For the model's thread."""
+        """Empties the prefix cache. Call it on the model's thread."""
         if self._engine and self._engine.prefixes:
             self._engine.prefixes.clear()
 
@@ -126,7 +126,7 @@ class Service:
 
     @contextlib.contextmanager
     def admitting(self, body: Addressed, count: int = 1) -> Iterator[None]:
-        """Holds places in the queue."""
+        """Reserves `count` places in the queue for the length of the context, or refuses the request."""
         if body.model not in (None, *self.names):
             raise Refusal(f"this server has only {self.names[0]!r}", "model")
         if count > self._capacity:

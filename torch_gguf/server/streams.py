@@ -14,8 +14,8 @@ def new_id(prefix: str) -> str:
     return prefix + secrets.token_hex(12)
 
 
-def event_stream(events: AsyncIterator[dict[str, Any]], is_done_told: bool = True) -> StreamingResponse:
-    """An event's `type` is also its name. If the end `is_done_told`, `[DONE]` comes last."""
+def event_stream(events: AsyncIterator[dict[str, Any]], ends_with_done: bool = True) -> StreamingResponse:
+    """Sends events as server-sent events, each named by its `type`, and perhaps a last `[DONE]`."""
 
     def framed(event: dict[str, Any]) -> str:
         name = f"event: {event['type']}\n" if "type" in event else ""
@@ -26,8 +26,8 @@ def event_stream(events: AsyncIterator[dict[str, Any]], is_done_told: bool = Tru
             async for event in events:
                 yield framed(event)
         except Refusal as refusal:  # The status has been sent.
-            yield framed(refusal.body() if is_done_told else refusal.body() | {"type": "error"})
-        if is_done_told:
+            yield framed(refusal.body() if ends_with_done else refusal.body() | {"type": "error"})
+        if ends_with_done:
             yield "data: [DONE]\n\n"
 
     return StreamingResponse(lines(), media_type="text/event-stream", headers={"Cache-Control": "no-cache"})

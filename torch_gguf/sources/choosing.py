@@ -52,7 +52,7 @@ def choose(names: Iterable[str], tag: str | None, subfolder: str | None, place: 
 
 
 def _likeliest(models: list[str], tag: str | None) -> list[str]:
-    """The models that match, less those that look more like a companion than another does."""
+    """The matching models with the fewest words, such as "draft", that suggest a companion file."""
     doubts = {model: len(_DOUBTFUL.findall(model)) for model in models}
     for limit in sorted(set(doubts.values())):
         likely = [model for model in models if doubts[model] <= limit]
@@ -71,6 +71,6 @@ def _tagged(models: list[str], tag: str) -> list[str]:
 
 
 def _plainest(models: list[str]) -> list[str]:
-    """Without those whose name has the words of another's and more, as `X-UD-Q4_K_M` has beside `X-Q4_K_M`."""
+    """Drops each model whose name only adds words to another's, as `X-UD-Q4_K_M` does to `X-Q4_K_M`."""
     words = {model: set(re.split(r"[-.]", _SHARD.sub("", PurePosixPath(model.lower()).name))) for model in models}
     return [model for model in models if not any(other < words[model] for other in words.values())]

@@ -59,7 +59,7 @@ def find_header(source: str | os.PathLike[str], gguf_file: str | None = None, **
 
 
 def names_gguf(source: str) -> bool:
-    """Whether this is no checkpoint's folder or repository. A path that does not exist is none either."""
+    """Whether `convert` should open this as GGUF. A bare repository, or a folder with a config, is a checkpoint."""
     if (path := Path(source).expanduser()).is_dir():
         return not (path / "config.json").exists() and bool(files_in(path, depth=2))
     return path.exists() or _is_gguf(source) or not _REPOSITORY.fullmatch(source)

@@ -121,7 +121,7 @@ def _read_header(file: HubFile) -> Header:
 
 
 def _take(reply: Any, start: int, count: int) -> tuple[bytes, int]:
-    """A server that ignores the range sends the whole file, of which no more is read than is needed."""
+    """The bytes asked for, and the file's size. If the server ignores the range, reading stops after them."""
     is_range = reply.status_code == 206
     size = int(reply.headers["Content-Range"].rpartition("/")[2] if is_range else reply.headers["Content-Length"])
     if (skipped := 0 if is_range else start) > _MOST_SKIPPED:

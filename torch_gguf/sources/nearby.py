@@ -1,4 +1,4 @@
-"""Where the other files of a model lie: beside it, or in its repository."""
+"""Searches for a model's other files, in its folder or its repository."""
 
 import os
 from collections.abc import Callable, Mapping

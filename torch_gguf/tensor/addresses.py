@@ -1,4 +1,4 @@
-"""Our tensors' values lie at no address. Code that asks for one gets an error here, and not a null pointer."""
+"""Makes code that asks a packed tensor for its memory raise, where it would get a null pointer."""
 
 import functools
 from typing import Any, NoReturn

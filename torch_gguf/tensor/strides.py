@@ -1,4 +1,4 @@
-"""Keeps `as_strided` honest. It addresses memory, and a packed tensor's values are decoded into new memory."""
+"""Refuses an `as_strided` that would read other values from a packed tensor's decoded copy than from a dense one."""
 
 from typing import Any
 

@@ -1,4 +1,4 @@
-"""What `--lora` does to a model and its tokenizer, in every command."""
+"""Applies the adapter that a command's `--lora` names to a model and its tokenizer."""
 
 from pathlib import Path
 from typing import Any, NamedTuple

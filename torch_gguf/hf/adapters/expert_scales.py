@@ -1,4 +1,4 @@
-"""Gemma 4's scale for each expert. It multiplies an update here, but llama.cpp adds the update after it."""
+"""Converts updates for Gemma 4's per-expert scale, which multiplies an update in PEFT but not in llama.cpp."""
 
 import torch
 from accelerate.utils import align_module_device

@@ -15,7 +15,12 @@ EMBEDDING = "token_embd.weight"  # whose `a` a file holds transposed, so that a 
 
 
 def joined(parts: Mapping[str, Factors], runs: Mapping[str, Tensor]) -> Factors:
-    """One update for the rows of all the `runs`, from the updates of some."""
+    """Joins the updates of a fused weight's parts into one.
+
+    Args:
+        parts: the updates, by tensor name. A tensor without one gets zeros.
+        runs: every tensor of the fused weight, in the order of its rows.
+    """
     if len(runs) == 1:
         return next(iter(parts.values()))
     shared = next(iter(parts.values())).a

@@ -17,7 +17,7 @@ from torch_gguf.tensor import GGUFTensor
 
 
 def merged(tuned: Any, scratch: Path) -> Any:
-    """The base of a `PeftModel`, with all that was tuned in its weights. Merged ones are mapped from `scratch`."""
+    """Merges a `PeftModel` layer by layer, and returns its base. Merged weights move to mapped files in `scratch`."""
     model = tuned.get_base_model()
     ends = [getattr(end, "token_adapter", end) for end in (model.get_output_embeddings(), model.get_input_embeddings())]
     if any(isinstance(end, BaseTunerLayer) for end in ends):  # In training, each end had only its own update.
@@ -50,7 +50,7 @@ def _move_to_disk(layer: nn.Module, scratch: Path) -> None:
 
 
 def _tie_if_equal(model: Any) -> None:
-    """A file then holds the matrix once, as its base did."""
+    """Ties the head to the embedding again if merging left them equal, so that a file holds the matrix once."""
     head, embedding = model.get_output_embeddings(), model.get_input_embeddings()
     if head is None or any(
         isinstance(end, Assembled) or isinstance(end.weight, GGUFTensor) for end in (head, embedding)

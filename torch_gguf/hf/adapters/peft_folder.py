@@ -1,4 +1,4 @@
-"""An adapter as PEFT saves it, and its way onto a model: whole, or not at all."""
+"""Reads an adapter that PEFT saved, and applies it to a model. It raises unless every weight fits."""
 
 import copy
 import re
@@ -39,7 +39,7 @@ class SavedAdapter(NamedTuple):
 
     @property
     def changes_towers(self) -> bool:
-        """Targets such as `q_proj` take the towers in too. Training on text leaves their `lora_B` at zero."""
+        """Whether the towers were trained. Targets such as `q_proj` match them too, but text leaves `lora_B` zero."""
         towers = {name: weight for name, weight in self.weights.items() if _TOWERS.search(name)}
         return any(".lora_" not in name or (".lora_B." in name and weight.any()) for name, weight in towers.items())
 
@@ -170,6 +170,7 @@ def _whole_weight(adapter: SavedAdapter, path: str) -> Tensor | None:
 
 
 def _resize(model: Any, adapter: SavedAdapter) -> None:
+    """Gives the model the adapter's vocabulary size. Raises if the adapter lacks the rows of the new tokens."""
     paths, was = _ends(model), len(model.get_input_embeddings().weight)
     tokens = getattr(adapter.config, "trainable_token_indices", None) or []
     trained = {path: set(tokens if path == paths[0] else ()) for path in paths}

@@ -73,7 +73,7 @@ def save_adapter(
     architecture, present = architecture_of_whole(base), source_file_of(base).names
     _, layouts, wanted, _ = plan(architecture, base.config, present)
 
-    # llama.cpp then takes the embedding for a head, even in a model that has none.
+    # Without `output.weight`, llama.cpp takes the embedding for a head, even in a model that has none.
     is_tied = "output" in architecture.modules.values() and "output.weight" not in {*wanted, *present}
     has_rotated_table = EMBEDDING in read_rotation(source_file_of(base).metadata, present).names
     updates: dict[str, Factors] = {}
@@ -87,7 +87,7 @@ def save_adapter(
             raise ValueError(
                 f"llama.cpp cannot adapt {parameter}, since the head and the embedding are tied. {_ADVICE}"
             )
-        if layout and _stem(layout) in architecture.bypassed(base.config):  # llama.cpp would apply it.
+        if layout and _stem(layout) in architecture.bypassed(base.config):  # Only llama.cpp would apply this update.
             continue
         if has_rotated_table and layout and layout.names == (EMBEDDING,) and not torch_only:
             raise ValueError(f"llama.cpp refuses an adapter on {parameter}, since the file holds it rotated. {_ADVICE}")

@@ -57,7 +57,7 @@ def _read_json(path: Path) -> dict[str, Any]:
 
 
 def _with_settings(tokenizer: PreTrainedTokenizerFast, settings: dict[str, Any], folder: Path) -> Any:
-    """For a folder that has a tokenizer's settings, but not its vocabulary."""
+    """Gives a tokenizer the added and special tokens of a folder that has its settings, but no vocabulary."""
     added = {id: {"content": token} for token, id in _read_json(folder / "added_tokens.json").items()}
     added |= {int(id): token for id, token in settings.get("added_tokens_decoder", {}).items()}
     for id, token in sorted(added.items()):
@@ -74,7 +74,7 @@ def _with_settings(tokenizer: PreTrainedTokenizerFast, settings: dict[str, Any],
 
 
 def _check_embedded(tokenizer: PreTrainedTokenizerFast, size: int, folder: Path) -> None:
-    """Padding, and the marks for images that Gemma 3's text models list, need no embedding."""
+    """Raises if an added token has no embedding. Padding and Gemma 3's marks for images need none."""
     named = tokenizer.special_tokens_map.items()
     idle = {token for name, token in named if isinstance(token, str) and name not in ("bos_token", "eos_token")}
     if beyond := [token for token, id in tokenizer.get_added_vocab().items() if id >= size and token not in idle]:

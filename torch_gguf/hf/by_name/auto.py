@@ -43,7 +43,7 @@ def model(stock: Stock, cls: Any, /, pretrained_model_name_or_path: Any, *args: 
 
 
 def multimodal(stock: Stock, cls: Any, /, pretrained_model_name_or_path: Any, *args: Any, **options: Any) -> Any:
-    """The Auto classes go by the config, and a file's own is that of its text model."""
+    """Picks the multimodal class by the projector. The Auto class would go by the text model's config."""
     if is_ours(source := pretrained_model_name_or_path, options):
         hub = take_hub_options(dict(options))
         projector, _ = open_projector(
@@ -76,7 +76,7 @@ def tokenizer(stock: Stock, cls: Any, /, pretrained_model_name_or_path: Any, *ar
 
 
 def processor(stock: Stock, cls: Any, /, pretrained_model_name_or_path: Any, *args: Any, **options: Any) -> Any:
-    """As for a checkpoint: a model with a projector has a processor, and any other its tokenizer."""
+    """Gives the processor if the model has a projector, and otherwise its tokenizer, as for a checkpoint."""
     source = pretrained_model_name_or_path
     if _has_our_tokenizer(source, options) and options.get("mmproj", True):
         is_needed = "mmproj" in options or options.get(PIPELINE_TASK) in ("image-text-to-text", "any-to-any")
@@ -97,7 +97,7 @@ def _without(options: dict[str, Any], *others: str) -> dict[str, Any]:
 
 
 def cached_files(stock: Stock, _: None, /, path_or_repo_id: Any, *args: Any, **options: Any) -> Any:
-    """Callers look for an adapter's config and the like under any name. A GGUF file has nothing under it."""
+    """Finds no side files, such as an adapter's config, under a GGUF file's name. The stock one would ask the Hub."""
     if not (is_no_repository(path_or_repo_id) and is_gguf_source(path_or_repo_id)):
         return stock(path_or_repo_id, *args, **options)
     if options.get(RAISES_IF_MISSING, True):

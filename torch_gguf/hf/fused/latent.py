@@ -40,7 +40,7 @@ def is_latent(stock: Any) -> bool:
 
 
 def absorbing(module: Any, x: Tensor) -> Any:
-    """A twin of the module whose `expand_kv` gives `Unexpanded` keys and values, or None if that would not serve."""
+    """A shallow copy of the module whose `expand_kv` gives `Unexpanded` keys and values. None if it cannot help."""
     if x.shape[1] > _MOST_TOKENS or not is_native(x) or "expand_kv" in vars(module) or has_global_hooks():
         return None
     if not (matrices := _matrices_by_head(module)):
@@ -109,7 +109,7 @@ class Unexpanded:
 
 
 def _side_by_side(latent: Tensor, shared: Tensor) -> Tensor:
-    """Attention rounds float32 keys and values to float16, and one pass can do that for both."""
+    """Joins the two along their last dimension, and rounds float32 to float16 in the same pass, as attention would."""
     if latent.dtype == torch.float32 and shared.numel() and not dispatch.is_needed(latent, shared):
         widths = [latent.shape[-1], shared.shape[-1]]
         halves = latent.new_empty((*latent.shape[:-1], sum(widths)), dtype=torch.float16)
@@ -147,7 +147,7 @@ def _matrices_by_head(module: Any) -> tuple[Tensor, Tensor] | None:
 
 
 def _from_two_tensors(layer: AssembledLinear, heads: int, key_size: int) -> tuple[Tensor, Tensor] | None:
-    """Files hold the keys' matrices transposed, and the loader puts those side by side, before the values'."""
+    """The matrices by head, for a file with `attn_k_b` and `attn_v_b`. It holds the keys' transposed."""
     if len(layer.parts) != 2 or layer.columns is not None or any(part.weight_scale is not None for part in layer.parts):
         return None
     keys, values = (part.weight for part in layer.parts)

@@ -9,7 +9,7 @@ from torch import nn
 
 
 def twin_of(module: Any, kind: type | None = None, **attributes: Any) -> Any:
-    """An object that shares all of a module's parts and hooks, so that other threads do not see its own attributes."""
+    """A shallow copy of a module, with other `attributes` or of another `kind`. Other threads keep the original."""
     twin: Any = object.__new__(kind or type(module))
     vars(twin).update(vars(module), **attributes)
     return twin

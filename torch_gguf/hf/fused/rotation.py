@@ -16,9 +16,9 @@ from torch_gguf.ops.layers import fits_kernels, rotate_each
 
 
 def fused_forward(stock: Any, code: Code) -> Any:
-    """The CPU kernels of a replayed step round cosines and sines correctly, and torch's are a bit off for one in 20.
+    """Makes a rotary embedding round its cosines and sines correctly on the CPU, as a replayed step's kernels do.
 
-    Eager steps round as the kernels do, or the two would drift apart and choose other tokens.
+    One in 20 of torch's is off in the last bit, so eager and replayed steps would drift apart and choose other tokens.
     """
     if not stock.__name__.endswith("RotaryEmbedding"):
         return None

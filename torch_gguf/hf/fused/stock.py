@@ -49,7 +49,7 @@ class Code:
         return True
 
     def _bind(self, holder: Any, name: str) -> bool:
-        """Whether the binding is new. A class method is another object at each lookup, and cannot be bound."""
+        """Notes an attribute's value, and says if it is new. Class methods differ at each lookup and are left out."""
         if (id(holder), name) in self._bound:
             return False
         self._bound.add((id(holder), name))
@@ -87,7 +87,7 @@ class Code:
                     self._follow_names(value)
 
     def _follow_names(self, function: types.FunctionType) -> None:
-        """Which object an attribute is taken from is not known, so each name is tried on all that might have it."""
+        """Follows each name in a function's code, on every object that might have an attribute of that name."""
         names = list(dict.fromkeys(_names_in(function.__code__)))
         holders = [sys.modules.get(function.__globals__.get("__name__", "")), torch.Tensor]
         for holder in holders:
@@ -107,7 +107,7 @@ class Code:
 
 
 class _Entries:
-    """A registry's entries as attributes."""
+    """Shows a registry's entries as attributes, so that `Code` can watch them like any other."""
 
     def __init__(self, registry: GeneralInterface) -> None:
         self._registry = registry

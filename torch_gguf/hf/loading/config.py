@@ -54,7 +54,7 @@ _MODEL_KEYS = (
 
 
 def read_config(architecture: Architecture, metadata: Mapping[str, Any], file: Contents) -> PreTrainedConfig:
-    """The config that a file describes. Takes the tensors that are no weights out of `file`."""
+    """The config that a file describes. Drops the tensors that only hold settings from `file`."""
     config_class = model_class_of(architecture).config_class
     values = SimpleNamespace(vocab_size=_read_vocab_size(file), tie_word_embeddings=not file.has("output.weight"))
     for setting in architecture.settings:
@@ -87,7 +87,7 @@ def takes_several_ends(config_class: type[PreTrainedConfig]) -> bool:
 
 
 def skip_config(architecture: Architecture, file: Contents) -> None:
-    """Takes the tensors that are no weights out of `file`, for a caller who brings a config."""
+    """Drops the tensors that only hold settings from `file`, for a caller who brings a config."""
     file.take(ROPE_TENSORS)
     values = SimpleNamespace()
     for setting in architecture.settings:
@@ -122,7 +122,7 @@ def write_config(
 
 @contextlib.contextmanager
 def expressing(architecture: Architecture | Projector) -> Iterator[None]:
-    """Blames the file when transformers rejects its settings."""
+    """Turns the errors by which transformers rejects a file's settings into `GGUFError`."""
     try:
         yield
     except GGUFError:
@@ -163,7 +163,7 @@ def _check_routing(file: Settings) -> None:
         raise GGUFError(f"a token cannot use {chosen} of {experts} experts, from {chosen_groups} of {groups} groups")
 
 
-def _is_moot(key: str, value: Any, file: Settings, config: SimpleNamespace) -> bool:
+def _is_irrelevant(key: str, value: Any, file: Settings, config: SimpleNamespace) -> bool:
     """Whether a key adjusts something that this model does not have."""
     if key.startswith(("rope.scaling.yarn_", "rope.scaling.original_")):
         return file.optional("rope.scaling.type", str) != "yarn"
@@ -179,7 +179,7 @@ def _is_moot(key: str, value: Any, file: Settings, config: SimpleNamespace) -> b
 def _refuse_unread(settings: Settings, config: SimpleNamespace) -> None:
     for key, value in settings.unread().items():
         is_neutral = value in _NEUTRAL_VALUES[key] if key in _NEUTRAL_VALUES else not value
-        if is_neutral or _IDLE_KEYS.fullmatch(key) or _is_moot(key, value, settings, config):
+        if is_neutral or _IDLE_KEYS.fullmatch(key) or _is_irrelevant(key, value, settings, config):
             continue
         if key.startswith(_MODEL_KEYS) or _is_standard(key):
             raise settings.error(key, f"is {value!r:.50}, a setting that transformers cannot express for this model")

@@ -1,4 +1,4 @@
-"""Turning packed modules back into the stock, dense and trainable ones."""
+"""Turns packed modules back into stock ones with dense, trainable weights."""
 
 import copy
 import functools

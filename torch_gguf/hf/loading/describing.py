@@ -21,7 +21,7 @@ from torch_gguf.hf.loading.request import LoadRequest
 from torch_gguf.hf.loading.rotation import Rotation
 from torch_gguf.hf.source_file import SourceFile, UntouchedTensors, name_of
 
-_IMAGE_TOKEN = ("image_token_id", "image_token_index")  # with which a caller vouches for a vocabulary
+_IMAGE_TOKEN = ("image_token_id", "image_token_index")  # A caller who passes one needs no such token in the file.
 
 
 class Description(NamedTuple):
@@ -42,11 +42,14 @@ def describe(file: ModelFile, projector: ProjectorFile | None, request: LoadRequ
     own_dtype = None if projector or is_quantized(file.tensors) else commonest_dtype(file.tensors)
     dtype = choose_dtype(request.dtype, request.device_map, own_dtype, architecture)
 
-    is_foreign = request.config is not None and name_of(request.config.name_or_path or "") != name_of(request.source)
+    # A config from another model replaces the file's settings, which then need not be ones that we can express.
+    is_of_other_model = request.config is not None and name_of(request.config.name_or_path or "") != name_of(
+        request.source
+    )
     with naming(place):
-        if is_foreign:
+        if is_of_other_model:
             skip_config(architecture, contents)
-        recorded = None if is_foreign else read_config(architecture, file.metadata, contents)
+        recorded = None if is_of_other_model else read_config(architecture, file.metadata, contents)
     source_file = SourceFile(file.metadata, frozenset(file.tensors), recorded, UntouchedTensors(file.header, translate))
     config = copy.deepcopy(request.config or recorded)
     assert config is not None
@@ -69,7 +72,7 @@ def describe(file: ModelFile, projector: ProjectorFile | None, request: LoadRequ
 
 
 def _override(config: PreTrainedConfig, options: Mapping[str, Any]) -> dict[str, Any]:
-    """Sets the options that are attributes of a config, or of its text model's. Returns the others."""
+    """Applies the options that are attributes of a config, or of its text model's. Returns the others."""
     parts = config, getattr(config, "text_config", config)
     others = {name: value for name, value in options.items() if not any(hasattr(part, name) for part in parts)}
     for part in parts:

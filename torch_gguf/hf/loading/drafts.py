@@ -1,4 +1,4 @@
-"""What `--draft` names, as a source of drafts for a model."""
+"""Sets up speculative decoding for the value of `--draft`."""
 
 import functools
 from collections.abc import Callable
@@ -21,7 +21,7 @@ _TOKENS, _SPARE_TOKENS = "tokenizer.ggml.tokens", 512  # Models of one family di
 def runner_with_drafts(
     model: Any, source: str, draft: str, precision: Precision, replays: bool
 ) -> tuple[Runner, Callable[[], Drafting] | None]:
-    """A runner for a model that came from `source`, and what makes the drafts of one answer.
+    """A runner for a model that came from `source`, and a factory of each answer's `Drafting`, if there are drafts.
 
     Args:
         draft: "auto", "none", "ngram", "mtp", or the source of a smaller model, an assistant or prediction layers.
@@ -37,12 +37,13 @@ def runner_with_drafts(
         raise ValueError("this file has no prediction layers that torch_gguf can run; try --draft auto")
     make: Callable[[], Drafter]
     if draft == "ngram" or (draft == "auto" and not has_layer):
-        make, taps = NgramDrafter, False
+        make, needs_hidden = NgramDrafter, False
     elif drafts and draft in ("auto", "mtp"):
-        make, taps = functools.partial(PredictionDrafter, drafts.prediction_runner(replays)), True
+        make, needs_hidden = functools.partial(PredictionDrafter, drafts.prediction_runner(replays)), True
     else:
-        make, taps = _from_file(model, source, draft, precision, replays)
-    return Runner(model, replays, taps) if taps else plain, lambda: Drafting(make(), is_timed=draft == "auto")
+        make, needs_hidden = _from_file(model, source, draft, precision, replays)
+    runner = Runner(model, replays, needs_hidden) if needs_hidden else plain
+    return runner, lambda: Drafting(make(), is_timed=draft == "auto")
 
 
 def _from_file(

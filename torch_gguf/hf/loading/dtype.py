@@ -13,7 +13,7 @@ from torch_gguf.tensor import GGUFTensor, half_precision
 from torch_gguf.tensor.packed import Precision
 
 _FIRST_WITH_BFLOAT16 = (8, 0)  # compute capability
-UNSAID = (None, "auto")
+UNSAID = (None, "auto")  # the values of `dtype` that leave the choice to us
 
 
 def choose_dtype(
@@ -38,7 +38,7 @@ def is_quantized(tensors: Mapping[str, Tensor]) -> bool:
 
 
 def keep_halves_mapped(tensors: Mapping[str, Tensor], dtype: torch.dtype, precision: Precision) -> dict[str, Tensor]:
-    """The tensors, with the 16-bit matrices packed that a cast to `dtype` would copy."""
+    """Wraps as packed tensors the 16-bit matrices that a cast to `dtype` would copy out of the map."""
     return {
         name: half_precision.as_packed(tensor, precision)
         if tensor.dtype in half_precision.NAMES and tensor.dtype != dtype and is_quantizable(name, tensor.shape)

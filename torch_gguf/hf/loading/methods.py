@@ -1,4 +1,4 @@
-"""The methods of a transformers model that work in another way once its weights are packed."""
+"""Overrides the methods of a transformers model that would mishandle packed weights."""
 
 import contextlib
 from typing import Any

@@ -26,7 +26,7 @@ from torch_gguf.tensor.packed import Precision
 
 class ModelFile(NamedTuple):
     header: GGUFFile  # as it is on disk
-    metadata: dict[str, Any]  # as llama.cpp's converter writes it today, and so are the tensors
+    metadata: dict[str, Any]  # This and the tensors are translated into llama.cpp's current names.
     tensors: dict[str, Tensor]
     architecture: Architecture
     rotation: Rotation
@@ -45,7 +45,7 @@ def open_model_file(path: Path, precision: Precision = "exact") -> ModelFile:
 
 
 def open_requested(path: Path, request: LoadRequest) -> ModelFile:
-    """The file, together with its per-layer embedding if that lies apart."""
+    """Opens a model's file, and the separate file of its per-layer embedding if there is one."""
     header = GGUFFile(path)
     if table := table_of(header, request):
         header = with_shard(header, Shard(table.file.download()) if isinstance(table, RemoteShard) else table)

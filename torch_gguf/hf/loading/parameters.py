@@ -29,7 +29,7 @@ from torch_gguf.tensor import GGUFTensor
 
 
 def stored_state(architecture: Architecture, model: PreTrainedModel, own_head: bool) -> dict[str, Tensor]:
-    """What a file holds of a model's state: tied tensors once, and a list of norms, one for each head, as a matrix."""
+    """A model's state dict as a file groups it: tied tensors once, and per-head norms stacked into one matrix."""
     weights = model.state_dict()
     for name in model.get_expanded_tied_weights_keys(all_submodels=True):
         if not (own_head and name == "lm_head.weight"):
@@ -70,9 +70,13 @@ def plan(architecture: Architecture, config: PreTrainedConfig, present: Collecti
 
 
 class Weights:
-    """A file's tensors as the `state` of the architecture's class, once `replacements` have taken their modules' place.
+    """Turns a file's tensors into the state dict of the architecture's class. Rows are reordered in the map itself.
 
-    A module is replaced only where no one packed tensor can be its parameter. Rows are reordered in the map itself.
+    Attributes:
+        state: the tensors by the names of the model's parameters.
+        replacements: modules of ours, by path, for the layers whose weight cannot be one packed tensor. `state` has
+            their names in place of the stock modules'.
+        removed: zeros in `state` for the parameters that the architecture takes away after loading.
     """
 
     def __init__(
@@ -92,7 +96,7 @@ class Weights:
         tensors = stack_experts(tensors)
         skeleton, layouts, wanted, removed = plan(architecture, config, tensors, empty)
         self.removed = {name: torch.zeros_like(like, device="cpu") for name, like in removed.items()}
-        self.state |= self.removed  # until the model is loaded
+        self.state |= self.removed
         # A model with no shared experts still has their parameters.
         self.state |= {name: torch.empty(like.shape) for name, like in skeleton.named_parameters() if not like.numel()}
         used = {
@@ -143,7 +147,7 @@ class Weights:
         return AssembledLinear(self._parts(layout), self._bias(layouts), **self._orders(module, layout))
 
     def _rotated(self, module: nn.Module, layouts: dict[str, Layout]) -> nn.Module | None:
-        """None where the weight has to become dense: if only some of its parts are rotated."""
+        """A layer over rotated parts. None if they are not all rotated alike, and the weight has to become dense."""
         layout = layouts["weight"]
         basis, *others = (self._bases.get(name) for name in layout.names)
         if basis is None or any(other != basis for other in others):
@@ -159,7 +163,7 @@ class Weights:
         return RotatedLinear(basis.hadamard(), parts, self._bias(layouts), **orders)
 
     def _table(self, padding: int | None) -> nn.Module | None:
-        """Qwen4's table of n-grams has 51 billion weights, and is never unpacked."""
+        """Keeps a scaled or FP8 per-layer embedding packed, since Qwen4's has 51 billion weights."""
         weight, scale = self._tensors[TABLE], self._scales.get(TABLE)
         if weight.dtype == FP8:
             return Fp8Embedding(Fp8Rows(weight, scale, self._dtype), padding)
@@ -186,7 +190,7 @@ class Weights:
         return Stack(*self._factors(f"{stem}.weight"), None if bias is None else dense(bias, None, self._dtype))
 
     def _factors(self, name: str) -> tuple[Tensor, Tensor | None]:
-        """A weight and its per-tensor scale. A plain tensor takes its scale in."""
+        """A weight and its per-tensor scale. A plain tensor is multiplied by its scale at once."""
         tensor, scale = self._tensors[name], self._scales.get(name)
         return (tensor.to(self._dtype), scale) if name in self._packed else (dense(tensor, scale, self._dtype), None)
 

@@ -1,4 +1,4 @@
-"""The two methods of a `PeftModel` that work in another way around a model from a GGUF file."""
+"""Overrides `save_pretrained` and `load_adapter` on each `PeftModel` around a model from a GGUF file."""
 
 from typing import Any
 
@@ -34,7 +34,7 @@ def load_adapter(wrapper: Any, model_id: Any, adapter_name: str, *args: Any, **o
 
 
 def _on_new_child(parent: nn.Module, name: str, child: nn.Module | None) -> None:
-    """Notices a `PeftModel` as it is given its tuner, which holds the model."""
+    """A module-registration hook. It overrides a `PeftModel`'s methods when that is given its `base_model`."""
     if name != "base_model" or child is None or not any(kind.__name__ == "PeftModel" for kind in type(parent).__mro__):
         return
     if any(source_file_of(inner).names for inner in child.children()):

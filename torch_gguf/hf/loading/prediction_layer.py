@@ -79,7 +79,7 @@ def _first_prediction_layer(names: Iterable[str]) -> int | None:
 
 
 def _split(tensors: Mapping[str, Tensor], layer: int) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
-    """A layer's tensors as those of a model, and the others, which make its input."""
+    """A prediction layer's tensors in two groups: those of a one-layer model, and those that compute its input."""
     of_model, inputs, prefix = dict[str, Tensor](), dict[str, Tensor](), f"blk.{layer}."
     for name, tensor in tensors.items():
         stem, _, suffix = name.removeprefix(f"{prefix}nextn.").rpartition(".")

@@ -29,9 +29,6 @@ def load_processor(
 ) -> Any:
     """Loads the processor of a multimodal model, which turns images, sound and text into its inputs. It needs Pillow.
 
-    Where the files lack a value, the family's known one is used. Videos need torchvision, and so do the images of
-    Pixtral, LFM2-VL, Muse Glimmer and Gemma 4's unified models.
-
     Args:
         source, gguf_file, mmproj: as in `from_pretrained`.
         options: the Hub's options, as in `from_pretrained`. Others go to the image processor if it has such a setting,
@@ -112,7 +109,7 @@ class NoVideos(PickledByKey, PushToHubMixin):
 
 
 def _built(table: Preprocessing, **arguments: Any) -> ProcessorMixin:
-    """The processor, which would check each part's class, and refuse the stand-in."""
+    """Builds the processor without its check of each part's class, which would refuse `NoVideos`."""
     processor_class = getattr(transformers, table.processor)
     processor = object.__new__(processor_class)
     processor.check_argument_for_proper_class = lambda name, part: None

@@ -32,7 +32,7 @@ _FOREIGN = "this projector is of another model"
 
 
 class ProjectorFile:
-    """A projector that fits the text model with the metadata `text`."""
+    """An opened projector, checked against the text model whose metadata is `text`."""
 
     def __init__(self, path: Path, text: Mapping[str, Any], precision: Precision = "exact") -> None:
         self.path, self.text, self._file = path, text, GGUFFile(path)
@@ -89,7 +89,7 @@ class ProjectorFile:
             raise GGUFError(f"{_FOREIGN}: it feeds {own} of the text model's layers, and this one expects {taken}")
 
     def _for_images(self, text: PreTrainedConfig) -> Any:
-        """The text model's config. Qwen's classes have their own, in which RoPE turns with an image's axes."""
+        """The text model's config as the multimodal class takes it. Qwen's gains RoPE's sections for images."""
         if self.text["general.architecture"] not in ("qwen2vl", "qwen3vl", "qwen3vlmoe"):
             return text
         values = {name: value for name, value in text.to_dict().items() if name not in ("model_type", "architectures")}

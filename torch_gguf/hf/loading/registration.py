@@ -78,7 +78,7 @@ class PackedQuantizer(PickledByKey, HfQuantizer):
         return []
 
     def validate_environment(self, *args: Any, device_map: Any = None, **kwargs: Any) -> None:
-        """Keeps weights from moving for each token, and puts off offloading to disk until the model is loaded.
+        """Edits the device map, so that transformers loads on the CPU whatever we place ourselves afterwards.
 
         transformers would write offloaded weights out with safetensors. Ours are on disk already, in the map.
         """

@@ -37,7 +37,7 @@ class Basis(NamedTuple):
         return Hadamard(self.block, None if self.signs is None else torch.tensor(self.signs, device="cpu"))
 
     def column_order(self, width: int) -> Tensor:
-        """The true column that each one is, before the rotation."""
+        """For each column of the rotation's input, its index in the unrotated matrix."""
         keys, values = self.heads or (1, 1)
         return torch.arange(width, device="cpu").view(values // keys, keys, -1).transpose(0, 1).flatten()
 
@@ -50,7 +50,7 @@ class Basis(NamedTuple):
 
 
 class Rotation(NamedTuple):
-    """What a file's keys say. With no `names`, the file is not rotated."""
+    """A file's rotation, as its keys describe it. With no `names`, the file is not rotated."""
 
     names: tuple[str, ...] = ()  # of the rotated tensors, the embedding among them
     block: int = 1
@@ -59,7 +59,7 @@ class Rotation(NamedTuple):
     is_tied: bool = False  # whether the rotated embedding is the head too
 
     def bases(self, tensors: Mapping[str, Any]) -> dict[str, Basis]:
-        """For those of `tensors` that are rotated. The parts of a fused tensor are, and so is a tied head."""
+        """The basis of each rotated tensor among `tensors`, including the parts of a fused one and a tied head."""
         names = {each for name in self.names for each in (name, *fused_parts(name))} | (
             {HEAD} if self.is_tied else set()
         )

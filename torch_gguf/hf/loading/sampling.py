@@ -20,7 +20,10 @@ _SUPPRESSED = "tokenizer.ggml.suppress_tokens"
 
 
 class Suggested(PickledByKey, GenerationConfig):
-    """A config whose settings wait for `do_sample=True`. transformers refuses to save those, so they are left out."""
+    """A generation config with a file's sampling settings, which apply only under `do_sample=True`.
+
+    transformers refuses to save such settings without that flag, so saving leaves them out.
+    """
 
     def save_pretrained(self, *args: Any, **kwargs: Any) -> None:
         stock: Any = copy.copy(self)
@@ -51,7 +54,7 @@ def read_generation_config(metadata: Mapping[str, Any], model: Any) -> None:
 
 
 def with_sampling(metadata: Mapping[str, Any], config: GenerationConfig) -> dict[str, Any]:
-    """A file's keys, with each setting of `config` that is not what they load as."""
+    """A file's metadata, updated with the settings of `config` that have changed since it was loaded."""
     read_sampling(metadata, loaded := GenerationConfig())
     before, now = _keys_of(loaded), _keys_of(config)
     before[_SUPPRESSED] = list(metadata.get(_SUPPRESSED, ())) or None

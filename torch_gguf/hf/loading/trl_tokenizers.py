@@ -1,7 +1,7 @@
 """Gives a TRL trainer the file's tokenizer, where it was given a packed model and no `processing_class`.
 
-It asks an Auto class for the model's name, which transformers cannot read. So those two names in the trainers' modules
-become proxies. They answer for the models that are loaded, and pass on any other name.
+A trainer passes the model's name to `AutoTokenizer` or `AutoProcessor`, which cannot read a GGUF file. So the trainers'
+modules get proxies of those classes, which answer for the packed models that are loaded and pass on any other name.
 """
 
 import functools

@@ -104,7 +104,7 @@ def with_end_ids(metadata: dict[str, Any], end_ids: Sequence[int], vocab_size: i
 def _end_keys(metadata: dict[str, Any], ids: Sequence[int | None], vocab_size: int) -> dict[str, Any]:
     """The metadata for the tokens that end a generation.
 
-    llama.cpp has three keys for them. When those are too few, they go to the tokens that are not known by sight, and
+    llama.cpp has three keys for them. When those are too few, they go to the tokens whose text is unfamiliar, and
     Ollama's list holds all.
     """
     ends = list(dict.fromkeys(id for id in ids if id is not None and 0 <= id < vocab_size))

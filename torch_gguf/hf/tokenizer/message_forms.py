@@ -27,7 +27,7 @@ def render_whole(render: Render, messages: list[Message]) -> str:
             if wanted.issubset(kept):
                 return render(_reformed(messages, changed))
             found[changed] = kept
-    if not found:  # so that the template's own error is told
+    if not found:  # It fails in every form, so let its own error show.
         return render(messages)
     best = max(found, key=lambda changed: len(found[changed]))
     if len(messages) - 1 in wanted.difference(found[best]):

@@ -1,4 +1,4 @@
-"""A transformers tokenizer taken apart for writing: its tokens and their types, its model, and its steps."""
+"""Reads what a file needs from a transformers tokenizer: its tokens and their types, its model, and its steps."""
 
 import json
 import re

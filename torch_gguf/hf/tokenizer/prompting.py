@@ -18,14 +18,14 @@ from torch_gguf.hf.tokenizer.message_forms import Message, render_whole, with_te
 from torch_gguf.hf.tokenizer.template_process import TemplateProcess
 
 CHARACTERS_PER_TOKEN = 16  # four times that of English
-_LONGEST_CONTEXT = 1 << 20  # that is believed
-_LONG_TEXT = 100_000  # characters, for which other threads should not have to wait
+_LONGEST_CONTEXT = 1 << 20  # tokens; a file that claims more is not believed
+_LONG_TEXT = 100_000  # characters, from which encoding releases the GIL
 
 
 class Prompt(NamedTuple):
     ids: list[int]
     media: Mapping[str, Any] = {}  # the model's other arguments, for the images among the ids
-    turn_ends: Sequence[int] = ()  # lengths up to which a later prompt may well agree with this one
+    turn_ends: Sequence[int] = ()  # lengths of the prefixes that a later prompt is likely to share
     ending: str = ""  # its last characters, in which a template may have begun the answer
 
 
@@ -72,17 +72,17 @@ class Prompter:
         arguments = inspect.signature(self.tokenizer.apply_chat_template).parameters.keys()
         if taken := variables.keys() & {*arguments, "self", "messages", "conversations"}:
             raise ValueError(f"chat_template_kwargs cannot set {min(taken)!r}")
-        text, ends = self.process(*self._broken_up([messages, {**variables, "tools": tools}]))
-        tokenizer = self._mending_tokenizer if self._marker in text else self.tokenizer
+        text, ends = self.process(*self._with_markers([messages, {**variables, "tools": tools}]))
+        tokenizer = self._tokenizer_dropping_markers if self._marker in text else self.tokenizer
         prompt = _as_prompt(images.inputs(text, tokenizer) if images else {"input_ids": [_encode(tokenizer, text)]})
         turn_ends = [len(prompt.ids) - len(_encode(tokenizer, text[end:])) for end in ends]
         return prompt._replace(turn_ends=turn_ends, ending=text[ends[-1] :][-200:])
 
-    def _broken_up(self, value: Any) -> Any:
+    def _with_markers(self, value: Any) -> Any:
         if isinstance(value, dict):
-            return {self._broken_up(key): self._broken_up(item) for key, item in value.items()}
+            return {self._with_markers(key): self._with_markers(item) for key, item in value.items()}
         if isinstance(value, list):
-            return list(map(self._broken_up, value))
+            return list(map(self._with_markers, value))
         return self._starts.sub(rf"\g<0>{self._marker}", value) if isinstance(value, str) and self._controls else value
 
     @functools.cached_property
@@ -91,7 +91,7 @@ class Prompter:
         return re.compile(f"(?=[{firsts}])(?={'|'.join(map(re.escape, self._controls))}).", re.DOTALL)
 
     @functools.cached_property
-    def _mending_tokenizer(self) -> PreTrainedTokenizerFast:
+    def _tokenizer_dropping_markers(self) -> PreTrainedTokenizerFast:
         backend = (tokenizer := copy.deepcopy(self.tokenizer)).backend_tokenizer
         steps = [normalizers.Replace(self._marker, ""), backend.normalizer]
         backend.normalizer = normalizers.Sequence([step for step in steps if step is not None])
@@ -142,15 +142,16 @@ def _render(
 
     text = apply(messages)
     if (tools := variables["tools"]) and (
-        not all(tool["function"]["name"] in text for tool in tools) or _agreeing(text, apply, messages, tools=None) < 0
+        not all(tool["function"]["name"] in text for tool in tools)
+        or _shared_length(text, apply, messages, tools=None) < 0
     ):
         raise ValueError("it does not show the model any `tools`; leave them out")
-    question = _agreeing(text, apply, [*messages[:-1], with_text(messages[-1], "\N{SECTION SIGN}")])
-    turn = _agreeing(text, apply, messages, add_generation_prompt=False)
+    question = _shared_length(text, apply, [*messages[:-1], with_text(messages[-1], "\N{SECTION SIGN}")])
+    turn = _shared_length(text, apply, messages, add_generation_prompt=False)
     return text, [max(question, 0), len(text) if turn < 0 else turn]
 
 
-def _agreeing(text: str, apply: Any, messages: list[Message], **changes: Any) -> int:
+def _shared_length(text: str, apply: Any, messages: list[Message], **changes: Any) -> int:
     """For how many characters another prompt agrees with `text`: -1 for all, and 0 if the template refuses it."""
     try:
         other = apply(messages, **changes)

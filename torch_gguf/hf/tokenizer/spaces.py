@@ -1,4 +1,4 @@
-"""SentencePiece's way with spaces, which BPE and Unigram share: each is a character, and one may open the text."""
+"""SentencePiece's handling of spaces, for BPE and Unigram: each becomes `SPACE`, and one may be put before the text."""
 
 from collections.abc import Sequence
 
@@ -10,7 +10,7 @@ from torch_gguf.hf.tokenizer.vocabulary import SPACE, Vocabulary
 def mark_spaces(
     tokenizer: Tokenizer, vocabulary: Vocabulary, prefix: bool, before: Sequence[normalizers.Normalizer] = ()
 ) -> None:
-    """Sets the steps on both sides of the model. `prefix` holds unless the file says."""
+    """Sets the normalizer and the decoder. `prefix` is the default for the file's `add_space_prefix`."""
     prefix = vocabulary.settings.get("add_space_prefix", bool, prefix)
     scheme = vocabulary.settings.get("metaspace.prepend_scheme", str, "always" if prefix else "never")
     if scheme not in ("always", "first", "never"):

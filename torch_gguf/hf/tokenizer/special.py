@@ -1,4 +1,4 @@
-"""The tokens that are not ordinary text: those picked out of it, and those put around it."""
+"""Added tokens, which are matched whole in a text, and special tokens such as BOS, which are put around it."""
 
 import re
 from typing import Any

@@ -1,4 +1,4 @@
-"""A file can only name its pre-tokenizer, so this finds a known one that cuts text in the same places."""
+"""Finds the known pre-tokenizer that cuts text as a tokenizer's own does, since a file can only name one."""
 
 import functools
 import itertools

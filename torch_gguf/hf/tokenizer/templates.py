@@ -1,4 +1,4 @@
-"""A file's chat templates, with what llama.cpp does around a template put into them. None is run here."""
+"""Reads a file's chat templates, and adds to their text what llama.cpp does outside them. None is run here."""
 
 import re
 from collections.abc import Mapping
@@ -38,7 +38,7 @@ def _completed(template: str, bos: str | None) -> str:
 
 
 def _opened_with(bos: str | None, template: str) -> str:
-    """llama.cpp adds BOS to a chat prompt, so some files' templates leave it out. transformers adds none."""
+    """Starts a template with BOS if it never mentions it. llama.cpp adds BOS itself, and transformers does not."""
     code = "".join(part.partition("#}")[2] for part in f"#}}{template}".split("{#"))  # without its comments
     if bos is None or "bos_token" in code or bos in code:
         return template

@@ -36,7 +36,7 @@ _DEFAULTS: dict[str, dict[str, int | str]] = {
     },
 }
 
-# Most files record only one of their end tokens, so the others have to be known by sight.
+# Most files record only one of their end tokens, so the others are recognized by their text.
 _END_TEXTS = {
     "</s>",
     "<EOT>",
