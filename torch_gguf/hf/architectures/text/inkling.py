@@ -18,7 +18,8 @@ class _HeadsByLayerType:
     def read(self, file: Contents, config: Config) -> None:
         for key, attribute in _COUNTS.items():
             full, sliding = by_layer_type(file, key, config, (_FULL, _SLIDING))
-            vars(config).update({attribute: full or sliding, f"swa_{attribute}": sliding or full})
+            setattr(config, attribute, full or sliding)
+            setattr(config, f"swa_{attribute}", sliding or full)
 
     def write(self, config: Config, file: Draft) -> None:
         for key, attribute in _COUNTS.items():
