@@ -56,7 +56,7 @@ class Checkpoint(NamedTuple):
 
 @contextlib.contextmanager
 def _unreported() -> Iterator[None]:
-    """The libraries would log the offloading and the unused weights, which are judged here."""
+    """Silences the libraries' warnings about offloading and unused weights, which this module checks itself."""
     logging.disable(logging.WARNING)
     try:
         yield
@@ -66,7 +66,7 @@ def _unreported() -> Iterator[None]:
 
 @_unreported()
 def open_checkpoint(source: str, scratch: Path) -> Checkpoint:
-    """The weights that transformers joins go to `scratch`."""
+    """Loads a checkpoint with its weights left on disk. Those that transformers merges are written to `scratch`."""
     whole = read_config(source)
     is_quantized = hasattr(whole, "quantization_config")
     _choose_class(whole, not is_quantized)  # which refuses a family before its weights are downloaded
@@ -167,7 +167,7 @@ def _offloaded_shape(entry: Mapping[str, Any]) -> tuple[int, ...]:
 
 
 def _check_experts_agree(source: str, tensors: Mapping[str, Stored]) -> None:
-    """They are stacked before their shapes can be compared with the config's."""
+    """Raises if a layer's experts differ in shape. transformers would fail to stack them, without naming one."""
     first: dict[str, str] = {}
     for name, stored in tensors.items():
         other = first.setdefault(re.sub(r"\.experts\.\d+\.", ".experts.N.", name), name)

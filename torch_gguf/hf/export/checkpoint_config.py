@@ -1,4 +1,4 @@
-"""A checkpoint's config as its author meant it."""
+"""Reads a checkpoint's config, and repairs what hand edits commonly leave in it."""
 
 import copy
 import json
@@ -8,13 +8,13 @@ from typing import Any
 
 from transformers import AutoConfig
 
-from torch_gguf.hf.export.checkpoint_files import read_json
+from torch_gguf.hf.export.checkpoint_files import read_settings
 
 
 def read_config(source: str) -> Any:
-    if (written := read_json(source, "config.json")) is None and read_json(source, "adapter_config.json"):
+    if (written := read_settings(source, "config.json")) is None and read_settings(source, "adapter_config.json"):
         raise ValueError(f"{source} holds an adapter, not a model; convert its base, with --lora {source}")
-    if read_json(source, "hadamard_packing.json"):
+    if read_settings(source, "hadamard_packing.json"):
         raise ValueError(
             f"the weights in {source} are rotated, as its hadamard_packing.json says, and transformers would run "
             "them as they are; take the model's GGUF file, or make one with llama.cpp's converter"
@@ -36,7 +36,7 @@ def read_config(source: str) -> Any:
 
 
 def _join_rope_settings(config: dict[str, Any], source: str) -> None:
-    """Model cards say to add `rope_scaling` for long contexts. transformers then drops all of `rope_parameters`."""
+    """Merges a hand-added `rope_scaling` into `rope_parameters`, which transformers would otherwise drop."""
     if not (parameters := config.get("rope_parameters")):
         return
     outer, inner = config.get("rope_theta"), parameters.get("rope_theta")

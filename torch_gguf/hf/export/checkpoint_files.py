@@ -12,6 +12,7 @@ from transformers.utils import cached_file
 
 from torch_gguf.file.header import MAGIC
 from torch_gguf.internals.of_transformers import RAISES_IF_MISSING
+from torch_gguf.sources.json_files import read_json
 
 _WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin")  # in transformers' order
 _INDEX = ".index.json"
@@ -29,21 +30,18 @@ def find(source: str, name: str) -> str | None:
     return cached_file(source, name, **{RAISES_IF_MISSING: False})
 
 
-def read_json(source: str, name: str) -> Any:
-    """None if the checkpoint has no such file."""
-    try:
-        return (path := find(source, name)) and json.loads(Path(path).read_bytes())
-    except ValueError as error:
-        raise ValueError(f"{name} in {source} is not JSON: {error}") from None
+def read_settings(source: str, name: str) -> Any:
+    """Parses one of a checkpoint's JSON files. None if it has no such file."""
+    return read_json(find(source, name))
 
 
 def processor_template(source: str) -> str | None:
-    settings = (read_json(source, name) or {} for name in ("chat_template.json", "processor_config.json"))
+    settings = (read_settings(source, name) or {} for name in ("chat_template.json", "processor_config.json"))
     return next((each["chat_template"] for each in settings if each.get("chat_template")), None)
 
 
 def image_settings(source: str) -> dict[str, Any]:
-    older, newer = (read_json(source, f"{name}_config.json") or {} for name in ("preprocessor", "processor"))
+    older, newer = (read_settings(source, f"{name}_config.json") or {} for name in ("preprocessor", "processor"))
     return older | newer.get("image_processor", {})
 
 
@@ -65,9 +63,9 @@ def _starts_with(path: Path, magic: bytes) -> bool:
 
 def stored_tensors(source: str) -> dict[str, Stored]:
     """The tensors of a checkpoint. Shards come before a single file, which saving them does not delete."""
-    named = (read_json(source, "config.json") or {}).get("transformers_weights")
+    named = (read_settings(source, "config.json") or {}).get("transformers_weights")
     for single in [named.removesuffix(_INDEX)] if named else _WEIGHT_FILES:
-        places = (read_json(source, single + _INDEX) or {}).get("weight_map", {})
+        places = (read_settings(source, single + _INDEX) or {}).get("weight_map", {})
         if outside := [name for name in (single, *places.values()) if Path(name).anchor or ".." in Path(name).parts]:
             raise ValueError(f"{source} names weights outside its folder, {outside[0]!r:.100}")
         shards = {name: find(source, name) for name in sorted(set(places.values()))}
@@ -106,7 +104,7 @@ def is_from_mlx(tensors: dict[str, Stored]) -> bool:
 
 
 def link_weights(source: str, tensors: dict[str, Stored], folder: Path) -> None:
-    """Fills a folder with links to just these weights. In their own, transformers may find others, or an adapter."""
+    """Links just these weights into `folder`. In the original folder, transformers may load others, or an adapter."""
     paths = dict.fromkeys(stored.path for stored in tensors.values())
     names = {path: f"{index}{path.suffix}" for index, path in enumerate(paths)}
     single = _WEIGHT_FILES[any(path.suffix != ".safetensors" for path in paths)]

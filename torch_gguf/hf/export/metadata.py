@@ -95,7 +95,7 @@ def with_file_type(
 
 
 def _generates(model: Any) -> bool:
-    """A base model is saved inside a class that could, but has no head."""
+    """Whether the model can generate text. A base model is wrapped in a causal class, but has no head."""
     return bool(model.can_generate()) and model.get_output_embeddings() is not None
 
 
@@ -109,7 +109,7 @@ def _first_keys(architecture: Architecture, model: Any) -> dict[str, Any]:
 
 
 def _without_config(metadata: dict[str, Any], name: str) -> dict[str, Any]:
-    """The keys that no config gives, as those of a file of the architecture `name`."""
+    """Drops the keys that a config determines, and moves the others to the architecture `name`."""
     prefix = f"{metadata['general.architecture']}."
     beside = {f"{name}.{key}": metadata[prefix + key] for key in _BESIDE_THE_CONFIG if prefix + key in metadata}
     if beside.get(f"{name}.pooling_type") == POOLING["rank"]:  # A classifier's settings write it again.
@@ -119,7 +119,7 @@ def _without_config(metadata: dict[str, Any], name: str) -> dict[str, Any]:
 
 
 def _with_fitting_name(metadata: dict[str, Any], is_new: bool) -> dict[str, Any]:
-    """llama.cpp knows Phi-3's tokenizer by the model's name. It then strips spaces, and fails without its tokens."""
+    """Keeps `general.name` from triggering llama.cpp's special case for Phi-3, unless the tokenizer is Phi-3's."""
     name, kind = metadata.get("general.name"), metadata["tokenizer.ggml.model"]
     if not isinstance(name, str) or kind == "none":
         return metadata
@@ -168,7 +168,7 @@ def _end_ids(settings: Any) -> list[int]:
 
 
 def _holds(metadata: dict[str, Any], tokenizer: PreTrainedTokenizerFast) -> bool:
-    """Whether these keys load as this very tokenizer. They say more than could be recovered from it."""
+    """Whether the metadata already describes this tokenizer. If so it is kept, since rewriting it loses details."""
 
     def state(each: PreTrainedTokenizerFast) -> tuple:
         texts = each.encode("a", "b"), each.backend_tokenizer.model.__getstate__(), each.get_added_vocab()

@@ -132,7 +132,7 @@ class _Files:
         self.shapes: dict[str, tuple[int, ...]] = {}  # of what each reader gives
 
     def reader(self, name: str) -> Callable[[], Tensor] | None:
-        """The way to a parameter's values, if the checkpoint has them."""
+        """A function that reads a parameter's values, or None if the checkpoint lacks it."""
         if f"{name}_blocks" in self.stored:
             self.unread -= {f"{name}_blocks", f"{name}_scales"}
             *count, rows, blocks, _ = self.stored[f"{name}_blocks"][0].shape
@@ -191,7 +191,7 @@ class _Files:
         return weight.float() * scales
 
     def _mxfp4(self, name: str) -> Tensor:
-        """The checkpoint pairs neighbouring codes in a byte, and ggml those that are half a block apart."""
+        """Repacks MXFP4 codes. The checkpoint pairs neighbours in a byte, and ggml those half a block apart."""
         pairs, exponents = self._read(f"{name}_blocks"), self._read(f"{name}_scales")
         codes = torch.stack([pairs & 15, pairs >> 4], -1).flatten(-2)
         blocks = torch.cat([exponents.view(torch.uint8).unsqueeze(-1), codes[..., :16] | codes[..., 16:] << 4], -1)

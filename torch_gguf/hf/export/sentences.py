@@ -12,7 +12,7 @@ from transformers.tokenization_utils_base import LARGE_INTEGER
 from torch_gguf.hf.architectures import architecture_of_config, projections
 from torch_gguf.hf.architectures.aliases import is_alias
 from torch_gguf.hf.architectures.classifier import POOLING
-from torch_gguf.hf.export.checkpoint_files import find, read_json
+from torch_gguf.hf.export.checkpoint_files import find, read_settings
 from torch_gguf.hf.loading.sentence_setup import KINDS, Module, Setup, write_setup
 from torch_gguf.hf.source_file import set_source_file, source_file_of
 
@@ -54,7 +54,7 @@ def add_sentence_setup(model: Any, source: str, tokenizer: Any) -> None:
 
 def _listed(source: str) -> list[tuple[str, str]]:
     """The kind and the folder of each module."""
-    return [(each["type"].rpartition(".")[2], each["path"]) for each in read_json(source, "modules.json") or ()]
+    return [(each["type"].rpartition(".")[2], each["path"]) for each in read_settings(source, "modules.json") or ()]
 
 
 def _module(source: str, kind: str, path: str) -> Module:
@@ -70,20 +70,20 @@ def _module(source: str, kind: str, path: str) -> Module:
         weights = torch.load(file, "cpu", weights_only=True)
     elif kind in ("Dense", "LayerNorm"):
         raise ValueError(f"{source} lacks the weights of its {kind} module, {path}/model.safetensors")
-    return Module(kind, read_json(source, f"{path}/config.json") or {}, weights)
+    return Module(kind, read_settings(source, f"{path}/config.json") or {}, weights)
 
 
 def _model_settings(source: str) -> dict[str, Any]:
-    config = read_json(source, "config.json") or {}  # Rerankers have kept their activation in two places there.
+    config = read_settings(source, "config.json") or {}  # Rerankers have kept their activation in two places there.
     activation = config.get("sentence_transformers", {}).get("activation_fn")
     settings = {"activation_fn": activation or config.get("sbert_ce_default_activation_function")}
-    settings |= read_json(source, "config_sentence_transformers.json") or {}
+    settings |= read_settings(source, "config_sentence_transformers.json") or {}
     return {name: value for name, value in settings.items() if value is not None and name != "__version__"}
 
 
 def _transformer_settings(source: str, tokenizer: Any) -> dict[str, Any]:
     saved: dict[str, Any] = next(
-        filter(None, (read_json(source, f"sentence_{name}_config.json") for name in _FIRST_CONFIGS)), {}
+        filter(None, (read_settings(source, f"sentence_{name}_config.json") for name in _FIRST_CONFIGS)), {}
     )
     given = saved.get("processor_kwargs") or saved.get("tokenizer_args") or {}
     longest = given.get("model_max_length") or saved.get("max_seq_length") or tokenizer.model_max_length
@@ -101,7 +101,7 @@ def _modes(pooling: dict[str, Any]) -> list[str]:
 
 
 def _in_current_terms(module: Module) -> Module:
-    """The library has deprecated the flags of a pooling, and a file has to outlast them."""
+    """Replaces sentence-transformers' deprecated pooling flags with its current setting."""
     if module.kind != "Pooling":
         return module
     arguments = {key.removeprefix("word_"): value for key, value in module.arguments.items() if "_mode" not in key}

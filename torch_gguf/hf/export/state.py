@@ -29,7 +29,7 @@ class State:
             raise ValueError(f"a {type(self.model).__name__} lacks {parameter}, which the file needs") from None
 
     def take(self, name: str) -> tuple[Tensor, Callable[[], Tensor]]:
-        """The tensor on the meta device, and a way to its values."""
+        """Returns the tensor on the meta device, and a function that reads its values."""
         path = name.rpartition(".")[0]
         if isinstance(norms := self.model.get_submodule(path), nn.ModuleList):  # one for each head
             likes, reads = zip(*(self.take(f"{path}.{i}.weight") for i in range(len(norms))), strict=True)

@@ -68,7 +68,7 @@ def sources_of(architecture: Architecture, model: Any) -> dict[str, Source]:
 
 
 def _head_for(embedding: Source, wanted: Mapping[str, Tensor], source_file: SourceFile) -> dict[str, Source]:
-    """The head of a base model's file. Without one, the embedding, where the class cannot tie it, and a zero bias."""
+    """The head for a base model: its file's own, or else a copy of the embedding and a zero bias, where required."""
     if "output.weight" in source_file.tensors and source_file.tensors["output.weight"].shape == embedding.shape:
         return {
             name: original(name, source_file)
@@ -215,7 +215,7 @@ def _of_part(state: State, path: str, layout: Layout, name: str, shape: torch.Si
 def _as_held(
     name: str, like: Tensor, read: Callable[[], Tensor], scales: dict[str, Tensor], source_file: SourceFile
 ) -> Source:
-    """The source of a tensor, as it is. For what our own modules hold, which is in the file's order already."""
+    """Wraps a tensor of one of our own modules, which is in the file's order already, as a `Source`."""
     source = _of_parameter(like, read, stored_as(name), source_file, None)[name]
     return source._replace(scales=scales) if scales else source
 
