@@ -1,13 +1,13 @@
-"""Our calibrated files beside those of llama-imatrix and llama-quantize, given the same text. llama.cpp runs both.
+"""Scores our calibrated files against those of llama-imatrix and llama-quantize. llama.cpp runs both.
 
-    python benchmarks/calibration.py path/to/llama.cpp/bin checkpoint folder Q4_0:max IQ4_XS:high size-of-Q4_K_M:max
+    python benchmarks/calibration.py path/to/llama.cpp/bin checkpoint folder Q4_0:high Q4_0:max-rotate \
+        --text prose=wiki.txt --text code=main.cpp
 
-The folder keeps every step, and `results.json`, so a run goes on where the last one stopped. Only the first of our
-files pays for the statistics. The text is Python's language reference, as `pydoc` holds it: the start calibrates and
-the end is scored. So is the GPL, version 3, as a text of another kind.
+The start of each text is scored, and llama-imatrix measures a later part, so llama.cpp has a file for each kind of
+text. We write one file for all kinds, from no text, unless --calibrate-on names a kind.
 
-An effort such as `max-rotate` writes a rotated file, with statistics of its own.
-In place of an effort, `auto-round-N` runs Intel's auto-round, if it is installed, with N steps for each layer.
+The folder keeps every step and `results.json`, so a run goes on where the last one stopped. Only the first of our files
+pays for the statistics. `size-of-Q4_K_M` in place of a preset uses --size.
 """
 
 import argparse
@@ -15,14 +15,13 @@ import json
 import re
 import subprocess
 import sys
-import tempfile
 import time
 from pathlib import Path
-from pydoc_data.topics import topics
 
 import psutil
 
-CHUNKS = 8  # of 512 tokens, the second half of which are scored
+CONTEXT = 512  # tokens in a chunk, the second half of which are scored
+SCORED_CHARACTERS = 24_000  # of each text, which nothing is calibrated on
 
 
 def run(*command: object) -> str:
@@ -45,70 +44,62 @@ def convert(*arguments: object) -> dict[str, float]:
     return {"seconds": round(time.perf_counter() - start), "peak MB": round(peak / 1e6)}
 
 
-def auto_round(checkpoint: str, text: Path, preset: str, steps: int, path: Path) -> dict[str, float]:
-    """Each step takes one chunk, since its usual eight of 2,048 tokens would take days on a CPU."""
-    from auto_round import AutoRound
-    from transformers import AutoTokenizer
-
-    start, ids = (
-        time.perf_counter(),
-        AutoTokenizer.from_pretrained(checkpoint)(text.read_text("utf-8"), return_tensors="pt"),
-    )
-    chunks = [chunk for chunk in ids["input_ids"].split(512, 1) if chunk.numel() == 512]
-    data = {"dataset": chunks, "nsamples": len(chunks), "seqlen": 512, "batch_size": 1}
-    with tempfile.TemporaryDirectory(dir=path.parent) as folder:
-        peer = AutoRound(checkpoint, scheme=f"GGUF:{preset}", iters=steps, amp=False, model_dtype="float32", **data)
-        peer.quantize_and_save(folder, format=f"gguf:{preset.lower()}")
-        next(Path(folder).rglob("*.gguf")).rename(path)
-    return {"seconds": round(time.perf_counter() - start)}
-
-
 class Bench:
-    def __init__(self, programs: Path, checkpoint: str, folder: Path, other: Path) -> None:
-        folder.mkdir(parents=True, exist_ok=True)
-        self.programs, self.checkpoint, self.folder = programs, checkpoint, folder
-        self.dense, self.calibration = folder / "dense.gguf", folder / "calibration.txt"
-        self.texts = {"like": folder / "like.txt", "other": other}
-        reference = "\n\n".join(dict.fromkeys(part for topic in topics.values() for part in topic.split("\n\n")))
-        self.calibration.write_text(reference[:200_000], "utf-8")
-        self.texts["like"].write_text(reference[-60_000:], "utf-8")
+    def __init__(self, options: argparse.Namespace) -> None:
+        self.options, self.folder, self.kinds = options, options.folder, [kind for kind, _ in options.text]
+        self.folder.mkdir(parents=True, exist_ok=True)
+        for kind, path in options.text:
+            text = Path(path).read_text("utf-8")
+            (self.folder / f"{kind}.scored").write_text(text[:SCORED_CHARACTERS], "utf-8")
+            (self.folder / f"{kind}.rest").write_text(text[SCORED_CHARACTERS:], "utf-8")
+        self.dense, self.saved = self.folder / "dense.gguf", self.folder / "results.json"
         if not self.dense.exists():
-            convert(checkpoint, self.dense, "--preset", "F16")
-        self.saved = folder / "results.json"
+            convert(options.checkpoint, self.dense, "--preset", "F16")
         self.results = json.loads(self.saved.read_bytes()) if self.saved.exists() else {}
 
-    def score(self, name: str, path: Path, **more: float) -> None:
-        row = {"MB": path.stat().st_size / 1e6, **more}
-        for kind, text in self.texts.items():
-            options = ["-c", 512, "--chunks", CHUNKS, "--kl-divergence-base", logits := self.folder / f"{kind}.logits"]
-            if not logits.exists():
-                run(self.programs / "llama-perplexity", "-m", self.dense, "-f", text, *options)
-            report = run(self.programs / "llama-perplexity", "-m", path, "--kl-divergence", *options)
-            row[kind] = float(re.findall(r"Mean +KLD: +([\d.]+)", report)[0])
-        self.results[name] = row
+    def llama(self, program: str, *arguments: object) -> str:
+        return run(self.options.programs / f"llama-{program}", "-c", CONTEXT, "-t", self.options.threads, *arguments)
+
+    def record(self, name: str, values: dict[str, float]) -> None:
+        self.results[name] = self.results.get(name, {}) | values
         self.saved.write_text(json.dumps(self.results, indent=1))
 
+    def score(self, name: str, path: Path, kind: str) -> None:
+        logits = self.folder / f"{kind}.logits"
+        options = ["-b", CONTEXT, "--chunks", self.options.chunks, "--kl-divergence-base", logits]
+        if not logits.exists():
+            self.llama("perplexity", "-m", self.dense, "-f", self.folder / f"{kind}.scored", *options)
+        report = self.llama("perplexity", "-m", path, "--kl-divergence", *options)
+        self.record(
+            name, {"MB": path.stat().st_size / 1e6, kind: float(re.findall(r"Mean +KLD: +([\d.]+)", report)[0])}
+        )
+
+    def unscored(self, name: str) -> list[str]:
+        return [kind for kind in self.kinds if kind not in self.results.get(name, {})]
+
     def theirs(self, preset: str) -> dict[str, float]:
-        if (name := f"llama.cpp {preset}") not in self.results:
-            if not (importance := self.folder / "imatrix.gguf").exists():
-                options = ["-f", self.calibration, "-c", 512, "--no-ppl", "--output-frequency", 1000]
-                run(self.programs / "llama-imatrix", "-m", self.dense, "-o", importance, *options)
-            path = self.folder / f"theirs-{preset}.gguf"
-            run(self.programs / "llama-quantize", "--imatrix", importance, self.dense, path, preset)
-            self.score(name, path)
+        name, path = f"llama.cpp {preset}", self.folder / "theirs.gguf"
+        for kind in self.unscored(name):
+            if not (importance := self.folder / f"{kind}.imatrix.gguf").exists():
+                options = ["-f", self.folder / f"{kind}.rest", "--chunks", self.options.imatrix_chunks, "--no-ppl"]
+                self.llama("imatrix", "-m", self.dense, "-o", importance, *options)
+            arguments = ["--imatrix", importance, self.dense, path, preset, self.options.threads]
+            run(self.options.programs / "llama-quantize", *arguments)
+            self.score(name, path, kind)
         return self.results[name]
 
     def ours(self, target: str, effort: str, size: int) -> dict[str, float]:
-        name, path = f"{effort} {target}", self.folder / f"{effort}-{target}.gguf"
-        if name not in self.results and effort.startswith("auto-round-"):
-            steps = int(effort.rpartition("-")[2])
-            self.score(name, path, **auto_round(self.checkpoint, self.calibration, target, steps, path))
-        elif name not in self.results:
+        given = self.options.calibrate_on
+        name = f"{effort} {target}{f' on {given}' if given else ''}"
+        if not (path := self.folder / f"{name}.gguf").exists():
             options = ["--size", size] if target.startswith("size-of-") else ["--preset", target]
             effort, rotated, _ = effort.partition("-rotate")
-            options += ["--calibration", self.calibration, "--effort", effort, *["--rotate"] * bool(rotated)]
-            options += [] if effort == "quick" else ["--statistics", self.folder / f"statistics{rotated}"]
-            self.score(name, path, **convert(self.checkpoint, path, *options))
+            options += ["--effort", effort, *["--rotate"] * bool(rotated)]
+            options += ["--calibration", self.folder / f"{given}.rest"] if given else []
+            options += [] if effort == "quick" else ["--statistics", self.folder / f"statistics{rotated}{given or ''}"]
+            self.record(name, convert(self.options.checkpoint, path, *options))
+        for kind in self.unscored(name):
+            self.score(name, path, kind)
         return self.results[name]
 
 
@@ -118,17 +109,20 @@ def main() -> None:
     parser.add_argument("checkpoint")
     parser.add_argument("folder", type=Path)
     parser.add_argument("files", nargs="+", metavar="PRESET[:EFFORT]", help="with no effort, only llama.cpp's")
-    parser.add_argument("--other", type=Path, default=Path("/usr/share/common-licenses/GPL-3"))
-    options = parser.parse_args()
-    bench = Bench(options.programs, options.checkpoint, options.folder, options.other)
+    parser.add_argument("--text", action="append", required=True, type=lambda t: t.split("=", 1), metavar="KIND=FILE")
+    parser.add_argument("--calibrate-on", metavar="KIND", help="gives our files the rest of that text too")
+    parser.add_argument("--chunks", type=int, default=4, help="that are scored of each text")
+    parser.add_argument("--imatrix-chunks", type=int, default=8)
+    parser.add_argument("--threads", type=int, default=psutil.cpu_count(), help="of llama.cpp")
+    bench = Bench(options := parser.parse_args())
 
-    print("| File | Effort | MB | llama.cpp's | KL, like text | Ratio | KL, other text | Ratio | Seconds | Peak MB |")
-    print("|---|---|--:|--:|--:|--:|--:|--:|--:|--:|")
+    print(f"| File | Effort | MB | llama.cpp's | {' | '.join(bench.kinds)} | Seconds | Peak MB |")
+    print(f"|---|---|{'--:|' * (4 + len(bench.kinds))}")
     for file in options.files:
         target, _, effort = file.partition(":")
         theirs = bench.theirs(target.removeprefix("size-of-"))
         ours = bench.ours(target, effort, round(theirs["MB"] * 1e6)) if effort else theirs
-        errors = " | ".join(f"{ours[kind]:.4f} | {ours[kind] / theirs[kind]:.2f}" for kind in bench.texts)
+        errors = " | ".join(f"{ours[kind]:.4f} ({ours[kind] / theirs[kind]:.2f})" for kind in bench.kinds)
         costs = " | ".join(str(ours.get(name, "")) for name in ("seconds", "peak MB"))
         print(f"| {target} | {effort} | {ours['MB']:.2f} | {theirs['MB']:.2f} | {errors} | {costs} |", flush=True)
 

@@ -21,6 +21,9 @@ from helpers.support import relative_error
 from helpers.tuning import EXPERTS, tuned
 
 import torch_gguf as tg
+from torch_gguf.hf.calibration import fisher
+from torch_gguf.hf.export import planning
+from torch_gguf.hf.export.cost import Cost
 
 IDS = random_ids(2, 20)
 
@@ -49,6 +52,16 @@ def test_a_dry_run_tells_what_a_real_one_writes(command, checkpoint, text, tmp_p
     expected = [[name, info.format.name, f"{info.nbytes:,}", "bytes"] for name, info in matrices.items()]
     assert [line.split() for line in printed.out.splitlines()[:-1]] == expected
     assert f"{out.stat().st_size:,} bytes" in printed.out.splitlines()[-1]
+
+
+def test_a_long_run_tells_its_cost_first(command, checkpoint, tmp_path, monkeypatch):
+    arguments = "convert", checkpoint, tmp_path / "out.gguf", "--preset", "Q4_0", "--effort", "high"
+    needs = r"takes about \d+ min on \d+ CPU.*, [\d.]+ GB of memory and [\d.]+ GB of disk"
+    assert re.search(needs, command(*arguments, "--dry-run").out)
+    monkeypatch.setattr(planning, "estimate", lambda *_: Cost(1e17, 2e9, 1e18))
+    monkeypatch.setattr(fisher, "collect", lambda *_: float("stopped"))
+    printed = command(*arguments, status=1).err
+    assert re.search(r"(?s)hours.*2.0 GB of memory.*GB are free.*stopped", printed)
 
 
 @pytest.mark.parametrize("family, base", [("Llama", "file"), ("Llama", "checkpoint"), ("Mixtral", "file")])

@@ -10,12 +10,13 @@ from helpers.models import TEXTS, byte_level_tokenizer, edited, exact, random_id
 from helpers.support import relative_error
 
 import torch_gguf as tg
-from torch_gguf.hf.calibration import corpus, fisher, tuning
+from torch_gguf.hf.calibration import compensation, corpus, fisher, openings, sampling, tuning
 from torch_gguf.hf.calibration.divergence import divergences
 from torch_gguf.hf.calibration.matmul_hooks import hooked_matmuls, matrices_of
 from torch_gguf.hf.calibration.statistics import Statistics
 from torch_gguf.hf.export import calibrated
 from torch_gguf.hf.loading.pipeline import open_in_float32
+from torch_gguf.quantization.curvature import Curvature
 
 pytestmark = pytest.mark.filterwarnings("error:.*packed form")
 
@@ -76,11 +77,58 @@ def test_the_chunks_are_spread_over_a_long_text_and_tuning_gets_others(save):
     text = " ".join(map(str, range(9000)))
     excerpts = corpus.excerpts(model.config, tokenizer, text)
     first, second = (corpus.corpus(model, tokenizer, own, turn) for turn, own in enumerate(excerpts))
-    assert first.shape == second.shape == (32, 64) and len(torch.cat([first, second]).unique(dim=0)) == 64
+    assert first.shape == second.shape == (20, 64) and len(torch.cat([first, second]).unique(dim=0)) == 40
     places = [text.find(each) for each in tokenizer.batch_decode(first) if each in text]
-    assert len(places) == 21 and max(places) > 0.9 * len(text)
-    sampled = tokenizer.batch_decode(corpus.corpus(model, tokenizer, [], 0))
-    assert sum(each.startswith("<|im_start|>user\n") for each in sampled) == 16 and len(set(sampled)) == 32
+    assert len(places) == 13 and max(places) > 0.9 * len(text)
+
+
+@pytest.mark.parametrize("chats", [True, False])
+def test_the_samples_are_of_every_kind_and_follow_their_openings(save, chats):
+    model, tokenizer = open_in_float32(save()), byte_level_tokenizer()
+    tokenizer.chat_template = tokenizer.chat_template if chats else None
+    starts = sampling.prompts(tokenizer, model.config.vocab_size, 12)
+    texts = tokenizer.batch_decode(starts)
+    for kind in openings.PROSE, openings.CODE, openings.MATHEMATICS, openings.LANGUAGES, openings.TOOL_CALLS:
+        assert any(text.endswith(kind[0]) for text in texts)
+    assert sum(("<|im_start|>user\n" if chats else "User:") in text for text in texts) == 2
+    for start, sample in zip(starts, sampling.continued(model, starts, 64), strict=True):
+        kept = start if len(start) <= 48 else start[:1] + start[-47:]
+        assert len(sample) == 64 and sample[: len(kept)] == kept
+
+
+def test_a_chance_outlier_is_tempered_and_an_attention_sink_is_not(save):
+    matrix = next(each for each in matrices_of(open_in_float32(save())) if "attn_output" in each.name)
+    x, grad, sums = torch.eye(128)[[0, 1, 2, *[3] * 97]], torch.eye(64)[[0] * 100], fisher._Sums(100)
+    x[1] *= 20
+    grad[:3:2] *= 20
+    sums.add(matrix, x, grad, None)
+    columns = sums.take()[matrix.name].columns
+    first, massive, chance, usual = columns.diagonal()[:4].tolist()
+    assert first == pytest.approx(massive) and first > 4 * chance and chance / usual == pytest.approx(20 / 97)
+    assert float(columns.trace()) == pytest.approx((3 * 400 + 97) / 100)
+
+
+@pytest.mark.parametrize("family", ["llama", "gpt2"])
+def test_a_layer_makes_up_for_an_error_before_it(tmp_path, family):
+    """The error is one that the last matrix can undo, so nearly all of it must go, on other tokens too."""
+    path = tg.save_model(original := family_model(family), tmp_path / "a.gguf", preset="Q8_0")
+    student, teacher, name = open_in_float32(path), open_in_float32(path), "blk.0.ffn_down.weight"
+    matrices = {each.name: each.weight for each in matrices_of(student)}
+    values = tg.load_file(path)[name].dequantize().float()
+    matrices[name].blocks.copy_(tg.quantize(wrong := 0.5 * values, "Q8_0").blocks)
+    before = float(divergences(output(teacher, IDS), output(student, IDS)).mean())
+    curvature = Curvature(torch.eye(values.shape[1]), torch.ones(len(values)))
+    chunks = torch.randint(original.config.vocab_size, (24, 32), generator=torch.Generator().manual_seed(1))
+    assert compensation.compensate(student, teacher, chunks, {name}, lambda _: (wrong, curvature), tmp_path / "job")
+    assert float(divergences(output(teacher, IDS), output(student, IDS)).mean()) < 0.3 * before
+
+
+def test_a_correction_that_does_not_help_is_dropped(save, tmp_path):
+    student, teacher = (open_in_float32(save(name)) for name in "ab")
+    curvature, names = Curvature(torch.eye(96), torch.ones(64)), {"blk.0.ffn_down.weight"}
+    values = torch.randn(64, 96)
+    assert not compensation.compensate(student, teacher, IDS, names, lambda _: (values, curvature), tmp_path / "job")
+    assert torch.equal(output(student, IDS), output(teacher, IDS))
 
 
 @pytest.mark.parametrize("family", ["llama", "gpt2", "gemma2", "qwen3_5", "mixtral"])
@@ -133,7 +181,7 @@ SAMPLED = ("mixtral", "gpt2", "gemma4")
 )
 @pytest.mark.slow
 def test_each_family(tmp_path, family, monkeypatch):
-    monkeypatch.setattr(corpus, "_CONTEXT", 64)
+    monkeypatch.setattr(corpus, "CONTEXT", 64)
     model = blurred(family_model(family))
     options = {"preset": "Q4_0", "torch_only": True}
     quick, best = (tg.save_model(model, tmp_path / f"{e}.gguf", effort=e, **options) for e in ("quick", "max"))
@@ -208,7 +256,12 @@ def test_statistics_are_reused_and_only_for_their_model_and_text(save, tmp_path,
 @pytest.mark.slow
 @pytest.mark.parametrize(
     "module, step, calls",
-    [(fisher, "_through_a_layer", 40), (calibrated, "_with_feedback", 9), (tuning, "_backpropagate", 20)],
+    [
+        (fisher, "_through_a_layer", 24),
+        (calibrated, "_with_feedback", 9),
+        (compensation, "_corrected", 1),
+        (tuning, "_backpropagate", 17),
+    ],
 )
 def test_an_interrupted_run_resumes_to_the_same_bytes(save, tmp_path, monkeypatch, module, step, calls):
     real, count, stop = getattr(module, step), itertools.count(), None
@@ -219,18 +272,18 @@ def test_an_interrupted_run_resumes_to_the_same_bytes(save, tmp_path, monkeypatc
         return real(*arguments)
 
     monkeypatch.setattr(module, step, counted)
-    whole = save("whole", effort="max", calibration=TEXT)
+    whole = save("whole", "Q2_0", effort="max", calibration=TEXT)
     total, count, stop = next(count), itertools.count(), calls
     with pytest.raises(KeyboardInterrupt):
-        save(effort="max", calibration=TEXT)
+        save("out", "Q2_0", effort="max", calibration=TEXT)
     count, stop = itertools.count(), None
-    assert (path := save(effort="max", calibration=TEXT)).read_bytes() == whole.read_bytes()
+    assert (path := save("out", "Q2_0", effort="max", calibration=TEXT)).read_bytes() == whole.read_bytes()
     assert next(count) <= total - calls * 0.8 and sorted(tmp_path.iterdir()) == [path, whole]
 
 
 def test_what_another_run_left_is_not_used(save, tmp_path, monkeypatch):
     with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
-        patch.setattr(calibrated, "tune", lambda *_: 1 / 0)
+        patch.setattr(calibrated, "compensate", lambda *_: 1 / 0)
         save(effort="max", calibration="other words")
     assert save(effort="high", calibration=TEXT).read_bytes() == save("b", effort="high", calibration=TEXT).read_bytes()
 

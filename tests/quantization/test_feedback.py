@@ -11,7 +11,7 @@ from torch_gguf import ops
 from torch_gguf.formats import FORMATS
 from torch_gguf.quantization.budget import Option, allocate, estimate_losses
 from torch_gguf.quantization.codes import can_recode, rounder_for, scales_and_offsets, set_symbols
-from torch_gguf.quantization.curvature import Curvature, eliminate
+from torch_gguf.quantization.curvature import COLUMN_SHRINKAGE, ROW_SHRINKAGE, Curvature, eliminate, regularized
 from torch_gguf.quantization.feedback import encode_with_feedback
 
 each_format = pytest.mark.parametrize("format", [*filter(can_recode, FORMATS.values())], ids=lambda format: format.name)
@@ -77,10 +77,17 @@ def test_feedback_lowers_the_cost_along_rows_and_then_between_them(format):
 def test_the_factors_give_the_matrix_back(sizes, run):
     matrix = correlated(16).double()
     order, feedback, costs = eliminate(matrix, sizes, run)
-    damped = matrix + (1e-3 * (diagonal := matrix.diagonal()) + 0.1 * diagonal.median() + 1e-3 * diagonal.mean()).diag()
-    middle = feedback.inverse().T @ damped[order][:, order] @ feedback.inverse()
+    middle = feedback.inverse().T @ matrix[order][:, order] @ feedback.inverse()
     torch.testing.assert_close(middle, middle * torch.block_diag(*(torch.ones(size, size) for size in sizes)))
     torch.testing.assert_close(middle.diagonal(), costs)
+
+
+def test_chance_correlations_cost_little_and_a_huge_direction_is_still_cancelled():
+    weight, format, huge = torch.randn(64, 256), FORMATS["Q4_0"], torch.randn(256)
+    x = torch.randn(512, 256) + 3 * huge  # All other correlations in so few samples are chance.
+    error = with_feedback(weight, format, Curvature(x.T @ x, torch.ones(64))) - weight
+    plain = tg.quantize(weight, format).dequantize() - weight
+    assert error.norm() < 1.2 * plain.norm() and (error @ huge).norm() < 0.15 * (plain @ huge).norm()
 
 
 @pytest.mark.parametrize("name", ["Q4_0", "Q2_K", "IQ2_XS"])
@@ -101,14 +108,15 @@ def test_a_singular_curvature_gives_sound_weights(name, kind):
 @pytest.mark.parametrize("feedback", [False, True])
 def test_the_estimates_are_near_the_costs(feedback):
     weight, curvature = torch.randn(128, 256), Curvature(correlated(256), correlated(128))
-    damped = Curvature(*(each + 0.1 * each.diagonal().median() * torch.eye(len(each)) for each in curvature))
+    damped = Curvature(*map(regularized, curvature, (COLUMN_SHRINKAGE, ROW_SHRINKAGE)))
     formats = [FORMATS[name] for name in ("Q3_K", "Q4_0", "Q6_K")]
     for format, estimate in zip(
         formats, estimate_losses(weight.__getitem__, formats, curvature, feedback), strict=True
     ):
         plain = tg.quantize(weight, format, curvature.columns.diagonal()).dequantize()
         error = (with_feedback(weight, format, curvature) if feedback else plain) - weight
-        assert estimate == pytest.approx(cost(error, damped if feedback else curvature), rel=0.2)
+        expected = cost(error, damped) * float(damped.columns.trace() / curvature.columns.trace())
+        assert estimate == pytest.approx(expected if feedback else cost(error, curvature), rel=0.2)
 
 
 @pytest.mark.parametrize("size", [60, 85, 110, 150, 1000])

@@ -103,8 +103,10 @@ def _print_preview(preview: "Preview") -> None:
     for name, format in plan.formats.items():
         if len(shape := tuple(plan.sources[name].shape)) > 1:
             print(printable(f"{name:{width}}  {format.name:7}  {stored_bytes(format, shape):>15,} bytes"))
+    cost = preview.export.cost()
     kept = f". The real run reuses the measurements in {preview.measurements}" if preview.measurements else ""
-    print(printable(f"The file would take {plan.size():,} bytes ({plan.size() / 1e6:,.1f} MB){kept}"))
+    effort = f". Calibrating takes {cost}" if cost else ""
+    print(printable(f"The file would take {plan.size():,} bytes ({plan.size() / 1e6:,.1f} MB){effort}{kept}"))
     if projector:
         print(f"Its projector would take {projector.size():,} bytes ({projector.size() / 1e6:,.1f} MB)")
 

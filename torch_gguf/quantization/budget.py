@@ -11,9 +11,9 @@ from torch import Tensor
 from torch_gguf import ops
 from torch_gguf.formats import FORMATS, Format, PlainType
 from torch_gguf.quantization.codes import rounder_for
-from torch_gguf.quantization.curvature import Curvature, eliminate, eliminate_in_runs
+from torch_gguf.quantization.curvature import COLUMN_SHRINKAGE, Curvature, eliminate_in_runs, regularized
 from torch_gguf.quantization.encoding import encode
-from torch_gguf.quantization.feedback import band_sizes, encode_band
+from torch_gguf.quantization.feedback import eliminate_bands, encode_band
 
 # The ternary and 4-bit float formats are for models that were trained in them.
 _CANDIDATES = (
@@ -42,11 +42,12 @@ def estimate_losses(
         return [0.0 for _ in formats]
     row_costs = curvature.row_weights()
     if with_feedback and curvature.rows.dim() == 2:
-        row_costs = eliminate(curvature.rows, band_sizes(len(row_costs))).costs_by_index()
+        row_costs = eliminate_bands(curvature.rows).costs_by_index()
     sums = row_costs.double().cumsum(0)
     shares = (torch.arange(_SAMPLED_ROWS, device=sums.device) + 0.5) / _SAMPLED_ROWS
     values = read(torch.searchsorted(sums, shares * sums[-1]))
-    in_runs = functools.cache(functools.partial(eliminate_in_runs, columns))
+    damped = regularized(columns, COLUMN_SHRINKAGE) if with_feedback else columns
+    in_runs = functools.cache(functools.partial(eliminate_in_runs, damped))
 
     def row_losses(format: Format) -> Tensor:
         if not with_feedback:

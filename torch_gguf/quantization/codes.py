@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from torch_gguf.backends.decoders import UNPACKERS, Block, join, split, table_on
-from torch_gguf.formats import Format
+from torch_gguf.formats import Format, PlainType
 
 _SIGN_RUN = 8
 _SIGN_SHIFT = 16  # A signed grid's symbol is its codeword's index, with the value's own sign in this bit.
@@ -166,8 +166,8 @@ _CODINGS = {
 }
 
 
-def can_recode(format: Format) -> bool:
-    """All can, but the two formats for activations, which hold sums of their codes."""
+def can_recode(format: Format | PlainType) -> bool:
+    """Whether blocks can take new codes under their scales. Q8_1 and Q8_K cannot, since they hold sums of those."""
     return format.name in _CODINGS
 
 

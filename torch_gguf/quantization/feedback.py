@@ -12,11 +12,19 @@ from torch import Tensor
 
 from torch_gguf.formats import Format
 from torch_gguf.quantization.codes import Rounder, rounder_for, scales_and_offsets, set_symbols
-from torch_gguf.quantization.curvature import Curvature, Elimination, eliminate, eliminate_in_runs
+from torch_gguf.quantization.curvature import (
+    COLUMN_SHRINKAGE,
+    ROW_SHRINKAGE,
+    Curvature,
+    Elimination,
+    eliminate,
+    eliminate_in_runs,
+    regularized,
+)
 from torch_gguf.quantization.encoding import encode
 
 _PANEL = 64  # columns whose errors reach the later ones in one matmul
-_BANDS = 10
+_BANDS = 4  # Ten gain 1% more, in twice the time.
 _LARGEST_SHIFT = 0.5  # of a row, as a share of its norm. Its scales grow with it, and so would the next rows' shifts.
 _BAND_WEIGHTS = 2**22  # the most that are rounded at once, where rows do not depend on each other
 
@@ -26,16 +34,15 @@ def encode_with_feedback(read: Callable[[Tensor], Tensor], rows: int, format: Fo
     """Packs a matrix, of which `read` gives any rows as float32, on the curvature's device."""
     device, width = curvature.columns.device, len(curvature.columns)
     rounder = rounder_for(format, device)
-    columns = eliminate_in_runs(curvature.columns, rounder.run)
+    columns = eliminate_in_runs(regularized(curvature.columns, COLUMN_SHRINKAGE), rounder.run)
     blocks = torch.empty(rows, format.row_bytes(width), dtype=torch.uint8, device=device)
     if curvature.rows.dim() == 1:
         for band in torch.arange(rows, device=device).split(max(1, _BAND_WEIGHTS // width)):
             blocks[band] = encode_band(read(band), format, rounder, columns)[0]
         return blocks
 
-    sizes = band_sizes(rows)
-    bands, errors = eliminate(curvature.rows, sizes), curvature.columns.new_empty(rows, width)
-    for start, end in itertools.pairwise([0, *itertools.accumulate(sizes)]):
+    bands, errors = eliminate_bands(curvature.rows), curvature.columns.new_empty(rows, width)
+    for start, end in itertools.pairwise(_band_ends(rows)):
         values = read(band := bands.order[start:end])
         shift = bands.feedback[start:end, :start] @ errors[:start]
         room = _LARGEST_SHIFT * values.norm(dim=1, keepdim=True) / shift.norm(dim=1, keepdim=True)
@@ -45,10 +52,15 @@ def encode_with_feedback(read: Callable[[Tensor], Tensor], rows: int, format: Fo
     return blocks
 
 
-def band_sizes(rows: int) -> list[int]:
+def eliminate_bands(rows: Tensor) -> Elimination:
+    """Factors a curvature's `rows`, for rounding them band by band."""
+    sizes = [end - start for start, end in itertools.pairwise(_band_ends(len(rows)))]
+    return eliminate(regularized(rows, ROW_SHRINKAGE), sizes)
+
+
+def _band_ends(rows: int) -> list[int]:
     """The costliest rows come first, and gain most from feedback, so the bands grow."""
-    ends = sorted({rows * band**2 // _BANDS**2 for band in range(_BANDS + 1)})
-    return [end - start for start, end in itertools.pairwise(ends)]
+    return sorted({rows * band**2 // _BANDS**2 for band in range(_BANDS + 1)})
 
 
 def encode_band(values: Tensor, format: Format, rounder: Rounder, columns: Elimination) -> tuple[Tensor, Tensor]:

@@ -6,12 +6,13 @@ the layer above it left. So only one layer's sums are ever in memory.
 
 import contextlib
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 from tqdm.auto import tqdm
 
+from torch_gguf.hf.calibration.layer_calls import Call, hidden_output, recording, run_up_to
 from torch_gguf.hf.calibration.matmul_hooks import Matrix, hooked_matmuls, layers_of, matrices_of
 from torch_gguf.hf.calibration.statistics import Statistics
 from torch_gguf.hf.calibration.storage import load_tensors, save_tensors
@@ -19,16 +20,10 @@ from torch_gguf.quantization.curvature import Curvature
 
 # Feedback between rows pays most in narrow outputs, and its sums grow with the square of the width.
 _WIDEST_OUTPUT = 6144
-_PANEL = 384  # rows of a symmetric product that are computed at once, each only up to the diagonal
-
-
-class _Call(NamedTuple):
-    """A layer with the arguments that the model gave it for one chunk, apart from the hidden states."""
-
-    layer: nn.Module
-    args: tuple[Any, ...]
-    kwargs: dict[str, Any]
-    device: torch.device
+_WIDENING = ".ffn_gate", ".ffn_up"  # It gains nothing in these, whose rows are active on different tokens.
+_MASSIVE = 10  # times the median norm
+_PANEL = 192  # rows of a symmetric product that are computed at once, each only up to the diagonal
+_SLICE = 2**19  # values of a vocabulary's width that are worked on at once, and so stay in the cache
 
 
 def collect(model: Any, chunks: Tensor, statistics: Statistics, scratch: Path) -> None:
@@ -57,37 +52,34 @@ def collect(model: Any, chunks: Tensor, statistics: Statistics, scratch: Path) -
         for stage in range(stage, 0, -1):  # noqa: B020
             for index, own in enumerate(calls):
                 x = load_tensors(scratch / f"inputs-{index}", str(stage - 1))[str(stage - 1)]
-                gradients[index] = _through_a_layer(own[stage - 1], x.to(model.dtype), gradients[index])
+                gradients[index] = _through_a_layer(layers, own[stage - 1], x.to(model.dtype), gradients[index])
                 progress.update()
             save_tensors(scratch / f"gradients-{stage - 1}", {"all": torch.stack(gradients)})
             statistics.save_stage(stage, sums.take())
             (scratch / f"gradients-{stage}").unlink(missing_ok=True)
         for chunk, gradient in zip(chunks, gradients, strict=True):
-            _through_the_embedding(model, calls[0][0].layer, chunk, gradient)
+            _through_the_embedding(model, layers[calls[0][0].number], chunk, gradient)
             progress.update()
         statistics.save_stage(0, sums.take())
     for path in [*scratch.glob("inputs-*"), *scratch.glob("gradients-*")]:
         path.unlink()
 
 
-def _through_the_model(model: Any, layers: list[nn.Module], ids: Tensor, seed: int) -> tuple[list[_Call], list, Tensor]:
+def _through_the_model(model: Any, layers: list[nn.Module], ids: Tensor, seed: int) -> tuple[list[Call], list, Tensor]:
     """The calls of the layers, their inputs, and the gradient of the last one's output."""
-    calls, inputs, outputs = [], [], list[Tensor]()
-
-    def before(layer: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        torch.set_grad_enabled(False)
-        x, rest, named = _hidden_states(args, kwargs)
-        calls.append(_Call(layer, rest, named, x.device))
-        inputs.append(x.to("cpu", torch.bfloat16, copy=True))
+    outputs = list[Tensor]()
 
     def after(layer: nn.Module, args: Any, out: Any) -> Any:
         torch.set_grad_enabled(True)
-        outputs[:] = [x := _first(out).detach().requires_grad_()]
+        outputs[:] = [x := hidden_output(out).detach().requires_grad_()]
         return x.clone() if isinstance(out, Tensor) else (x.clone(), *out[1:])
 
-    with torch.no_grad(), contextlib.ExitStack() as hooks:
+    def before(layer: nn.Module, args: Any) -> None:
+        torch.set_grad_enabled(False)
+
+    with torch.no_grad(), contextlib.ExitStack() as hooks, recording(layers) as (calls, inputs):
         for layer in layers:
-            hooks.enter_context(layer.register_forward_pre_hook(before, with_kwargs=True))
+            hooks.enter_context(layer.register_forward_pre_hook(before))
             hooks.enter_context(layer.register_forward_hook(after))
         logits = model(ids[None].to(model.device), use_cache=False).logits
     logits.backward(_probe(logits.detach().float(), seed))
@@ -100,50 +92,42 @@ def _probe(logits: Tensor, seed: int) -> Tensor:
 
     A label drawn from `p` has the same, but where the model is sure, it gives a rare large gradient and mostly none.
     """
-    p, random = logits.softmax(-1), torch.Generator(logits.device).manual_seed(seed)
-    signs = torch.randint(2, p.shape, generator=random, dtype=torch.int8, device=p.device).mul_(2).sub_(1)
-    noise = p.sqrt().mul_(signs)
-    return noise.addcmul_(p, noise.sum(-1, keepdim=True), value=-1)
+    noise, random = torch.empty_like(logits), torch.Generator(logits.device).manual_seed(seed)
+    tokens, width = logits.shape[:-1].numel(), logits.shape[-1]
+    signs = torch.randint(2, (2 * tokens + width,), generator=random, device=logits.device).mul(2).sub(1).to(logits)
+    # Each token takes its own window of the signs, times a sign of its own. No two of those products are correlated.
+    parts = logits.reshape(tokens, width), signs[tokens:].unfold(0, width, 1)[:tokens], signs[:tokens, None]
+    slices = (each.split(max(1, _SLICE // width)) for each in (*parts, noise.view(tokens, width)))
+    for own, window, sign, out in zip(*slices, strict=True):
+        torch.sqrt(p := own.softmax(-1), out=out).mul_(window).mul_(sign)
+        out.addcmul_(p, out.sum(-1, keepdim=True), value=-1)
+    return noise
 
 
 @torch.enable_grad()
-def _through_a_layer(call: _Call, x: Tensor, gradient: Tensor) -> Tensor:
-    x = x.to(call.device).requires_grad_()
-    out = _first(call.layer(x.clone(), *call.args, **call.kwargs))
+def _through_a_layer(layers: list[nn.Module], call: Call, x: Tensor, gradient: Tensor) -> Tensor:
+    out = call.run(layers, x.requires_grad_())
     out.backward(gradient.to(out))
     assert x.grad is not None
-    return x.grad.cpu()
+    return x.grad
 
 
 @torch.enable_grad()
 def _through_the_embedding(model: Any, first: nn.Module, ids: Tensor, gradient: Tensor) -> None:
-    class Reached(Exception):
-        pass
-
-    def stop(layer: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        if (x := _hidden_states(args, kwargs)[0]).requires_grad:
-            x.backward(gradient.to(x))
-        raise Reached
-
-    with first.register_forward_pre_hook(stop, with_kwargs=True), contextlib.suppress(Reached):
-        model(ids[None].to(model.device), use_cache=False)
-
-
-def _hidden_states(args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Tensor, tuple[Any, ...], dict[str, Any]]:
-    named = dict(kwargs)
-    return args[0] if args else named.pop("hidden_states"), args[1:], named
-
-
-def _first(out: Any) -> Tensor:
-    return out if isinstance(out, Tensor) else out[0]
+    run_up_to(model, first, ids, lambda x: x.requires_grad and x.backward(gradient.to(x)))
 
 
 class _Sums:
-    """The curvatures of one stage, while they are summed. Only the lower triangles are right until they are taken."""
+    """The curvatures of one stage, while they are summed. Only the lower triangles are right until they are taken.
+
+    In the Fisher information a token counts as `(|x| |g|)^2`, and a few tokens outweigh all others. In the square
+    sums it counts as the root of that, which holds far better on other texts. They are then scaled to the true total.
+    """
 
     def __init__(self, tokens: int) -> None:
         self._tokens = tokens
         self._sums: dict[str, Curvature] = {}
+        self._totals: dict[str, Tensor] = {}  # of the tokens' true weights, for each expert that has columns
         self._counts: dict[str, Tensor] = {}  # of each expert's tokens
 
     def add(self, matrix: Matrix, x: Tensor, grad: Tensor, experts: Tensor | None) -> None:
@@ -153,42 +137,70 @@ class _Sums:
         if matrix.rows is not None:
             grad = grad[:, matrix.rows]
         sizes = torch.linalg.vector_norm(grad, dim=1, keepdim=True)
+        lengths = torch.linalg.vector_norm(x, dim=1, keepdim=True) if x.is_floating_point() else torch.ones_like(sizes)
+        weights = (roots := sizes * lengths).square().flatten()
+        totals = self._totals.setdefault(matrix.name, columns.new_zeros(columns.shape[:-2]))
+        totals += weights.sum() if experts is None or not totals.dim() else experts.bincount(weights, len(totals))
+        of_inputs, of_gradients = ((a / b).where(roots != 0, 0) for a, b in [(sizes, lengths), (lengths, sizes)])
         if not x.is_floating_point():  # An embedding's row is its output, so the gradient takes the input's place.
-            _add_square(columns, grad)
-            rows.index_add_(0, x, sizes.flatten().square())
+            add_square(columns, grad * of_gradients.sqrt())
+            rows.index_add_(0, x, weights)
             return
-        inputs, grad = x * sizes, grad * torch.linalg.vector_norm(x, dim=1, keepdim=True)
+        inputs = x * (of_inputs * _for_sinks(roots, lengths, experts is None)).sqrt()
         if experts is not None and columns.dim() == 3:
             self._counts[matrix.name] = experts.bincount(minlength=len(columns)) + self._counts.get(matrix.name, 0)
             for expert in experts.unique().tolist():
-                _add_square(columns[expert], inputs[experts == expert])
+                add_square(columns[expert], inputs[experts == expert])
         else:
-            _add_square(columns, inputs)
+            add_square(columns, inputs)
         if experts is not None:
-            rows.view(-1, grad.shape[1]).index_add_(0, experts, grad.square_())
+            rows.view(-1, grad.shape[1]).index_add_(0, experts, (grad * lengths).square_())
         elif rows.dim() == 2:
-            _add_square(rows, grad)
+            add_square(rows, grad * of_gradients.sqrt())
         else:
-            rows += grad.square_().sum(0)
+            step = max(1, _SLICE // len(rows))
+            for own, squares in zip(grad.split(step), lengths.flatten().square().split(step), strict=True):
+                rows.addmv_(own.square().T, squares)
 
     def take(self) -> dict[str, Curvature]:
         sums, self._sums = self._sums, {}
         for name, curvature in sums.items():
             if (counts := self._counts.pop(name, None)) is not None:
                 _distrust(curvature.columns, counts)
+            totals = self._totals.pop(name)
             for each in curvature:
+                if each.dim() > 1:
+                    traces = each.diagonal(0, -2, -1).sum(-1)
+                    each.mul_((totals / traces).where(traces != 0, 0)[..., None, None])
                 if not each.div_(self._tokens).isfinite().all():
                     raise ValueError(f"the input of {name}, or its gradient, holds NaN or infinity")
         return sums
 
 
+def _for_sinks(roots: Tensor, lengths: Tensor, is_in_order: bool) -> Tensor:
+    """Factors that give attention sinks their true weight back: a chunk's first token, and those with massive inputs.
+
+    They weigh much in every text, and not by chance.
+    """
+    is_sink = lengths > _MASSIVE * lengths.median()
+    is_sink[:1] |= is_in_order
+    others = roots.where(~is_sink, 0)
+    factors = (roots * others.sum() / others.square().sum()).nan_to_num(1, 1).clamp_min(1)
+    return factors.where(is_sink, 1)
+
+
+def has_row_feedback(name: str, rows: int) -> bool:
+    """Whether the correlations between a matrix's rows are measured."""
+    is_table = name in ("token_embd.weight", "output.weight")
+    return not is_table and rows <= _WIDEST_OUTPUT and not any(part in name for part in _WIDENING)
+
+
 def _zeros(matrix: Matrix, like: Tensor) -> Curvature:
     *experts, rows, columns = (matrix.weight.mT if matrix.weight._encoding.transposed else matrix.weight).shape
-    is_table = isinstance(matrix.module, nn.Embedding) or matrix.name in ("token_embd.weight", "output.weight")
     if experts:  # Gate and up read the hidden states, which look much alike to all experts.
         own = experts if matrix.attribute == "down_proj" else []
         return Curvature(like.new_zeros(*own, columns, columns), like.new_zeros(experts[0] * rows))
-    is_diagonal = is_table or rows > _WIDEST_OUTPUT
+    is_diagonal = isinstance(matrix.module, nn.Embedding) or not has_row_feedback(matrix.name, rows)
     return Curvature(like.new_zeros(columns, columns), like.new_zeros([rows] if is_diagonal else [rows, rows]))
 
 
@@ -198,7 +210,8 @@ def _distrust(sums: Tensor, counts: Tensor) -> None:
     sums.mul_((counts / (counts + sums.shape[-1])).view(-1, 1, 1)).diagonal(0, 1, 2).copy_(diagonal)
 
 
-def _add_square(sums: Tensor, x: Tensor) -> None:
+def add_square(sums: Tensor, x: Tensor) -> None:
+    """Adds `x.T @ x` to `sums`, of which only the lower triangle is then right."""
     for start in range(0, len(sums), _PANEL):
         end = start + _PANEL
         sums[start:end, :end].addmm_(x[:, start:end].T, x[:, :end])

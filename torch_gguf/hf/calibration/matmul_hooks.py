@@ -1,4 +1,4 @@
-"""Shows a backward pass's matmuls with packed weights, which are frozen and so get no gradient of their own."""
+"""Reports the input and the output gradient of each matmul with a packed weight, which gets no gradient itself."""
 
 import contextlib
 import functools

@@ -89,6 +89,11 @@ class Statistics:
         return self.folder / f"{stage}.safetensors"
 
 
+def is_finished(folder: Path) -> bool:
+    """Whether a folder holds all of a model's statistics. Stage 0 is measured last."""
+    return (folder / "0.safetensors").exists()
+
+
 def _read(path: Path, name: str) -> Curvature:
     keys = f"{name}/columns", f"{name}/rows" if f"{name}/rows" in names_in(path) else f"{name}/diagonal"
     columns, rows = load_tensors(path, *keys).values()

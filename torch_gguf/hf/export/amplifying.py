@@ -14,7 +14,7 @@ from tqdm.auto import tqdm
 from torch_gguf import ops
 from torch_gguf.hf.export.calibrated import Calibration
 from torch_gguf.hf.export.tensors import Source
-from torch_gguf.hf.export.writing import Plan, row_reader
+from torch_gguf.hf.export.writing import Plan, all_rows
 from torch_gguf.quantization.curvature import Curvature
 
 _ENOUGH = 0.65  # of the update's effect, for the first rounding to stand
@@ -49,12 +49,8 @@ def _next_gain(shares: Mapping[float, float]) -> float:
     return low + (high - low) * (1 - shares[low]) / (shares[high] - shares[low])
 
 
-def _values(source: Source) -> Tensor:
-    return row_reader(source)(torch.arange(source.shape[:-1].numel())).view(source.shape)
-
-
 def _update(tuned: Source, base: Tensor) -> Tensor:
-    return _values(tuned) - base.to(tuned.like.dtype)  # Loading in 16 bits is no update.
+    return all_rows(tuned) - base.to(tuned.like.dtype)  # Loading in 16 bits is no update.
 
 
 def _enlarged(tuned: Source, base: Source, gain: float) -> Source:
@@ -62,7 +58,7 @@ def _enlarged(tuned: Source, base: Source, gain: float) -> Source:
 
 
 def _with_gain(tuned: Source, base: Source, gain: float) -> Tensor:
-    return (values := _values(base)) + gain * _update(tuned, values)
+    return (values := all_rows(base)) + gain * _update(tuned, values)
 
 
 @torch.no_grad()
@@ -72,7 +68,7 @@ def _share_kept(plan: Plan, tried: Plan, bases: Mapping[str, Source], calibratio
     for name in tqdm(bases, desc="Rounding", unit=" tensors", disable=None):
         if curvature := calibration.curvature(name):
             blocks = calibration.convert(name, tried.sources[name], format := plan.formats[name])
-            update = _update(plan.sources[name], base := _values(bases[name]))
+            update = _update(plan.sources[name], base := all_rows(bases[name]))
             change = ops.dequantize(blocks.cpu(), format.name, torch.float32) - base
             effect = _effect(update, curvature.to(update.device))
             kept += float((effect * change.flatten(0, -2)[: len(effect)]).sum())

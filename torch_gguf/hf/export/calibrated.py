@@ -15,16 +15,18 @@ from torch_gguf.file.header import align, alignment_of, stored_bytes
 from torch_gguf.formats import Format, PlainType
 from torch_gguf.hf.architectures.aliases import as_saved
 from torch_gguf.hf.calibration import fisher
+from torch_gguf.hf.calibration.compensation import compensate
 from torch_gguf.hf.calibration.corpus import kept_corpus
 from torch_gguf.hf.calibration.perplexity import is_causal
-from torch_gguf.hf.calibration.statistics import Statistics
+from torch_gguf.hf.calibration.statistics import Statistics, is_finished
 from torch_gguf.hf.calibration.storage import load_tensors, save_tensors
 from torch_gguf.hf.calibration.subject import digest_of, subject_of
 from torch_gguf.hf.calibration.tuning import tune
+from torch_gguf.hf.export.cost import is_coarse
 from torch_gguf.hf.export.metadata import file_contents
 from torch_gguf.hf.export.recipe import Recipe
 from torch_gguf.hf.export.tensors import Source, sources_of
-from torch_gguf.hf.export.writing import Plan, nearest, row_reader
+from torch_gguf.hf.export.writing import Plan, all_rows, nearest, row_reader
 from torch_gguf.hf.loading.pipeline import open_in_float32
 from torch_gguf.hf.tokenizer import read_tokenizer
 from torch_gguf.quantization.budget import Option, allocate, candidates, estimate_losses
@@ -100,7 +102,7 @@ class Calibration:
         """Does all that comes before the writing. At the highest effort, the new plan's tensors are finished."""
         if plan.changed() or self._recipe.statistics:
             _ = self._statistics
-        return plan._replace(sources=self._tuned(plan)) if plan.changed() and self._recipe.effort == "max" else plan
+        return plan._replace(sources=self._refined(plan)) if plan.changed() and self._recipe.effort == "max" else plan
 
     @functools.cached_property
     def _statistics(self) -> Statistics:
@@ -114,7 +116,7 @@ class Calibration:
         self._is_resumed = self._job.exists()
         self._job.mkdir(parents=True, exist_ok=True)
         statistics = statistics or Statistics(self._job / "statistics", *subject)
-        if not statistics.has_stage(0):
+        if not is_finished(statistics.folder):
             model = open_in_float32(copy, self._device)
             fisher.collect(model, self._chunks(model, statistics, turn=0), statistics, self._job)
         return statistics
@@ -146,13 +148,26 @@ class Calibration:
         save_tensors(kept, {"blocks": (blocks := _with_feedback(source, format, curvature))})
         return blocks
 
-    def _tuned(self, plan: Plan) -> Mapping[str, Source]:
-        student, teacher, copy = (self._scratch / f"{name}.gguf" for name in ("student", "teacher", "copy"))
-        plan.write(student, "Rounding", self.convert)
-        chunks = self._chunks(open_in_float32(copy, self._device), self._statistics, turn=1)
-        self._unchanged.write(teacher, "Copying", nearest)
-        state = self._in_job(f"tuning-{digest_of(repr(plan.formats))}")
-        tune(model := open_in_float32(student, self._device), open_in_float32(teacher, self._device), chunks, state)
+    def _refined(self, plan: Plan) -> Mapping[str, Source]:
+        """The tensors at the highest effort: rounded, corrected layer by layer, and tuned where that pays."""
+        paths = [self._scratch / f"{name}.gguf" for name in ("student", "teacher")]
+        plan.write(paths[0], "Rounding", self.convert)
+        copy = open_in_float32(self._scratch / "copy.gguf", self._device)
+        measured, fresh = (self._chunks(copy, self._statistics, turn) for turn in (0, 1))
+        del copy
+        self._unchanged.write(paths[1], "Copying", nearest)
+        model, teacher = (open_in_float32(path, self._device) for path in paths)
+
+        def original(name: str) -> tuple[Tensor, Curvature | None]:
+            return all_rows(plan.sources[name]), self.curvature(name)
+
+        names = {name for name in plan.changed() if can_recode(plan.formats[name])}
+        key = digest_of(repr(plan.formats))
+        helped = compensate(
+            model, teacher, torch.cat([fresh, measured]), names, original, self._in_job(f"layers-{key}")
+        )
+        if is_coarse(plan) or helped < 0.5:
+            tune(model, teacher, fresh, self._in_job(f"tuning-{key}"))
         architecture = as_saved(model)[0]
         tuned = file_contents(architecture, model, sources_of(architecture, model), None)[1]
         return {name: tuned[name] for name in plan.sources}

@@ -4,20 +4,14 @@ import warnings
 from dataclasses import replace
 from typing import Any
 
-import torch
-
 from torch_gguf.formats import Format, PlainType
-from torch_gguf.hf.calibration.corpus import chunk_count
 from torch_gguf.hf.calibration.perplexity import is_causal
+from torch_gguf.hf.export.cost import estimate
 from torch_gguf.hf.export.merge_loss import TOLERATED_LOSS, formats_of_base, merge_loss
 from torch_gguf.hf.export.merge_record import recorded_base_formats, returns_to_base
 from torch_gguf.hf.export.recipe import Recipe
 from torch_gguf.hf.export.writing import Plan
 
-# From SmolLM2-135M, which takes 4.8 minutes on two cores.
-_PRODUCTS_PER_CORE_SECOND = 4.3e9  # weights times tokens
-_DISK_BYTES_PER_WEIGHT = 7
-_CHUNK_TOKENS = 512
 _ACCEPT = 'effort="quick" (--effort quick)'
 
 
@@ -44,19 +38,11 @@ def with_effort(recipe: Recipe, model: Any, plan: Plan) -> Recipe:
         raise ValueError(
             f"{loss}. Choose a finer preset, such as {finer}, ship the adapter, or accept the loss with {_ACCEPT}"
         )
+    cost = estimate(plan, model.config.get_text_config(), "high", recipe.size)
     unused = ", in place of the importance matrix" if recipe.importance is not None else ""
     warnings.warn(
-        f'{loss}, so the effort is "high"{unused}. That takes {_cost(model, plan)}, and resumes if it is stopped. '
+        f'{loss}, so the effort is "high"{unused}. That takes {cost}, and resumes if it is stopped. '
         f"A finer preset is written at once, and {_ACCEPT} accepts the loss.",
         stacklevel=7,
     )
     return replace(recipe, effort="high", importance=None)
-
-
-def _cost(model: Any, plan: Plan) -> str:
-    weights, cores = sum(source.shape.numel() for source in plan.sources.values()), torch.get_num_threads()
-    tokens = chunk_count(model.config.get_text_config()) * _CHUNK_TOKENS
-    minutes = max(1, round(weights * tokens / _PRODUCTS_PER_CORE_SECOND / cores / 60))
-    time = f"{minutes} min" if minutes < 100 else f"{minutes / 60:.0f} hours"
-    place = f"{cores} CPU core{'s' * (cores > 1)}{', less on this GPU,' * torch.cuda.is_available()}"
-    return f"about {time} on {place} and {max(0.1, weights * _DISK_BYTES_PER_WEIGHT / 1e9):.1f} GB of disk"

@@ -1,4 +1,4 @@
-"""The third step of an export: measures the model if need be, and gives the way to each tensor's bytes."""
+"""The third step of an export: measures the model if need be, and chooses how each tensor is encoded."""
 
 from typing import NamedTuple
 

@@ -24,16 +24,20 @@ def recorded_base_formats(plan: Plan) -> Mapping[str, Format | PlainType]:
     return {name: TYPES[format] for name, format in _fragile_in(plan).items() if format in TYPES}
 
 
-def with_fragile_tensors(model: Any, plan: Plan, formats: Mapping[str, Format | PlainType]) -> dict[str, Any]:
-    """The plan's metadata for a file in `formats`. It tells a later export which formats would erase the tuning."""
+def fragile_tensors(model: Any, plan: Plan, formats: Mapping[str, Format | PlainType]) -> list[str]:
+    """Lists the tensors whose tuning a later export would erase by returning them from `formats` to the base's."""
     fragile, former = _fragile_in(plan), formats_of_base(model, plan)
     at_base = plan._replace(formats={**plan.formats, **former})
     finer = {name: former[name].name for name in bases_of(model, at_base) if formats[name] != former[name]}
     if finer and merge_loss(model, at_base, Format) > TOLERATED_LOSS:
         fragile |= finer
-    listed = [f"{name}={format}" for name, format in fragile.items() if formats[name].name != format]
+    return [f"{name}={format}" for name, format in fragile.items() if formats[name].name != format]
+
+
+def with_fragile_tensors(plan: Plan, listed: list[str]) -> Plan:
+    """The plan, with that list in its metadata in place of any older one."""
     others = {key: value for key, value in plan.metadata.items() if key != _FRAGILE_KEY}
-    return plan.metadata | {_FRAGILE_KEY: listed} if listed else others
+    return plan._replace(metadata=plan.metadata | {_FRAGILE_KEY: listed} if listed else others)
 
 
 def _fragile_in(plan: Plan) -> dict[str, str]:

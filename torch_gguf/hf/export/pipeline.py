@@ -1,6 +1,7 @@
 """An export from end to end: read, plan and check, encode, write."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
@@ -9,6 +10,7 @@ import torch
 from torch_gguf.file.temporaries import temporaries_for
 from torch_gguf.file.writer import check_target, remove_superseded
 from torch_gguf.hf.export.calibrated import Calibration
+from torch_gguf.hf.export.cost import announce
 from torch_gguf.hf.export.encoding import Encoded, encode, fit_size
 from torch_gguf.hf.export.planning import Export, plan_export
 from torch_gguf.hf.export.projector import projector_path
@@ -37,6 +39,8 @@ def export_model(read: Reader, path: Path, recipe: Recipe) -> Written:
     with temporaries_for(path) as temporaries:
         given = read(scratch := temporaries.folder())
         export = plan_export(given, path, recipe)
+        if (cost := export.cost()) and not export.must_keep_tuning:  # That has had its own warning.
+            announce(cost, path)
         with Calibration(export.unchanged, export.recipe, path, scratch) as calibration:
             encoded = encode(export, calibration)
             return _write(export, encoded, path)
@@ -48,6 +52,8 @@ def preview_export(read: Reader, path: Path, recipe: Recipe) -> Preview:
     check_target(path)
     with temporaries_for(path) as temporaries:
         export = plan_export(read(scratch := temporaries.folder()), path, recipe)
+        if export.undecided and (cost := export._replace(recipe=replace(export.recipe, effort="quick")).cost()):
+            announce(cost, path)
         with Calibration(export.unchanged, export.recipe, path, scratch) as calibration:
             return Preview(fit_size(export, calibration), calibration.keep())
 

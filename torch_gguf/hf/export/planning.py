@@ -15,10 +15,12 @@ from torch_gguf.file.writer import check_target, earlier_saves
 from torch_gguf.formats import Format, PlainType
 from torch_gguf.hf.architectures.aliases import as_saved
 from torch_gguf.hf.architectures.settings import Settings
+from torch_gguf.hf.calibration.statistics import is_finished
 from torch_gguf.hf.export import rotating
 from torch_gguf.hf.export.calibrated import check_calibration
+from torch_gguf.hf.export.cost import Cost, estimate
 from torch_gguf.hf.export.effort import with_effort
-from torch_gguf.hf.export.merge_record import with_fragile_tensors
+from torch_gguf.hf.export.merge_record import fragile_tensors, with_fragile_tensors
 from torch_gguf.hf.export.metadata import file_contents, with_file_type
 from torch_gguf.hf.export.projector import plan_projector, projector_path, with_projector_keys
 from torch_gguf.hf.export.reading import Input
@@ -41,6 +43,15 @@ class Export(NamedTuple):
     undecided: list[str]  # the matrices whose formats are still to be chosen, to meet the recipe's size
     importance: Mapping[str, Tensor]
     must_keep_tuning: bool  # since the effort was chosen for that
+
+    def cost(self) -> Cost | None:
+        """What calibrating will take. None if the model is not going to be measured."""
+        recipe = self.recipe
+        if not (recipe.uses_gradients and (self.text.changed() or self.undecided or recipe.statistics)):
+            return None
+        config = as_saved(self.input.model)[1].config.get_text_config()
+        is_measured = recipe.statistics is not None and is_finished(recipe.statistics)
+        return estimate(self.text, config, recipe.effort, recipe.size, is_measured)
 
 
 def plan_export(given: Input, path: Path, recipe: Recipe) -> Export:
@@ -71,16 +82,15 @@ def plan_export(given: Input, path: Path, recipe: Recipe) -> Export:
     importance = rotating.rebased_importance(importance, sources, source_file_of(model))
 
     asked, recipe = recipe.effort, with_effort(recipe, model, text)
-    formats = _in_formats(unchanged, model, recipe, pinned).formats  # A mix depends on whether the model is measured.
-    unchanged = unchanged._replace(metadata=with_fragile_tensors(model, unchanged, formats))
-    text = _in_formats(unchanged, model, recipe, pinned)
+    if must_keep_tuning := asked is None and recipe.effort == "high":
+        text = _in_formats(unchanged, model, recipe, pinned)  # A preset's mix depends on whether the model is measured.
+    fragile = fragile_tensors(model, unchanged, text.formats)
+    unchanged, text = (with_fragile_tensors(plan, fragile) for plan in (unchanged, text))
     undecided = [name for name in matrices_among(shapes) if name not in pinned] if recipe.size else []
     check_calibration(model, text, undecided, recipe)
     if recipe.rotate:
         warnings.warn(rotating.WARNING, stacklevel=5)
-    return Export(
-        given, recipe, unchanged, text, projector, undecided, importance, asked is None and recipe.effort == "high"
-    )
+    return Export(given, recipe, unchanged, text, projector, undecided, importance, must_keep_tuning)
 
 
 def with_formats(export: Export, formats: Mapping[str, Format | PlainType]) -> Export:
@@ -114,7 +124,7 @@ def _check_rebased_have_formats(sources: Mapping[str, Source], pinned: Collectio
 
 
 def _check_inputs_are_spared(inputs: Collection[Path], path: Path, may_split: bool) -> None:
-    """The number of shards is known too late, so any shard of this name counts."""
+    """Raises if writing `path` would replace an input. Any shard of that name counts, as their number is unknown."""
     for old in earlier_saves(path):
         if (old.name == path.name or (may_split and shard_stem(old.name))) and any(map(old.samefile, inputs)):
             raise ValueError(f"writing {path} would replace the input {old}; give the output another name")

@@ -98,3 +98,8 @@ def row_reader(source: Source) -> Callable[[Tensor], Tensor]:
         return dense(matrix.index_select(0, own), factors, torch.float32).to(rows.device)
 
     return read
+
+
+def all_rows(source: Source) -> Tensor:
+    """The whole tensor as float32, on the CPU."""
+    return row_reader(source)(torch.arange(source.shape[:-1].numel())).view(source.shape)
