@@ -6,7 +6,7 @@ import accelerate
 import pytest
 import torch
 import transformers
-from helpers.models import tiny_model
+from helpers.models import exact, tiny_file, tiny_model
 from torch import nn
 from torch.autograd import forward_ad
 from transformers.utils import cached_file
@@ -203,6 +203,12 @@ def test_what_a_model_says_of_itself():
     assert {"past_key_values", "cache"} & set(of_transformers.unmoved_arguments(model))
     assert of_transformers.runs_on_static_cache(model)
     assert not of_transformers.runs_on_static_cache(transformers.PreTrainedModel)
+
+
+def test_a_config_remembers_its_quantizer(tmp_path):
+    model = exact(tiny_file(tmp_path))
+    assert of_transformers.was_quantized(model.dequantize().config)
+    assert not of_transformers.was_quantized(tiny_model().config)
 
 
 def test_an_initialized_module_keeps_its_values():

@@ -59,7 +59,7 @@ STILL_IN_SOURCE = {
     "torch._inductor.cudagraph_trees": "_cuda_clearCublasWorkspaces",
     "torch._inductor.codegen.wrapper": "_empty_strided_cuda",
     "torch._functorch._aot_autograd.autograd_cache": "_stable_hash_for_caching",
-    "transformers.quantizers.base": "_is_quantized",
+    "transformers.pipelines": "_from_pipeline",
 }
 # Documented, in spite of the underscore: Python's own, and the methods that a quantizer or a wrapt proxy defines.
 DOCUMENTED = """_asdict _exit _fields _make _replace _dequantize _process_model_after_weight_loading
