@@ -1,5 +1,6 @@
 import copy
 import pickle
+import weakref
 from dataclasses import replace
 
 import pytest
@@ -10,7 +11,9 @@ from helpers.models import VOCAB_SIZE, edited, exact, peer, random_ids, tiny_fil
 from helpers.support import relative_error
 
 import torch_gguf as tg
+from torch_gguf.cli.answering import without_collection
 from torch_gguf.hf import architectures
+from torch_gguf.hf.loading import building
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")  # such as the one for dequantizing a packed weight
 
@@ -105,6 +108,18 @@ def test_a_load_builds_one_model(path, dequantize):
     with torch.nn.modules.module.register_module_module_registration_hook(note):
         model = exact(path, dequantize=dequantize)
     assert built == [model] and type(model) is transformers.LlamaForCausalLM
+
+
+def test_a_load_frees_its_temporaries_without_a_collection(path, monkeypatch):
+    def weights_of(description, request, empty):
+        requests.append(weakref.ref(request))  # which is held wherever the tensors are
+        return stock(description, request, empty)
+
+    requests, stock = [], building.weights_of
+    monkeypatch.setattr(building, "weights_of", weights_of)
+    with without_collection():
+        exact(path)
+        assert [request() for request in requests] == [None]
 
 
 def test_dequantize_gives_an_ordinary_model(path, tmp_path):

@@ -1,8 +1,9 @@
 """The fourth step of a load: transformers builds the stock class, and takes the files' tensors as its weights."""
 
+import contextlib
 import copy
 import functools
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
 import torch
@@ -41,15 +42,16 @@ def build(description: Description, request: LoadRequest) -> Built:
     if is_packed:
         config.quantization_config = vars(PackedConfig(formats=[], precision=request.precision))
     state: dict[str, Tensor] = {}
-    model, report = _filling(state, chosen, description, request).from_pretrained(
-        None,
-        config=config,
-        state_dict=state,
-        dtype=description.dtype,
-        device_map=copy.copy(request.device_map),  # the quantizer may edit it
-        output_loading_info=True,
-        **{**(architecture.arguments if is_own_class else {}), **_options(description, request)},
-    )
+    with _filling(state, chosen, description, request) as loader:
+        model, report = loader.from_pretrained(
+            None,
+            config=config,
+            state_dict=state,
+            dtype=description.dtype,
+            device_map=copy.copy(request.device_map),  # the quantizer may edit it
+            output_loading_info=True,
+            **{**(architecture.arguments if is_own_class else {}), **_options(description, request)},
+        )
     if is_packed:
         formats = {weight.format.name for weight in state.values() if isinstance(weight, GGUFTensor)}
         model.config.quantization_config.formats = sorted(formats)
@@ -79,7 +81,8 @@ def _of_model(description: Description) -> dict[str, Tensor]:
     return {name: tensor for name, tensor in description.tensors.items() if name not in projections.TENSORS}
 
 
-def _filling(state: dict[str, Tensor], chosen: Any, description: Description, request: LoadRequest) -> Any:
+@contextlib.contextmanager
+def _filling(state: dict[str, Tensor], chosen: Any, description: Description, request: LoadRequest) -> Iterator[Any]:
     """A subclass whose `from_pretrained` builds a plain `chosen`, and then finds the file's weights in `state`.
 
     Matching the file's tensors needs the empty model, and transformers offers no hook between building and loading it.
@@ -104,7 +107,11 @@ def _filling(state: dict[str, Tensor], chosen: Any, description: Description, re
         _prepare(model, weights)
         return model
 
-    return type(chosen.__name__, (chosen,), {"__new__": construct, "__module__": chosen.__module__})
+    loader: Any = type(chosen.__name__, (chosen,), {"__new__": construct, "__module__": chosen.__module__})
+    try:
+        yield loader
+    finally:
+        del loader.__new__  # A class lives until a full collection, and would keep every tensor of the load.
 
 
 def _prepare(model: PreTrainedModel, weights: Weights) -> None:
