@@ -11,6 +11,7 @@ import re
 import shutil
 import subprocess
 import sys
+from unittest import mock
 
 import peft
 import pytest
@@ -24,6 +25,7 @@ import torch_gguf as tg
 from torch_gguf import pickling
 from torch_gguf.cli import main
 from torch_gguf.hf.calibration import fisher
+from torch_gguf.hf.export import calibrated
 
 IDS = torch.arange(3, 15)[None]
 PICKLED_MODELS = ["llama_rope_llama3.pt", "mixtral.pt", "qwen3_5.pt", "deepseek_v3.pt"]
@@ -86,17 +88,21 @@ def test_every_stored_file_gives_the_same_output(release):
 
 
 def test_stored_statistics_serve_as_new_ones_do(reference_data, tmp_path, monkeypatch):
-    def saved(name, *left_out):
+    def used(name, *left_out):
+        """The curvatures that error feedback is given."""
         folder = shutil.copytree(release / "statistics", tmp_path / name, ignore=shutil.ignore_patterns(*left_out))
-        path = tg.save_model(model, tmp_path / f"{name}.gguf", preset="Q4_0", effort="high", statistics=folder)
-        return logits(exact(path))
+        with mock.patch.object(calibrated, "_with_feedback", wraps=calibrated._with_feedback) as rounding:
+            tg.save_model(model, tmp_path / f"{name}.gguf", preset="Q4_0", effort="high", statistics=folder)
+        return [call.args[2] for call in rounding.call_args_list]
 
     release = reference_data / "released/e516407"
     model = exact(release / "base.gguf")
-    measured = saved("measured", "[0-9].safetensors")  # again, on the stored chunks
+    measured = used("measured", "[0-9].safetensors")  # again, on the stored chunks, with other random gradients
     monkeypatch.setattr(fisher, "collect", None)
-    plain = logits(exact(tg.save_model(model, tmp_path / "plain.gguf", preset="Q4_0")))
-    assert relative_error(saved("stored"), measured) < relative_error(plain, measured)
+    pairs = list(zip(used("stored"), measured, strict=True))
+    errors = [relative_error(old.columns, new.columns) for old, new in pairs]
+    errors += [relative_error(old.row_weights(), new.row_weights()) for old, new in pairs]
+    assert len(pairs) > 7 and torch.tensor(errors).median() < 0.25  # Outliers count for less than they did.
 
 
 @pytest.mark.slow

@@ -1,6 +1,5 @@
 """The tokenizer that an adapter was trained with. A trainer saves it beside the adapter."""
 
-import json
 from pathlib import Path
 from typing import Any
 
@@ -8,6 +7,7 @@ import torch
 from transformers import PreTrainedTokenizerFast
 
 from torch_gguf.hf.tokenizer.export import checkpoint_tokenizer
+from torch_gguf.sources.json_files import read_json
 
 _VOCABULARIES = ("tokenizer.json", "tokenizer.model", "spiece.model", "vocab.json", "vocab.txt")
 _SETTINGS = ("special_tokens_map.json", "tokenizer_config.json", "processor_config.json", "chat_template.json")
@@ -18,7 +18,7 @@ def tuned_tokenizer(adapter: Path, base: PreTrainedTokenizerFast | None, size: i
 
     `size` is the number of embeddings, once the adapter is applied.
     """
-    settings = {key: value for name in _SETTINGS for key, value in _read_json(adapter / name).items() if value}
+    settings = {key: value for name in _SETTINGS for key, value in (read_json(adapter / name) or {}).items() if value}
     template, written = settings.get("chat_template"), adapter / "chat_template.jinja"
     template = written.read_text("utf-8") if written.is_file() else template
     if any((adapter / name).is_file() for name in _VOCABULARIES):
@@ -41,7 +41,7 @@ def add_end_tokens(model: Any, adapter: Path, tokenizer: PreTrainedTokenizerFast
         return
     named = (
         tokenizer and tokenizer.eos_token_id,
-        _read_json(adapter / "generation_config.json").get("eos_token_id"),
+        (read_json(adapter / "generation_config.json") or {}).get("eos_token_id"),
         model.generation_config.eos_token_id,
     )
     ids = [id for each in named if each is not None for id in torch.as_tensor(each).flatten().tolist()]
@@ -49,16 +49,9 @@ def add_end_tokens(model: Any, adapter: Path, tokenizer: PreTrainedTokenizerFast
         model.generation_config.eos_token_id = list(dict.fromkeys(ids))
 
 
-def _read_json(path: Path) -> dict[str, Any]:
-    try:
-        return json.loads(path.read_bytes()) if path.is_file() else {}
-    except ValueError as error:
-        raise ValueError(f"{path} is not JSON: {error}") from None
-
-
 def _with_settings(tokenizer: PreTrainedTokenizerFast, settings: dict[str, Any], folder: Path) -> Any:
     """Gives a tokenizer the added and special tokens of a folder that has its settings, but no vocabulary."""
-    added = {id: {"content": token} for token, id in _read_json(folder / "added_tokens.json").items()}
+    added = {id: {"content": token} for token, id in (read_json(folder / "added_tokens.json") or {}).items()}
     added |= {int(id): token for id, token in settings.get("added_tokens_decoder", {}).items()}
     for id, token in sorted(added.items()):
         if token["content"] not in tokenizer.added_tokens_encoder:
