@@ -12,10 +12,11 @@ from torch_gguf.nn.shared_input import SharedInput
 from torch_gguf.pickling import subclass
 
 
-def share_rotations(model: Any) -> None:
+def share_rotations(model: nn.Module) -> None:
     for module in model.modules():
         if sum(isinstance(child, RotatedLinear) for child in module.children()) > 1:
-            module.__class__ = _sharing(type(module))
+            stock: Any = type(module)
+            module.__class__ = _sharing(stock)
 
 
 @functools.cache
