@@ -41,7 +41,7 @@ def on_first_tokens(function: Operation, definition: Operation, by_token: Collec
     return proof
 
 
-def _first_row(x: Tensor | None) -> Tensor | None:
+def _first_row(x: Any) -> Any:
     """Of a batch of states. Mamba's rates have no batch."""
     return x[:1] if x is not None and x.dim() == 4 else x
 

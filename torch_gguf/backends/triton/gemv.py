@@ -102,7 +102,8 @@ def dot_rows(
             values = load_unit(x + (token * ROW_UNITS + unit) * 32)
             factors = round_unit(values) if ROUNDS else values
             for i in tl.static_range(MATRICES):
-                part = dot_rounded(weights[i], factors) if ROUNDS else dot_unit(weights[i], factors)
+                w = Unpacked(*weights[i])  # In Triton 3.6, a tuple in a list loses the names of its fields.
+                part = dot_rounded(w, factors) if ROUNDS else dot_unit(w, factors)
                 part = part if ROW_UNITS % UNITS == 0 else tl.where(inside, part, 0.0)
                 updated += [totals[token * MATRICES + i] + part]
         totals = updated

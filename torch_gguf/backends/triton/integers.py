@@ -59,11 +59,17 @@ def round_pair(first: tl.tensor, second: tl.tensor, factor: tl.tensor) -> tl.ten
 
 
 @triton.jit
+def magnitude(x: tl.tensor) -> tl.tensor:
+    """`tl.abs`, which costs nothing as an operand's flag. LLVM would make it a mask on the bits of a bfloat16."""
+    return tl.abs(x) if INTERPRETED else tl.inline_asm_elementwise("abs.f32 $0, $1;", "=f,f", [x], tl.float32, True, 1)
+
+
+@triton.jit
 def round_unit(x: tl.tuple) -> Rounded:
     """Rounds 32 float32 values. A NaN or an infinity among them reaches the scale, and so the result."""
     top = tl.full(x[0].shape, LEAST_TOP, tl.float32)
     for i in tl.static_range(32):
-        top = tl.maximum(top, tl.abs(x[i]), tl.PropagateNan.ALL)
+        top = tl.maximum(top, magnitude(x[i]), tl.PropagateNan.ALL)
     factor = LARGEST / top
     pairs = []
     for i in tl.static_range(16):

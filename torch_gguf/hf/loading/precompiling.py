@@ -19,7 +19,7 @@ from torch_gguf.hf.loading.dtype import gpus_in
 from torch_gguf.hf.loading.request import LoadRequest
 from torch_gguf.tensor import GGUFTensor
 
-_PROMPT = 64  # tokens, as in a first chat message. Far shorter and far longer ones take other kernels.
+_PROMPT = 32  # tokens, as in a first chat message. Far shorter and far longer ones take other kernels.
 _CACHED = 256  # keys
 _SHARING = "attn_q", "attn_k", "attn_v"
 _GATED = "ffn_gate", "ffn_up"
