@@ -122,7 +122,8 @@ def test_a_capture_is_on_the_models_device_and_leaves_its_generator_alone(monkey
     monkeypatch.setattr(torch, "cuda", cuda)
     monkeypatch.setattr(cuda_graph, "_capture_stream", cuda_graph._capture_stream.__wrapped__)
     monkeypatch.setattr(torch._C, "_cuda_clearCublasWorkspaces", cuda.clear, raising=False)
-    with contextlib.suppress(KeyError), cuda_graph._capture(graph, device, None):
+    graph.capture_end.side_effect = RuntimeError("the capture was invalidated")
+    with contextlib.suppress(RuntimeError), cuda_graph._capture(graph, device, None):
         raise KeyError
     cuda.assert_has_calls([mock.call.device(device), mock.call.Stream(device, priority=-1)], any_order=True)
     assert [

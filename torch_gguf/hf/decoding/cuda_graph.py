@@ -78,10 +78,9 @@ def _capture(graph: torch.cuda.CUDAGraph, device: torch.device, pool: Any) -> It
             graph.capture_begin(pool, capture_error_mode="thread_local")
         finally:
             generator.graphsafe_set_state(state)
-        try:
-            yield
-        finally:
-            graph.capture_end()
+        with contextlib.ExitStack() as ending:
             # torch keeps a cuBLAS workspace for each stream. The next graph must not get this one, which lies in this
-            # graph's pool. Inductor's graph trees do the same.
-            free_cublas_workspaces()
+            # graph's pool, even if the capture fails. Inductor's graph trees do the same.
+            ending.callback(free_cublas_workspaces)
+            ending.callback(graph.capture_end)
+            yield
