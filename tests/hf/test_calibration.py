@@ -5,6 +5,7 @@ import re
 
 import pytest
 import torch
+import transformers
 from helpers.families import FAMILIES, family_file, family_model, output
 from helpers.models import TEXTS, byte_level_tokenizer, edited, exact, random_ids, run_llama_cpp, tiny_model
 from helpers.support import relative_error
@@ -225,6 +226,19 @@ def test_a_size_is_met_and_spent_better_than_by_a_preset(model, save, effort):
     sized = save(size=preset.stat().st_size, effort=effort)
     assert 0.98 * preset.stat().st_size < sized.stat().st_size <= preset.stat().st_size
     assert distance(model, sized) < distance(model, preset)
+
+
+@pytest.mark.parametrize("outlier, pinned, block", [(0, {}, 256), (500, {}, 32), (500, {"token_embd": "Q6_K"}, 256)])
+def test_a_head_with_a_huge_input_gets_small_blocks(tmp_path, monkeypatch, outlier, pinned, block):
+    """llama.cpp rounds the input of a K-quant in blocks of 256, each with one scale."""
+    monkeypatch.setattr(corpus, "_MOST_TOKENS", 128)
+    config = transformers.GPT2Config(vocab_size=64, n_positions=64, n_embd=256, n_layer=1, n_head=4, n_inner=256)
+    model = transformers.GPT2LMHeadModel(config).requires_grad_(False).eval()
+    model.transformer.wte.weight.mul_(3)[:, 0], model.transformer.ln_f.bias[0] = 0, outlier
+    options = {"preset": "Q4_K_M", "formats": pinned, "torch_only": True}
+    quick, high = (tg.save_model(model, tmp_path / f"{e}.gguf", effort=e, **options) for e in ("quick", "high"))
+    assert tg.GGUFFile(high).tensors["token_embd.weight"].format.block_size == block
+    assert high.stat().st_size <= quick.stat().st_size
 
 
 def test_a_size_respects_overrides_and_names_the_least(save, tmp_path):

@@ -43,9 +43,7 @@ def estimate_losses(
     row_costs = curvature.row_weights()
     if with_feedback and curvature.rows.dim() == 2:
         row_costs = eliminate_bands(curvature.rows).costs_by_index()
-    sums = row_costs.double().cumsum(0)
-    shares = (torch.arange(_SAMPLED_ROWS, device=sums.device) + 0.5) / _SAMPLED_ROWS
-    values = read(torch.searchsorted(sums, shares * sums[-1]))
+    values = _sampled_rows(read, row_costs)
     damped = regularized(columns, COLUMN_SHRINKAGE) if with_feedback else columns
     in_runs = functools.cache(functools.partial(eliminate_in_runs, damped))
 
@@ -56,7 +54,32 @@ def estimate_losses(
         rounder, (order, feedback, costs) = rounder_for(format, values.device), in_runs(1)
         return (encode_band(values, format, rounder, in_runs(rounder.run))[1][:, order] @ feedback.T).square() @ costs
 
-    return [float(row_losses(format).mean() * sums[-1] / total / 2) for format in formats]
+    return [float(row_losses(format).mean() * row_costs.sum() / total / 2) for format in formats]
+
+
+def input_losses(read: Callable[[Tensor], Tensor], formats: Iterable[Format], curvature: Curvature) -> list[float]:
+    """The KL that a head would add in each format, because llama.cpp's CPU kernels round its input to eight bits.
+
+    They do so in blocks of 256 for the K and IQ formats, and of 32 for the others. One huge input coarsens its whole
+    block, and GPT-2's head has a few that are hundreds of times the rest.
+    """
+    squares, row_costs = curvature.columns.diagonal(), curvature.row_weights()
+    if not (total := squares.sum()):
+        return [0.0 for _ in formats]
+    # A change that is common to all logits costs nothing.
+    costs = _sampled_rows(read, row_costs).var(0) * row_costs.sum() / total / 2
+
+    def loss(block: int) -> float:
+        noise = squares.view(-1, block).amax(1) / 127**2 / 12
+        return float(noise @ costs.view(-1, block).sum(1))
+
+    return [loss(256 if format.block_size == 256 else 32) for format in formats]
+
+
+def _sampled_rows(read: Callable[[Tensor], Tensor], costs: Tensor) -> Tensor:
+    sums = costs.double().cumsum(0)
+    shares = (torch.arange(_SAMPLED_ROWS, device=sums.device) + 0.5) / _SAMPLED_ROWS
+    return read(torch.searchsorted(sums, shares * sums[-1]))
 
 
 def allocate(options: Mapping[str, list[Option]], size: int) -> dict[str, Format | PlainType]:

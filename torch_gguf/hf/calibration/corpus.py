@@ -25,7 +25,7 @@ def token_count(config: Any) -> int:
 
 
 def chunk_count(config: Any) -> int:
-    """How many chunks the statistics are taken on. Tuning takes as many others."""
+    """How many chunks the statistics are taken on. The highest effort takes as many others."""
     return max(2, min(_TOKENS_PER_WIDTH * config.hidden_size, _MOST_TOKENS) // _context(config))
 
 

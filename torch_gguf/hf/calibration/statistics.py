@@ -4,7 +4,7 @@
 |---|---|
 | `manifest.json` | The layout's version, and digests of the weights, the text and each of the model's settings |
 | `excerpts.safetensors` | The ids that were picked from the text, as `TURN/INDEX` |
-| `chunks-TURN.safetensors` | Those and the model's own samples. Turn 0 is measured on, and turn 1 tuned on. |
+| `chunks-TURN.safetensors` | Those and the model's own samples. Turn 0 is measured on, and `max` adds turn 1. |
 | `N.safetensors` | `NAME/columns`, and `NAME/rows` or `NAME/diagonal`, for each matrix of stage N |
 
 Columns and rows are symmetric, and hold their lower triangles, row by row. Version 1 has no settings and no excerpts.

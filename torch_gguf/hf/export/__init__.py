@@ -49,10 +49,10 @@ def save_model(
         calibration: a text like those that the model will see. "high", "max" and `size` add text that they
             sample from the model, and can do with only that.
         effort: "quick" rounds each block alone. "high" measures what each error costs, by gradients, and lets later
-            weights make up for earlier ones. "max" then tunes scales and norms against the original's logits. Both
-            take minutes to hours, need a causal model, and resume if they are interrupted. The default is "quick",
-            unless that would erase a fine-tuning of the file's weights. Then it is "high", and a warning says how long
-            that takes.
+            weights make up for earlier ones. "max" then has each layer make up for the errors before it, and below
+            four bits tunes the scales too. Both take minutes to hours, say so first, need a causal model, and resume
+            if they are interrupted. The default is "quick", or "high" if that would erase a fine-tuning of the file's
+            weights.
         size: the most bytes in the file. Each matrix's format is then chosen for the least KL, and not by the preset.
         statistics: a folder in which those measurements are kept, and from which later calls reuse them.
         torch_only: writes even a file that llama.cpp would refuse, or run as another model.

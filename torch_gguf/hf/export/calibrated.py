@@ -29,11 +29,13 @@ from torch_gguf.hf.export.tensors import Source, sources_of
 from torch_gguf.hf.export.writing import Plan, all_rows, nearest, row_reader
 from torch_gguf.hf.loading.pipeline import open_in_float32
 from torch_gguf.hf.tokenizer import read_tokenizer
-from torch_gguf.quantization.budget import Option, allocate, candidates, estimate_losses
+from torch_gguf.quantization.budget import Option, allocate, candidates, estimate_losses, input_losses
 from torch_gguf.quantization.codes import can_recode
 from torch_gguf.quantization.curvature import Curvature
 from torch_gguf.quantization.feedback import encode_with_feedback
 from torch_gguf.quantization.presets import fitting_format, is_quantizable
+
+_NOTABLE_KL = 0.002  # A smaller gain is no reason to depart from a preset.
 
 
 def check_calibration(model: Any, plan: Plan, undecided: list[str], recipe: Recipe) -> None:
@@ -90,13 +92,33 @@ class Calibration:
         options = {}
         for name in tqdm(free, desc="Choosing", unit=" tensors", disable=None):
             source, formats = plan.sources[name], candidates(plan.sources[name].shape[-1])
-            if curvature := self.curvature(name):
-                losses = estimate_losses(row_reader(source), formats, curvature, self._recipe.effort != "quick")
-            else:  # Nothing is known of it, so it is among the first to get the bits of Q8_0, and the last to get more.
-                losses = [4.0 ** (-8 * each.block_bytes / each.block_size) for each in formats]
+            # What was not measured is among the first to get the bits of Q8_0, and the last to get more.
+            guesses = [4.0 ** (-8 * each.block_bytes / each.block_size) for each in formats]
+            losses = self._losses(plan, name, formats) or guesses
             choices = zip([0.0, *losses], [source.format, *formats], strict=True)
             options[name] = [Option(_bytes_of(plan, name, format), loss, format) for loss, format in choices]
         return allocate(options, self._recipe.size - _fixed_bytes(plan, free))
+
+    def with_best_head(self, plan: Plan) -> Plan:
+        """Gives the head a format with blocks of 32, and no more bytes, if the preset's would coarsen its input."""
+        name, formats = plan.head(), dict(plan.formats)
+        if name not in plan.changed() or not isinstance(own := formats[name], Format) or own.block_size != 256:
+            return plan
+        fitting = (each for each in candidates(32) if _bytes_of(plan, name, each) <= _bytes_of(plan, name, own))
+        if (others := list(fitting)) and can_recode(own) and (losses := self._losses(plan, name, [own, *others])):
+            least, best = min(zip(losses[1:], others, strict=True), key=lambda pair: pair[0])
+            formats[name] = best if least < min(losses[0] / 2, losses[0] - _NOTABLE_KL) else own
+        return plan._replace(formats=formats)
+
+    def _losses(self, plan: Plan, name: str, formats: list[Format]) -> list[float] | None:
+        """The KL that a tensor would add in each format. None if it was not measured."""
+        if not (curvature := self.curvature(name)):
+            return None
+        read = row_reader(plan.sources[name])
+        losses = estimate_losses(read, formats, curvature, self._recipe.effort != "quick")
+        if name != plan.head():
+            return losses
+        return [sum(pair) for pair in zip(losses, input_losses(read, formats, curvature), strict=True)]
 
     def prepare(self, plan: Plan) -> Plan:
         """Does all that comes before the writing. At the highest effort, the new plan's tensors are finished."""

@@ -22,11 +22,11 @@ from torch_gguf.quantization.presets import matrices_among
 
 _COARSE_BITS = 4  # for each weight. With more, tuning gains nothing over the layers' corrections.
 _LONG_SECONDS = 60
-# Work is counted in the float32 multiply-adds that would take as long. The figures fit SmolLM2-135M on AVX2.
-_MEASURING, _CORRECTING, _TUNING = 3.4, 6.0, 5.5  # for one weight and one token
-_SUMMING = 0.6  # for one entry of a curvature and one token
-_FACTORING = 2.0  # times the cube of a curvature's width
-_ROUNDING = 6000  # for one weight
+# Work is counted in the float32 multiply-adds that would take as long. The figures fit SmolLM2 and distilgpt2 on AVX2.
+_MEASURING, _CORRECTING, _TUNING = 5.3, 9.3, 8.5  # for one weight and one token
+_SUMMING = 0.9  # for one entry of a curvature and one token
+_FACTORING = 3.0  # times the cube of a curvature's width
+_ROUNDING = 9000  # for one weight
 _PROGRAM_BYTES = 0.75e9  # torch, transformers and the allocator's slack
 _SAMPLING_BYTES = 0.4e9
 
@@ -87,7 +87,7 @@ def estimate(plan: Plan, config: Any, effort: str | None, size: int | None = Non
 
 def announce(cost: Cost, output: Path) -> None:
     """Prints the cost of a long run on standard error, and warns if the disk seems too small for it."""
-    if cost.work < 1e11 or cost.seconds() < _LONG_SECONDS:  # The first is too little work to time the processor for.
+    if cost.work < 2e11 or cost.seconds() < _LONG_SECONDS:  # The first is too little work to time the processor for.
         return
     print(f"Calibrating takes {cost}. If it is stopped, the same command resumes.", file=sys.stderr, flush=True)
     if (free := shutil.disk_usage(output.parent).free) < cost.disk:

@@ -31,6 +31,8 @@ def fit_size(export: Export, calibration: Calibration) -> Export:
 def encode(export: Export, calibration: Calibration) -> Encoded:
     plan, recipe, importance = fit_size(export, calibration).text, export.recipe, export.importance
     warn_of_requantizing(plan)
+    if recipe.effort != "quick" and not (recipe.size or export.must_keep_tuning or plan.head() in export.pinned):
+        plan = calibration.with_best_head(plan)
     if export.must_keep_tuning:
         bases, rounded = bases_of(as_saved(export.input.model)[1], plan), set(plan.changed())
         bases = {

@@ -41,6 +41,7 @@ class Export(NamedTuple):
     text: Plan
     projector: Plan | None
     undecided: list[str]  # the matrices whose formats are still to be chosen, to meet the recipe's size
+    pinned: Collection[str]  # those whose formats were named
     importance: Mapping[str, Tensor]
     must_keep_tuning: bool  # since the effort was chosen for that
 
@@ -90,7 +91,7 @@ def plan_export(given: Input, path: Path, recipe: Recipe) -> Export:
     check_calibration(model, text, undecided, recipe)
     if recipe.rotate:
         warnings.warn(rotating.WARNING, stacklevel=5)
-    return Export(given, recipe, unchanged, text, projector, undecided, importance, must_keep_tuning)
+    return Export(given, recipe, unchanged, text, projector, undecided, pinned.keys(), importance, must_keep_tuning)
 
 
 def with_formats(export: Export, formats: Mapping[str, Format | PlainType]) -> Export:

@@ -35,6 +35,10 @@ class Plan(NamedTuple):
     def size(self) -> int:
         return file_size(self.metadata, self._pending(lambda name, source, format: source.like))
 
+    def head(self) -> str:
+        """The name of the matrix that gives the logits."""
+        return "output.weight" if "output.weight" in self.sources else "token_embd.weight"
+
     def changed(self) -> list[str]:
         """The tensors that are to be quantized."""
         formats = self.formats.items()
