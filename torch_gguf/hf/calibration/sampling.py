@@ -14,9 +14,10 @@ from torch_gguf.hf.calibration import openings
 from torch_gguf.hf.tokenizer.prompting import Prompter
 
 _CACHE_BYTES = 2**28  # bounds the number of texts that are sampled at once
+_STATE_SIZES = "state_size", "d_state", "linear_key_head_dim", "linear_head_dim"  # in a recurrent model's config
 _RANDOM = (None,)  # a random token, which leads to whatever the model knows best
 # Each text is of the next of these kinds.
-_TURNS = (
+_TURNS: tuple[tuple[str | None, ...], ...] = (
     *(openings.PROSE, openings.CODE, openings.LANGUAGES, openings.QUESTIONS, openings.MATHEMATICS, _RANDOM),
     *(openings.PROSE, openings.CODE, openings.LANGUAGES, openings.QUESTIONS, openings.PROSE, openings.TOOL_CALLS),
 )
@@ -95,4 +96,6 @@ class _Forcing(LogitsProcessor):
 def _cache_bytes_per_token(config: Any) -> int:
     sizes = vars(config)  # Asking the config itself raises if its layers differ.
     shared = (sizes.get("num_key_value_heads") or 1) / (sizes.get("num_attention_heads") or 1)
-    return int(4 * config.num_hidden_layers * config.hidden_size * min(shared, 1))
+    # A recurrent layer's state is about twice the keys and values of a short sample.
+    share = 2 if any(name.endswith(_STATE_SIZES) for name in sizes) else min(shared, 1)
+    return int(4 * config.num_hidden_layers * config.hidden_size * share)

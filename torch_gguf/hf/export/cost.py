@@ -68,7 +68,8 @@ def estimate(plan: Plan, config: Any, effort: str | None, size: int | None = Non
     recorded = 2 * states * config.num_hidden_layers  # bytes, of all layers' hidden states
 
     work = _ROUNDING * weights + _FACTORING * sum(width**3 for own in widths.values() for width in own)
-    memory, disk, passing = 16 * widest**2, 1.07 * weights, 2 * result
+    memory, disk = 16.0 * widest**2, 1.07 * weights  # The disk holds a Q8_0 copy throughout,
+    passing = 2.0 * result  # and this much at one time or another.
     if not is_measured:
         work += _MEASURING * passes + _SUMMING * tokens * sum(
             width**2 for name, own in widths.items() for width in own[: 1 if len(shapes[name]) > 2 else 2]
