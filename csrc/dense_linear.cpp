@@ -4,7 +4,8 @@ namespace tg {
 
 void dense_linear(const Machine& machine, const Tensor& out, const Tensor& x, const Tensor& weights, const Tensor& bias,
                   const Tensor& ids) {
-  constexpr int64_t kTaskRows = 2 * kDotRows;  // They stay in the cache while each token passes over them.
+  // A task has this many rows in each of kDotRows parts of the matrix, which are read together: see kStreams.
+  constexpr int64_t kRun = 4;
   const int64_t slots = out.shape[2], rows = out.width(), inputs = x.shape[2], columns = x.width();
   const int64_t matrices = weights.shape[1];
   require(out.as_rows().rows() == slots && x.as_rows().rows() == inputs && slots % inputs == 0 &&
@@ -19,21 +20,29 @@ void dense_linear(const Machine& machine, const Tensor& out, const Tensor& x, co
   }
 
   // Slots with matrices of their own share no rows, and each reads its matrix from start to end.
-  const int64_t tiles = divide_up(rows, kTaskRows), together = chosen && slots <= matrices ? 1 : slots;
+  const int64_t tiles = divide_up(rows, kDotRows * kRun), together = chosen && slots <= matrices ? 1 : slots;
+  const int64_t apart = tiles * kRun;
   const LayerKernels& kernels = *machine.set.layers;
+  const auto multiply = [&](int64_t slot, int64_t first) {
+    float sums[kDotRows][kRun];
+    for (int64_t i = 0; i < kRun; ++i) {
+      char* starts[kDotRows];
+      for (int part = 0; part < kDotRows; ++part)
+        starts[part] = weights.row(0, chosen ? chosen[slot] : 0, std::min(first + part * apart + i, rows - 1)).data;
+      float dots[kDotRows];
+      kernels.dot_rows(dots, x.row(0, 0, slot / (slots / inputs)), starts, weights.dtype, columns);
+      for (int part = 0; part < kDotRows; ++part) sums[part][i] = dots[part];
+    }
+    for (int64_t part = 0, row = first; part < kDotRows && row < rows; ++part, row += apart) {
+      const Row target = out.row(0, 0, slot, row), result{reinterpret_cast<char*>(sums[part]), Dtype::kFloat32};
+      const int64_t count = std::min(kRun, rows - row);
+      added ? kernels.add(target, result, added.row(0, 0, 0, row), count) : kernels.copy(target, result, count);
+    }
+  };
   machine.threads.limited(slots * rows * columns, kValuesPerThread)
       .run(tiles * slots / together, [&](int64_t task, int) {
-        const int64_t first = task % tiles * kTaskRows, count = std::min(kTaskRows, rows - first);
-        for (int64_t slot = task / tiles * together, end = slot + together; slot < end; ++slot) {
-          char* starts[kTaskRows];
-          for (int64_t i = 0; i < kTaskRows; ++i)
-            starts[i] = weights.row(0, chosen ? chosen[slot] : 0, first + std::min(i, count - 1)).data;
-          float sums[kTaskRows];
-          for (int64_t i = 0; i < count; i += kDotRows)
-            kernels.dot_rows(sums + i, x.row(0, 0, slot / (slots / inputs)), starts + i, weights.dtype, columns);
-          const Row target = out.row(0, 0, slot, first), result{reinterpret_cast<char*>(sums), Dtype::kFloat32};
-          added ? kernels.add(target, result, added.row(0, 0, 0, first), count) : kernels.copy(target, result, count);
-        }
+        for (int64_t slot = task / tiles * together, end = slot + together; slot < end; ++slot)
+          multiply(slot, task % tiles * kRun);
       });
 }
 

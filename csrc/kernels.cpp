@@ -5,6 +5,7 @@
 #include "loops/exact.h"
 #include "loops/few_tokens.h"
 #include "loops/many_tokens.h"
+#include "loops/one_token.h"
 #include "loops/quantize.h"
 
 // Encoders and layer kernels gain nothing from a set's extra instructions, so sets of one width share them.
@@ -32,6 +33,7 @@ constexpr Kernels kernels(const char* name) {
       .geometry = {name, F::block_size, F::block_bytes, F::codebook_entries, F::codes_per_entry},
       .dequantize = [](const Tile& tile, Dtype dtype, void* out) { dequantize(unpacker<F>, tile, dtype, out); },
       .quantize = quantize<for_rounding(F::coding), kReadsInOrder<F>>,
+      .multiply_one = multiply_one<F>,
       .multiply = multiply<F>,
       .multiply_exact = [](const Tile& tile, const float* x, int tokens,
                            float* out) { multiply_exact(unpacker<F>, tile, x, tokens, out); },

@@ -42,6 +42,16 @@ struct Tile {
   const Codebook* codebook;
 };
 
+// One core reads memory faster at several distant places at once, since the processor prefetches each on its own.
+constexpr int kStreams = 4;
+
+// Tiles of one size that lie `apart` bytes from each other. Their rows are numbered tile by tile.
+struct Streams {
+  Tile first;
+  int count = 1;
+  int64_t apart = 0;
+};
+
 constexpr int kDenseBlocks = 16;  // one for each lane of the widest vector
 
 // kDenseBlocks consecutive blocks to encode. The values are finite, and in the format's range.
@@ -79,7 +89,9 @@ struct Kernels {
   void (*dequantize)(const Tile& tile, Dtype dtype, void* out);
   // Rounds one of `tokens` tokens to int8, as `multiply` takes it: in strips that lie `tokens` apart.
   void (*quantize)(const void* x, Dtype dtype, int64_t columns, Strip* out, int64_t tokens);
-  // From `x[strips][tokens]` to `out[tokens][kTileRows]`.
+  // From `x[strips]` to `out[kTileRows]`.
+  void (*multiply_one)(const Streams& streams, const Strip* x, float* out);
+  // From `x[strips][tokens]`, of two tokens or more, to `out[tokens][kTileRows]`.
   void (*multiply)(const Tile& tile, const Strip* x, int tokens, float* out);
   // From `x[tokens][columns]` to `out[tokens][kTileRows]`.
   void (*multiply_exact)(const Tile& tile, const float* x, int tokens, float* out);

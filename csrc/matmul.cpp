@@ -41,6 +41,9 @@ class Tiles {
     std::memcpy(copy_.data(), weights.blocks + first_copied_ * row_bytes_, copy_.size() - overrun);
   }
 
+  // How many rows lie in the weights' own memory, however they are cut.
+  int64_t safe_rows() const { return safe_rows_; }
+
   // `row` counts through all the matrices.
   Tile at(int64_t row, int rows) const {
     const uint8_t* blocks =
@@ -187,13 +190,28 @@ struct Matmul {
       while (part->first_task > task) --part;
       const Batch& batch = batches[(task - part->first_task) / part->tiles_per_batch];
       const int64_t row = (task - part->first_task) % part->tiles_per_batch * part->tile_rows;
-      multiply_tile(*part, batch, row, part->x + (batch.first - first) * bytes_per_entry(),
-                    sums.data() + int64_t{worker} * most_tokens * kTileRows);
+      const char* x = part->x + (batch.first - first) * bytes_per_entry();
+      float* own_sums = sums.data() + int64_t{worker} * most_tokens * kTileRows;
+      if (input.fast && batch.tokens == 1) return multiply_streams(*part, batch, row, x, own_sums);
+      multiply_tile(*part, batch, row, x, own_sums);
     });
   }
 
+  // For one token, a task takes its rows from kStreams parts of the matrix, and the next task goes on in each of them.
+  void multiply_streams(const Part& part, const Batch& batch, int64_t row, const char* x, float* sums) const {
+    const int64_t all = part.projection.weights.rows, start = batch.matrix * all;
+    const int64_t divided = std::min(all, part.tiles.safe_rows() - start) / part.tile_rows * part.tile_rows;
+    const int count = row < divided ? kStreams : 1;  // The rows that are left over make plain tiles.
+    const int64_t first = row / count, apart = divided / kStreams;
+    const int rows = static_cast<int>(std::min<int64_t>(part.tile_rows, all - row)) / count;
+    const Tile tile = part.tiles.at(start + first, rows);
+    part.kernels.multiply_one({tile, count, apart * tile.row_bytes}, reinterpret_cast<const Strip*>(x), sums);
+    for (int stream = 0; stream < count; ++stream)
+      write(part, batch, first + stream * apart, rows, sums + stream * rows);
+  }
+
   void multiply_tile(const Part& part, const Batch& batch, int64_t row, const char* x, float* sums) const {
-    const auto& [weights, out, bias] = part.projection;
+    const Weights& weights = part.projection.weights;
     const int rows = static_cast<int>(std::min<int64_t>(part.tile_rows, weights.rows - row));
     const Tile tile = part.tiles.at(batch.matrix * weights.rows + row, rows);
     if (input.fast) {
@@ -201,6 +219,12 @@ struct Matmul {
     } else {
       part.kernels.multiply_exact(tile, reinterpret_cast<const float*>(x), batch.tokens, sums);
     }
+    write(part, batch, row, rows, sums);
+  }
+
+  // Adds the bias to the sums of these rows, and rounds them to the output.
+  void write(const Part& part, const Batch& batch, int64_t row, int rows, const float* sums) const {
+    const auto& [weights, out, bias] = part.projection;
     float float_bias[kTileRows];
     if (bias)
       machine.set.to_floats(static_cast<const char*>(bias) + row * size_of(input.dtype), input.dtype, rows, float_bias);

@@ -25,51 +25,73 @@ TG_INLINE Words indices_of(Reader<F, First> in) {
     return F::template indices<Pair>(in);
 }
 
-// Two bytes of seven signs each gain the eighth, which makes the number of minus signs even.
+// Bytes of seven signs each gain the eighth, which makes the number of minus signs even.
 TG_INLINE Words with_parity(Words signs) {
   static constexpr auto parity = tabulate<uint8_t, 16>([](int nibble) { return ((0x6996 >> nibble) & 1) << 7; });
-  return signs | lookup(load_table(&parity, 0), (signs ^ (signs >> 4)) & 0x0f0f);
+  return signs | lookup(load_table(&parity, 0), (signs ^ (signs >> 4)) & field_mask(4, 0));
 }
 
-// A group's signs, from a word that holds four runs of seven signs and then a 4-bit scale.
-template <class In>
-TG_INLINE Words packed_signs(In in, Words word) {
-  const Words own = word >> constant(in, PER_GROUP(14 * (g % 2)));
-  return with_parity((own & 0x007f) | ((own << 1) & 0x7f00));
+// The 32 signs of two groups, from a word that holds four runs of seven signs and then a 4-bit scale.
+TG_INLINE Words packed_signs(Words word) {
+  const Words halves = (word & 0x00003fff) | ((word << 2) & 0x3fff0000);
+  return with_parity(halves + (halves & 0x3f803f80));
 }
 
 TG_INLINE Floats odd_multiple(Floats unit, Words scale) { return unit * to_floats(scale + scale + 1); }
+
+// A format in which each index lies in one piece says where, with `index_of(block, run)`.
+template <class F>
+concept HasWholeIndices = requires { &F::index_of; };
+
+// Below, `signs` has 32 bits: those of an even group, and then those of the next one.
 
 #if defined(TG_LOADS_GRID_RUNS)
 
 // The runs that a group's first two indices choose, or in IQ3 its last two.
 template <int Pair = 0, class F, class First>
 TG_INLINE auto runs(Reader<F, First> in) {
-  if (in.prepared) return load_runs<F::codes_per_entry>(in.codebook.runs, in.prepared[Pair]);
-  return load_runs<F::codes_per_entry>(in.codebook.runs, indices_of<Pair>(in));
+  constexpr int kSize = F::codes_per_entry;
+  if constexpr (HasWholeIndices<F>) {
+    return load_runs<kSize>(in.codebook.runs, [=](int lane, int half) TG_INLINE_LAMBDA {
+      return F::index_of(in.strip, group_at(First::value + lane) * kGroupSize / kSize + 2 * Pair + half);
+    });
+  } else {
+    const auto chosen_by = [=](const RunIndices& indices) TG_INLINE_LAMBDA {
+      return load_runs<kSize>(in.codebook.runs, [&](int lane, int half) { return indices.halves[2 * lane + half]; });
+    };
+    return in.prepared ? chosen_by(in.prepared[Pair]) : chosen_by(indices_of<Pair>(in));
+  }
 }
 
-template <class F, class First>
-TG_INLINE Quad signed_codes(Reader<F, First>, Quad magnitudes, Words signs) {
-  return quad_of([&](auto step) TG_INLINE_LAMBDA {
-    return add_bytes(with_signs<decltype(step)::value>(magnitudes[step], signs), in_each_byte(F::coding.zero));
-  });
-}
+// Groups that also give their codes as magnitudes and signs. A loop uses one form, and the other is never computed.
+struct SignedGroups : Groups {
+  Quad magnitudes, signs;
+};
 
 template <class F, class First>
-TG_INLINE Quad iq1_levels(Reader<F, First> in) {
-  return runs(in);
-}
-
-template <class F, class First>
-TG_INLINE Quad iq2_codes(Reader<F, First> in, Words signs) {
-  return signed_codes(in, runs(in), signs);
+TG_INLINE SignedGroups signed_groups(Reader<F, First>, Quad magnitudes, Words signs, Floats scale) {
+  constexpr int kFirstNibble = group_at(First::value) % 2 * kSteps;
+  const auto sign = [&](auto step) TG_INLINE_LAMBDA { return sign_bytes<kFirstNibble + decltype(step)::value>(signs); };
+  const auto code = [&](auto step) TG_INLINE_LAMBDA {
+    return add_bytes(with_signs(magnitudes[step], sign(step)), in_each_byte(F::coding.zero));
+  };
+  return {{quad_of(code), scale}, magnitudes, quad_of(sign)};
 }
 
 template <class In>
-TG_INLINE Quad iq3_codes(In in, Words signs) {
+TG_INLINE Quad iq1_levels(In in) {
+  return runs(in);
+}
+
+template <class In>
+TG_INLINE SignedGroups iq2_groups(In in, Words signs, Floats scale) {
+  return signed_groups(in, runs(in), signs, scale);
+}
+
+template <class In>
+TG_INLINE SignedGroups iq3_groups(In in, Words signs, Floats scale) {
   const auto a = runs<0>(in), b = runs<1>(in);
-  return signed_codes(in, {a[0], a[1], b[0], b[1]}, signs);
+  return signed_groups(in, {a[0], a[1], b[0], b[1]}, signs, scale);
 }
 
 #else
@@ -91,17 +113,21 @@ TG_INLINE Quad iq1_levels(In in) {
 }
 
 // In IQ2 and IQ3, a sign bit chooses the negative half of the levels.
-
 template <class In>
-TG_INLINE Quad iq2_codes(In in, Words signs) {
-  return lookup(in.levels, sequence<2>(grid_entries(in)) | sequence<1, 3>(signs));
+TG_INLINE Groups signed_groups(In in, Quad levels, Words signs, Floats scale) {
+  return {lookup(in.levels, levels | sequence<1, 3>(signs >> constant(in, PER_GROUP(16 * (g % 2))))), scale};
 }
 
 template <class In>
-TG_INLINE Quad iq3_codes(In in, Words signs) {
+TG_INLINE Groups iq2_groups(In in, Words signs, Floats scale) {
+  return signed_groups(in, sequence<2>(grid_entries(in)), signs, scale);
+}
+
+template <class In>
+TG_INLINE Groups iq3_groups(In in, Words signs, Floats scale) {
   const Words a = grid_entries(in, indices_of<0>(in)), b = grid_entries(in, indices_of<1>(in));
   const Quad levels{spread<4, 0, 0>(a), spread<4, 16, 0>(a), spread<4, 0, 0>(b), spread<4, 16, 0>(b)};
-  return lookup(in.levels, levels | sequence<1, 3>(signs));
+  return signed_groups(in, levels, signs, scale);
 }
 
 #endif
@@ -149,21 +175,24 @@ struct IQ2_XXS : Format<256, 256, 8> {
   static constexpr int d = 0, qs = d + 2, block_bytes = qs + 64;
   static constexpr Coding coding{.largest = 86, .zero = 43, .scale_span = 32, .activation_span = 128};
   static TG_INLINE Words indices(auto in) { return index_pair(in, PER_GROUP(qs + 8 * (g / 2) + 2 * (g % 2))); }
-  static TG_INLINE Groups unpack(auto in) {
+  static TG_INLINE uint32_t index_of(const uint8_t* block, int run) { return block[qs + 8 * (run / 4) + run % 4]; }
+  static TG_INLINE auto unpack(auto in) {
     const Words word = number<4>(in, PER_GROUP(qs + 8 * (g / 2) + 4));
-    return {iq2_codes(in, packed_signs(in, word)), odd_multiple(float16<d>(in) * 0.125f, word >> 28)};
+    return iq2_groups(in, packed_signs(word), odd_multiple(float16<d>(in) * 0.125f, word >> 28));
   }
 };
 
 struct IQ2_XS : Format<256, 512, 8> {
   static constexpr int d = 0, qs = d + 2, scales = qs + 64, block_bytes = scales + 8;
   static constexpr Coding coding{.largest = 86, .zero = 43, .scale_span = 16, .activation_span = 128};
-  // In each half, a 9-bit index and seven signs.
-  static TG_INLINE Words halves(auto in) { return number<4>(in, PER_GROUP(qs + 4 * g)); }
-  static TG_INLINE Words indices(auto in) { return halves(in) & 0x01ff01ff; }
-  static TG_INLINE Groups unpack(auto in) {
-    const Words signs = with_parity(((halves(in) >> 9) & 0x007f) | ((halves(in) >> 17) & 0x7f00));
-    return {iq2_codes(in, signs), odd_multiple(float16<d>(in) * 0.125f, field<4, scales>(in, PER_GROUP(g)))};
+  // Each 16 bits hold a 9-bit index and seven signs.
+  static TG_INLINE Words indices(auto in) { return number<4>(in, PER_GROUP(qs + 4 * g)) & 0x01ff01ff; }
+  static TG_INLINE uint32_t index_of(const uint8_t* block, int run) {
+    return read<uint16_t>(block + qs + 2 * run) & 0x1ff;
+  }
+  static TG_INLINE auto unpack(auto in) {
+    const Words signs = with_parity((pick(in, PER_BYTE(qs + 8 * (g / 2) + 2 * i + 1)) >> 1) & field_mask(7, 0));
+    return iq2_groups(in, signs, odd_multiple(float16<d>(in) * 0.125f, field<4, scales>(in, PER_GROUP(g))));
   }
 };
 
@@ -173,9 +202,9 @@ struct IQ2_S : Format<256, 1024, 8> {
   static TG_INLINE Words indices(auto in) {
     return index_pair(in, PER_GROUP(qs + 2 * g)) | index_tops<2>(field<4, qh>(in, PER_GROUP(g)));
   }
-  static TG_INLINE Groups unpack(auto in) {
-    return {iq2_codes(in, number<2>(in, PER_GROUP(signs + 2 * g))),
-            odd_multiple(float16<d>(in) * 0.125f, field<4, scales>(in, PER_GROUP(g)))};
+  static TG_INLINE auto unpack(auto in) {
+    return iq2_groups(in, number<4>(in, PER_GROUP(signs + 4 * (g / 2))),
+                      odd_multiple(float16<d>(in) * 0.125f, field<4, scales>(in, PER_GROUP(g))));
   }
 };
 
@@ -186,9 +215,10 @@ struct IQ3_XXS : Format<256, 256, 4> {
   static TG_INLINE Words indices(auto in) {
     return index_pair(in, PER_GROUP(qs + 4 * g + 2 * Pair));
   }
-  static TG_INLINE Groups unpack(auto in) {
+  static TG_INLINE uint32_t index_of(const uint8_t* block, int run) { return block[qs + run]; }
+  static TG_INLINE auto unpack(auto in) {
     const Words word = number<4>(in, PER_GROUP(signs + 4 * (g / 2)));
-    return {iq3_codes(in, packed_signs(in, word)), odd_multiple(float16<d>(in) * 0.25f, word >> 28)};
+    return iq3_groups(in, packed_signs(word), odd_multiple(float16<d>(in) * 0.25f, word >> 28));
   }
 };
 
@@ -199,9 +229,9 @@ struct IQ3_S : Format<256, 512, 4> {
   static TG_INLINE Words indices(auto in) {
     return index_pair(in, PER_GROUP(qs + 4 * g + 2 * Pair)) | index_tops<1>(field<4, qh>(in, PER_GROUP(g)) >> 2 * Pair);
   }
-  static TG_INLINE Groups unpack(auto in) {
-    return {iq3_codes(in, number<2>(in, PER_GROUP(signs + 2 * g))),
-            odd_multiple(float16<d>(in), field<4, scales>(in, PER_GROUP(g / 2)))};
+  static TG_INLINE auto unpack(auto in) {
+    return iq3_groups(in, number<4>(in, PER_GROUP(signs + 4 * (g / 2))),
+                      odd_multiple(float16<d>(in), field<4, scales>(in, PER_GROUP(g / 2))));
   }
 };
 

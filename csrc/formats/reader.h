@@ -85,7 +85,7 @@ struct Source {
   }
 
   template <class First>
-  TG_INLINE Groups unpack(const uint8_t* strip, First first) const {
+  TG_INLINE auto unpack(const uint8_t* strip, First first) const {
     return F::unpack(reader(strip, first));
   }
 };

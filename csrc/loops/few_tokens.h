@@ -1,7 +1,8 @@
 // The int8 matmul for a few tokens: one pass over the weights, which never leave the registers.
 #pragma once
 
-#include "loops/one_token.h"
+#include "loops/grid_batches.h"
+#include "loops/products.h"
 
 namespace tg::TG_ISA {
 
@@ -72,19 +73,16 @@ void multiply_few(const Tile& tile, const Strip* x, int tokens, float* out) {
   const int64_t step = is_one_pass ? strips : divide_up(strips, divide_up(strips, kResidentStrips / tokens));
   // Several passes do not read the tile in order, so they fetch the whole of the next one.
   const void* upcoming = ahead(tile.blocks, is_one_pass ? kPrefetchDistance : tile.rows * tile.row_bytes);
-  const auto add = tokens == 1 ? add_columns_of_one<F> : add_columns_of_few<F>;
-  const int at_once = tokens == 1 ? kTileRows : kRowsAtOnce;
   Floats sums[kFewTokens * kRowsAtOnce];
-  static_assert(kFewTokens * kRowsAtOnce >= kTileRows && kRowsAtOnce % kLanes == 0);
-  for (int first = 0; first < tile.rows; first += at_once) {
+  static_assert(kRowsAtOnce % kLanes == 0);
+  for (int first = 0; first < tile.rows; first += kRowsAtOnce) {
     Tile part = tile;
-    part.rows = at_most(tile.rows - first, at_once);
-    const int padded = static_cast<int>(divide_up(part.rows, kRowsAtOnce)) * kRowsAtOnce;
-    for (int i = 0; i < tokens * padded; ++i) sums[i] = 0.0f;
+    part.rows = at_most(tile.rows - first, kRowsAtOnce);
+    for (int i = 0; i < tokens * kRowsAtOnce; ++i) sums[i] = 0.0f;
     for (int64_t strip = 0; strip < strips; strip += step) {
       part.blocks = tile.blocks + first * tile.row_bytes + strip * kStripBytes<F>;
       part.columns = at_most(tile.columns - strip * kStripSize, static_cast<int>(step) * kStripSize);
-      upcoming = add(part, x + strip * tokens, tokens, sums, upcoming);
+      upcoming = add_columns_of_few<F>(part, x + strip * tokens, tokens, sums, upcoming);
     }
     for (int token = 0; token < tokens; ++token) {
       for (int row = 0; row < part.rows; row += kLanes)

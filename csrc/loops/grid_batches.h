@@ -1,8 +1,8 @@
 // Does the first half of a grid format's unpacking for many strips at a time, in a loop of its own.
 //
 // With AVX-512 that is the lookup in a large grid: permutes cost as much for two strips as for one. Smaller grids gain
-// nothing. With AVX2 it is the indices, for which the loads of the grid's runs would otherwise wait. On Zen 5 either
-// makes the matmul with one token 1.2 to 1.5 times as fast.
+// nothing. With AVX2 it is indices that lie in pieces, for which the loads of the grid's runs would wait. On Zen 5
+// either makes the matmul with one token 1.2 to 1.5 times as fast.
 #pragma once
 
 #include <type_traits>
@@ -29,7 +29,7 @@ TG_INLINE void prepare_two(const Source<F>& source, const uint8_t* a, const uint
 #elif defined(TG_LOADS_GRID_RUNS)
 
 template <class F>
-constexpr bool kIsBatched = F::codes_per_entry > 1;
+constexpr bool kIsBatched = F::codes_per_entry > 1 && !HasWholeIndices<F>;
 
 template <class F>
 TG_INLINE void prepare_two(const Source<F>& source, const uint8_t* a, const uint8_t* b, PreparedStrip<F>* out) {
@@ -56,7 +56,7 @@ class BatchedSource {
   TG_INLINE explicit BatchedSource(const Tile& tile) : source_(*tile.codebook), batch_(tile) {}
 
   template <class First>
-  TG_INLINE Groups unpack(const uint8_t* strip, First first) {
+  TG_INLINE auto unpack(const uint8_t* strip, First first) {
     if (first == 0 && ++current_ == kBatch) {
       batch_.advance();
       current_ = 0;

@@ -13,78 +13,116 @@
 
 namespace tg::TG_ISA {
 
+template <Coding coding, int Parts>
+TG_INLINE Floats add_products_of_one(const Array<Groups, Parts>& weights, const Strip& x, int first, Floats sum) {
+  return add_products<coding>(weights, x, first, sum);
+}
+
+#if defined(TG_LOADS_GRID_RUNS)
+// With the signs moved to the activations, codes are half as large, and more of their products are summed in 16 bits.
+template <Coding coding, int Parts>
+TG_INLINE Floats add_products_of_one(const Array<SignedGroups, Parts>& weights, const Strip& x, int first, Floats sum) {
+  Dot<coding.zero> dot{0};
+  TG_UNROLL
+  for (int i = 0; i < Parts * kSteps; ++i) {
+    const int part = i / kSteps, step = i % kSteps;
+    const Words values = load_words(x.codes[step] + first + part * kLanes);
+    dot.add(weights[part].magnitudes[step], with_signs(values, weights[part].signs[step]));
+  }
+  return add_scaled<coding>(dot.result(), weights[0], x, first, sum);
+}
+#endif
+
 template <class F>
 TG_INLINE Floats add_strip(SourceInOrder<F>& source, const uint8_t* strip, const Strip& x, int64_t left, Floats sum) {
   if constexpr (kReadsInOrder<F>) {
     return add_strip_in_order<F>(source, strip, x, left, sum);
   } else {
     for_each_unpacked<F>(source, strip, left, [&](const auto& weights, int first) TG_INLINE_LAMBDA {
-      sum = add_products<F::coding>(weights, x, first, sum);
+      sum = add_products_of_one<F::coding>(weights, x, first, sum);
     });
     return sum;
   }
 }
 
-// Adds each row's whole strips, or its last `left` groups, to its sum.
+// Grid formats are too slow to wait for memory, and some must read a tile in order.
+template <class F>
+constexpr bool kReadsStreams = F::codes_per_entry <= 1;
+
+// Adds each row's whole strips, or its last `left` groups, to its sum. The streams take turns, a strip at a time.
 template <class F, bool IsTail>
-TG_NOINLINE TG_SCHEDULED const void* add_rows(const Tile& tile, const Strip* x, Floats* __restrict sums,
-                                              const void* upcoming) {
+TG_NOINLINE TG_SCHEDULED void add_rows(const Streams& streams, const Strip* x, Floats* __restrict sums) {
+  const Tile& tile = streams.first;
   SourceInOrder<F> source(tile);
   const int64_t strips = tile.columns / kStripSize, left = tile.columns % kStripSize / kGroupSize;
+  const int64_t rows = tile.rows, row_bytes = tile.row_bytes, apart = streams.apart;
+  const int64_t count = kReadsStreams<F> ? streams.count : 1, distance = kPrefetchDistance / count;
   const uint8_t* blocks = tile.blocks;
-  for (int64_t rows = tile.rows, row_bytes = tile.row_bytes; rows > 0; --rows, blocks += row_bytes, ++sums) {
-    Floats sum = *sums;
-    if constexpr (IsTail) {
-      sum = add_strip<F>(source, blocks + strips * kStripBytes<F>, x[strips], left, sum);
-    } else {
-      for (int64_t i = 0; i < strips; ++i) {
-        upcoming = prefetch_on(upcoming, kStripBytes<F>);
-        sum = add_strip<F>(source, blocks + i * kStripBytes<F>, x[i], kGroups, sum);
+  for (Floats* end = sums + rows; sums < end; ++sums, blocks += row_bytes) {
+    Floats own[kStreams];
+    for (int64_t stream = 0; stream < count; ++stream) own[stream] = sums[stream * rows];
+    for (int64_t i = IsTail ? strips : 0; i < strips + IsTail; ++i) {
+      for (int64_t stream = 0; stream < count; ++stream) {
+        const uint8_t* strip = blocks + i * kStripBytes<F> + stream * apart;
+        if constexpr (!IsTail) prefetch_on(ahead(strip, distance), kStripBytes<F>);
+        own[stream] = add_strip<F>(source, strip, x[i], IsTail ? left : kGroups, own[stream]);
       }
-      if constexpr (F::block_size < kStripSize) upcoming = prefetch_on(upcoming, left * kStripBytes<F> / kGroups);
     }
-    *sums = sum;
+    for (int64_t stream = 0; stream < count; ++stream) {
+      sums[stream * rows] = own[stream];
+      if constexpr (F::block_size < kStripSize && !IsTail)
+        prefetch_on(ahead(blocks, strips * kStripBytes<F> + stream * apart + distance),
+                    left * kStripBytes<F> / kGroups);
+    }
   }
-  return upcoming;
 }
 
 // Rows that end with a quarter or a half of a strip, as those of 576, 1,152 or 2,880 weights do, share whole ones: the
 // tails are copied together, and `quantize` repeats the last activations to match.
 template <class F, int Sharers>
-TG_INLINE void add_shared_tails(const Tile& tile, const Strip* x, Floats* sums, const void* upcoming) {
+TG_INLINE void add_shared_tails(const Streams& streams, const Strip* x, Floats* sums) {
   constexpr int kBytes = kStripBytes<F> / Sharers, kSumBytes = sizeof(Floats) / Sharers;
+  const Tile& tile = streams.first;
   const int64_t strips = tile.columns / kStripSize;
-  const int shared = static_cast<int>(divide_up(tile.rows, Sharers));
+  const int rows = streams.count * tile.rows, shared = static_cast<int>(divide_up(rows, Sharers));
   alignas(kCacheLine) uint8_t tails[kTileRows * kBytes];
   Floats tail_sums[kTileRows / Sharers];
-  uint8_t* lanes = reinterpret_cast<uint8_t*>(tail_sums);
-  for (int row = 0; row < shared * Sharers; ++row) {
-    const uint8_t* blocks = tile.blocks + at_most(row, tile.rows - 1) * tile.row_bytes;
-    std::memcpy(tails + row * kBytes, blocks + strips * kStripBytes<F>, kBytes);
-    std::memcpy(lanes + row * kSumBytes, sums + row, kSumBytes);
+  uint8_t *to = tails, *lanes = reinterpret_cast<uint8_t*>(tail_sums);
+  for (int stream = 0; stream < streams.count; ++stream) {
+    const uint8_t* first = tile.blocks + stream * streams.apart + strips * kStripBytes<F>;
+    for (int row = 0; row < tile.rows; ++row, to += kBytes) std::memcpy(to, first + row * tile.row_bytes, kBytes);
   }
-  add_rows<F, false>({tails, shared, kStripBytes<F>, kStripSize, tile.codebook}, x + strips, tail_sums, upcoming);
-  for (int row = 0; row < tile.rows; ++row)
-    std::memcpy(static_cast<void*>(sums + row), lanes + row * kSumBytes, kSumBytes);
+  for (int row = rows; row < shared * Sharers; ++row) std::memset(tails + row * kBytes, 0, kBytes);
+  for (int row = 0; row < shared * Sharers; ++row) std::memcpy(lanes + row * kSumBytes, sums + row, kSumBytes);
+  add_rows<F, false>({{tails, shared, kStripBytes<F>, kStripSize, tile.codebook}}, x + strips, tail_sums);
+  for (int row = 0; row < rows; ++row) std::memcpy(static_cast<void*>(sums + row), lanes + row * kSumBytes, kSumBytes);
 }
 
 template <class F>
-TG_INLINE void add_tails(const Tile& tile, const Strip* x, Floats* sums, const void* upcoming) {
-  const int64_t tail = tile.columns % kStripSize;
+TG_INLINE void add_tails(const Streams& streams, const Strip* x, Floats* sums) {
+  const int64_t tail = streams.first.columns % kStripSize;
   if constexpr (kLanes >= kGroups / 2) {  // Narrower vectors skip the parts that a row lacks.
-    if (tail == kStripSize / 2) return add_shared_tails<F, 2>(tile, x, sums, upcoming);
-    if (F::block_size < kStripSize / 2 && tail == kStripSize / 4)
-      return add_shared_tails<F, 4>(tile, x, sums, upcoming);
+    if (tail == kStripSize / 2) return add_shared_tails<F, 2>(streams, x, sums);
+    if (F::block_size < kStripSize / 2 && tail == kStripSize / 4) return add_shared_tails<F, 4>(streams, x, sums);
   }
-  if (tail) add_rows<F, true>(tile, x, sums, upcoming);
+  if (tail) add_rows<F, true>(streams, x, sums);
 }
 
-// As `add_columns_of_few`.
+// Each lane adds its strips in order, as in the matmul for a few tokens, so both give the same bits.
 template <class F>
-const void* add_columns_of_one(const Tile& tile, const Strip* x, int, Floats* __restrict sums, const void* upcoming) {
-  upcoming = add_rows<F, false>(tile, x, sums, upcoming);
-  if constexpr (F::block_size < kStripSize) add_tails<F>(tile, x, sums, upcoming);
-  return upcoming;
+void multiply_one(const Streams& streams, const Strip* x, float* out) {
+  const int rows = streams.count * streams.first.rows;
+  Floats sums[kTileRows];
+  for (int row = 0; row < divide_up(rows, kGroups) * kGroups; ++row) sums[row] = 0.0f;
+  if constexpr (kReadsStreams<F>) {
+    add_rows<F, false>(streams, x, sums);
+  } else {
+    Tile tile = streams.first;
+    for (int row = 0; row < rows; row += tile.rows, tile.blocks += streams.apart)
+      add_rows<F, false>({tile}, x, sums + row);
+  }
+  if constexpr (F::block_size < kStripSize) add_tails<F>(streams, x, sums);
+  for (int row = 0; row < rows; row += kLanes) store(out + row, sum_lanes_of_each(sums + row));
 }
 
 }  // namespace tg::TG_ISA

@@ -5,8 +5,8 @@
 
 namespace tg::TG_ISA {
 
-// On Zen 5, 8 KB reads Q4_K about as fast as a bare loop reads memory; 2 KB is a fifth slower.
-constexpr int kPrefetchDistance = 8192;
+// In all streams together. A Zen 5 reads fastest with 8 KB, and a Zen 3 with 4.
+constexpr int kPrefetchDistance = kLanes == 16 ? 8192 : 4096;
 
 // Prefetches `size` bytes, and returns where they end.
 TG_INLINE const void* prefetch_on(const void* from, int64_t size) {
@@ -29,8 +29,8 @@ TG_INLINE Floats add_scaled(Words dots, const Groups& weights, const Strip& x, i
 }
 
 // Adds each group's product with one token's activations to that group's lane.
-template <Coding coding, int Parts>
-TG_INLINE Floats add_products(const Array<Groups, Parts>& weights, const Strip& x, int first, Floats sum) {
+template <Coding coding, class Unpacked, int Parts>
+TG_INLINE Floats add_products(const Array<Unpacked, Parts>& weights, const Strip& x, int first, Floats sum) {
   Dot<coding.largest> dot{coding.zero ? load_words(x.offsets + first) : Words(0)};
   TG_UNROLL
   for (int i = 0; i < Parts * kSteps; ++i) {
@@ -54,7 +54,7 @@ template <class F, class Unpacking, class Body>
 TG_INLINE void for_each_unpacked(Unpacking& source, const uint8_t* strip, int64_t left, Body body) {
   for_each_part([&](auto first) TG_INLINE_LAMBDA {
     if ((kJoined<F> == 2 && first != 0) || (F::block_size < kStripSize && group_at(first) >= left)) return;
-    Array<Groups, kJoined<F>> weights;
+    Array<decltype(source.unpack(strip, first)), kJoined<F>> weights;
     weights[0] = source.unpack(strip, first);
     if constexpr (kJoined<F> == 2) weights[1] = source.unpack(strip, Constant<kLanes>{});
     cut_off<F>(weights[0], first, left);

@@ -103,12 +103,11 @@ struct RunIndices {
   TG_INLINE RunIndices(Words indices) { store(halves, indices); }
 };
 
-// The runs of Size bytes that the halves of each lane choose from `table`, as Size / 2 steps.
-template <int Size>
-TG_INLINE Array<Words, Size / 2> load_runs(const int8_t* table, const RunIndices& indices) {
+// The runs of Size bytes that `index(lane, half)` chooses from `table`, as Size / 2 steps.
+template <int Size, class Index>
+TG_INLINE Array<Words, Size / 2> load_runs(const int8_t* table, Index index) {
   const auto run = [=](int lane, int half) TG_INLINE_LAMBDA {
-    const uint32_t both = read<uint32_t>(indices.halves + 2 * lane);
-    const int8_t* from = table + Size * size_t{half ? both >> 16 : both & 0xffff};
+    const int8_t* from = table + Size * size_t{index(lane, half)};
     return Size == 8 ? _mm256_set1_epi64x(read<int64_t>(from)) : _mm256_set1_epi32(read<int32_t>(from));
   };
   Array<Words, Size / 2> steps;
@@ -131,14 +130,15 @@ TG_INLINE Array<Words, Size / 2> load_runs(const int8_t* table, const RunIndices
   return steps;
 }
 
-// Negates the bytes of a step whose bits are set in `signs`, which has one for each of a lane's 16 values.
-template <int Step>
-TG_INLINE Words with_signs(Words magnitudes, Words signs) {
-  static constexpr auto source = tabulate<uint8_t, 32>([](int i) { return i % 16 / 4 * 4 + Step / 2; });
+// One byte for each of bits 4 * Nibble to 4 * Nibble + 3 of a lane: negative if the bit is set, and otherwise positive.
+template <int Nibble>
+TG_INLINE Words sign_bytes(Words signs) {
+  static constexpr auto source = tabulate<uint8_t, 32>([](int i) { return i % 16 / 4 * 4 + Nibble / 2; });
   // The sum carries a set bit up to the byte's sign, and is never zero.
-  const Words bits = Step % 2 ? 0x80402010 : 0x08040201, carry = Step % 2 ? 0x01406070 : 0x787c7e7f;
-  return _mm256_sign_epi8(magnitudes.v, add_bytes(lookup(signs, load_words(&source)) & bits, carry).v);
+  const Words bits = Nibble % 2 ? 0x80402010 : 0x08040201, carry = Nibble % 2 ? 0x01406070 : 0x787c7e7f;
+  return add_bytes(lookup(signs, load_words(&source)) & bits, carry);
 }
+TG_INLINE Words with_signs(Words bytes, Words signs) { return _mm256_sign_epi8(bytes.v, signs.v); }
 
 // There is no shift by bytes. A single bit is tested where it lies; wider fields are pulled apart in two halvings.
 template <int Width, int First, int To>
@@ -252,7 +252,15 @@ TG_INLINE Words gather(const uint8_t* from, Constant<First> first, Source source
     }
     return wanted;
   }();
-  if constexpr (kWanted && at(3, 0) - at(0, 0) > 32) {
+  constexpr bool kIsRun = [=] {
+    for (int lane = 0; lane < kLanes; ++lane) {
+      if (at(lane, 0) != at(0, 0) + 4 * lane) return false;
+    }
+    return true;
+  }();
+  if constexpr (kWanted && kIsRun) {
+    return load_words(from + at(0, 0)) & kWanted;
+  } else if constexpr (kWanted && at(3, 0) - at(0, 0) > 32) {
     // Words that are far apart would take a shuffle each, while a broadcast is only a load.
     const auto word = [=](int lane) { return _mm256_set1_epi32(read<int32_t>(from + at(lane, 0))); };
     const auto pair = [=](int lane) { return _mm256_blend_epi32(word(lane), word(lane + 1), 0xaa); };
