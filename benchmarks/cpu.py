@@ -20,12 +20,13 @@ from measuring import in_fresh_process, memory, seconds
 from transformers.generation import BaseStreamer
 
 from torch_gguf import from_pretrained
-from torch_gguf.cli.bench import SAMPLED
+from torch_gguf.cli.bench import generate, rate, take_turns
 from torch_gguf.cli.llama_bench import Peer, Test
 from torch_gguf.ops import describe_backend
 
 NEW_TOKENS, PROMPT, LONG = 128, 512, 4096
-READING, DECODING = Test(prompt=PROMPT), Test(generate=NEW_TOKENS)
+READING, DECODING, SHORT = Test(prompt=PROMPT), Test(generate=NEW_TOKENS), Test(generate=4)
+CELL = "**{ratio:.2f}** ({rate:,.1f})"
 COLUMNS = "sampled", "greedy", "hooked", "eager", "loop", "prompt"
 LEGEND = """sampled: a whole call of `generate`, with the settings of a model card. greedy: the same without them.
 hooked: sampled, with a hook on one layer. eager: sampled, with `disable_compile=True`.
@@ -48,29 +49,30 @@ class Clock(BaseStreamer):
 
 def cell(ours: list[float], theirs: list[float]) -> str:
     ratio = statistics.median(mine / peer for mine, peer in zip(ours, theirs, strict=True))
-    return f"**{ratio:.2f}** ({statistics.median(ours):,.1f})"
-
-
-def generate(model: Any, length: int = 1, tokens: int = NEW_TOKENS, **options: Any) -> Any:
-    ids = torch.randint(model.config.vocab_size, (1, length))
-    return model.generate(ids, attention_mask=torch.ones_like(ids), max_new_tokens=tokens, eos_token_id=None, **options)
+    return CELL.format(ratio=ratio, rate=statistics.median(ours))
 
 
 def cache_in(output: Any) -> dict[str, Any]:
     return {name: value for name, value in output.items() if isinstance(value, transformers.Cache)}
 
 
-def loop_over_forward(model: Any) -> None:
-    ids, cache = torch.tensor([[1]]), {}
+def loop_over_forward(model: Any) -> float:
+    ids, cache, start = torch.tensor([[1]]), {}, time.perf_counter()
     for _ in range(NEW_TOKENS):
         output = model(ids, use_cache=True, **cache)
         ids, cache = output.logits[:, -1:].argmax(-1), cache_in(output)
+    return NEW_TOKENS / (time.perf_counter() - start)
 
 
-def with_a_hook(model: Any, **options: Any) -> None:
+def recorded(model: Any, **options: Any) -> float:
+    generate(model, SHORT, **options)  # A hook may have come or gone, so that the step is recorded again.
+    return rate(model, DECODING, **options)
+
+
+def with_a_hook(model: Any) -> float:
     layers = model.base_model.layers
     with layers[len(layers) // 2].register_forward_hook(lambda module, inputs, output: None):
-        generate(model, **SAMPLED, **options)
+        return recorded(model)
 
 
 @torch.no_grad()
@@ -78,34 +80,29 @@ def measure(path: Path, model_class: type, options: argparse.Namespace) -> list[
     """Receiving `model_class` imports it, so that its code counts among the imports."""
     torch.set_num_threads(options.threads)
     transformers.logging.disable_progress_bar()
+    with path.open("rb") as file:  # into the page cache, so that the first call does not time the disk
+        while file.read(1 << 20):
+            pass
     after_imports, peer = memory("VmRSS"), Peer(options.llama_bench, path, options.threads)
     model = from_pretrained(path, model_class=model_class)
-    first, later = (seconds(partial(generate, model, tokens=4, **SAMPLED)) for _ in range(2))
-    (cache,) = cache_in(generate(model, return_dict_in_generate=True, **SAMPLED)).values()
+    first, later = (seconds(partial(generate, model, SHORT)) for _ in range(2))
+    (cache,) = cache_in(generate(model, DECODING, return_dict_in_generate=True)).values()
     held = (memory("VmHWM") - after_imports - cache_bytes(cache)) / path.stat().st_size
 
-    work: dict[str, Callable[[], Any]] = {
-        "sampled": partial(generate, model, **SAMPLED),
-        "greedy": partial(generate, model, do_sample=False),
+    rates: dict[str, Callable[[], float]] = {
+        "sampled": partial(recorded, model),
+        "greedy": partial(recorded, model, do_sample=False),
         "hooked": partial(with_a_hook, model),
-        "eager": partial(generate, model, disable_compile=True, **SAMPLED),
+        "eager": partial(rate, model, DECODING, disable_compile=True),
         "loop": partial(loop_over_forward, model),
-        "prompt": partial(model, torch.randint(model.config.vocab_size, (1, PROMPT)), logits_to_keep=1),
+        "prompt": partial(rate, model, READING),
     }
-    tests = {name: READING if name == "prompt" else DECODING for name in options.columns}
-    ours: dict[str, list[float]] = {name: [] for name in tests}
-    theirs: dict[Test, list[float]] = {test: [] for test in tests.values()}
-    for test in theirs:
-        peer.rate(test)  # which finds its best setting
-    for _ in range(options.turns):
-        for test, rates in theirs.items():
-            rates.append(peer.rate(test, repeats=1))
-            for name in (name for name in tests if tests[name] == test):
-                if name in ("sampled", "hooked"):  # The hook came or went, so the step is recorded again.
-                    work[name](tokens=4)
-                ours[name].append((test.prompt or test.generate) / seconds(work[name]))
-    cells = [cell(ours[name], theirs[test]) for name, test in tests.items()]
-    rows = [[path.stem, *cells, f"{first - later:+.1f} s", f"{held:.2f}"]]
+    cells = {}
+    for test in (DECODING, READING):
+        if names := [name for name in options.columns if (name == "prompt") == (test == READING)]:
+            figures = take_turns(test, [rates[name] for name in names], peer, options.turns)
+            cells |= {name: CELL.format(**found) for name, found in zip(names, figures, strict=True)}
+    rows = [[path.stem, *map(cells.get, options.columns), f"{first - later:+.1f} s", f"{held:.2f}"]]
     return rows + ([long_row(model, peer, options)] if path in options.long else [])
 
 
@@ -113,7 +110,7 @@ def long_row(model: Any, peer: Peer, options: argparse.Namespace) -> list[str]:
     reading, decoding, their_reading, their_decoding = [], [], [], []
     for _ in range(options.turns):
         their_reading.append(peer.rate(Test(prompt=LONG), repeats=1, like=READING))
-        generate(model, LONG, streamer=(clock := Clock()), **SAMPLED)
+        generate(model, Test(prompt=LONG, generate=NEW_TOKENS), streamer=(clock := Clock()))
         reading.append(LONG / (clock.times[1] - clock.times[0]))
         decoding.append((NEW_TOKENS - 1) / (clock.times[-1] - clock.times[1]))
         their_decoding.append(peer.rate(Test(generate=NEW_TOKENS, depth=LONG), repeats=1, like=DECODING))

@@ -4,8 +4,9 @@ import argparse
 import json
 import statistics
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
+from operator import truediv
 from pathlib import Path
 from typing import Any
 
@@ -52,8 +53,8 @@ def run(options: argparse.Namespace) -> None:
         "device": device_name(device),
         "back_end": describe_backend(device),
         "threads": torch.get_num_threads(),
-        "prompt": _measure(model, Test(prompt=options.prompt), peer, options.runs),
-        "decoding": _measure(model, Test(generate=options.tokens), peer, options.runs),
+        "prompt": measure(model, Test(prompt=options.prompt), peer, options.runs),
+        "decoding": measure(model, Test(generate=options.tokens), peer, options.runs),
         "peak_bytes": _peak_bytes(device),
     }
     result["share_of_bandwidth"] = result["decoding"]["rate"] * _bytes_per_token(model) / _bandwidth(device)
@@ -66,21 +67,34 @@ def _seconds(work: Callable[[], torch.Tensor]) -> float:
     return time.perf_counter() - start
 
 
-@torch.no_grad()
-def _measure(model: Any, test: Test, peer: Peer | None, runs: int) -> dict[str, Any]:
-    """Medians, after a first run that compiles and records. The programs take turns, as a machine's speed drifts."""
-    tokens = test.prompt or test.generate
+def generate(model: Any, test: Test, **options: Any) -> Any:
+    """Runs a test on random ids. It samples as a model card asks, unless `options` say `do_sample=False`."""
     ids = torch.randint(model.config.get_text_config().vocab_size, (1, test.prompt or 1), device=model.device)
     settings = {"attention_mask": torch.ones_like(ids), "max_new_tokens": test.generate or 1, "eos_token_id": None}
-    work, ours, theirs = partial(model.generate, ids, **settings, **SAMPLED), [], []
-    for _ in range(1 + runs):
-        ours.append(tokens / _seconds(work))
-        theirs += [peer.rate(test, repeats=1)] if peer else []
-    figures = {"tokens": tokens, "rate": statistics.median(ours[1:])}
+    return model.generate(ids, **settings | (SAMPLED if options.get("do_sample", True) else {}) | options)
+
+
+def rate(model: Any, test: Test, **options: Any) -> float:
+    """The tokens per second of one whole call of `generate`."""
+    return (test.prompt or test.generate) / _seconds(partial(generate, model, test, **options))
+
+
+def take_turns(test: Test, ours: Sequence[Callable[[], float]], peer: Peer | None, runs: int) -> list[dict[str, Any]]:
+    """The median of each rate, and of its ratios to llama.cpp's. They take turns, as a machine's speed drifts."""
     if peer:
-        ratios = [mine / other for mine, other in zip(ours[1:], theirs[1:], strict=True)]
-        figures |= {"llama_cpp": statistics.median(theirs[1:]), "ratio": statistics.median(ratios)}
+        peer.rate(test)  # which finds its best setting
+    turns = [[peer.rate(test, repeats=1) if peer else None, *(each() for each in ours)] for _ in range(runs)]
+    theirs, *rates = zip(*turns, strict=True)
+    figures = [{"tokens": test.prompt or test.generate, "rate": statistics.median(own)} for own in rates]
+    for found, own in zip(figures, rates, strict=True) if peer else ():
+        found |= {"llama_cpp": statistics.median(theirs), "ratio": statistics.median(map(truediv, own, theirs))}
     return figures
+
+
+def measure(model: Any, test: Test, peer: Peer | None, runs: int) -> dict[str, Any]:
+    """A test's figures, after a first run that compiles and records."""
+    generate(model, test)
+    return take_turns(test, [partial(rate, model, test)], peer, runs)[0]
 
 
 def _bytes_per_token(model: Any) -> float:
