@@ -154,3 +154,22 @@ def test_a_token_of_a_default_model_is_one_call_and_none_of_torch(tmp_path, monk
     with Counting():
         generate(model, 30, **SAMPLED)
     assert max(len(list(run)) for name, run in itertools.groupby(calls) if name == "replay") == 28 - growing
+
+
+@pytest.mark.skipif(DEVICE == "cuda", reason="a GPU's step is a graph")
+def test_a_step_of_t5_attends_on_our_kernels(tmp_path):
+    model, calls = load(family_file(tmp_path, "t5"), "fast"), []
+
+    class Counting(TorchDispatchMode):
+        def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+            calls.append(str(func))
+            return func(*args, **(kwargs or {}))
+
+    def torch_attentions(tokens):
+        calls.clear()
+        with Counting():
+            generate(model, tokens, **SAMPLED)
+        return sum("attention" in name for name in calls)
+
+    generate(model, **SAMPLED)
+    assert torch_attentions(30) == torch_attentions(1) > 0  # Only the prompts are left to torch.

@@ -92,10 +92,13 @@ def _attend(
     mask, latents = attention_mask, key.latents if type(key) is type(value) is Unexpanded else None
     if not latents:
         key, value = (each.expanded() if type(each) is Unexpanded else each for each in (key, value))
-    is_usual = not options.get("dropout") and options.get("position_bias") is None
+    bias = options.get("position_bias")  # T5's, which a decoding step adds to its mask
+    is_usual = not options.get("dropout") and (bias is None or (query.shape[2] == 1 and not torch.is_grad_enabled()))
     fits = mask is None or (isinstance(mask, Tensor) and mask.dim() == 4 and mask.shape[-1] == key.shape[2])
     if not (is_usual and fits and (latents or key.dtype == value.dtype) and _is_replaceable(module, options)):
         return stock(module, query, key.to(query.dtype), value.to(query.dtype), mask, **options)
+    if bias is not None:
+        mask = bias if mask is None else bias.where(mask, -torch.inf) if mask.dtype == torch.bool else bias + mask
     causal = mask is None and query.shape[2] > 1 and attention_of(module.config) == "sdpa"
     if causal:
         causal = getattr(module, "is_causal", True) if options.get("is_causal") is None else options["is_causal"]
