@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from torch_gguf.backends import reference_layers
+from torch_gguf.backends.delta_state import delta_rule_buffers
 from torch_gguf.backends.extension import run
 
 ACTIVATIONS = {"silu": 0, "gelu_tanh": 1}
@@ -123,6 +124,7 @@ def attention_backward(
         )
         for total, each in zip(found[1:], by_head, strict=True):
             total[:, own] = each.unflatten(1, (-1, group)).sum(2)
+        del by_head, each  # before the next ones are allocated
     return tuple(found)
 
 
@@ -193,11 +195,7 @@ def delta_rule(
     in_place: bool = False,
 ) -> tuple[Tensor, Tensor]:
     """With `in_place`, a contiguous float32 `state` is overwritten, and is the second result."""
-    batch, _, heads, size = value.shape
-    out = value.new_empty(value.shape)
-    state = state if state is None else state.float().contiguous()
-    if (new_state := state) is None or not in_place:
-        new_state = value.new_empty((batch, heads, key.shape[-1], size), dtype=torch.float32)
+    out, state, new_state = delta_rule_buffers(key, value, state, in_place)
     factors = log_decay.float().contiguous(), beta.float().contiguous()
     run("delta_rule", out, new_state, _rows(query), _rows(key), _rows(value), *factors, state)
     return out, new_state

@@ -1,5 +1,6 @@
 """Makes `generate` replay a recording of the model's own decoding step."""
 
+import contextlib
 import copy
 import functools
 import warnings
@@ -85,22 +86,18 @@ class CompiledGenerate(PickledByKey):
         is_disabled, uses_layer = setting("disable_compile"), setting("use_mtp")
         if not (self.replays or uses_layer):
             return generate(model, inputs, generation_config, *args, **kwargs)
-        twin = twin_of(model, _with_our_loop(model.__class__), _drafts=self.drafts)
-        if obstacle := why_device_unsupported(model) or _why_cache_unsupported(
-            setting("cache_implementation"), find_cache(kwargs)
-        ):
-            self._warn(None if is_disabled else obstacle)
-            with left_alone():
-                return generate(twin if uses_layer else model, inputs, generation_config, *args, **kwargs)
-        if is_disabled or not self.replays:  # Each token is then a plain call of the model, as in a hand-written loop.
+        twin, cache = twin_of(model, _with_our_loop(model.__class__), _drafts=self.drafts), find_cache(kwargs)
+        with contextlib.ExitStack() as stack:
+            if obstacle := why_device_unsupported(model) or _why_unsupported(setting("cache_implementation"), cache):
+                twin = twin if uses_layer else model
+                stack.enter_context(left_alone())
+            elif self.replays and not is_disabled:  # Otherwise each token is a plain call, as in a hand-written loop.
+                stack.callback(self._idle.give_back, recordings := self._idle.borrow())
+                stack.enter_context(left_alone())
+                obstacle = self._replace_forward(twin, recordings)
+            if obstacle and self.warns and not is_disabled:
+                warnings.warn(f"this generation is not compiled: {obstacle}", stacklevel=2)
             return generate(twin, inputs, generation_config, *args, **kwargs)
-        recordings = self._idle.borrow()
-        try:
-            with left_alone():
-                self._warn(self._replace_forward(twin, recordings))
-                return generate(twin, inputs, generation_config, *args, **kwargs)
-        finally:
-            self._idle.give_back(recordings)
 
     def _replace_forward(self, twin: Any, recordings: Recordings) -> str | None:
         """Replays the whole model, or else its base model under a forward of the user's. Returns why it cannot."""
@@ -116,10 +113,6 @@ class CompiledGenerate(PickledByKey):
             replayed = twin_of(base, forward=Generation(base, recordings, self.warns))
             replace_children(twin, own_children(model) | {model.base_model_prefix: replayed})
         return None
-
-    def _warn(self, obstacle: str | None) -> None:
-        if obstacle and self.warns:
-            warnings.warn(f"this generation is not compiled: {obstacle}", stacklevel=3)
 
     @property
     def __wrapped__(self) -> Any:
@@ -139,7 +132,7 @@ class CompiledGenerate(PickledByKey):
         CompiledGenerate.__init__(self, **state)
 
 
-def _why_cache_unsupported(implementation: str | None, cache: Any) -> str | None:
+def _why_unsupported(implementation: str | None, cache: Any) -> str | None:
     is_default = implementation in (None, "dynamic") and type(cache) in (type(None), DynamicCache, EncoderDecoderCache)
     return None if is_default else "it does not use the default cache"
 
