@@ -98,9 +98,9 @@ def map_stored(file: GGUFFile) -> dict[str, torch.Tensor]:
 
 
 def kept_open(file: GGUFFile) -> GGUFFile:
-    """A copy that can be mapped for as long as it lives, whatever becomes of the paths."""
+    """A copy that can be mapped for as long as it lives, whatever becomes of the paths. It has no metadata."""
     kept = copy.copy(file)
-    kept._shards = [shard.kept_open() for shard in file._shards]
+    kept.metadata, kept._shards = {}, [shard.kept_open() for shard in file._shards]
     return kept
 
 

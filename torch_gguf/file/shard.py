@@ -1,12 +1,15 @@
 """One file on disk: its header, and its tensors as views of a copy-on-write memory map."""
 
+import contextlib
 import copy
 import mmap
 import os
 import sys
 import weakref
+from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, BinaryIO, NamedTuple
 
 import torch
 
@@ -40,18 +43,29 @@ class Shard:
         return Shard(path)
 
     def kept_open(self) -> "Shard":
+        """A copy that holds the file open, but not its metadata, which `read_metadata` gives."""
         kept = copy.copy(self)
+        kept.header = replace(self.header, metadata={})
         kept._descriptor = os.open(self.path, os.O_RDONLY)
         weakref.finalize(kept, os.close, kept._descriptor)
         return kept
 
+    def read_metadata(self) -> dict[str, Any]:
+        with self._open_again() as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
+            return parse_header(data).metadata
+
     def map(self) -> dict[str, torch.Tensor]:
         """Every tensor in a new map: plain types as themselves, block formats as uint8 `[..., row_bytes]`."""
+        with self._open_again() as file:
+            data = _map_copy_on_write(file.fileno())
+        return {name: _view(data, self.header.data_start, info) for name, info in self.header.tensors.items()}
+
+    @contextlib.contextmanager
+    def _open_again(self) -> Iterator[BinaryIO]:
         with open(self.path if self._descriptor is None else os.dup(self._descriptor), "rb") as file:
             if _identify(file.fileno()) != self._identity:
                 raise GGUFError(f"{self.path}: the file has changed since its header was read")
-            data = _map_copy_on_write(file.fileno())
-        return {name: _view(data, self.header.data_start, info) for name, info in self.header.tensors.items()}
+            yield file
 
 
 class _Identity(NamedTuple):

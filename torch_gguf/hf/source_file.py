@@ -3,6 +3,7 @@
 import collections
 import functools
 import os
+import pickle
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -11,13 +12,29 @@ from torch import Tensor, nn
 from transformers import PreTrainedConfig
 
 from torch_gguf.checkpoint.tensors import map_tensors
-from torch_gguf.file.reader import GGUFFile, kept_open
+from torch_gguf.file.reader import GGUFFile, kept_open, shards_of
 from torch_gguf.pickling import PickledByKey
+
+_LONG = 4096  # items of a list
+
+
+class _Pickled(bytes):
+    """A long list that `CompactMetadata` has put away."""
+
+
+class CompactMetadata(collections.UserDict[str, Any]):
+    """Metadata whose long lists are rebuilt at each read. As Python's objects, a vocabulary takes tens of MB."""
+
+    def __setitem__(self, key: str, value: Any) -> None:
+        self.data[key] = _Pickled(pickle.dumps(value)) if isinstance(value, list) and len(value) > _LONG else value
+
+    def __getitem__(self, key: str) -> Any:
+        return pickle.loads(value) if isinstance(value := self.data[key], _Pickled) else value
 
 
 @dataclass(frozen=True)
 class SourceFile(PickledByKey):
-    metadata: dict[str, Any] = field(default_factory=dict)
+    metadata: Mapping[str, Any] = field(default_factory=dict)
     names: frozenset[str] = frozenset()  # of the tensors
     # The file's own config, and its tensors in a map that nothing writes to. A pickle goes without these.
     config: PreTrainedConfig | None = None
@@ -28,7 +45,7 @@ class SourceFile(PickledByKey):
         return self
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(replace(self, config=None, tensors={}))
+        return vars(replace(self, metadata=dict(self.metadata), config=None, tensors={}))
 
 
 class UntouchedTensors(collections.UserDict[str, Tensor]):
@@ -42,7 +59,7 @@ class UntouchedTensors(collections.UserDict[str, Tensor]):
 
     @functools.cached_property
     def data(self) -> dict[str, Tensor]:  # type: ignore[override]
-        return self._translate(self._file.metadata, map_tensors(self._file))[1]
+        return self._translate(shards_of(self._file)[0].read_metadata(), map_tensors(self._file))[1]
 
 
 def set_source_file(model: nn.Module, source_file: SourceFile) -> None:

@@ -196,7 +196,7 @@ def _twin(architecture: Architecture, config: Any, model: Any, modules: dict[str
     elif twin.can_generate():
         twin.generation_config = model.generation_config
     source_file = source_file_of(model)
-    own = {key.replace("{}", architecture.name): value for key, value in (source_file.metadata | keys).items()}
+    own = {key.replace("{}", architecture.name): value for key, value in {**source_file.metadata, **keys}.items()}
     set_source_file(twin, replace(source_file, metadata=own, projector=None))
     return twin
 

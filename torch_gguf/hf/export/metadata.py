@@ -48,9 +48,7 @@ def file_contents(
         weights = weights | {"output.weight": weights["token_embd.weight"]}
     likes = {name: source.like for name, source in weights.items()}
     keys, extra = write_config(architecture, model.config.get_text_config(), likes)
-    metadata = (
-        dict(source_file.metadata) if source_file.names else _first_keys(architecture, model) | source_file.metadata
-    )
+    metadata = ({} if source_file.names else _first_keys(architecture, model)) | dict(source_file.metadata)
     sources = weights if rotate else fuse_as(weights, source_file)  # Some fused tensors cannot be rotated.
     if (
         architecture is architecture_of_source_file(model)

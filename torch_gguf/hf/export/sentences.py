@@ -49,7 +49,7 @@ def add_sentence_setup(model: Any, source: str, tokenizer: Any) -> None:
     keys |= write_setup(
         Setup(settings, _transformer_settings(source, tokenizer), list(map(_in_current_terms, modules)))
     )
-    set_source_file(model, replace(source_file := source_file_of(model), metadata=source_file.metadata | keys))
+    set_source_file(model, replace(source_file := source_file_of(model), metadata={**source_file.metadata, **keys}))
 
 
 def _listed(source: str) -> list[tuple[str, str]]:

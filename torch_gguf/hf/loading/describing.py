@@ -19,7 +19,7 @@ from torch_gguf.hf.loading.opening import ModelFile
 from torch_gguf.hf.loading.projector import ProjectorFile
 from torch_gguf.hf.loading.request import LoadRequest
 from torch_gguf.hf.loading.rotation import Rotation
-from torch_gguf.hf.source_file import SourceFile, UntouchedTensors, name_of
+from torch_gguf.hf.source_file import CompactMetadata, SourceFile, UntouchedTensors, name_of
 
 _IMAGE_TOKEN = ("image_token_id", "image_token_index")  # A caller who passes one needs no such token in the file.
 
@@ -50,7 +50,8 @@ def describe(file: ModelFile, projector: ProjectorFile | None, request: LoadRequ
         if is_of_other_model:
             skip_config(architecture, contents)
         recorded = None if is_of_other_model else read_config(architecture, file.metadata, contents)
-    source_file = SourceFile(file.metadata, frozenset(file.tensors), recorded, UntouchedTensors(file.header, translate))
+    untouched = UntouchedTensors(file.header, translate)
+    source_file = SourceFile(CompactMetadata(file.metadata), frozenset(file.tensors), recorded, untouched)
     config = copy.deepcopy(request.config or recorded)
     assert config is not None
 
