@@ -14,6 +14,8 @@ from gpu_timing import DEVICE, TINY, random_blocks
 from torch import Tensor, nn
 
 import torch_gguf as tg
+from torch_gguf.cli import bench
+from torch_gguf.cli.llama_bench import Test
 
 NEW_TOKENS, PROMPT = (3, 5) if TINY else (128, 512)  # llama-bench's
 LORA_TOKENS = 5 if TINY else 2048
@@ -139,10 +141,9 @@ def decode_rate(model: Any, context: int, **options: Any) -> tuple[float, float]
     return NEW_TOKENS / (_seconds(functools.partial(generate, max_new_tokens=1 + NEW_TOKENS)) - first), first
 
 
-@torch.no_grad()
-def prompt_rate(model: Any) -> float:
-    ids = _ids(model, PROMPT)
-    return PROMPT / _seconds(lambda: model(ids, logits_to_keep=1))
+def bench_rate(model: Any, test: Test) -> float:
+    """What `torch-gguf bench` prints."""
+    return bench.measure(model, test, None, max(1, RUNS - 1))["rate"]
 
 
 def lora_step(model: Any) -> tuple[float, int]:

@@ -17,6 +17,7 @@ from gpu_timing import DEVICE, TINY, copy_bandwidth, random_blocks, rotation, se
 from torch_gguf import ops
 from torch_gguf.backends import reference
 from torch_gguf.cli.bench import SAMPLED
+from torch_gguf.cli.llama_bench import Test
 from torch_gguf.formats import FORMATS
 
 ROWS, COLUMNS = (32, 256) if TINY else (14336, 4096)
@@ -45,13 +46,12 @@ def decoding(model: torch.nn.Module, context: int, options: dict = SAMPLED) -> F
     return f"{rate:,.0f} tokens/s", f"{wait:.2f} s for the prompt and the first token"
 
 
-def reading(model: torch.nn.Module) -> Figures:
-    return f"{models.prompt_rate(model):,.0f} tokens/s", ""
-
-
 def whole_model(name: str, model: torch.nn.Module) -> Rows:
-    yield f"{name}, decoding {models.NEW_TOKENS} tokens", partial(decoding, model, 1)
-    yield f"{name}, a prompt of {models.PROMPT}", partial(reading, model)
+    def measure(test: Test) -> Figures:
+        return f"{models.bench_rate(model, test):,.0f} tokens/s", ""
+
+    yield f"{name}, decoding {models.NEW_TOKENS} tokens", partial(measure, Test(generate=models.NEW_TOKENS))
+    yield f"{name}, a prompt of {models.PROMPT}", partial(measure, Test(prompt=models.PROMPT))
 
 
 def headline() -> Rows:
