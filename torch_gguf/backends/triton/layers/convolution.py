@@ -114,7 +114,8 @@ def convolution_backward_kernel(
             updated += [(sums[i + 1] if i + 1 < TAPS else zeros) + taps[i] * incoming]
         window, sums, left = moved, updated, token - (TAPS - 1)
         result = narrow(sums[0], out.dtype.element_ty)
-        tl.store(out + (batch * tokens + left) * channels + channel, result, live & (left >= first))
+        is_own = left + tl.zeros_like(channel) >= first  # The interpreter takes no scalar mask.
+        tl.store(out + (batch * tokens + left) * channels + channel, result, live & is_own)
 
 
 @planned
