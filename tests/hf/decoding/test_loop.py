@@ -74,6 +74,20 @@ def test_tokens_and_stream_are_transformers_own(request, path, models, name, gra
     assert [each.tolist() for each in streams[0]] == [each.tolist() for each in streams[1]]
 
 
+@pytest.mark.parametrize("graphs", [False, True], ids=["tape", "graph"])
+def test_an_encoder_decoders_tokens_and_scores_are_transformers_own(request, tmp_path, graphs):
+    graphs and request.getfixturevalue("simulated_graphs")
+    stock = load(path := family_file(tmp_path, "t5"))
+    ours, options = tg.compile(load(path)), {"repetition_penalty": 3.0}
+    plain = generate(stock, **options)
+    prefix = {"decoder_input_ids": IDS[:, :3], "decoder_attention_mask": MASK[:, :3]}
+    for others in ({}, prefix, {"eos_token_id": int(plain[0, 4])}):
+        assert torch.equal(generate(ours, **options, **others), generate(stock, **options, **others))
+    found, expected = (generate(each, return_dict_in_generate=True, output_scores=True) for each in (ours, stock))
+    assert type(found) is type(expected) and found.keys() == expected.keys()
+    torch.testing.assert_close(found.scores, expected.scores, rtol=1e-3, atol=1e-3)
+
+
 def test_scores_and_logits_are_transformers_own(models):
     options = SAMPLED | {"top_k": 1, "return_dict_in_generate": True, "output_scores": True, "output_logits": True}
     found, expected = (generate(model, **options) for model in models)
@@ -173,3 +187,4 @@ def test_a_step_of_t5_attends_on_our_kernels(tmp_path):
 
     generate(model, **SAMPLED)
     assert torch_attentions(30) == torch_attentions(1) > 0  # Only the prompts are left to torch.
+    assert not any("sort" in name or "multinomial" in name for name in calls)

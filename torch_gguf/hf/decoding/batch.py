@@ -149,7 +149,7 @@ class Batch:
         if outputs is None:
             with left_alone():
                 outputs = (self._generation or self._runner.stepped)(**arguments)
-        self._may_repeat = count == 1 and not (inputs or self._runner.is_paired)
+        self._may_repeat = count == 1 and not inputs
         for row in self.rows:
             row.length += count
         return Output(outputs["logits"], outputs.get("hidden"))

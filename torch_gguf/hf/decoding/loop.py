@@ -7,7 +7,7 @@ from typing import Any
 import torch
 import transformers
 from torch import Tensor
-from transformers.generation import GenerateDecoderOnlyOutput, GenerationMixin
+from transformers.generation import GenerateDecoderOnlyOutput, GenerateEncoderDecoderOutput, GenerationMixin
 
 from torch_gguf.hf.decoding import cuda_graph
 from torch_gguf.hf.decoding.generation import Generation
@@ -35,7 +35,7 @@ def decode(
 ) -> Any:
     """Takes the arguments of transformers' `_sample`, and leaves the rare cases to that."""
     config, stock = generation_config, super(type(model), model)._sample  # type: ignore[misc]
-    is_rare = synced_gpus or model.config.is_encoder_decoder or config.output_attentions or config.output_hidden_states
+    is_rare = synced_gpus or config.output_attentions or config.output_hidden_states
     is_stock = stock.__func__ is GenerationMixin._sample and package_of(stock.__func__) == "transformers"
     if is_rare or not (is_stock and model_kwargs["use_cache"] and input_ids.dim() == 2):
         return stock(input_ids, logits_processor, stopping_criteria, config, synced_gpus, streamer, **model_kwargs)
@@ -151,15 +151,20 @@ class Loop:
     def _call_forward(self) -> None:
         model = self._model
         for _ in range(self._skipped):
-            self._inputs = model._update_model_kwargs_for_generation({}, self._inputs)
+            self._update_inputs({})
         self._skipped = 0
         inputs = model.prepare_inputs_for_generation(
             self.ids(self.sampler.length), next_sequence_length=1, **self._inputs
         )
         self._take(model(**inputs, return_dict=True))
 
+    def _update_inputs(self, outputs: Any) -> None:
+        self._inputs = self._model._update_model_kwargs_for_generation(
+            outputs, self._inputs, is_encoder_decoder=self._model.config.is_encoder_decoder
+        )
+
     def _take(self, outputs: Any) -> None:
-        self._inputs = self._model._update_model_kwargs_for_generation(outputs, self._inputs, is_encoder_decoder=False)
+        self._update_inputs(outputs)
         self.sampler.prepare()
         self._choose(outputs.logits[:, -1])
 
@@ -180,7 +185,8 @@ class Loop:
         if not self._config.return_dict_in_generate:
             return sequences
         cache = {_CACHE_FIELD: find_cache(self._inputs)}
-        return GenerateDecoderOnlyOutput(sequences=sequences, scores=self.scores, logits=self._logits, **cache)
+        kind = GenerateEncoderDecoderOutput if self._model.config.is_encoder_decoder else GenerateDecoderOnlyOutput
+        return kind(sequences=sequences, scores=self.scores, logits=self._logits, **cache)
 
 
 def _is_plain(streamer: Any) -> bool:

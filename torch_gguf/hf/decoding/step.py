@@ -143,8 +143,9 @@ class Step:
         """
         kept = self._programs.get("next")
         if not (kept and kept[1] is ids and kept[2] is finish):
-            before = lowering.entries_for(aten.copy_.default, self._arguments["input_ids"], ids)
-            for counter in (self._positions, self._arguments.get("position_ids")):
+            prefix = "decoder_" if "decoder_input_ids" in self._arguments else ""
+            before = lowering.entries_for(aten.copy_.default, self._arguments[f"{prefix}input_ids"], ids)
+            for counter in (self._positions, self._arguments.get(f"{prefix}position_ids")):
                 before += [] if counter is None else lowering.entries_for(aten.add_.Tensor, counter, 1)
             after = [finish(self.logits)] if finish else []
             # C++ keeps only the addresses of the entries' tensors.
