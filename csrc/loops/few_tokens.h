@@ -3,6 +3,7 @@
 
 #include "loops/grid_batches.h"
 #include "loops/products.h"
+#include "loops/tails.h"
 
 namespace tg::TG_ISA {
 
@@ -37,16 +38,19 @@ TG_INLINE void for_each_token(int tokens, Body body) {
 
 constexpr int kRowsAtOnce = 16;  // whose sums are kept from one pass to the next
 
-// Adds to the lanes of `kept[token * kRowsAtOnce + row]`, and meanwhile prefetches as many bytes as it reads from
-// `upcoming` on. Returns where those end.
+// Adds to the lanes of `kept[token * kRowsAtOnce + row]`. Meanwhile it prefetches from `upcoming` on: as many bytes as
+// it reads, and `tail_bytes` more for each row. Returns where those end.
 template <class F>
 TG_NOINLINE const void* add_columns_of_few(const Tile& tile, const Strip* x, int tokens, Floats* __restrict kept,
-                                           const void* upcoming) {
+                                           const void* upcoming, int64_t tail_bytes) {
   SourceInOrder<F> source(tile);
-  for (int row = 0; row < tile.rows; ++row) {
-    Floats sums[kFewTokens];
-    for_each_token(kSumsInRegisters ? kFewTokens : tokens,
-                   [&](int token) { sums[token] = token < tokens ? kept[token * kRowsAtOnce + row] : Floats(0.0f); });
+  for (int row = 0; row < tile.rows; ++row, ++kept) {
+    Floats registers[kFewTokens];
+    const auto sum = [&](int token) TG_INLINE_LAMBDA -> Floats& {
+      return kSumsInRegisters ? registers[token] : kept[token * kRowsAtOnce];
+    };
+    if constexpr (kSumsInRegisters)
+      for_each_token(kFewTokens, [&](int token) { sum(token) = token < tokens ? kept[token * kRowsAtOnce] : 0.0f; });
     const uint8_t* strip = tile.blocks + row * tile.row_bytes;
     const Strip* activations = x;
     for (int64_t left = tile.columns / kGroupSize; left > 0;
@@ -56,19 +60,32 @@ TG_NOINLINE const void* add_columns_of_few(const Tile& tile, const Strip* x, int
       upcoming = ahead(upcoming, ends_early ? left * kStripBytes<F> / kGroups : kStripBytes<F>);
       for_each_unpacked<F>(source, strip, left, [&](const auto& weights, int first) TG_INLINE_LAMBDA {
         for_each_token(tokens, [&](int token) TG_INLINE_LAMBDA {
-          sums[token] = add_products<F::coding>(weights, activations[token], first, sums[token]);
+          sum(token) = add_products<F::coding>(weights, activations[token], first, sum(token));
         });
       });
     }
-    for_each_token(tokens, [&](int token) { kept[token * kRowsAtOnce + row] = sums[token]; });
+    if constexpr (F::block_size < kStripSize) upcoming = prefetch_on(upcoming, tail_bytes);
+    if constexpr (kSumsInRegisters) for_each_token(tokens, [&](int token) { kept[token * kRowsAtOnce] = sum(token); });
   }
   return upcoming;
+}
+
+template <class F>
+TG_INLINE void add_shared_tails(const Tile& tile, const Strip* x, int tokens, Floats* sums) {
+  with_sharers<F>(tile.columns, [&](auto sharers) TG_INLINE_LAMBDA {
+    const SharedTails<F, decltype(sharers)::value, kRowsAtOnce> tails({tile});
+    Floats shared[kFewTokens * kRowsAtOnce];
+    for (int at = 0; at < tokens * kRowsAtOnce; at += kRowsAtOnce) tails.gather(sums + at, shared + at);
+    add_columns_of_few<F>(tails.tile(), x + tile.columns / kStripSize * tokens, tokens, shared, x, 0);
+    for (int at = 0; at < tokens * kRowsAtOnce; at += kRowsAtOnce) tails.scatter(shared + at, sums + at);
+  });
 }
 
 // Lanes are summed only after the last pass, so a token gets the same bits whichever others come with it.
 template <class F>
 void multiply_few(const Tile& tile, const Strip* x, int tokens, float* out) {
-  const int64_t strips = divide_up(tile.columns, kStripSize);
+  const int64_t tail = with_sharers<F>(tile.columns, [](auto) {}) ? tile.columns % kStripSize : 0;
+  const int64_t columns = tile.columns - tail, strips = divide_up(columns, kStripSize);
   const bool is_one_pass = strips * tokens <= kResidentStrips;
   const int64_t step = is_one_pass ? strips : divide_up(strips, divide_up(strips, kResidentStrips / tokens));
   // Several passes do not read the tile in order, so they fetch the whole of the next one.
@@ -76,16 +93,19 @@ void multiply_few(const Tile& tile, const Strip* x, int tokens, float* out) {
   Floats sums[kFewTokens * kRowsAtOnce];
   static_assert(kRowsAtOnce % kLanes == 0);
   for (int first = 0; first < tile.rows; first += kRowsAtOnce) {
-    Tile part = tile;
-    part.rows = at_most(tile.rows - first, kRowsAtOnce);
+    Tile rows = tile;
+    rows.blocks += first * tile.row_bytes, rows.rows = at_most(tile.rows - first, kRowsAtOnce);
     for (int i = 0; i < tokens * kRowsAtOnce; ++i) sums[i] = 0.0f;
     for (int64_t strip = 0; strip < strips; strip += step) {
-      part.blocks = tile.blocks + first * tile.row_bytes + strip * kStripBytes<F>;
-      part.columns = at_most(tile.columns - strip * kStripSize, static_cast<int>(step) * kStripSize);
-      upcoming = add_columns_of_few<F>(part, x + strip * tokens, tokens, sums, upcoming);
+      Tile part = rows;
+      part.blocks += strip * kStripBytes<F>;
+      part.columns = at_most(columns - strip * kStripSize, static_cast<int>(step) * kStripSize);
+      const int64_t tail_bytes = strip ? 0 : tail * kStripBytes<F> / kStripSize;
+      upcoming = add_columns_of_few<F>(part, x + strip * tokens, tokens, sums, upcoming, tail_bytes);
     }
+    add_shared_tails<F>(rows, x, tokens, sums);
     for (int token = 0; token < tokens; ++token) {
-      for (int row = 0; row < part.rows; row += kLanes)
+      for (int row = 0; row < rows.rows; row += kLanes)
         store(out + token * kTileRows + first + row, sum_lanes_of_each(sums + token * kRowsAtOnce + row));
     }
   }

@@ -3,6 +3,7 @@
 
 #include "loops/grid_batches.h"
 #include "loops/in_order.h"
+#include "loops/tails.h"
 
 // GCC otherwise orders the instructions so that they spill: on Zen 3, Q6_K and Q5_0 then take a fifth longer.
 #if defined(TG_ISA_avx2) && defined(__GNUC__) && !defined(__clang__)
@@ -77,35 +78,17 @@ TG_NOINLINE TG_SCHEDULED void add_rows(const Streams& streams, const Strip* x, F
   }
 }
 
-// Rows that end with a quarter or a half of a strip, as those of 576, 1,152 or 2,880 weights do, share whole ones: the
-// tails are copied together, and `quantize` repeats the last activations to match.
-template <class F, int Sharers>
-TG_INLINE void add_shared_tails(const Streams& streams, const Strip* x, Floats* sums) {
-  constexpr int kBytes = kStripBytes<F> / Sharers, kSumBytes = sizeof(Floats) / Sharers;
-  const Tile& tile = streams.first;
-  const int64_t strips = tile.columns / kStripSize;
-  const int rows = streams.count * tile.rows, shared = static_cast<int>(divide_up(rows, Sharers));
-  alignas(kCacheLine) uint8_t tails[kTileRows * kBytes];
-  Floats tail_sums[kTileRows / Sharers];
-  uint8_t *to = tails, *lanes = reinterpret_cast<uint8_t*>(tail_sums);
-  for (int stream = 0; stream < streams.count; ++stream) {
-    const uint8_t* first = tile.blocks + stream * streams.apart + strips * kStripBytes<F>;
-    for (int row = 0; row < tile.rows; ++row, to += kBytes) std::memcpy(to, first + row * tile.row_bytes, kBytes);
-  }
-  for (int row = rows; row < shared * Sharers; ++row) std::memset(tails + row * kBytes, 0, kBytes);
-  for (int row = 0; row < shared * Sharers; ++row) std::memcpy(lanes + row * kSumBytes, sums + row, kSumBytes);
-  add_rows<F, false>({{tails, shared, kStripBytes<F>, kStripSize, tile.codebook}}, x + strips, tail_sums);
-  for (int row = 0; row < rows; ++row) std::memcpy(static_cast<void*>(sums + row), lanes + row * kSumBytes, kSumBytes);
-}
-
 template <class F>
 TG_INLINE void add_tails(const Streams& streams, const Strip* x, Floats* sums) {
-  const int64_t tail = streams.first.columns % kStripSize;
-  if constexpr (kLanes >= kGroups / 2) {  // Narrower vectors skip the parts that a row lacks.
-    if (tail == kStripSize / 2) return add_shared_tails<F, 2>(streams, x, sums);
-    if (F::block_size < kStripSize / 2 && tail == kStripSize / 4) return add_shared_tails<F, 4>(streams, x, sums);
-  }
-  if (tail) add_rows<F, true>(streams, x, sums);
+  const int64_t columns = streams.first.columns;
+  const bool are_shared = with_sharers<F>(columns, [&](auto sharers) TG_INLINE_LAMBDA {
+    const SharedTails<F, decltype(sharers)::value, kTileRows> tails(streams);
+    Floats shared[kTileRows / 2];
+    tails.gather(sums, shared);
+    add_rows<F, false>({tails.tile()}, x + columns / kStripSize, shared);
+    tails.scatter(shared, sums);
+  });
+  if (!are_shared && columns % kStripSize) add_rows<F, true>(streams, x, sums);
 }
 
 // Each lane adds its strips in order, as in the matmul for a few tokens, so both give the same bits.

@@ -136,6 +136,15 @@ def test_one_token_gets_the_product_that_it_would_among_two(isa, format):
             assert relative_error(native.linear(x[:1], blocks, None, format, True), among_two) < 1e-5
 
 
+@each_format
+def test_a_token_gets_its_own_bits_among_a_few_where_rows_share_their_tails(isa, format):
+    for rows, columns in [(5, 64), (35, 576), (19, 1152), (3, 2880)]:
+        if columns % format.block_size == 0:
+            blocks, x = random_blocks(format.name, rows, columns), randn(8, columns)
+            alone = torch.cat([native.linear(token, blocks, None, format, True) for token in x.split(1)])
+            assert torch.equal(native.linear(x, blocks, None, format, True), alone)
+
+
 @each_kind
 @each_precision
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
