@@ -1,6 +1,7 @@
 """A load onto a GPU compiles the costly kernels of the first generation, on other threads and before it returns."""
 
 import contextlib
+import io
 import threading
 from unittest import mock
 
@@ -75,6 +76,27 @@ def test_the_compilers_run_during_the_block_and_their_errors_wait_for_a_launch(t
     with compiling([lambda: selection.layer_kernels("triton").rms_norm(x, None, 0.1, 0.0)], gpu=-1):
         assert has_started.wait(600)
     assert not selection.faults
+
+
+def test_a_kernel_that_compiles_at_its_first_launch_shows_a_line_meanwhile(monkeypatch, compiled):
+    is_shown, compile = threading.Event(), triton.compiler.compile
+
+    class Terminal(io.StringIO):
+        def isatty(self):
+            return True
+
+        def flush(self):
+            if "Compiling rms_norm_kernel" in self.getvalue():
+                is_shown.set()
+
+    def compile_slowly(source, **options):
+        assert is_shown.wait(600)
+        return compile(source, **options)
+
+    monkeypatch.setattr(triton.compiler, "compile", compile_slowly)
+    with contextlib.redirect_stderr(terminal := Terminal()):
+        selection.layer_kernels("triton").rms_norm(torch.empty(1, 64), None, 0.1, 0.0)
+    assert compiled and terminal.getvalue().endswith(" \r")
 
 
 def test_a_load_onto_the_cpu_compiles_nothing(tmp_path, compiled):

@@ -52,9 +52,9 @@ def dot_unit(w: Unpacked, x: tl.tuple) -> tl.tensor:
     SIZE: tl.constexpr = 32 // len(w.scales)
     result = 0.0
     for group in tl.static_range(len(w.scales)):
-        product, total = code_as_float(w, group * SIZE) * x[group * SIZE], x[group * SIZE]
+        product, total = code_as_float(w.codes[group * SIZE // 4], 0, w.zero) * x[group * SIZE], x[group * SIZE]
         for i in tl.static_range(group * SIZE + 1, group * SIZE + SIZE):
-            product += code_as_float(w, i) * x[i]
+            product += code_as_float(w.codes[i // 4], i % 4, w.zero) * x[i]
             total += x[i]
         result += w.scales[group] * product
         if len(w.offsets) > 0:

@@ -1,5 +1,6 @@
 """Launches kernels from plans that are made once, since Python would otherwise take longer than the GPU."""
 
+import contextlib
 import functools
 import math
 import subprocess
@@ -15,6 +16,8 @@ from triton.runtime import driver
 from torch_gguf.backends.extension import listener
 from torch_gguf.backends.proving import CompileError, note_launch
 from torch_gguf.backends.triton.card import card_of
+from torch_gguf.backends.triton.floats import INTERPRETED
+from torch_gguf.backends.triton.precompiling import announcing
 from torch_gguf.internals.of_torch import direct_allocator, tree_leaves, without_dispatch_modes
 
 Plan = Callable[..., Any]
@@ -71,7 +74,8 @@ class Launch:
             self.kernel.warmup(*arguments, *self.settings, grid=self._grid, **self._options)
             return
         try:
-            compiled = self.kernel[self._grid](*arguments, *self.settings, **self._options)
+            with contextlib.nullcontext() if self._direct or INTERPRETED else announcing(self.kernel.__name__):
+                compiled = self.kernel[self._grid](*arguments, *self.settings, **self._options)
         except torch.OutOfMemoryError:
             raise
         except (RuntimeError, TritonError, subprocess.CalledProcessError) as error:

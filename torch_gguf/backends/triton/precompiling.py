@@ -1,7 +1,8 @@
-"""Compiles kernels ahead of their first launch, on several threads, while the caller does something else."""
+"""Compiles kernels on several threads while the caller does something else, and shows that it is compiling."""
 
 import contextlib
 import os
+import threading
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor, as_completed
 from typing import Any
@@ -12,6 +13,7 @@ from tqdm import tqdm
 
 _MOST_THREADS = 8  # A model has about a dozen kernels, and each compilation holds a few hundred MB.
 _SILENT_SECONDS = 0.5  # Kernels that Triton finds on disk show no progress line.
+_LINE: dict[str, Any] = {"leave": False, "disable": None}  # It goes away afterwards, and stays out of logs.
 
 
 class _Compilers(ThreadPoolExecutor):
@@ -49,7 +51,22 @@ def compiling(calls: Iterable[Callable[[], Any]], gpu: int) -> Iterator[None]:
     planner.shutdown(wait=False)
     yield
     next(as_completed([planned, finished]))
-    futures, line = compilers.futures, {"unit": "kernel", "leave": False, "disable": None, "delay": _SILENT_SECONDS}
-    for _ in tqdm(as_completed(futures), "Compiling GPU kernels, once", len(futures), **line):
+    done, count = as_completed(compilers.futures), len(compilers.futures)
+    for _ in tqdm(done, "Compiling GPU kernels, once", count, unit="kernel", delay=_SILENT_SECONDS, **_LINE):
         pass
     finished.exception()  # which waits until Triton has put them in its table
+
+
+@contextlib.contextmanager
+def announcing(name: str) -> Iterator[None]:
+    """Shows a line if a kernel's first launch takes long, as it does when that has to compile the kernel."""
+    with contextlib.ExitStack() as shown:
+        timer = threading.Timer(
+            _SILENT_SECONDS, lambda: shown.enter_context(tqdm(bar_format=f"Compiling {name}, once", **_LINE))
+        )
+        timer.start()
+        try:
+            yield
+        finally:
+            timer.cancel()
+            timer.join()

@@ -82,8 +82,8 @@ def unpack_units(row: tl.tensor, unit: tl.tensor, table: tl.tensor, UNPACKER: tl
 
 
 @triton.jit
-def code_as_float(w: unpack.Unpacked, i: tl.constexpr) -> tl.tensor:
-    """`code - zero` of weight `i`.
+def code_as_float(word: tl.tensor, i: tl.constexpr, zero: tl.tensor) -> tl.tensor:
+    """`code - zero` of byte `i`.
 
     A byte is masked where it lies, under the exponent that makes its lowest bit worth 1. That skips the conversion
     unit, which has an eighth of the speed, and takes one shift for four weights.
@@ -92,24 +92,31 @@ def code_as_float(w: unpack.Unpacked, i: tl.constexpr) -> tl.tensor:
     # No grid has a third axis, so the factor is 1. An instruction holds one constant, and two would cost a second.
     mask = tl.num_programs(2) * (255 << PLACE)
     EXPONENT: tl.constexpr = (EXPONENT_BIAS + MANTISSA_BITS - PLACE) << MANTISSA_BITS
-    pair = w.codes[i // 4] >> ((i & 2) * 8)  # the half of the word that holds the code
+    pair = word >> ((i & 2) * 8)  # the half of the word that holds the code
     biased = (pair & mask) ^ (EXPONENT | (INT8_SIGN << PLACE))  # flipping its sign bit adds 128 to an int8
-    return biased.to(tl.float32, bitcast=True) - (w.zero + (2.0 ** (MANTISSA_BITS - PLACE) + INT8_SIGN))
+    return biased.to(tl.float32, bitcast=True) - (zero + (2.0 ** (MANTISSA_BITS - PLACE) + INT8_SIGN))
+
+
+@triton.jit
+def stacked(items: tl.tuple, AXES: tl.constexpr) -> tl.tensor:
+    """The items in order along new last axes of 2, which stay within a thread. Too few items are each repeated."""
+    parts = items
+    for _ in tl.static_range(AXES):
+        joined = []
+        for i in tl.static_range((len(parts) + 1) // 2):
+            joined += [tl.join(parts[i], parts[i + len(parts) // 2])]
+        parts = joined
+    return parts[0]
 
 
 @triton.jit
 def decode_tile(row: tl.tensor, unit: tl.tensor, table: tl.tensor, UNPACKER: tl.constexpr) -> tl.tensor:
-    """The float32 weights `[rows, 32 * units]`."""
+    """The float32 weights `[rows, 32 * units]`. A unit's eight words are one tensor, which compiles far sooner."""
     w = unpack_units(row, unit, table, UNPACKER)
-    parts = []
-    for i in tl.static_range(32):
-        value = w.scales[i * len(w.scales) // 32] * code_as_float(w, i)
+    words, scales, values = stacked(w.codes, 3), stacked(w.scales, 3), []
+    for i in tl.static_range(4):
+        value = scales * code_as_float(words, i, w.zero)
         if len(w.offsets) > 0:
-            value -= w.offsets[i * len(w.offsets) // 32]
-        parts += [value]
-    for _ in tl.static_range(5):
-        joined = []
-        for i in tl.static_range(len(parts) // 2):
-            joined += [tl.join(parts[i], parts[i + len(parts) // 2])]
-        parts = joined
-    return parts[0].reshape(row.shape[0], 32 * unit.shape[1])
+            value -= stacked(w.offsets, 3)
+        values += [value]
+    return stacked(values, 2).reshape(row.shape[0], 32 * unit.shape[1])
