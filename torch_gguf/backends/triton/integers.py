@@ -18,13 +18,6 @@ ROUNDER = tl.constexpr(1.5 * 2**23)  # Added to a float32, it leaves the nearest
 ROUND_PAIR = tl.constexpr(
     "{ .reg .b32 low, high; fma.rn.f32 low, $1, $3, $4; fma.rn.f32 high, $2, $3, $4; prmt.b32 $0, low, high, 0x5410; }"
 )
-# One statement for eight instructions, since the time to compile goes by statements.
-DOT_FOUR_WORDS = tl.constexpr(
-    "{ .reg .b32 sum; mov.b32 sum, $1; "
-    + "".join(f"dp2a.{'hi' if i % 2 else 'lo'}.s32.s32 sum, ${2 + i}, ${10 + i // 2}, sum; " for i in range(8))
-    + "mov.b32 $0, sum; }"
-)
-DOT_OPERANDS = tl.constexpr("=r" + ",r" * 13)
 
 
 class Rounded(NamedTuple):
@@ -36,16 +29,21 @@ class Rounded(NamedTuple):
 
 
 @triton.jit
-def dot_words(pairs: tl.tuple, codes: tl.tuple, total: tl.tensor) -> tl.tensor:
-    """`total` plus the dot product of the int16 in `pairs` with the int8 in `codes`, of which there are 4 or 8."""
+def dot_pair(pair: tl.tensor, codes: tl.tensor, total: tl.tensor, HALF: tl.constexpr) -> tl.tensor:
+    """`total` plus the dot product of two int16 with the two int8 in the "lo" or "hi" half of `codes`."""
     if INTERPRETED:  # It runs no assembly.
-        for i in tl.static_range(2 * len(codes)):
-            two = codes[i // 2] >> (i % 2 * 16)
-            total += pairs[i].to(tl.int16).to(tl.int32) * two.to(tl.int8) + (pairs[i] >> 16) * (two >> 8).to(tl.int8)
+        codes = codes if HALF == "lo" else codes >> 16
+        result = total + pair.to(tl.int16).to(tl.int32) * codes.to(tl.int8) + (pair >> 16) * (codes >> 8).to(tl.int8)
     else:
-        for i in tl.static_range(0, len(codes), 4):
-            operands = [total] + pairs[2 * i : 2 * i + 8] + codes[i : i + 4]  # noqa: RUF005 (Triton has no `*`)
-            total = tl.inline_asm_elementwise(DOT_FOUR_WORDS, DOT_OPERANDS, operands, tl.int32, True, 1)
+        TEXT: tl.constexpr = "dp2a." + HALF + ".s32.s32 $0, $1, $2, $3;"
+        result = tl.inline_asm_elementwise(TEXT, "=r,r,r,r", [pair, codes, total], tl.int32, True, 1)
+    return result
+
+
+@triton.jit
+def dot_words(pairs: tl.tuple, codes: tl.tuple, total: tl.tensor) -> tl.tensor:
+    for i in tl.static_range(len(codes)):
+        total = dot_pair(pairs[2 * i + 1], codes[i], dot_pair(pairs[2 * i], codes[i], total, "lo"), "hi")
     return total
 
 
