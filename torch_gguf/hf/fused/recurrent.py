@@ -108,15 +108,20 @@ def _delta_rule(
     return out, state if options.get("output_final_state") else None
 
 
+def _convolution_sample() -> tuple[Tensor, Tensor, Tensor]:
+    """An input, a weight and a bias. In float32 they would start oneDNN, which takes 7 MB."""
+    return sample(2, 3, 5).double(), sample(3, 4, seed=2).double(), sample(3, seed=3).double()
+
+
 def _probe_convolution(stock: Any) -> bool:
-    x, weight, bias = sample(2, 3, 6), sample(3, 4, seed=2), sample(3, seed=3)
+    x, weight, bias = _convolution_sample()
     return agrees(
         lambda: stock(x, weight, bias, activation="silu"), reference_layers.causal_conv(x, weight, bias, True)
     )
 
 
 def _probe_convolution_step(stock: Any) -> bool:
-    x, weight, bias = sample(2, 3, 5), sample(3, 4, seed=2), sample(3, seed=3)
+    x, weight, bias = _convolution_sample()
     history, expected = x[..., :4].clone(), reference_layers.causal_conv(x, weight, bias, True)[..., 4:]
     return agrees(lambda: (stock(x[..., 4:], history, weight, bias, "silu"), history), expected, x[..., 1:])
 
