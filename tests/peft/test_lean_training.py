@@ -1,8 +1,10 @@
 """What saves time and memory while a model trains changes neither its output nor its gradients."""
 
 import platform
+import re
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 import torch
@@ -12,7 +14,7 @@ from helpers.support import relative_error
 from helpers.tuning import EXPERTS, tuned
 
 import torch_gguf as tg
-from torch_gguf.backends import panels
+from torch_gguf.backends import heap, panels
 from torch_gguf.hf.fused import lora
 from torch_gguf.nn import recomputing
 from torch_gguf.ops import layers
@@ -131,19 +133,41 @@ def test_a_gpus_way_through_an_adapters_experts():
 
 
 HOLES = """
-import torch
+import sys, torch
 from torch_gguf.backends import heap
 torch.empty(31 << 20, dtype=torch.uint8)  # Smaller blocks now come from the heap.
-before, blocks = heap._anonymous_bytes(), [torch.ones(1 << 20) for _ in range(80)]
-del blocks[:-1]
-held = heap._anonymous_bytes() - before
-heap.release_holes(blocks[0])
-print(held >> 20, heap._anonymous_bytes() - before >> 20)
+heap.set_thrifty(sys.argv[1] == "True")
+heap.release_holes(torch.ones(1 << 20))
+before = heap._anonymous_bytes()
+for share in (0.7, 1.3):  # of what the process held before
+    blocks = [torch.ones(1 << 20) for _ in range(int(share * before) >> 22)]
+    del blocks[:-1]
+    heap.release_holes(blocks[0])
+    print((heap._anonymous_bytes() - before) / before)
 """
 
 
 @pytest.mark.slow
 @pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="the holes are glibc's")
-def test_holes_in_the_heap_are_given_back():
-    held, after = map(int, subprocess.check_output([sys.executable, "-c", HOLES]).split())
-    assert held > 250 and after < 30
+@pytest.mark.parametrize("is_thrifty", [True, False])
+def test_holes_in_the_heap_are_given_back(is_thrifty):
+    few, many = map(float, subprocess.check_output([sys.executable, "-c", HOLES, str(is_thrifty)]).split())
+    assert (few < 0.2 if is_thrifty else few > 0.6) and many < 0.2
+
+
+def test_checkpointing_decides_how_soon_holes_are_given_back(tmp_path, monkeypatch):
+    monkeypatch.setattr(heap, "_is_thrifty", True)
+    model = tuned(tg.from_pretrained(family_file(tmp_path, "llama")))
+    step(model)
+    assert not heap._is_thrifty
+    model.gradient_checkpointing_enable()
+    step(model)
+    assert heap._is_thrifty
+
+
+@pytest.mark.skipif(not Path("/sys/kernel/mm/transparent_hugepage").exists(), reason="needs Linux's huge pages")
+def test_a_large_output_asks_for_huge_pages():
+    out = tg.QuantLinear(256, 1 << 16).weight.dequantize()
+    middle = out.data_ptr() + out.nbytes // 2
+    areas = re.findall(r"^(\w+)-(\w+) .*?^VmFlags:(.*?)$", Path("/proc/self/smaps").read_text(), re.M | re.S)
+    assert "hg" in next(flags for start, end, flags in areas if int(start, 16) <= middle < int(end, 16)).split()

@@ -1,46 +1,71 @@
-"""Gives the holes in glibc's heap back to the system while a model trains.
+"""Keeps a training step's memory on Linux small, and its page faults few. Nothing here changes a global setting.
 
 Autograd's small nodes settle between activations, and glibc often cannot reuse the aligned blocks that those leave. The
-heap then grows by a layer's activations for each layer, even with checkpointing. Trimming changes no setting.
+heap then grows by a layer's activations for each layer, even with checkpointing. Trimming gives those holes back.
 """
 
 import ctypes
 import functools
+import math
 import mmap
 import platform
-from collections.abc import Callable
+from collections.abc import Sequence
+from typing import Any
 
+import torch
 from torch import Tensor
 
 SLACK_BYTES = 64 << 20  # of growth between trims. Pages that were given back cost a fault when they are used again.
 _LARGE_BYTES = 1 << 20  # Smaller activations leave no holes that matter.
+_MAPPED_VALUES = 8 << 20  # glibc maps each block of 32 MB anew.
 
 _lowest = 0  # the least resident memory since the last trim
+_is_thrifty = True
+
+
+def set_thrifty(is_thrifty: bool) -> None:
+    """Says whether the model that trains now trades time for memory, as it does with checkpointing.
+
+    Otherwise its holes are about half of what is live, and every step reuses them. Trimming those would cost a tenth of
+    its time, so the process may double between trims.
+    """
+    global _is_thrifty
+    _is_thrifty = is_thrifty
 
 
 def release_holes(activation: Tensor) -> None:
-    """Trims the heap if the process has grown by SLACK_BYTES. So it holds at most that much more than was once live."""
+    """Trims the heap if the process has grown by its slack. So it holds at most that much more than was once live."""
     global _lowest
     if type(activation) is not Tensor or not activation.is_cpu or activation.nbytes < _LARGE_BYTES:
         return
-    if trim := _find_trim():
+    if glibc := _find_glibc():
         _lowest = min(_lowest, resident := _anonymous_bytes())
-        if resident > _lowest + SLACK_BYTES:
-            trim(0)
+        if resident > _lowest + (SLACK_BYTES if _is_thrifty else _lowest):
+            glibc.malloc_trim(0)
             _lowest = _anonymous_bytes()
 
 
+def new_output(like: Tensor, shape: Sequence[int], dtype: torch.dtype | None = None) -> Tensor:
+    """`like.new_empty`, for a kernel to fill. A large one asks for huge pages, as NumPy's arrays do."""
+    out = like.new_empty(shape, dtype=dtype)
+    if math.prod(shape) >= _MAPPED_VALUES and (glibc := _find_glibc()):
+        skipped = -out.data_ptr() % mmap.PAGESIZE
+        glibc.madvise(out.data_ptr() + skipped, out.nbytes - skipped, mmap.MADV_HUGEPAGE)
+    return out
+
+
 @functools.cache
-def _find_trim() -> Callable[[int], int] | None:
+def _find_glibc() -> Any:
     if platform.system() != "Linux":
         return None
     try:
         _anonymous_bytes()
-        trim = ctypes.CDLL(None).malloc_trim
+        glibc = ctypes.CDLL(None)
+        glibc.malloc_trim.argtypes = [ctypes.c_size_t]
     except (AttributeError, OSError):  # another C library, or no /proc
         return None
-    trim.argtypes = [ctypes.c_size_t]
-    return trim
+    glibc.madvise.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int]
+    return glibc
 
 
 def _anonymous_bytes() -> int:

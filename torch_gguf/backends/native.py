@@ -8,6 +8,7 @@ from torch import Tensor
 
 from torch_gguf.backends import Layer, extension, native_layers, panels
 from torch_gguf.backends.extension import kernels, run
+from torch_gguf.backends.heap import new_output
 from torch_gguf.formats import Format, codebook
 from torch_gguf.internals.of_torch import may_use_amx
 
@@ -42,7 +43,7 @@ def _loaded(format: Format) -> object:
 
 
 def dequantize(blocks: Tensor, format: Format, dtype: torch.dtype) -> Tensor:
-    out = blocks.new_empty(blocks.shape[0], format.columns(blocks.shape[1]), dtype=dtype)
+    out = new_output(blocks, (blocks.shape[0], format.columns(blocks.shape[1])), dtype)
     run("dequantize", _loaded(format), blocks, out)
     return out
 
@@ -73,7 +74,7 @@ def linears(x: Tensor, layers: Sequence[Layer], fast: bool) -> list[Tensor]:
         return [out.unflatten(0, leading) for out in linears(x.flatten(0, -2), layers, fast)]
     outputs, arguments = [], list[object]()
     for blocks, bias, format in layers:
-        outputs.append(out := x.new_empty((*leading, blocks.shape[0])))
+        outputs.append(out := new_output(x, (*leading, blocks.shape[0])))
         arguments += _loaded(format), blocks, out, bias
     run("linear", x, fast, *arguments)
     return outputs
@@ -90,7 +91,7 @@ def gated_linear(x: Tensor, gate: Layer, up: Layer, activation: str) -> Tensor:
 def linear_backward(grad: Tensor, blocks: Tensor, format: Format, fast: bool) -> Tensor:
     if not fast or (grad.dtype == torch.bfloat16 and _has_amx()):
         return panels.linear_backward(dequantize, grad, blocks, format)
-    out = grad.new_empty(len(grad), format.columns(blocks.shape[1]))
+    out = new_output(grad, (len(grad), format.columns(blocks.shape[1])))
     run("linear_backward", grad, _loaded(format), blocks, out)
     return out
 
@@ -98,7 +99,7 @@ def linear_backward(grad: Tensor, blocks: Tensor, format: Format, fast: bool) ->
 def experts(x: Tensor, blocks: Tensor, ids: Tensor, format: Format, fast: bool) -> Tensor:
     if not fast and ids.numel() > EXACT_TOKENS * len(blocks):
         return panels.by_expert(partial(linear, bias=None, format=format, fast=False), x, blocks, ids)
-    out = x.new_empty(*ids.shape, blocks.shape[1])
+    out = new_output(x, (*ids.shape, blocks.shape[1]))
     run("experts", x, fast, ids, _loaded(format), blocks, out, None)
     return out
 

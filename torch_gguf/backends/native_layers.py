@@ -9,6 +9,7 @@ from torch import Tensor
 from torch_gguf.backends import reference_layers
 from torch_gguf.backends.delta_state import delta_rule_buffers
 from torch_gguf.backends.extension import run
+from torch_gguf.backends.heap import new_output
 
 ACTIVATIONS = {"silu": 0, "gelu_tanh": 1}
 MOST_TAPS = 8  # kMostTaps in csrc/layer_kernels.h
@@ -25,31 +26,31 @@ def _dense(x: Tensor) -> Tensor:
 
 
 def rms_norm(x: Tensor, weight: Tensor | None, epsilon: float, offset: float) -> Tensor:
-    out = x.new_empty(x.shape)
+    out = new_output(x, x.shape)
     run("rms_norm", out, _rows(x), weight if weight is None else _rows(weight), epsilon, offset)
     return out
 
 
 def rms_norm_backward(grad: Tensor, x: Tensor, weight: Tensor | None, epsilon: float, offset: float) -> tuple[Tensor]:
-    out = grad.new_empty(x.shape)
+    out = new_output(grad, x.shape)
     run("rms_norm_backward", out, _rows(grad), _rows(x), weight if weight is None else _rows(weight), epsilon, offset)
     return (out,)
 
 
 def gated(gate: Tensor, up: Tensor, activation: str) -> Tensor:
-    out = gate.new_empty(gate.shape)
+    out = new_output(gate, gate.shape)
     run("gated", out, _rows(gate), _rows(up), ACTIVATIONS[activation])
     return out
 
 
 def gated_backward(grad: Tensor, gate: Tensor, up: Tensor, activation: str) -> tuple[Tensor, Tensor]:
-    to_gate, to_up = grad.new_empty(gate.shape), grad.new_empty(gate.shape)
+    to_gate, to_up = new_output(grad, gate.shape), new_output(grad, gate.shape)
     run("gated_backward", to_gate, to_up, _rows(grad), _rows(gate), _rows(up), ACTIVATIONS[activation])
     return to_gate, to_up
 
 
 def rotate(x: Tensor, cos: Tensor, sin: Tensor, half: int, transposed: bool) -> Tensor:
-    out = x.new_empty(x.shape)
+    out = new_output(x, x.shape)
     run("rotate", out, _rows(x), _rows(cos), _rows(sin), half, transposed)
     return out
 
@@ -63,7 +64,7 @@ def rotate_backward(grad: Tensor, x: Tensor, cos: Tensor, sin: Tensor, half: int
 
 
 def hadamard(x: Tensor, signs: Tensor | None, block: int, inverse: bool) -> Tensor:
-    out = x.new_empty(x.shape)
+    out = new_output(x, x.shape)
     run("hadamard", out, _rows(x), signs if signs is None else _rows(signs), block, inverse)
     return out
 
@@ -79,7 +80,7 @@ def attention(
     causal: bool,
 ) -> Tensor:
     batch, heads, queries, _ = query.shape
-    out = query.new_empty((batch, queries, heads, value.shape[-1]))
+    out = new_output(query, (batch, queries, heads, value.shape[-1]))
     if inputs := _attention_inputs(query, key, value, mask, sinks):
         run("attention", out, *inputs, scale, softcap, causal)
         return out
@@ -155,7 +156,7 @@ def cross_entropy(logits: Tensor, labels: Tensor, ignored: int) -> Tensor:
 
 
 def cross_entropy_backward(grad: Tensor, logits: Tensor, labels: Tensor, ignored: int) -> tuple[Tensor]:
-    out = logits.new_empty(logits.shape)
+    out = new_output(logits, logits.shape)
     run("cross_entropy_backward", out, grad.contiguous(), _rows(logits), labels.contiguous(), ignored)
     return (out,)
 
@@ -163,7 +164,7 @@ def cross_entropy_backward(grad: Tensor, logits: Tensor, labels: Tensor, ignored
 def causal_conv(x: Tensor, weight: Tensor, bias: Tensor | None, silu: bool, history: Tensor | None = None) -> Tensor:
     """`history` is `[batch, channels, taps]`: the inputs before `x`, which become the last ones."""
     batch, channels, tokens = x.shape
-    out = x.new_empty((batch, tokens, channels))
+    out = new_output(x, (batch, tokens, channels))
     wide = (x.new_zeros((batch, channels, weight.shape[1])) if history is None else history).float().contiguous()
     run("causal_convolution", out, x, weight.float().contiguous(), bias if bias is None else _rows(bias), wide, silu)
     if history is not None and wide is not history:
@@ -172,7 +173,7 @@ def causal_conv(x: Tensor, weight: Tensor, bias: Tensor | None, silu: bool, hist
 
 
 def causal_conv_backward(grad: Tensor, x: Tensor, weight: Tensor, bias: Tensor | None, silu: bool) -> tuple[Tensor]:
-    out = x.new_empty(x.mT.shape, dtype=torch.float32)
+    out = new_output(x, x.mT.shape, torch.float32)
     run(
         "causal_convolution_backward",
         out,
@@ -213,7 +214,7 @@ def delta_rule_backward(
 ) -> tuple[Tensor | None, ...]:
     by_head = *value.shape[:3], key.shape[3]
     shapes = by_head, by_head, value.shape, beta.shape, beta.shape, state_grad.shape
-    found = [grad.new_empty(shape, dtype=torch.float32) for shape in shapes]
+    found = [new_output(grad, shape, torch.float32) for shape in shapes]
     inputs = _rows(query), _rows(key), _rows(value.float()), _dense(log_decay), _dense(beta)
     run(
         "delta_rule_backward",
@@ -229,7 +230,7 @@ def delta_rule_backward(
 
 
 def selective_scan(x: Tensor, steps: Tensor, rates: Tensor, writes: Tensor, reads: Tensor, state: Tensor) -> Tensor:
-    out, wide = x.new_empty(x.shape, dtype=torch.float32), state.float().contiguous()
+    out, wide = new_output(x, x.shape, torch.float32), state.float().contiguous()
     run("selective_scan", out, *map(_dense, (x, steps, rates, writes, reads)), wide)
     if wide is not state:
         state.copy_(wide)

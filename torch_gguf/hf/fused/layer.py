@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 from transformers.modeling_layers import GradientCheckpointingLayer
 
+from torch_gguf.backends import heap
 from torch_gguf.backends.modes import is_autocast
 from torch_gguf.backends.selection import is_native
 from torch_gguf.hf.fused.hooks import is_hooked
@@ -31,6 +32,8 @@ def fused_forward(stock: Any, code: Code) -> Any:
         if torch.compiler.is_compiling() or not isinstance(x, Tensor) or not (self.training or is_autocast(x)):
             return stock.forward(self, *args, **kwargs)
         former, current.is_checkpointed = current.is_checkpointed, self.training and self.gradient_checkpointing
+        if self.training:
+            heap.set_thrifty(current.is_checkpointed)
         try:
             if code.is_unchanged() and _is_better_without_autocast(self, x):
                 with torch.autocast("cpu", enabled=False):
