@@ -160,6 +160,25 @@ def test_the_head_and_the_loss_run_in_chunks(tmp_path, monkeypatch, family, targ
 
 @gpu.needs_triton
 @pytest.mark.exhaustive
+def test_trls_head_runs_in_chunks(tmp_path, monkeypatch):
+    trl_utils = pytest.importorskip("trl.trainer.utils")
+    path, ids = family_file(tmp_path, "gemma2", num_hidden_layers=1), random_ids(1, 9).to(DEVICE)
+    models = [tuned(base.to(DEVICE)) for base in (load(path, "fast"), load(path, dequantize=True))]
+    for name in ("CPU_CHUNK", "GPU_CHUNK"):
+        monkeypatch.setattr(head_logits, name, 5 * models[0].config.vocab_size)
+    kernels, results = selection.layer_kernels("triton"), []
+    with mock.patch.object(kernels, "cross_entropy_backward", wraps=kernels.cross_entropy_backward) as backward:
+        for model in models:
+            trl_utils.add_fused_lm_head(model.get_base_model(), temperature=0.8, outputs=("log_probs", "entropy"))
+            out = model(input_ids=ids, labels=ids, fused_lm_head=True)
+            found = torch.autograd.grad(out.log_probs.sum(), [w for w in model.parameters() if w.requires_grad])
+            results.append((out.log_probs, out.entropy, torch.cat([each.flatten() for each in found])))
+    assert max(map(relative_error, *results)) < 0.003
+    assert [len(call.args[1]) for call in backward.call_args_list] == [5, 3]
+
+
+@gpu.needs_triton
+@pytest.mark.exhaustive
 @pytest.mark.parametrize(
     ("name", "kernel"), [("mamba2", "scan_backward"), ("mamba", "scan_backward"), ("qwen3_5", "delta_rule_backward")]
 )
