@@ -1,10 +1,12 @@
-"""Distills the original into a quantized model, through what a file stores as floats: block scales, norms and biases.
+"""Distills the original into a quantized model, through what a file stores as floats: scales, norms and biases.
 
-The codes stay as they are. mlx-lm calls this DWQ.
+The codes stay as they are, as in mlx-lm's DWQ. A row's scales change together, since a few thousand tokens tell a
+single block's gradient from noise far less well.
 """
 
 import functools
 import math
+import statistics
 from pathlib import Path
 from typing import Any
 
@@ -20,37 +22,34 @@ from torch_gguf.hf.calibration.matmul_hooks import Matrix, hooked_matmuls, layer
 from torch_gguf.hf.calibration.storage import load_tensors, save_tensors
 
 # Each step changes a value by about this share of itself at 4.5 bits for each weight, and twice that with a bit less.
-_SCALE_RATE = 6e-4
-_VECTOR_RATE = 3e-4
-_BETAS = 0.9, 0.99
+_RATE = 2e-3
+_BETAS = 0.8, 0.99
 _HELD_OUT = 16  # One chunk in so many only judges the result.
 _STEPS_PER_SAVE = 8
 
 
 class _Scales:
-    """A factor on each block of a packed weight, which its float16 fields take in."""
+    """A factor on each row of a packed weight, which the float16 fields of its blocks take in."""
 
     def __init__(self, matrix: Matrix) -> None:
         self.blocks, self.format = matrix.weight.blocks, matrix.weight.format
         blocks = self.blocks.unflatten(-1, (-1, self.format.block_bytes))
         self.fields = [blocks[..., self.format.fields[name]] for name in _half_fields(self.format)]
         self.start = [field.contiguous().view(torch.float16).clone() for field in self.fields]
-        self.change = torch.zeros(blocks.shape[:-1], device=blocks.device)  # the factor's logarithm
+        self.change = torch.zeros(self.blocks.shape[:-1], device=blocks.device)  # the factor's logarithm
         self.change.grad = torch.zeros_like(self.change)
 
     def add_gradient(self, x: Tensor, grad: Tensor, experts: Tensor | None) -> None:
         assert self.change.grad is not None
         for expert in [...] if experts is None else experts.unique().tolist():
             tokens = ... if experts is None else experts == expert
-            of_values = (grad[tokens].T @ x[tokens]).mul_(
-                ops.dequantize(self.blocks[expert], self.format.name, torch.float32)
-            )
-            self.change.grad[expert] += of_values.unflatten(1, (-1, self.format.block_size)).sum(2)
+            products = ops.call_linear(x[tokens], self.blocks[expert], None, self.format.name, True)
+            self.change.grad[expert] += products.mul_(grad[tokens]).sum(0)
 
     def write(self) -> None:
         limit = torch.finfo(torch.float16).max
         for field, start in zip(self.fields, self.start, strict=True):
-            field.copy_((start * self.change.exp().unsqueeze(-1)).clamp(-limit, limit).half().view(torch.uint8))
+            field.copy_((start * self.change.exp()[..., None, None]).clamp(-limit, limit).half().view(torch.uint8))
 
 
 class _Vector:
@@ -87,8 +86,7 @@ def tune(student: Any, teacher: Any, chunks: Tensor, state: Path) -> None:
     vectors = [_Vector(each) for name, each in student.named_parameters() if _is_norm_or_bias(name, each)]
     knobs: list[_Scales | _Vector] = [*scales.values(), *vectors]
     coarseness = [2 ** (4.5 - 8 * each.format.block_bytes / each.format.block_size) for each in scales.values()]
-    rates = [_SCALE_RATE * each for each in coarseness]
-    rates += [_VECTOR_RATE * sum(coarseness) / len(coarseness)] * len(vectors)
+    rates = [_RATE * each for each in coarseness] + [_RATE * statistics.fmean(coarseness)] * len(vectors)
     optimizer = torch.optim.Adam([{"params": [knob.change]} for knob in knobs], betas=_BETAS, eps=1e-12)
     for layer in layers_of(student):  # so that one layer's activations are in memory at a time
         layer.forward = functools.partial(checkpoint, layer.forward, use_reentrant=False)  # type: ignore[method-assign]

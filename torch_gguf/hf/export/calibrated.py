@@ -189,7 +189,7 @@ class Calibration:
             model, teacher, torch.cat([fresh, measured]), names, original, self._in_job(f"layers-{key}")
         )
         if is_coarse(plan) or helped < 0.5:
-            tune(model, teacher, fresh, self._in_job(f"tuning-{key}"))
+            tune(model, teacher, fresh, self._in_job(f"scales-{key}"))
         architecture = as_saved(model)[0]
         tuned = file_contents(architecture, model, sources_of(architecture, model), None)[1]
         return {name: tuned[name] for name in plan.sources}

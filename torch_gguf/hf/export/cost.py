@@ -79,7 +79,7 @@ def estimate(plan: Plan, config: Any, effort: str | None, size: int | None = Non
     if effort == "max":
         is_tuned = 8 * size < _COARSE_BITS * weights if size else is_coarse(plan)
         work += (_CORRECTING + _TUNING * is_tuned) * passes + 4 * _FACTORING * config.num_hidden_layers * widest**3
-        memory = max(memory, _SAMPLING_BYTES, 8 * states + 28 * widest**2, (weights / 2 + 20 * logits) * is_tuned)
+        memory = max(memory, _SAMPLING_BYTES, 8 * states + 28 * widest**2, (weights / 8 + 20 * logits) * is_tuned)
         memory += result if is_tuned else result / 4
         passing = sum(stored_bytes(each.format, tuple(each.shape)) for each in plan.sources.values())
         passing += 2.3 * result + max(result, 2 * recorded)
