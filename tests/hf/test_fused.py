@@ -3,7 +3,9 @@
 import copy
 import io
 import pickle
+from pathlib import Path
 
+import psutil
 import pytest
 import torch
 import transformers
@@ -14,10 +16,12 @@ from transformers.models.llama import modeling_llama
 
 import torch_gguf as tg
 from torch_gguf.hf.fused import fuse
+from torch_gguf.hf.fused.kv_cache import buffered
 
 ROUNDING = 2e-3  # float16 keys and values are each off by up to 2^-11
 IDS = random_ids(2, 21)
 PADDING = torch.tensor([[1] * 21, [0] * 4 + [1] * 17])
+HUGE_PAGES = Path("/sys/kernel/mm/transparent_hugepage/enabled")
 
 
 def twins(family):
@@ -168,6 +172,15 @@ def test_the_cache_grows_crops_and_reorders_as_the_stock_one(family):
                 cache.batch_select_indices(torch.tensor([1, 0]))
         found.append(torch.stack(steps))
     assert relative_error(*found) < ROUNDING
+
+
+@pytest.mark.skipif(not HUGE_PAGES.exists() or "[always]" in HUGE_PAGES.read_text(), reason="needs Linux's small pages")
+@torch.no_grad()
+def test_a_caches_spare_room_takes_no_memory():
+    keys, layer = torch.ones(4, 8, 1, 2048), buffered(transformers.DynamicCache(), 0)
+    before = psutil.Process().memory_info().rss
+    layer.update(keys, keys)
+    assert psutil.Process().memory_info().rss - before < layer.keys.untyped_storage().nbytes() / 4
 
 
 def test_a_shallow_copy_of_a_cache_does_not_share_its_new_tokens():

@@ -1,4 +1,4 @@
-"""Keeps a training step's memory on Linux small, and its page faults few. Nothing here changes a global setting.
+"""Keeps the memory of activations and caches small, and its page faults few. Nothing here changes a global setting.
 
 Autograd's small nodes settle between activations, and glibc often cannot reuse the aligned blocks that those leave. The
 heap then grows by a layer's activations for each layer, even with checkpointing. Trimming gives those holes back.
@@ -18,6 +18,7 @@ from torch import Tensor
 SLACK_BYTES = 64 << 20  # of growth between trims. Pages that were given back cost a fault when they are used again.
 _LARGE_BYTES = 1 << 20  # Smaller activations leave no holes that matter.
 _MAPPED_VALUES = 8 << 20  # glibc maps each block of 32 MB anew.
+_LAZY_BYTES = 64 << 10
 
 _lowest = 0  # the least resident memory since the last trim
 _is_thrifty = True
@@ -52,6 +53,14 @@ def new_output(like: Tensor, shape: Sequence[int], dtype: torch.dtype | None = N
         skipped = -out.data_ptr() % mmap.PAGESIZE
         glibc.madvise(out.data_ptr() + skipped, out.nbytes - skipped, mmap.MADV_HUGEPAGE)
     return out
+
+
+def lazy_zeros(shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> Tensor:
+    """`torch.zeros`. On the CPU a large one takes memory only where it is written, and leaves no hole when it goes."""
+    size = math.prod(shape) * dtype.itemsize
+    if device.type != "cpu" or size < _LAZY_BYTES:
+        return torch.zeros(shape, dtype=dtype, device=device)
+    return torch.frombuffer(mmap.mmap(-1, size, access=mmap.ACCESS_COPY), dtype=dtype).view(shape)
 
 
 @functools.cache

@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from torch_gguf.backends.heap import lazy_zeros
 from torch_gguf.hf.fused.kv_cache import OWN_ATTRIBUTES, Buffer, BufferedLayer, BufferedWindowLayer, buffered
 
 _COUNTER = "cumulative_length_linear"  # a recurrent layer's length, as a tensor
@@ -172,7 +173,7 @@ def _padded(rows: Sequence[Tensor], capacity: Callable[[int], int]) -> Buffer:
     _, heads, end, size = rows[0].shape
     dtype = functools.reduce(torch.promote_types, (row.dtype for row in rows))
     buffer = Buffer(None)
-    buffer.memory, buffer.end = rows[0].new_zeros((len(rows), heads, capacity(end), size), dtype=dtype), end
+    buffer.memory, buffer.end = lazy_zeros((len(rows), heads, capacity(end), size), dtype, rows[0].device), end
     for target, row in zip(buffer.memory, rows, strict=True):
         target[:, end - row.shape[2] : end] = row[0]
     return buffer

@@ -12,6 +12,7 @@ from torch import Tensor
 from transformers import cache_utils
 from transformers.cache_utils import DynamicCache, DynamicLayer, DynamicSlidingWindowLayer
 
+from torch_gguf.backends.heap import lazy_zeros
 from torch_gguf.hf.fused.stock import code_of
 from torch_gguf.ops.layers import store
 
@@ -105,7 +106,7 @@ class Buffer:
         # Zeros, since a masked slot would still spread a NaN. A later call may run outside inference mode.
         with torch.inference_mode(False):
             shape = batch, heads, capacity_for(max(length + count, least)), size
-            memory = torch.zeros(shape, dtype=dtype or source.dtype, device=source.device)
+            memory = lazy_zeros(shape, dtype or source.dtype, source.device)
         if length:
             memory[:, :, :length] = source
         self.memory, self.start, self.end, self.lent_until, self.assigned = memory, 0, length, 0, None

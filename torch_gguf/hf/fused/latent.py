@@ -32,6 +32,8 @@ _MOST_TOKENS = 32  # Each query costs three times as much in the latent space.
 
 def is_latent(stock: Any) -> bool:
     """Whether a class's `expand_kv` projects the latents to each head's key and value, and adds the shared key."""
+    if not hasattr(stock, "expand_kv"):
+        return False
     latent, shared, weight = sample(2, 1, 5, 8), sample(2, 1, 5, 2, seed=2), sample(3 * (4 + 6), 8, seed=3)
     sizes = {"qk_nope_head_dim": 4, "qk_rope_head_dim": 2, "v_head_dim": 6}
     module = stand_in(stock, kv_b_proj=lambda x: F.linear(x, weight), **sizes)
