@@ -10,48 +10,48 @@ from torch_gguf.backends import reference_layers
 from torch_gguf.backends.delta_state import delta_rule_buffers
 from torch_gguf.backends.extension import run
 from torch_gguf.backends.heap import new_output
+from torch_gguf.backends.shapes import as_floats, with_rows
 
 ACTIVATIONS = {"silu": 0, "gelu_tanh": 1}
 MOST_TAPS = 8  # kMostTaps in csrc/layer_kernels.h
 _SCAN_PARTS = 16
 
 
-def _rows(x: Tensor) -> Tensor:
-    """Kernels take any strides but the last."""
-    return x if x.stride(-1) == 1 else x.contiguous()
-
-
-def _dense(x: Tensor) -> Tensor:
-    return x.float().contiguous()
-
-
 def rms_norm(x: Tensor, weight: Tensor | None, epsilon: float, offset: float) -> Tensor:
     out = new_output(x, x.shape)
-    run("rms_norm", out, _rows(x), weight if weight is None else _rows(weight), epsilon, offset)
+    run("rms_norm", out, with_rows(x), weight if weight is None else with_rows(weight), epsilon, offset)
     return out
 
 
 def rms_norm_backward(grad: Tensor, x: Tensor, weight: Tensor | None, epsilon: float, offset: float) -> tuple[Tensor]:
     out = new_output(grad, x.shape)
-    run("rms_norm_backward", out, _rows(grad), _rows(x), weight if weight is None else _rows(weight), epsilon, offset)
+    run(
+        "rms_norm_backward",
+        out,
+        with_rows(grad),
+        with_rows(x),
+        weight if weight is None else with_rows(weight),
+        epsilon,
+        offset,
+    )
     return (out,)
 
 
 def gated(gate: Tensor, up: Tensor, activation: str) -> Tensor:
     out = new_output(gate, gate.shape)
-    run("gated", out, _rows(gate), _rows(up), ACTIVATIONS[activation])
+    run("gated", out, with_rows(gate), with_rows(up), ACTIVATIONS[activation])
     return out
 
 
 def gated_backward(grad: Tensor, gate: Tensor, up: Tensor, activation: str) -> tuple[Tensor, Tensor]:
     to_gate, to_up = new_output(grad, gate.shape), new_output(grad, gate.shape)
-    run("gated_backward", to_gate, to_up, _rows(grad), _rows(gate), _rows(up), ACTIVATIONS[activation])
+    run("gated_backward", to_gate, to_up, with_rows(grad), with_rows(gate), with_rows(up), ACTIVATIONS[activation])
     return to_gate, to_up
 
 
 def rotate(x: Tensor, cos: Tensor, sin: Tensor, half: int, transposed: bool) -> Tensor:
     out = new_output(x, x.shape)
-    run("rotate", out, _rows(x), _rows(cos), _rows(sin), half, transposed)
+    run("rotate", out, with_rows(x), with_rows(cos), with_rows(sin), half, transposed)
     return out
 
 
@@ -65,7 +65,7 @@ def rotate_backward(grad: Tensor, x: Tensor, cos: Tensor, sin: Tensor, half: int
 
 def hadamard(x: Tensor, signs: Tensor | None, block: int, inverse: bool) -> Tensor:
     out = new_output(x, x.shape)
-    run("hadamard", out, _rows(x), signs if signs is None else _rows(signs), block, inverse)
+    run("hadamard", out, with_rows(x), signs if signs is None else with_rows(signs), block, inverse)
     return out
 
 
@@ -103,7 +103,7 @@ def attention_backward(
         return None
     query, key, value, mask, sinks = inputs
     found = [torch.empty_like(each, dtype=grad.dtype) for each in (query, key, value)]
-    batch, group, grad = len(query), query.shape[1] // key.shape[1], _rows(grad)
+    batch, group, grad = len(query), query.shape[1] // key.shape[1], with_rows(grad)
     # Each query head has gradients of its own for the keys and values, so a call takes only a few for each thread.
     step = -(-4 * torch.get_num_threads() // (batch * group))
     for first in range(0, key.shape[1], step):
@@ -140,24 +140,24 @@ def _attention_inputs(
         except OverflowError:
             return None
         key, value = halves
-    mask, sinks = mask if mask is None else _rows(mask), sinks if sinks is None else sinks.float()
-    return _rows(query), _rows(key), _rows(value), mask, sinks
+    mask, sinks = mask if mask is None else with_rows(mask), sinks if sinks is None else sinks.float()
+    return with_rows(query), with_rows(key), with_rows(value), mask, sinks
 
 
 def store(caches: Sequence[Tensor], states: Sequence[Tensor], slots: Tensor | None) -> None:
     for cache, new in zip(caches, states, strict=True):
-        run("store", cache, slots, _rows(new))
+        run("store", cache, slots, with_rows(new))
 
 
 def cross_entropy(logits: Tensor, labels: Tensor, ignored: int) -> Tensor:
     out = logits.new_empty(len(logits), dtype=torch.float32)
-    run("cross_entropy", out, _rows(logits), labels.contiguous(), ignored)
+    run("cross_entropy", out, with_rows(logits), labels.contiguous(), ignored)
     return out
 
 
 def cross_entropy_backward(grad: Tensor, logits: Tensor, labels: Tensor, ignored: int) -> tuple[Tensor]:
     out = new_output(logits, logits.shape)
-    run("cross_entropy_backward", out, grad.contiguous(), _rows(logits), labels.contiguous(), ignored)
+    run("cross_entropy_backward", out, grad.contiguous(), with_rows(logits), labels.contiguous(), ignored)
     return (out,)
 
 
@@ -166,7 +166,7 @@ def causal_conv(x: Tensor, weight: Tensor, bias: Tensor | None, silu: bool, hist
     batch, channels, tokens = x.shape
     out = new_output(x, (batch, tokens, channels))
     wide = (x.new_zeros((batch, channels, weight.shape[1])) if history is None else history).float().contiguous()
-    run("causal_convolution", out, x, weight.float().contiguous(), bias if bias is None else _rows(bias), wide, silu)
+    run("causal_convolution", out, x, as_floats(weight), bias if bias is None else with_rows(bias), wide, silu)
     if history is not None and wide is not history:
         history.copy_(wide)
     return out.mT
@@ -177,10 +177,10 @@ def causal_conv_backward(grad: Tensor, x: Tensor, weight: Tensor, bias: Tensor |
     run(
         "causal_convolution_backward",
         out,
-        _rows(grad.mT),
+        with_rows(grad.mT),
         x,
-        _dense(weight),
-        bias if bias is None else _rows(bias),
+        as_floats(weight),
+        bias if bias is None else with_rows(bias),
         silu,
     )
     return (out.mT.to(grad.dtype),)
@@ -197,8 +197,8 @@ def delta_rule(
 ) -> tuple[Tensor, Tensor]:
     """With `in_place`, a contiguous float32 `state` is overwritten, and is the second result."""
     out, state, new_state = delta_rule_buffers(key, value, state, in_place)
-    factors = log_decay.float().contiguous(), beta.float().contiguous()
-    run("delta_rule", out, new_state, _rows(query), _rows(key), _rows(value), *factors, state)
+    factors = as_floats(log_decay), as_floats(beta)
+    run("delta_rule", out, new_state, with_rows(query), with_rows(key), with_rows(value), *factors, state)
     return out, new_state
 
 
@@ -215,14 +215,14 @@ def delta_rule_backward(
     by_head = *value.shape[:3], key.shape[3]
     shapes = by_head, by_head, value.shape, beta.shape, beta.shape, state_grad.shape
     found = [new_output(grad, shape, torch.float32) for shape in shapes]
-    inputs = _rows(query), _rows(key), _rows(value.float()), _dense(log_decay), _dense(beta)
+    inputs = with_rows(query), with_rows(key), with_rows(value.float()), as_floats(log_decay), as_floats(beta)
     run(
         "delta_rule_backward",
         *found,
-        _dense(grad),
-        _dense(state_grad),
+        as_floats(grad),
+        as_floats(state_grad),
         *inputs,
-        state if state is None else _dense(state),
+        state if state is None else as_floats(state),
     )
     if key.shape[2] < value.shape[2]:
         found[:2] = [each.unflatten(2, (key.shape[2], -1)).sum(3) for each in found[:2]]
@@ -230,8 +230,8 @@ def delta_rule_backward(
 
 
 def selective_scan(x: Tensor, steps: Tensor, rates: Tensor, writes: Tensor, reads: Tensor, state: Tensor) -> Tensor:
-    out, wide = new_output(x, x.shape, torch.float32), state.float().contiguous()
-    run("selective_scan", out, *map(_dense, (x, steps, rates, writes, reads)), wide)
+    out, wide = new_output(x, x.shape, torch.float32), as_floats(state)
+    run("selective_scan", out, *map(as_floats, (x, steps, rates, writes, reads)), wide)
     if wide is not state:
         state.copy_(wide)
     return out
@@ -245,12 +245,12 @@ def scan(
 
 
 def scan_backward(grad: Tensor, state_grad: Tensor, *inputs: Tensor) -> tuple[Tensor, ...]:
-    x, steps, rates, writes, reads, state = map(_dense, inputs)
+    x, steps, rates, writes, reads, state = map(as_floats, inputs)
     (batch, tokens, heads, _), (groups, size) = x.shape, writes.shape[2:]
     parts = min(heads // groups, -(-_SCAN_PARTS // groups))  # of each group, whose heads threads can share
     to_x, to_steps, to_rates = torch.empty_like(x), torch.empty_like(steps), x.new_empty(batch, heads, size)
-    by_part, to_state = x.new_empty(2, batch, groups * parts, tokens, size), _dense(state_grad).clone()
+    by_part, to_state = x.new_empty(2, batch, groups * parts, tokens, size), as_floats(state_grad).clone()
     found = to_x, to_steps, to_rates, *by_part, to_state
-    run("selective_scan_backward", *found, _dense(grad), x, steps, rates, writes, reads, state)
+    run("selective_scan_backward", *found, as_floats(grad), x, steps, rates, writes, reads, state)
     to_writes, to_reads = by_part.unflatten(2, (groups, parts)).sum(3).transpose(2, 3)
     return to_x, to_steps, to_rates.sum_to_size(rates.shape), to_writes, to_reads, to_state

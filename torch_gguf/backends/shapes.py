@@ -1,4 +1,4 @@
-"""Checks that the tensors of a GPU kernel fit together. It would read past the end of one that is too small."""
+"""Lays tensors out for a kernel, and checks that they fit together. A GPU's would read past the end of a small one."""
 
 from collections.abc import Sequence
 
@@ -10,6 +10,11 @@ from torch_gguf.backends import Layer
 def with_rows(x: Tensor) -> Tensor:
     """`x` with a last dimension that is contiguous."""
     return x if x.stride(-1) == 1 else x.contiguous()
+
+
+def as_floats(x: Tensor) -> Tensor:
+    """`x` as contiguous float32."""
+    return x.float().contiguous()
 
 
 def check_fit(fits: bool, *tensors: Tensor | None) -> None:

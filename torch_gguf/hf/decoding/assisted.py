@@ -13,7 +13,6 @@ from torch_gguf.hf.decoding.batch import Batch, Row, Runner
 from torch_gguf.hf.decoding.drafters import AssistantDrafter, NgramDrafter, PredictionDrafter, drafter_for
 from torch_gguf.hf.decoding.drafting import WIDEST, Drafter, Drafting
 from torch_gguf.hf.decoding.generation import Generation
-from torch_gguf.hf.decoding.hidden_states import with_hidden_states
 from torch_gguf.hf.decoding.loop import Loop, decode
 from torch_gguf.hf.fused.hooks import has_hooks
 from torch_gguf.hf.fused.kv_cache import CACHE_NAMES, find_cache, is_stock_cache
@@ -123,11 +122,7 @@ def _is_usual(drafts: Drafts, ids: Tensor, config: Any, inputs: dict[str, Any]) 
 class _DraftingLoop(Loop):
     def run_with(self, runner: Runner, drafting: Drafting) -> Any:
         self._ids: list[int] = self._prompt[0].tolist()
-        model, keeper = (
-            (runner.model, None)
-            if runner.stepped is runner.model
-            else with_hidden_states(runner.model, runner.stepped.path)
-        )
+        model, keeper = runner.for_prompt()
         row = Row(cache_rows.adopt(find_cache(self._inputs)), len(self._ids))
         if (positions := self._inputs.get("position_ids")) is not None:
             row.offset = int(positions.flatten()[-1]) + 1 - row.length

@@ -13,7 +13,7 @@ from transformers import DynamicCache, EncoderDecoderCache
 
 from torch_gguf.hf.decoding import cache_rows
 from torch_gguf.hf.decoding.generation import Generation, IdleRecordings, why_device_unsupported
-from torch_gguf.hf.decoding.hidden_states import WithHiddenStates, with_hidden_states
+from torch_gguf.hf.decoding.hidden_states import HiddenStateKeeper, WithHiddenStates, with_hidden_states
 from torch_gguf.hf.decoding.plain_calls import left_alone
 from torch_gguf.hf.fused.kv_cache import CACHE_NAMES, COMPRESSED_LAYERS, CONVOLVING_LAYERS, capacity_for
 
@@ -75,15 +75,17 @@ class Runner:
         cache = EncoderDecoderCache(*(DynamicCache(config=self.model.config) for _ in range(2)))
         return Row(cache, inputs={"encoder_outputs": encoded})
 
+    def for_prompt(self) -> tuple[Any, HiddenStateKeeper | None]:
+        """The model to call on a prompt, and what then keeps its hidden states, if the runner taps them."""
+        return (self.model, None) if self.stepped is self.model else with_hidden_states(self.model, self.stepped.path)
+
     @left_alone()
     def read(self, row: Row, ids: list[int], media: Mapping[str, Any] = {}, **inputs: Any) -> Output:
         """Adds any number of tokens to a row, and gives the last one's logits. Only an empty row takes `media`."""
         if self.goes_on_singly and row.length and len(ids) > 1:
             with contextlib.closing(Batch(self, [row])) as batch:
                 return [batch.step([[token]]) for token in ids][-1]
-        model, keeper = (
-            (self.model, None) if self.stepped is self.model else with_hidden_states(self.model, self.stepped.path)
-        )
+        model, keeper = self.for_prompt()
         arguments = self.arguments(row.cache, [row], [ids]) | inputs
         if "logits_to_keep" in self._parameters:
             arguments["logits_to_keep"] = 1

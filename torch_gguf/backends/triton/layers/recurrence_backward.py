@@ -11,7 +11,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from torch_gguf.backends.shapes import check_delta_rule, check_fit
+from torch_gguf.backends.shapes import as_floats, check_delta_rule, check_fit
 from torch_gguf.backends.triton.launch import Launch, cdiv, next_power_of_2, planned
 from torch_gguf.backends.triton.layers.recurrence import EPSILON, STATE_TILE
 
@@ -100,12 +100,8 @@ def _sweep(outs: tuple[Tensor, ...], grad: Tensor, query: Tensor, key: Tensor, v
     return Launch(delta_rule_sweep_kernel, grid, key.device, tokens, heads, key_size, size, rows, columns, num_warps=1)
 
 
-def _dense(x: Tensor) -> Tensor:
-    return x.float().contiguous()
-
-
 def _normalized(x: Tensor, heads: int) -> Tensor:
-    return _dense((x * _inverse_length(x)).repeat_interleave(heads // x.shape[2], 2))
+    return as_floats((x * _inverse_length(x)).repeat_interleave(heads // x.shape[2], 2))
 
 
 def _inverse_length(x: Tensor) -> Tensor:
@@ -147,10 +143,10 @@ def delta_rule_backward(
     q, k, beta, state_grad = (
         _normalized(query, heads).mul_(scale),
         _normalized(key, heads),
-        *map(_dense, (beta, state_grad)),
+        *map(as_floats, (beta, state_grad)),
     )
-    grad, value, state = grad.contiguous(), value.contiguous(), state if state is None else _dense(state)
-    factors = _dense(log_decay).exp(), beta, state, state_grad
+    grad, value, state = grad.contiguous(), value.contiguous(), state if state is None else as_floats(state)
+    factors = as_floats(log_decay).exp(), beta, state, state_grad
 
     errors, to_changes = (q.new_empty(value.shape) for _ in range(2))
     _sweep((errors, to_changes, to_state := torch.empty_like(state_grad)), grad, q, k, (value,), *factors)
