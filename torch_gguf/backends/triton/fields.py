@@ -11,6 +11,7 @@ import triton.language as tl
 from triton.language.target_info import is_cuda
 
 from torch_gguf.backends.triton.floats import INTERPRETED
+from torch_gguf.backends.triton.stacks import unstacked
 
 
 class Unit(NamedTuple):
@@ -84,11 +85,8 @@ def _load_flat(pointer: tl.tensor, SIZE: tl.constexpr) -> tl.tuple:
 def _load_eight(pointer: tl.tensor) -> tl.tuple:
     """Eight words from each pointer on, in one `tl.load`. Triton analyses the kernel anew for each pipelined one."""
     addresses = pointer.to(tl.int64).reshape(1, pointer.numel) + 4 * tl.arange(0, 8)[:, None]
-    parts = [_load_flat(addresses, 4)[0].trans().reshape(pointer.numel, 2, 2, 2)]
-    for _ in tl.static_range(3):
-        halves = [tl.split(part) for part in parts]
-        parts = [pair[0] for pair in halves] + [pair[1] for pair in halves]
-    return [word.reshape(pointer.shape) for word in parts]
+    stack = _load_flat(addresses, 4)[0].trans().reshape(pointer.numel, 2, 2, 2)
+    return [word.reshape(pointer.shape) for word in unstacked(stack, 3)]
 
 
 @triton.jit

@@ -20,6 +20,7 @@ from torch_gguf.backends.triton.floats import activate, narrow
 from torch_gguf.backends.triton.integers import dot_rounded, round_unit
 from torch_gguf.backends.triton.launch import Launch, allocator, cdiv
 from torch_gguf.backends.triton.overlap import prefetch, wait_for_inputs
+from torch_gguf.backends.triton.stacks import stacked, unstacked
 from torch_gguf.backends.triton.unpack import Unpacked
 from torch_gguf.backends.triton.unpacker import UNIT, code_as_float, table_on, unpack_units, unpacker_for
 
@@ -29,22 +30,20 @@ BUSY_WARPS = 8  # on each multiprocessor, so that some compute while others wait
 
 @triton.jit
 def load_unit(x: tl.tensor) -> tl.tuple:
-    """The 32 values at each pointer, as float32."""
+    """The 32 values at each pointer, as float32: a stack of the even ones, and one of the odd ones."""
     DTYPE: tl.constexpr = x.dtype.element_ty
-    values = []
+    loaded = []
     for offset in tl.static_range(0, 4 * DTYPE.primitive_bitwidth, 16):
-        quad = load(x, 16, True, offset)
-        for i in tl.static_range(4):
-            if DTYPE == tl.float32:
-                values += [quad[i].to(tl.float32, bitcast=True)]
-            elif DTYPE == tl.bfloat16:
-                values += (
-                    (quad[i] << 16).to(tl.float32, bitcast=True),
-                    (quad[i] & -65536).to(tl.float32, bitcast=True),
-                )
-            else:
-                values += (as_half(quad[i]), as_half(quad[i] >> 16))
-    return values
+        loaded += load(x, 16, True, offset)
+    if DTYPE == tl.float32:
+        even, odd = tl.split(stacked(loaded, 5).to(tl.float32, bitcast=True))
+    elif DTYPE == tl.bfloat16:
+        pairs = stacked(loaded, 4)
+        even, odd = (pairs << 16).to(tl.float32, bitcast=True), (pairs & -65536).to(tl.float32, bitcast=True)
+    else:
+        pairs = stacked(loaded, 4)
+        even, odd = as_half(pairs), as_half(pairs >> 16)
+    return even, odd
 
 
 @triton.jit
@@ -99,8 +98,8 @@ def dot_rows(
             weights += [unpack_units(row, unit, tables[FIRST + i], item_of(UNPACKERS, FIRST + i))]
         updated = []
         for token in tl.static_range(TOKENS):
-            values = load_unit(x + (token * ROW_UNITS + unit) * 32)
-            factors = round_unit(values) if ROUNDS else values
+            even, odd = load_unit(x + (token * ROW_UNITS + unit) * 32)
+            factors = round_unit(even, odd) if ROUNDS else unstacked(tl.join(even, odd), 5)
             for i in tl.static_range(MATRICES):
                 w = Unpacked(*weights[i])  # In Triton 3.6, a tuple in a list loses the names of its fields.
                 part = dot_rounded(w, factors) if ROUNDS else dot_unit(w, factors)

@@ -10,6 +10,7 @@ import triton
 import triton.language as tl
 
 from torch_gguf.backends.triton.floats import INTERPRETED
+from torch_gguf.backends.triton.stacks import stacked, unstacked
 from torch_gguf.backends.triton.unpack import EACH_BYTE, Unpacked
 
 LARGEST = tl.constexpr(32767)
@@ -65,15 +66,14 @@ def magnitude(x: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def round_unit(x: tl.tuple) -> Rounded:
-    """Rounds 32 float32 values. A NaN or an infinity among them reaches the scale, and so the result."""
-    top = tl.full(x[0].shape, LEAST_TOP, tl.float32)
-    for i in tl.static_range(32):
-        top = tl.maximum(top, magnitude(x[i]), tl.PropagateNan.ALL)
-    factor = LARGEST / top
-    pairs = []
-    for i in tl.static_range(16):
-        pairs += [round_pair(x[2 * i], x[2 * i + 1], factor)]
+def round_unit(even: tl.tensor, odd: tl.tensor) -> Rounded:
+    """Rounds two stacks of 16 float32 values. A NaN or an infinity among them reaches the scale, and so the result."""
+    top = tl.maximum(magnitude(even), magnitude(odd), tl.PropagateNan.ALL)
+    for _ in tl.static_range(4):
+        first, second = tl.split(top)
+        top = tl.maximum(first, second, tl.PropagateNan.ALL)
+    top = tl.maximum(top, LEAST_TOP, tl.PropagateNan.ALL)
+    pairs = unstacked(round_pair(even, odd, stacked([LARGEST / top], 4)), 4)
     zero = tl.zeros(top.shape, tl.int32)
     ones = [zero + EACH_BYTE] * 4
     return Rounded(pairs, (dot_words(pairs[:8], ones, zero), dot_words(pairs[8:], ones, zero)), top * (1 / LARGEST))

@@ -14,6 +14,7 @@ from torch import Tensor
 
 from torch_gguf.backends.triton import unpack
 from torch_gguf.backends.triton.fields import Unit
+from torch_gguf.backends.triton.stacks import stacked
 from torch_gguf.formats import Format, codebook
 
 UNIT = 32
@@ -98,20 +99,8 @@ def code_as_float(word: tl.tensor, i: tl.constexpr, zero: tl.tensor) -> tl.tenso
 
 
 @triton.jit
-def stacked(items: tl.tuple, AXES: tl.constexpr) -> tl.tensor:
-    """The items in order along new last axes of 2, which stay within a thread. Too few items are each repeated."""
-    parts = items
-    for _ in tl.static_range(AXES):
-        joined = []
-        for i in tl.static_range((len(parts) + 1) // 2):
-            joined += [tl.join(parts[i], parts[i + len(parts) // 2])]
-        parts = joined
-    return parts[0]
-
-
-@triton.jit
 def decode_tile(row: tl.tensor, unit: tl.tensor, table: tl.tensor, UNPACKER: tl.constexpr) -> tl.tensor:
-    """The float32 weights `[rows, 32 * units]`. A unit's eight words are one tensor, which compiles far sooner."""
+    """The float32 weights `[rows, 32 * units]`."""
     w = unpack_units(row, unit, table, UNPACKER)
     words, scales, values = stacked(w.codes, 3), stacked(w.scales, 3), []
     for i in tl.static_range(4):
