@@ -57,6 +57,7 @@ def our_encode(dense: Tensor, format: Format, importance: Tensor | None) -> Tens
 
 
 @torch.no_grad()
+@torch.no_grad()
 def load_samples(folder: Path, text: Path, layer_count: int) -> list[Sample]:
     """The matrices of evenly spaced layers, cut to a multiple of 256 columns."""
     from transformers import AutoModelForCausalLM, AutoTokenizer
