@@ -56,13 +56,11 @@ def our_encode(dense: Tensor, format: Format, importance: Tensor | None) -> Tens
     return tg.quantize(dense, format, importance).blocks
 
 
-@torch.no_grad()
-@torch.no_grad()
 def load_samples(folder: Path, text: Path, layer_count: int) -> list[Sample]:
     """The matrices of evenly spaced layers, cut to a multiple of 256 columns."""
     from transformers import AutoModelForCausalLM, AutoTokenizer
 
-    model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32).base_model
+    model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32).base_model.requires_grad_(False)
     chosen = torch.linspace(0, len(model.layers) - 1, layer_count).round().int().tolist()
     squares = {m: [] for i in chosen for m in model.layers[i].modules() if isinstance(m, torch.nn.Linear)}
     for module in squares:

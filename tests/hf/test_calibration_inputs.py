@@ -7,12 +7,13 @@ import struct
 import pytest
 import torch
 from helpers.families import family_model
+from helpers.generating import cache_of
 from helpers.models import TEXTS, byte_level_tokenizer, run_llama_cpp, tiny_model
 from helpers.support import relative_error
 
 import torch_gguf as tg
 from torch_gguf.cli.arguments import read_text
-from torch_gguf.hf.calibration import corpus
+from torch_gguf.hf.calibration import corpus, sampling
 from torch_gguf.hf.calibration.statistics import Statistics
 
 FIRST, SECOND = 'Say "naïve"\n\t{twice}', "中文\u2028🦙"
@@ -117,3 +118,12 @@ def test_a_run_without_the_text_leaves_its_folder_as_good(tmp_path, monkeypatch,
     shutil.copytree(tmp_path / "a", tmp_path / "b")
     without, expected = chunks("a", None, 1), chunks("b", text, 1)
     assert torch.equal(chunks("a", text, 1), expected) and torch.equal(without, expected) == (version == 2)
+
+
+@pytest.mark.parametrize("family", ["llama", "gpt2", "gpt_neox"])
+@torch.no_grad()
+def test_sampling_foresees_the_size_of_its_cache(family):
+    model = family_model(family)
+    (cache,) = cache_of(model(torch.tensor([[5]]), use_cache=True)).values()
+    halves = sum(layer.keys.numel() + layer.values.numel() for layer in cache.layers)
+    assert sampling._cache_bytes_per_token(model.config) == 2 * halves

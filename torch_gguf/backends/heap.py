@@ -15,6 +15,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from torch_gguf.internals.of_torch import has_dispatch_mode
+
 SLACK_BYTES = 64 << 20  # of growth between trims. Pages that were given back cost a fault when they are used again.
 _LARGE_BYTES = 1 << 20  # Smaller activations leave no holes that matter.
 _MAPPED_VALUES = 8 << 20  # glibc maps each block of 32 MB anew.
@@ -58,7 +60,7 @@ def new_output(like: Tensor, shape: Sequence[int], dtype: torch.dtype | None = N
 def lazy_zeros(shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> Tensor:
     """`torch.zeros`. On the CPU a large one takes memory only where it is written, and leaves no hole when it goes."""
     size = math.prod(shape) * dtype.itemsize
-    if device.type != "cpu" or size < _LAZY_BYTES:
+    if device.type != "cpu" or size < _LAZY_BYTES or has_dispatch_mode():  # A tracer must see it being made.
         return torch.zeros(shape, dtype=dtype, device=device)
     return torch.frombuffer(mmap.mmap(-1, size, access=mmap.ACCESS_COPY), dtype=dtype).view(shape)
 

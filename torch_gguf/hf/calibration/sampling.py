@@ -95,7 +95,9 @@ class _Forcing(LogitsProcessor):
 
 def _cache_bytes_per_token(config: Any) -> int:
     sizes = vars(config)  # Asking the config itself raises if its layers differ.
-    shared = (sizes.get("num_key_value_heads") or 1) / (sizes.get("num_attention_heads") or 1)
-    # A recurrent layer's state is about twice the keys and values of a short sample.
-    share = 2 if any(name.endswith(_STATE_SIZES) for name in sizes) else min(shared, 1)
-    return int(4 * config.num_hidden_layers * config.hidden_size * share)
+    heads, width = sizes.get("num_attention_heads") or 1, config.hidden_size
+    if any(name.endswith(_STATE_SIZES) for name in sizes):
+        keys = 2 * width  # A recurrent layer's state is about twice the keys and values of a short sample.
+    else:
+        keys = (sizes.get("num_key_value_heads") or heads) * (sizes.get("head_dim") or width // heads)
+    return 4 * config.num_hidden_layers * keys
