@@ -73,7 +73,8 @@ def round_unit(even: tl.tensor, odd: tl.tensor) -> Rounded:
         first, second = tl.split(top)
         top = tl.maximum(first, second, tl.PropagateNan.ALL)
     top = tl.maximum(top, LEAST_TOP, tl.PropagateNan.ALL)
-    pairs = unstacked(round_pair(even, odd, stacked([LARGEST / top], 4)), 4)
+    factor = LARGEST / top
+    pairs = unstacked(round_pair(even, odd, stacked([factor], 4)), 4)
     zero = tl.zeros(top.shape, tl.int32)
     ones = [zero + EACH_BYTE] * 4
     return Rounded(pairs, (dot_words(pairs[:8], ones, zero), dot_words(pairs[8:], ones, zero)), top * (1 / LARGEST))
