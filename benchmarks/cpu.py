@@ -120,7 +120,8 @@ def long_row(model: Any, peer: Peer, options: argparse.Namespace) -> list[str]:
 
 def cache_bytes(cache: Any) -> int:
     held = [getattr(layer, name, None) for layer in cache.layers for name in ("keys", "values")]
-    held += [state for layer in cache.layers for state in getattr(layer, "recurrent_states", {}).values()]
+    for name in ("recurrent_states", "conv_states"):
+        held += [state for layer in cache.layers for state in getattr(layer, name, {}).values()]
     return sum(tensor.untyped_storage().nbytes() for tensor in held if tensor is not None)
 
 

@@ -3,13 +3,15 @@
 import torch
 from torch import Tensor
 
+from torch_gguf.backends.shapes import as_floats
+
 
 def delta_rule_buffers(
     key: Tensor, value: Tensor, state: Tensor | None, in_place: bool
 ) -> tuple[Tensor, Tensor | None, Tensor]:
     """An empty output, `state` as contiguous float32, and the next state, which with `in_place` is the same tensor."""
     (batch, _, heads, size), out = value.shape, value.new_empty(value.shape)
-    state = state if state is None else state.float().contiguous()
+    state = state if state is None else as_floats(state)
     if in_place and state is not None:
         return out, state, state
     return out, state, value.new_empty((batch, heads, key.shape[-1], size), dtype=torch.float32)

@@ -1,26 +1,19 @@
-"""Keeps the memory of activations and caches small, and its page faults few. Nothing here changes a global setting.
+"""Gives the holes in glibc's heap back to the system, without changing a global setting.
 
 Autograd's small nodes settle between activations, and glibc often cannot reuse the aligned blocks that those leave. The
-heap then grows by a layer's activations for each layer, even with checkpointing. Trimming gives those holes back.
+heap then grows by a layer's activations for each layer, even with checkpointing.
 """
 
 import ctypes
 import functools
-import math
 import mmap
 import platform
-from collections.abc import Sequence
 from typing import Any
 
-import torch
 from torch import Tensor
-
-from torch_gguf.internals.of_torch import has_dispatch_mode
 
 SLACK_BYTES = 64 << 20  # of growth between trims. Pages that were given back cost a fault when they are used again.
 _LARGE_BYTES = 1 << 20  # Smaller activations leave no holes that matter.
-_MAPPED_VALUES = 8 << 20  # glibc maps each block of 32 MB anew.
-_LAZY_BYTES = 64 << 10
 
 _lowest = 0  # the least resident memory since the last trim
 _is_thrifty = True
@@ -41,32 +34,21 @@ def release_holes(activation: Tensor) -> None:
     global _lowest
     if type(activation) is not Tensor or not activation.is_cpu or activation.nbytes < _LARGE_BYTES:
         return
-    if glibc := _find_glibc():
+    if find_glibc():
         _lowest = min(_lowest, resident := _anonymous_bytes())
         if resident > _lowest + (SLACK_BYTES if _is_thrifty else _lowest):
-            glibc.malloc_trim(0)
+            trim()
             _lowest = _anonymous_bytes()
 
 
-def new_output(like: Tensor, shape: Sequence[int], dtype: torch.dtype | None = None) -> Tensor:
-    """`like.new_empty`, for a kernel to fill. A large one asks for huge pages, as NumPy's arrays do."""
-    out = like.new_empty(shape, dtype=dtype)
-    if math.prod(shape) >= _MAPPED_VALUES and (glibc := _find_glibc()):
-        skipped = -out.data_ptr() % mmap.PAGESIZE
-        glibc.madvise(out.data_ptr() + skipped, out.nbytes - skipped, mmap.MADV_HUGEPAGE)
-    return out
-
-
-def lazy_zeros(shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> Tensor:
-    """`torch.zeros`. On the CPU a large one takes memory only where it is written, and leaves no hole when it goes."""
-    size = math.prod(shape) * dtype.itemsize
-    if device.type != "cpu" or size < _LAZY_BYTES or has_dispatch_mode():  # A tracer must see it being made.
-        return torch.zeros(shape, dtype=dtype, device=device)
-    return torch.frombuffer(mmap.mmap(-1, size, access=mmap.ACCESS_COPY), dtype=dtype).view(shape)
+def trim() -> None:
+    """Gives the heap's free pages back to the system."""
+    if glibc := find_glibc():
+        glibc.malloc_trim(0)
 
 
 @functools.cache
-def _find_glibc() -> Any:
+def find_glibc() -> Any:
     if platform.system() != "Linux":
         return None
     try:

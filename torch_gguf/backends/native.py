@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from torch_gguf.backends import Layer, extension, native_layers, panels
+from torch_gguf.backends.allocation import new_output
 from torch_gguf.backends.extension import kernels, run
-from torch_gguf.backends.heap import new_output
 from torch_gguf.formats import Format, codebook
 from torch_gguf.internals.of_torch import may_use_amx
 

@@ -7,9 +7,9 @@ import torch
 from torch import Tensor
 
 from torch_gguf.backends import reference_layers
+from torch_gguf.backends.allocation import new_output
 from torch_gguf.backends.delta_state import delta_rule_buffers
 from torch_gguf.backends.extension import run
-from torch_gguf.backends.heap import new_output
 from torch_gguf.backends.shapes import as_floats, with_rows
 
 ACTIVATIONS = {"silu": 0, "gelu_tanh": 1}

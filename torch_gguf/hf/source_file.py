@@ -4,6 +4,7 @@ import collections
 import functools
 import os
 import pickle
+import zlib
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -26,10 +27,11 @@ class CompactMetadata(collections.UserDict[str, Any]):
     """Metadata whose long lists are rebuilt at each read. As Python's objects, a vocabulary takes tens of MB."""
 
     def __setitem__(self, key: str, value: Any) -> None:
-        self.data[key] = _Pickled(pickle.dumps(value)) if isinstance(value, list) and len(value) > _LONG else value
+        is_long = isinstance(value, list) and len(value) > _LONG
+        self.data[key] = _Pickled(zlib.compress(pickle.dumps(value), level=1)) if is_long else value
 
     def __getitem__(self, key: str) -> Any:
-        return pickle.loads(value) if isinstance(value := self.data[key], _Pickled) else value
+        return pickle.loads(zlib.decompress(value)) if isinstance(value := self.data[key], _Pickled) else value
 
 
 @dataclass(frozen=True)

@@ -63,7 +63,8 @@ class Assembled(PickledByKey, nn.Module):
         self.parts = nn.ModuleList(parts).train(self.training)
         self.register_buffer("rows", rows)
         self.register_buffer("columns", columns)
-        self._keeps_columns = columns is not None and not columns.is_meta and bool((columns.diff() == 1).all())
+        if columns is not None and not columns.is_meta:
+            self._keeps_columns = torch.equal(columns, torch.arange(len(columns), device=columns.device))
 
     @property
     def weight(self) -> Tensor:

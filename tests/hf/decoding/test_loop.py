@@ -1,6 +1,7 @@
 """Our decoding loop against transformers' own, which an `exact` model keeps until it is compiled."""
 
 import itertools
+import weakref
 
 import pytest
 import torch
@@ -13,6 +14,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 import torch_gguf as tg
 from torch_gguf.backends import extension
 from torch_gguf.hf.decoding import sampler
+from torch_gguf.hf.decoding.recorder import Recorder
 
 pytestmark = pytest.mark.filterwarnings("error:this generation is not compiled")
 
@@ -188,3 +190,14 @@ def test_a_step_of_t5_attends_on_our_kernels(tmp_path):
     generate(model, **SAMPLED)
     assert torch_attentions(30) == torch_attentions(1) > 0  # Only the prompts are left to torch.
     assert not any("sort" in name or "multinomial" in name for name in calls)
+
+
+def test_a_recording_does_not_keep_the_steps_temporaries():
+    x, recorder = torch.ones(4, device=DEVICE), Recorder(torch.device(DEVICE), [], same_bits=False)
+    with recorder.recording():
+        doubled = x * 2
+        memory, view = weakref.ref(doubled.untyped_storage()), doubled[2:]
+        del doubled
+        result = view + 1  # The view alone keeps the memory known as a temporary.
+        del view
+    assert memory() is None and len(recorder.temporaries) == 2 and result.tolist() == [3, 3]

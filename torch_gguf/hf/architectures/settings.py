@@ -21,7 +21,7 @@ class Settings:
 
     def __init__(self, metadata: Mapping[str, Any], prefix: str) -> None:
         self.prefix = prefix
-        self._values = {key.removeprefix(prefix): value for key, value in metadata.items() if key.startswith(prefix)}
+        self._values = {key.removeprefix(prefix): metadata[key] for key in metadata if key.startswith(prefix)}
         self._read: set[str] = set()
 
     def __contains__(self, key: str) -> bool:

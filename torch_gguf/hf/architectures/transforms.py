@@ -27,7 +27,9 @@ class Reordered:
         return self.arrange(torch.arange(length, device=device), config).flatten()
 
     def from_file(self, tensor: Tensor, config: Config) -> Tensor:
-        return tensor.index_select(self.dim, self.file_order(tensor.shape[self.dim], config, tensor.device).argsort())
+        order = self.file_order(tensor.shape[self.dim], config, torch.device("cpu"))
+        is_in_order = torch.equal(order, torch.arange(tensor.shape[self.dim], device="cpu"))  # as ungrouped heads are
+        return tensor if is_in_order else tensor.index_select(self.dim, order.argsort().to(tensor.device))
 
     def to_file(self, tensor: Tensor, config: Config) -> Tensor:
         return tensor.index_select(self.dim, self.file_order(tensor.shape[self.dim], config, tensor.device))

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torch_gguf.backends.heap import lazy_zeros
+from torch_gguf.backends.allocation import lazy_zeros
 from torch_gguf.hf.fused.kv_cache import OWN_ATTRIBUTES, Buffer, BufferedLayer, BufferedWindowLayer, buffered
 
 _COUNTER = "cumulative_length_linear"  # a recurrent layer's length, as a tensor

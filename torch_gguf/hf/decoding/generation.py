@@ -11,6 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from torch_gguf.backends import heap
 from torch_gguf.errors import NotFiniteError
 from torch_gguf.hf.decoding.cuda_graph import Pool
 from torch_gguf.hf.decoding.recorder import OtherBranch, Unrecordable
@@ -46,6 +47,7 @@ class Recordings:
         self.description: Any = None
         self.steps: dict[Hashable, Step] = {}  # the one that was used longest ago comes first
         self.pool = Pool()
+        self.has_states = False  # whether the cache holds more than keys and values
 
     def keep(self, key: Hashable, step: Step) -> None:
         self.steps[key] = step
@@ -67,9 +69,12 @@ class IdleRecordings:
 
     def borrow(self) -> Recordings:
         try:
-            return self._kept.pop()
+            recordings = self._kept.pop()
         except IndexError:
             return Recordings(self._same_bits)
+        if recordings.has_states:  # glibc seldom fits new ones into the holes that the last generation's have left.
+            heap.trim()
+        return recordings
 
     def give_back(self, recordings: Recordings) -> None:
         recordings.release()
@@ -139,7 +144,7 @@ class Generation:
         if not self._still_fits(step, may_have_changed):
             return None
         try:
-            step.replay_next(ids, finish)
+            step.replay_next(ids, finish, self._prefix)
         except (OtherBranch, OverflowError) as error:
             self._check_retry(error)
             self._last = None
@@ -271,6 +276,7 @@ class Generation:
         if 0 < self._reshapes <= _MOST_RESHAPES:
             return
         self._recordings.keep(key, step)
+        self._recordings.has_states = self.has_states
         self._give_up(step.obstacle) if step.obstacle else step.attach(survey, view)
 
     def _with_fixed_mask(self, arguments: dict[str, Any], ids: Tensor, view: StaticView) -> dict[str, Any] | None:

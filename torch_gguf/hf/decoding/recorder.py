@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import weakref
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -56,10 +57,11 @@ class Branch:
 class Buffer:
     """One storage that the step used, and the numbers of the first and the last entry that did."""
 
-    storage: UntypedStorage
+    storage: UntypedStorage | None  # None for a temporary, which the step allocated and may free as usual
+    nbytes: int
+    device: torch.device
     first_use: int
     last_use: int
-    is_temporary: bool  # The step allocated it.
 
 
 class View(NamedTuple):
@@ -82,12 +84,13 @@ class Recorder(TorchDispatchMode):
         super().__init__()
         self._as_kernels = as_exact_kernels if same_bits else as_kernels
         self.entries: list[Any] = []
-        self.buffers: dict[UntypedStorage, Buffer] = {}
+        self.temporaries: list[Buffer] = []
         self.views: dict[Any, View] = {}
         self.round_trips: list[tuple[int, int, Buffer, Buffer]] = []
         self.obstacle: str | None = None
         self._backend = kernels_for(torch.empty(0, dtype=torch.float32, device=device))
         self._cache = {tensor.untyped_storage() for tensor in cache}
+        self._buffers = weakref.WeakKeyDictionary[UntypedStorage, Buffer]()
         self._clones: dict[tuple[Buffer, Buffer], int] = {}
         self._may_branch = True
         self._active = contextlib.ExitStack()
@@ -174,7 +177,7 @@ class Recorder(TorchDispatchMode):
         state, other = args[0], result if func is aten.clone.default else args[1]
         if not (_is_whole(state) and _is_whole(other) and (state.shape, state.dtype) == (other.shape, other.dtype)):
             return
-        pair = self._buffer_of(other.untyped_storage()), self._buffer_of(state.untyped_storage())
+        pair = self.buffer_of(other), self.buffer_of(state)
         if func is aten.clone.default:
             self._clones[pair] = len(self.entries)
         elif self._clones.get(pair) == pair[1].last_use:
@@ -182,11 +185,14 @@ class Recorder(TorchDispatchMode):
 
     def add_temporaries(self, tensors: Sequence[Tensor]) -> None:
         for tensor in tensors:
-            self._buffer_of(tensor.untyped_storage(), is_temporary=True)
+            self.buffer_of(tensor, is_temporary=True)
 
-    def _buffer_of(self, storage: UntypedStorage, is_temporary: bool = False) -> Buffer:
-        if (buffer := self.buffers.get(storage)) is None:
-            buffer = self.buffers[storage] = Buffer(storage, len(self.entries), len(self.entries), is_temporary)
+    def buffer_of(self, tensor: Tensor, is_temporary: bool = False) -> Buffer:
+        storage, now = tensor.untyped_storage(), len(self.entries)
+        if (buffer := self._buffers.get(storage)) is None:
+            buffer = Buffer(None if is_temporary else storage, storage.nbytes(), storage.device, now, now)
+            self._buffers[storage] = buffer
+            self.temporaries += [buffer] if is_temporary else []
             self._may_branch &= storage not in self._cache
         return buffer
 
@@ -196,10 +202,7 @@ class Recorder(TorchDispatchMode):
             return type(value)(map(self.frozen, value))
         if not isinstance(value, Tensor):
             return value
-        buffer, geometry = (
-            self._buffer_of(value.untyped_storage()),
-            (value.storage_offset(), value.shape, value.stride()),
-        )
+        buffer, geometry = self.buffer_of(value), (value.storage_offset(), value.shape, value.stride())
         buffer.last_use = len(self.entries)
         if (view := self.views.get(key := (buffer, value.dtype, geometry))) is None:
             with torch.inference_mode(False):  # A later replay may run outside it.

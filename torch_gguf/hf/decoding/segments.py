@@ -105,7 +105,7 @@ class Segment:
         recorder.add_temporaries([leaf for leaf in results if isinstance(leaf, Tensor)])
         self._leaves, self._results = recorder.frozen(self._leaves), recorder.frozen(results)
         self._buffers: list[Buffer | None] = [
-            recorder.buffers[leaf.untyped_storage()] if isinstance(leaf, Tensor) else None for leaf in results
+            recorder.buffer_of(leaf) if isinstance(leaf, Tensor) else None for leaf in results
         ]
         recorder.entries.append(self)
         return structure.unflatten(results)

@@ -136,14 +136,14 @@ class Step:
             self._programs["given"] = (self._tape.program(self._pool),)
         self._programs["given"][0]()
 
-    def replay_next(self, ids: Tensor, finish: Callable[[Tensor], Any] | None) -> None:
+    def replay_next(self, ids: Tensor, finish: Callable[[Tensor], Any] | None, prefix: str) -> None:
         """Replays the last call one position later, on these ids.
 
         `finish` takes the logits, and gives an entry for the tape's end. It is asked again only when it is replaced.
+        `prefix` starts the names of the decoder's arguments.
         """
         kept = self._programs.get("next")
         if not (kept and kept[1] is ids and kept[2] is finish):
-            prefix = "decoder_" if "decoder_input_ids" in self._arguments else ""
             before = lowering.entries_for(aten.copy_.default, self._arguments[f"{prefix}input_ids"], ids)
             for counter in (self._positions, self._arguments.get(f"{prefix}position_ids")):
                 before += [] if counter is None else lowering.entries_for(aten.add_.Tensor, counter, 1)

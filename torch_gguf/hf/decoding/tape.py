@@ -36,7 +36,7 @@ class Tape:
             if clone.last_use == copied_back:
                 entries[cloned], entries[copied_back], aliases[clone] = None, None, state
         places = {storage: index for index, storage in enumerate(outside)}
-        own = _share_memory([each for each in recorder.buffers.values() if each.is_temporary and each not in aliases])
+        own = _share_memory([each for each in recorder.temporaries if each not in aliases])
         self._borrowed = []
         for tensor, buffer, geometry in recorder.views.values():
             buffer = aliases.get(buffer, buffer)
@@ -116,7 +116,7 @@ def _share_memory(buffers: list[Buffer]) -> dict[Buffer, UntypedStorage]:
     found: dict[Buffer, UntypedStorage] = {}
     idle_from: dict[Any, list[tuple[int, int, UntypedStorage]]] = defaultdict(list)
     for number, buffer in enumerate(buffers):
-        size, device = buffer.storage.nbytes(), buffer.storage.device
+        size, device = buffer.nbytes, buffer.device
         alike = idle_from[size, device]
         is_idle = alike and alike[0][0] <= buffer.first_use
         found[buffer] = heapq.heappop(alike)[2] if is_idle else UntypedStorage(size, device=device)

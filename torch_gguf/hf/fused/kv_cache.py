@@ -12,7 +12,7 @@ from torch import Tensor
 from transformers import cache_utils
 from transformers.cache_utils import DynamicCache, DynamicLayer, DynamicSlidingWindowLayer
 
-from torch_gguf.backends.heap import lazy_zeros
+from torch_gguf.backends.allocation import lazy_zeros
 from torch_gguf.hf.fused.stock import code_of
 from torch_gguf.ops.layers import store
 

@@ -210,8 +210,9 @@ class Weights:
                 tensor = tensor.mT if isinstance(tensor, GGUFTensor) else tensor.mT.contiguous()
             elif isinstance(transform, Padded):
                 tensor = transform.from_file(tensor, self._config)
-            else:  # Copy-on-write swaps the file's pages for private ones. A copy elsewhere would leave both resident.
-                stored(tensor).copy_(stored(transform.from_file(tensor, self._config)))
+            elif (reordered := transform.from_file(tensor, self._config)) is not tensor:
+                # Copy-on-write swaps the file's pages for private ones. A copy elsewhere would leave both resident.
+                stored(tensor).copy_(stored(reordered))
         return tensor
 
     def _dense(self, layout: Layout) -> Tensor:

@@ -45,7 +45,8 @@ def read_sampling(metadata: Mapping[str, Any], config: GenerationConfig) -> None
 def read_generation_config(metadata: Mapping[str, Any], model: Any) -> None:
     """Gives a model's generation config the file's sampling, its suppressed tokens and all its end tokens."""
     read_sampling(metadata, model.generation_config)
-    model.generation_config.suppress_tokens = Settings(metadata, "").list_of(_SUPPRESSED, int, []) or None
+    suppressed = {_SUPPRESSED: metadata.get(_SUPPRESSED, [])}  # alone, so that the vocabulary is not unpacked
+    model.generation_config.suppress_tokens = Settings(suppressed, "").list_of(_SUPPRESSED, int) or None
     text = model.config.get_text_config()
     if not takes_several_ends(type(text)):  # The model's config then had room for only the first.
         ends = special_token_ids(metadata, text.vocab_size)["eos_token_id"]
