@@ -64,8 +64,9 @@ struct Dense {
 
 constexpr int kTileRows = 64;  // the most rows in a tile, and the distance between tokens in a matmul's `out`
 
-// A backward matmul takes this many tokens at a time. Its sums lie further apart, so that they share no cache set.
-constexpr int kBackwardTokens = 256, kBackwardStride = kBackwardTokens + 16;
+// A backward matmul takes this many tokens at a time. Its sums are `[kStripSize][kBackwardRun]` for each run of tokens,
+// and those lie kBackwardStride apart, so that they start in different cache sets.
+constexpr int kBackwardTokens = 256, kBackwardRun = 16, kBackwardStride = (kStripSize + 1) * kBackwardRun;
 
 // The gradient of a tile's rows.
 struct Gradient {
@@ -95,7 +96,7 @@ struct Kernels {
   void (*multiply)(const Tile& tile, const Strip* x, int tokens, float* out);
   // From `x[tokens][columns]` to `out[tokens][kTileRows]`.
   void (*multiply_exact)(const Tile& tile, const float* x, int tokens, float* out);
-  // Adds `grad @ tile`, for the columns of one strip, to `sums[kStripSize][kBackwardStride]`. It rounds `grad` to int8.
+  // Adds `grad @ tile`, for the columns of one strip, to `sums`. It rounds `grad` to int8.
   void (*multiply_backward)(const Tile& tile, int64_t strip, const Gradient& grad, float* sums);
 };
 

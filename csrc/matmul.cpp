@@ -274,7 +274,7 @@ void linear(const Machine& machine, std::span<const Projection> projections, con
 }
 
 void linear_backward(const Machine& machine, const Weights& weights, const Activations& grad, void* out) {
-  constexpr int64_t kSums = kStripSize * kBackwardStride;
+  constexpr int64_t kSums = kBackwardTokens / kBackwardRun * kBackwardStride;
   const Tiles tiles(weights, kTileRows);
   const Kernels& kernels = machine.set.formats[weights.format.index];
   const Threads threads = machine.threads.limited(grad.tokens * weights.rows * weights.columns, kProductsPerThread);
@@ -297,7 +297,8 @@ void linear_backward(const Machine& machine, const Weights& weights, const Activ
     const int64_t columns = std::min<int64_t>(kStripSize, weights.columns - strip * kStripSize);
     for (int token = 0; token < tokens; ++token) {
       float values[kStripSize];
-      for (int column = 0; column < kStripSize; ++column) values[column] = sums[column * kBackwardStride + token];
+      const float* own = sums + token / kBackwardRun * kBackwardStride + token % kBackwardRun;
+      for (int column = 0; column < kStripSize; ++column) values[column] = own[column * kBackwardRun];
       const int64_t start = (first + token) * weights.columns + strip * kStripSize;
       machine.set.from_floats(values, nullptr, columns, grad.dtype, static_cast<char*>(out) + start * item);
     }

@@ -14,9 +14,15 @@ constexpr int kRowQuads = kTileRows / 4;
 constexpr int kLaneTokens = kTileVectors * kLanes;
 static_assert(kBackwardTokens % kLaneTokens == 0);
 
-// The codes of a tile's strip, with four rows of one column in each word.
-struct alignas(kCacheLine) ColumnCodes {
-  uint32_t words[kRowQuads][4][kSteps][kGroups];  // the second index is the column within a step
+constexpr int sum_at(int token, int column) {
+  return token / kBackwardRun * kBackwardStride + column * kBackwardRun + token % kBackwardRun;
+}
+
+// A tile's strip, laid out so that all that one column group needs lies together. Groups are at their positions.
+struct alignas(kCacheLine) Columns {
+  uint32_t codes[kGroups][kSteps][kRowQuads][4];  // each word has four rows of one of a step's columns
+  float scales[kGroups][kTileRows];
+  float offsets[kGroups][kTileRows];  // the value of the middle code
 };
 
 // Exchanges the upper part of each of `a`'s fields with the lower part of `b`'s.
@@ -25,106 +31,116 @@ TG_INLINE void exchange(Words& a, Words& b, int bits, uint32_t lower) {
   a = a ^ (difference << bits), b = b ^ difference;
 }
 
-inline void transpose_bytes(const Strip* rows, ColumnCodes& __restrict out) {
-  for (int quad = 0; quad < kRowQuads; ++quad) {
-    for (int step = 0; step < kSteps; ++step) {
-      for (int first = 0; first < kGroups; first += kLanes) {
-        Quad q = quad_of([&](int row) { return load_words(rows[4 * quad + row].codes[step] + first); });
+inline void transpose_tile(const Strip* rows, const Coding& coding, Columns& __restrict out) {
+  for (int row = 0; row < kTileRows; row += 4) {
+    for (int first = 0; first < kGroups; first += kLanes) {
+      for (int step = 0; step < kSteps; ++step) {
+        Quad q = quad_of([&](int i) { return load_words(rows[row + i].codes[step] + first); });
         exchange(q[0], q[1], 8, 0x00ff00ff), exchange(q[2], q[3], 8, 0x00ff00ff);
         exchange(q[0], q[2], 16, 0x0000ffff), exchange(q[1], q[3], 16, 0x0000ffff);
-        for (int column = 0; column < 4; ++column) store(out.words[quad][column][step] + first, q[column]);
+        store_transposed(out.codes[first][step][row / 4], q, sizeof out.codes[0]);
       }
+      const Quad scales = quad_of([&](int i) { return load_words(rows[row + i].scales + first); });
+      store_transposed(out.scales[first] + row, scales, sizeof out.scales[0]);
+      if (!coding.has_offset) continue;
+      const Quad offsets = quad_of([&](int i) {
+        const Floats offset = load_floats(rows[row + i].offsets + first);
+        return as_words(multiply_add(as_floats(scales[i]), 0.5f * coding.largest, offset));
+      });
+      store_transposed(out.offsets[first] + row, offsets, sizeof out.offsets[0]);
     }
   }
 }
 
-// Reads up to kLanes tokens' gradients for `rows` rows. The other lanes and rows get zeros.
-inline void load_gradient(const Gradient& grad, int first_token, int rows, Floats (&out)[kTileRows]) {
+using LaneGradient = Floats[kTileRows][kTileVectors];
+
+// Reads one vector of tokens' gradients for `rows` rows. The other lanes and rows get zeros.
+inline void load_gradient(const Gradient& grad, int first_token, int rows, int vector, LaneGradient& out) {
+  const auto* from = static_cast<const char*>(ahead(grad.values, first_token * grad.token_bytes));
+  const int tokens = at_most(grad.tokens - first_token, kLanes), bytes = kTileRows * item_size(grad.dtype);
+  // What this vector reads next: later tokens, or the next tile's first. A whole tile's would evict each other.
+  const bool is_last = first_token + kLaneTokens >= grad.tokens;
+  const int64_t next =
+      is_last ? bytes - first_token / kLaneTokens * kLaneTokens * grad.token_bytes : kLaneTokens * grad.token_bytes;
+  for (int token = 0; token < kLanes; ++token) {
+    for (int line = 0; line < bytes; line += kCacheLine)
+      prefetch_to_l2(ahead(from, next + token * grad.token_bytes + line));
+  }
+  const auto transpose_from = [&](const char* values, int64_t stride) {
+    for (int row = 0; row < kTileRows; row += 4) {
+      const Quad quad = load_transposed(values + row * sizeof(float), stride);
+      for (int i = 0; i < 4; ++i) out[row + i][vector] = as_floats(quad[i]);
+    }
+  };
+  const bool is_whole = tokens == kLanes && rows == kTileRows;
+  if (is_whole && grad.dtype == Dtype::kFloat32) return transpose_from(from, grad.token_bytes);
   alignas(kCacheLine) float values[kLanes][kTileRows];
-  const int tokens = at_most(grad.tokens - first_token, kLanes);
-  if (tokens < kLanes || rows < kTileRows) std::memset(values, 0, sizeof values);
-  for (int token = 0; token < tokens; ++token) {
-    const auto* from = static_cast<const char*>(grad.values) + (first_token + token) * grad.token_bytes;
-    to_floats(from, grad.dtype, rows, values[token]);
-    const int bytes = kTileRows * item_size(grad.dtype);
-    for (int line = 0; line < bytes; line += kCacheLine) prefetch_to_l2(ahead(from, bytes + line));  // the next tile's
-  }
-  for (int row = 0; row < kTileRows; row += 4) {
-    const Quad quad = load_transposed(values[0] + row, sizeof values[0]);
-    for (int i = 0; i < 4; ++i) out[row + i] = as_floats(quad[i]);
-  }
+  if (!is_whole) std::memset(values, 0, sizeof values);
+  for (int token = 0; token < tokens; ++token)
+    to_floats(from + token * grad.token_bytes, grad.dtype, rows, values[token]);
+  transpose_from(reinterpret_cast<const char*>(values), sizeof values[0]);
 }
 
-// One vector of tokens' gradients, times the scales of one column group, in int8.
+// The tokens' gradients, times the scales of one column group, in int8.
 struct RoundedGradient {
-  Words codes[kRowQuads];
-  Floats scale;
-  Floats added;  // to each column of the group: what its offsets and its zero contribute
+  Words codes[kRowQuads][kTileVectors];
+  Floats scale[kTileVectors];
+  Floats added[kTileVectors];  // to each column of the group: what its offsets and its zero contribute
 };
 
-TG_NOINLINE inline void round_gradient(const Floats (&grad)[kTileRows], const Strip* rows, int position,
-                                       const Coding& coding, RoundedGradient& __restrict out) {
-  Floats scaled[kTileRows];
-  // Compared as integers, where NaN is the largest. Starting above zero keeps the reciprocal finite.
-  Words largest = as_words(Floats(0x1p-120f));
-  for (int row = 0; row < kTileRows; row += 4) {
-    const Quad sizes = quad_of([&](int i) {
-      scaled[row + i] = grad[row + i] * rows[row + i].scales[position];
-      return as_words(scaled[row + i]) & 0x7fffffff;
-    });
-    largest = max_signed(largest, max_signed(max_signed(sizes[0], sizes[1]), max_signed(sizes[2], sizes[3])));
+// `middle` is the code that rounding errors are taken about, since they are multiplied by the codes.
+template <bool HasOffset>
+TG_NOINLINE void round_gradient(const LaneGradient& grad, const float* scales, const float* offsets, float middle,
+                                RoundedGradient& __restrict out) {
+  LaneGradient scaled;
+  Words largest[kTileVectors];  // compared as integers, where NaN is the largest
+  Floats exact[2][kTileVectors] = {};
+  // Starting above zero keeps the reciprocal finite.
+  for (Words& each : largest) each = as_words(Floats(0x1p-120f));
+  for (int first = 0; first < kTileRows; first += 4) {
+    TG_UNROLL
+    for (int cell = 0; cell < 4 * kTileVectors; ++cell) {
+      const int i = cell / kTileVectors, v = cell % kTileVectors, row = first + i;
+      const Floats values = as_floats(held(as_words(grad[row][v]))), product = values * scales[row];
+      scaled[row][v] = product;
+      largest[v] = max_signed(largest[v], as_words(product) & 0x7fffffff);
+      if constexpr (HasOffset) exact[i % 2][v] = multiply_add(values, offsets[row], exact[i % 2][v]);
+    }
   }
-  out.scale = as_floats(largest) * (1.0f / 127);
 
   // Adding this rounds to an integer and leaves it, plus 128, in the lowest byte. Shifts then drop the exponent.
   constexpr float kRounder = 0x1p23f + 128;
   constexpr uint32_t kExponentAndSigns = 0x4b000000 ^ in_each_byte(128);
-  const Floats reciprocal = Floats(127.0f) / as_floats(largest);
-  Dot<1> sum{0};
   TG_UNROLL
-  for (int quad = 0; quad < kRowQuads; ++quad) {
-    const Quad bytes =
-        quad_of([&](int i) { return as_words(multiply_add(scaled[4 * quad + i], reciprocal, kRounder)); });
-    out.codes[quad] = bytes[0] ^ (bytes[1] << 8) ^ (bytes[2] << 16) ^ (bytes[3] << 24) ^ kExponentAndSigns;
-    sum.add(in_each_byte(1), out.codes[quad]);
-  }
-
-  // Rounding errors are multiplied by the codes, so codes that have an offset are taken about their middle.
-  const float middle = coding.has_offset ? 0.5f * coding.largest : coding.zero;
-  out.added = to_floats(sum.result()) * out.scale * -middle;
-  if (!coding.has_offset) return;
-  Floats exact[4] = {};
-  for (int row = 0; row < kTileRows; row += 4) {
+  for (int v = 0; v < kTileVectors; ++v) {
+    const Floats top = as_floats(largest[v]), reciprocal = Floats(127.0f) / top;
+    Dot<1> sum{0};
     TG_UNROLL
-    for (int i = 0; i < 4; ++i)
-      exact[i] = multiply_add(grad[row + i], read<float>(rows[row + i].offsets + position), exact[i]);
-  }
-  out.added = out.added + ((exact[0] + exact[1]) + (exact[2] + exact[3]));
-}
-
-// Makes each offset the value of the middle code.
-inline void center_offsets(Strip* rows, int count, int largest) {
-  for (Strip* row = rows; row < rows + count; ++row) {
-    for (int first = 0; first < kGroups; first += kLanes) {
-      store(row->offsets + first,
-            multiply_add(load_floats(row->scales + first), 0.5f * largest, load_floats(row->offsets + first)));
+    for (int quad = 0; quad < kRowQuads; ++quad) {
+      const Quad bytes =
+          quad_of([&](int i) { return as_words(multiply_add(scaled[4 * quad + i][v], reciprocal, kRounder)); });
+      out.codes[quad][v] = bytes[0] ^ (bytes[1] << 8) ^ (bytes[2] << 16) ^ (bytes[3] << 24) ^ kExponentAndSigns;
+      sum.add(in_each_byte(1), out.codes[quad][v]);
     }
+    out.scale[v] = top * (1.0f / 127);
+    out.added[v] = to_floats(sum.result()) * out.scale[v] * -middle;
+    if constexpr (HasOffset) out.added[v] = out.added[v] + (exact[0][v] + exact[1][v]);
   }
 }
 
 // Adds to the 16 columns of the group at `position`.
 template <int Largest>
-TG_NOINLINE void add_columns(const ColumnCodes& codes, int position, const RoundedGradient* grad, float* sums) {
-  for (int step = 0; step < kSteps; ++step, sums += 4 * kBackwardStride) {
+TG_NOINLINE void add_columns(const Columns& tile, int position, const RoundedGradient& grad, float* sums) {
+  for (int step = 0; step < kSteps; ++step) {
     Dot<Largest> dots[4][kTileVectors] = {};
     TG_UNROLL
     for (int quad = 0; quad < kRowQuads; ++quad) {
       Words tokens[kTileVectors];
       TG_UNROLL
-      for (int v = 0; v < kTileVectors; ++v) tokens[v] = held(grad[v].codes[quad]);
+      for (int v = 0; v < kTileVectors; ++v) tokens[v] = held(grad.codes[quad][v]);
       TG_UNROLL
       for (int column = 0; column < 4; ++column) {
-        const Words weights = held(Words(codes.words[quad][column][step][position]));
+        const Words weights = held(Words(tile.codes[position][step][quad][column]));
         TG_UNROLL
         for (int v = 0; v < kTileVectors; ++v) dots[column][v].add(weights, tokens[v]);
       }
@@ -132,40 +148,41 @@ TG_NOINLINE void add_columns(const ColumnCodes& codes, int position, const Round
     TG_UNROLL
     for (int cell = 0; cell < 4 * kTileVectors; ++cell) {
       const int column = cell / kTileVectors, v = cell % kTileVectors;
-      float* total = sums + column * kBackwardStride + v * kLanes;
+      float* total = sums + sum_at(v * kLanes, 4 * step + column);
       store(total,
-            multiply_add(to_floats(dots[column][v].result()), grad[v].scale, load_floats(total) + grad[v].added));
+            multiply_add(to_floats(dots[column][v].result()), grad.scale[v], load_floats(total) + grad.added[v]));
     }
   }
 }
 
-using AddColumns = void (*)(const ColumnCodes&, int, const RoundedGradient*, float*);
+using AddColumns = void (*)(const Columns&, int, const RoundedGradient&, float*);
 
 TG_NOINLINE inline void multiply_backward(const Unpacker& format, AddColumns add, const Tile& tile, int64_t strip,
                                           const Gradient& grad, float* sums) {
+  const Coding& coding = format.coding;
   const uint8_t* blocks = tile.blocks + strip * format.strip_bytes;
   Strip rows[kTileRows];
   format.unpack(blocks, tile.row_bytes, tile.rows, *tile.codebook, rows);
   std::memset(rows + tile.rows, 0, sizeof(Strip) * (kTileRows - tile.rows));
-  if (format.coding.has_offset) center_offsets(rows, tile.rows, format.coding.largest);
-  ColumnCodes codes;
-  transpose_bytes(rows, codes);
+  Columns columns;
+  transpose_tile(rows, coding, columns);
   for (int row = kTileRows; row < 2 * kTileRows; ++row) {  // the next tile's
     for (int line = 0; line < format.strip_bytes + kCacheLine; line += kCacheLine)
       prefetch_to_l2(ahead(blocks, row * tile.row_bytes + line));
   }
 
   const int groups = at_most(tile.columns / kGroupSize - strip * kGroups, kGroups);
+  const auto round = coding.has_offset ? round_gradient<true> : round_gradient<false>;
+  const float middle = coding.has_offset ? 0.5f * coding.largest : coding.zero;
   for (int token = 0; token < grad.tokens; token += kLaneTokens) {
-    Floats gradient[kTileVectors][kTileRows];
-    for (int v = 0; v < kTileVectors; ++v) load_gradient(grad, token + v * kLanes, tile.rows, gradient[v]);
-    RoundedGradient rounded[kTileVectors];
+    LaneGradient gradient;
+    for (int v = 0; v < kTileVectors; ++v) load_gradient(grad, token + v * kLanes, tile.rows, v, gradient);
+    RoundedGradient rounded;
     for (int group = 0; group < groups; ++group) {
-      if (group * kGroupSize % format.coding.scale_span == 0) {
-        for (int v = 0; v < kTileVectors; ++v)
-          round_gradient(gradient[v], rows, position_of(group), format.coding, rounded[v]);
-      }
-      add(codes, position_of(group), rounded, sums + group * kGroupSize * kBackwardStride + token);
+      const int at = position_of(group);
+      if (group * kGroupSize % coding.scale_span == 0)
+        round(gradient, columns.scales[at], columns.offsets[at], middle, rounded);
+      add(columns, at, rounded, sums + sum_at(token, group * kGroupSize));
     }
   }
 }

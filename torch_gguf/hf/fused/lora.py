@@ -24,6 +24,7 @@ from torch_gguf.ops.dispatch import is_traced
 from torch_gguf.ops.matmul import Operands
 
 FEWEST_VALUES = 1 << 16  # in an input for which this repays its Python
+_FAST_RANK = 16  # MKL takes three times as long for a product of 8 columns, so zeros fill it up.
 
 
 def with_fused_adapters(module: Any) -> Any:
@@ -69,7 +70,7 @@ class _Lora(torch.autograd.Function):
         grad, rows = grads[0].reshape(-1, len(b)), dropped.reshape(-1, a.shape[1])
         with torch.autocast("cpu", enabled=False):
             inner = F.linear(rows, a) if torch.is_grad_enabled() else inner.view(-1, len(a))  # for a second derivative
-            to_inner = grad @ b * ctx.scale
+            to_inner = (grad @ F.pad(b, (0, max(_FAST_RANK - len(a), 0))))[:, : len(a)] * ctx.scale
             to_a, to_b = to_inner.T @ rows if needs_a else None, (inner.T @ grad).T * ctx.scale if needs_b else None
             to_dropped = (to_inner @ a).view(dropped.shape) if needs_dropped else None
             to_x = ops.linear_backward(grad, blocks, format, True) if needs_x else None
