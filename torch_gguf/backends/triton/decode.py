@@ -46,11 +46,13 @@ def decode_kernel(
 @planned
 def _launch(blocks: Tensor, table: Tensor | None, ids: Tensor | None, out: Tensor, *, format: Format) -> Launch:
     rows, columns = out.shape
+    # A lookup is too small for its layout to matter, and compiles sooner this way.
+    unpacker = unpacker_for(blocks, format, as_ptx=ids is not None)
     return Launch(
         decode_kernel,
         (cdiv(rows, TILE_ROWS) * cdiv(columns, UNIT * TILE_UNITS),),
         blocks.device,
-        *(len(blocks), rows, columns, blocks.stride(0), unpacker_for(blocks, format), TILE_ROWS, TILE_UNITS),
+        *(len(blocks), rows, columns, blocks.stride(0), unpacker, TILE_ROWS, TILE_UNITS),
         num_warps=TILE_ROWS * TILE_UNITS // card_of(blocks.device).lanes,
         debug=ids is not None,
     )

@@ -240,12 +240,15 @@ class Plan:
             rows_per_thread //= 2
         tile_rows = min(rows_per_thread * threads // units, 1 << (min(rows).bit_length() - 1))
         unpackers = tuple(unpacker_for(matrix, format, as_ptx=True) for matrix, _, format in layers)
-        kinds = [(unpacker, bias is None) for unpacker, bias in zip(unpackers, biases, strict=True)]
+        # A square matrix is an attention's output. With two more of no rows, it takes the kernel of Q, K and V.
+        self._copies = copies = 3 if rows == (x.shape[-1],) and ids is None else 1
+        rows, unpackers, self._tables = rows + (0,) * (copies - 1), unpackers * copies, self._tables * copies
+        kinds = [(unpacker, bias is None) for unpacker, bias in zip(unpackers, biases * copies, strict=True)]
         self._launch = Launch(
             gemv_kernel,
             (sum(cdiv(width, tile_rows) for width in widths) * passes,),
             x.device,
-            *(rows, len(blocks[0]), tokens, unpackers, run_ends(kinds[: len(widths)])),
+            *(rows, len(blocks[0]), tokens, unpackers, run_ends(kinds[:1] if activation else kinds)),
             *(activation, fast and not card.is_amd, tokens // inputs, row_units, at_once, tile_rows, units),
             num_warps=threads // card.lanes,
             num_stages=1,
@@ -258,6 +261,6 @@ class Plan:
     def __call__(
         self, x: Tensor, blocks: tuple[Tensor, ...], biases: tuple[Tensor | None, ...], ids: Tensor | None
     ) -> tuple[Tensor, ...]:
-        outs = tuple(map(operator.call, self._new_outs))
-        self._launch(x, ids, blocks, self._tables, biases, outs)
+        outs, copies = tuple(map(operator.call, self._new_outs)), self._copies
+        self._launch(x, ids, blocks * copies, self._tables, biases * copies, outs * copies)
         return outs
