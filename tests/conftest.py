@@ -46,3 +46,11 @@ def eager_calls(monkeypatch):
     calls, first_step = [], tg.nn.shared_result  # A patch of the class would keep the layers from being replayed.
     monkeypatch.setattr(tg.nn, "shared_result", lambda layer, x: calls.append(layer) or first_step(layer, x))
     return calls
+
+
+@pytest.fixture(autouse=True)
+def same_random_numbers():
+    """Or a test's inputs would depend on which tests its worker ran before."""
+    import torch
+
+    torch.default_generator.manual_seed(0)
