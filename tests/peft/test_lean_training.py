@@ -14,7 +14,7 @@ from helpers.support import relative_error
 from helpers.tuning import EXPERTS, tuned
 
 import torch_gguf as tg
-from torch_gguf.backends import heap, panels
+from torch_gguf.backends import allocation, heap, panels
 from torch_gguf.hf.fused import lora
 from torch_gguf.nn import recomputing
 from torch_gguf.ops import layers
@@ -134,7 +134,7 @@ def test_a_gpus_way_through_an_adapters_experts():
 
 HOLES = """
 import sys, torch
-from torch_gguf.backends import heap
+from torch_gguf.backends import allocation, heap
 torch.empty(31 << 20, dtype=torch.uint8)  # Smaller blocks now come from the heap.
 heap.set_thrifty(sys.argv[1] == "True")
 heap.release_holes(torch.ones(1 << 20))
@@ -171,3 +171,19 @@ def test_a_large_output_asks_for_huge_pages():
     middle = out.data_ptr() + out.nbytes // 2
     areas = re.findall(r"^(\w+)-(\w+) .*?^VmFlags:(.*?)$", Path("/proc/self/smaps").read_text(), re.M | re.S)
     assert "hg" in next(flags for start, end, flags in areas if int(start, 16) <= middle < int(end, 16)).split()
+
+
+@pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="the holes are glibc's")
+def test_only_outputs_that_no_user_sees_give_up_resizing(tmp_path, monkeypatch):
+    monkeypatch.setattr(allocation, "LARGE_BYTES", 1)
+    model, made, new_gradient = tuned(tg.from_pretrained(family_file(tmp_path, "llama"))), [], allocation.new_gradient
+    monkeypatch.setattr(allocation, "new_gradient", lambda *args: made.append(new_gradient(*args)) or made[-1])
+    private = step(model)[1]
+    assert made and all(each.data_ptr() % 64 == 0 and not each.untyped_storage().resizable() for each in made)
+
+    seen = []
+    for module in model.modules():
+        if isinstance(module, tg.QuantLinear) and module is not model.get_output_embeddings():
+            module.register_forward_hook(lambda module, args, out: seen.append(out))
+    assert relative_error(step(model)[1], private) < 0.02
+    assert seen and all(each.untyped_storage().resizable() for each in seen)

@@ -2,22 +2,50 @@
 
 import math
 import mmap
+import threading
 from collections.abc import Sequence
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from torch_gguf.backends.heap import find_glibc
+from torch_gguf.backends.heap import LARGE_BYTES, find_glibc
 from torch_gguf.internals.of_torch import has_dispatch_mode
 
-_MAPPED_VALUES = 8 << 20  # glibc maps each block of 32 MB anew.
+_MAPPED_BYTES = 32 << 20  # glibc maps each such block anew.
+_ALIGNMENT = 64  # torch's
 _LAZY_BYTES = 64 << 10
+
+
+class _Scope(threading.local):
+    is_private = False  # whether only stock code sees the outputs, as inside a layer that trains
+
+
+scope = _Scope()
 
 
 def new_output(like: Tensor, shape: Sequence[int], dtype: torch.dtype | None = None) -> Tensor:
     """`like.new_empty`, for a kernel to fill. A large one asks for huge pages, as NumPy's arrays do."""
-    out = like.new_empty(shape, dtype=dtype)
-    if math.prod(shape) >= _MAPPED_VALUES and (glibc := find_glibc()):
+    if scope.is_private:
+        return new_gradient(like, shape, dtype)
+    return _with_huge_pages(like.new_empty(shape, dtype=dtype))
+
+
+def new_gradient(like: Tensor, shape: Sequence[int], dtype: torch.dtype | None = None) -> Tensor:
+    """`new_output` in memory that cannot be resized, but that fits the hole of an earlier one of its size.
+
+    torch asks for aligned blocks, for which glibc before 2.38 needs a larger hole. Training would then double its heap.
+    """
+    dtype, count = dtype or like.dtype, math.prod(shape)
+    if not LARGE_BYTES <= count * dtype.itemsize < _MAPPED_BYTES or not find_glibc() or has_dispatch_mode():
+        return _with_huge_pages(like.new_empty(shape, dtype=dtype))
+    memory = np.empty(count * dtype.itemsize + _ALIGNMENT, np.uint8)
+    aligned = torch.frombuffer(memory, dtype=dtype, count=count, offset=-memory.ctypes.data % _ALIGNMENT)
+    return aligned.resize_(shape)  # A view could not be written to after an autograd function has returned it.
+
+
+def _with_huge_pages(out: Tensor) -> Tensor:
+    if out.nbytes >= _MAPPED_BYTES and (glibc := find_glibc()):
         skipped = -out.data_ptr() % mmap.PAGESIZE
         glibc.madvise(out.data_ptr() + skipped, out.nbytes - skipped, mmap.MADV_HUGEPAGE)
     return out

@@ -13,7 +13,7 @@ from typing import Any
 from torch import Tensor
 
 SLACK_BYTES = 64 << 20  # of growth between trims. Pages that were given back cost a fault when they are used again.
-_LARGE_BYTES = 1 << 20  # Smaller activations leave no holes that matter.
+LARGE_BYTES = 1 << 20  # Smaller activations leave no holes that matter.
 
 _lowest = 0  # the least resident memory since the last trim
 _is_thrifty = True
@@ -22,8 +22,8 @@ _is_thrifty = True
 def set_thrifty(is_thrifty: bool) -> None:
     """Says whether the model that trains now trades time for memory, as it does with checkpointing.
 
-    Otherwise its holes are about half of what is live, and every step reuses them. Trimming those would cost a tenth of
-    its time, so the process may double between trims.
+    Otherwise each step reuses most of the last one's holes. Trimming those would cost a tenth of its time, so the
+    process may double between trims.
     """
     global _is_thrifty
     _is_thrifty = is_thrifty
@@ -32,7 +32,7 @@ def set_thrifty(is_thrifty: bool) -> None:
 def release_holes(activation: Tensor) -> None:
     """Trims the heap if the process has grown by its slack. So it holds at most that much more than was once live."""
     global _lowest
-    if type(activation) is not Tensor or not activation.is_cpu or activation.nbytes < _LARGE_BYTES:
+    if type(activation) is not Tensor or not activation.is_cpu or activation.nbytes < LARGE_BYTES:
         return
     if find_glibc():
         _lowest = min(_lowest, resident := _anonymous_bytes())

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from torch_gguf.backends import Layer, extension, native_layers, panels
-from torch_gguf.backends.allocation import new_output
+from torch_gguf.backends.allocation import new_gradient, new_output
 from torch_gguf.backends.extension import kernels, run
 from torch_gguf.formats import Format, codebook
 from torch_gguf.internals.of_torch import may_use_amx
@@ -91,7 +91,7 @@ def gated_linear(x: Tensor, gate: Layer, up: Layer, activation: str) -> Tensor:
 def linear_backward(grad: Tensor, blocks: Tensor, format: Format, fast: bool) -> Tensor:
     if not fast or (grad.dtype == torch.bfloat16 and _has_amx()):
         return panels.linear_backward(dequantize, grad, blocks, format)
-    out = new_output(grad, (len(grad), format.columns(blocks.shape[1])))
+    out = new_gradient(grad, (len(grad), format.columns(blocks.shape[1])))
     run("linear_backward", grad, _loaded(format), blocks, out)
     return out
 

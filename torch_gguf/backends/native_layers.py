@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from torch_gguf.backends import reference_layers
-from torch_gguf.backends.allocation import new_output
+from torch_gguf.backends.allocation import new_gradient, new_output
 from torch_gguf.backends.delta_state import delta_rule_buffers
 from torch_gguf.backends.extension import run
 from torch_gguf.backends.shapes import as_floats, with_rows
@@ -24,7 +24,7 @@ def rms_norm(x: Tensor, weight: Tensor | None, epsilon: float, offset: float) ->
 
 
 def rms_norm_backward(grad: Tensor, x: Tensor, weight: Tensor | None, epsilon: float, offset: float) -> tuple[Tensor]:
-    out = new_output(grad, x.shape)
+    out = new_gradient(grad, x.shape)
     run(
         "rms_norm_backward",
         out,
@@ -44,7 +44,7 @@ def gated(gate: Tensor, up: Tensor, activation: str) -> Tensor:
 
 
 def gated_backward(grad: Tensor, gate: Tensor, up: Tensor, activation: str) -> tuple[Tensor, Tensor]:
-    to_gate, to_up = new_output(grad, gate.shape), new_output(grad, gate.shape)
+    to_gate, to_up = new_gradient(grad, gate.shape), new_gradient(grad, gate.shape)
     run("gated_backward", to_gate, to_up, with_rows(grad), with_rows(gate), with_rows(up), ACTIVATIONS[activation])
     return to_gate, to_up
 
@@ -156,7 +156,7 @@ def cross_entropy(logits: Tensor, labels: Tensor, ignored: int) -> Tensor:
 
 
 def cross_entropy_backward(grad: Tensor, logits: Tensor, labels: Tensor, ignored: int) -> tuple[Tensor]:
-    out = new_output(logits, logits.shape)
+    out = new_gradient(logits, logits.shape)
     run("cross_entropy_backward", out, grad.contiguous(), with_rows(logits), labels.contiguous(), ignored)
     return (out,)
 
@@ -173,7 +173,7 @@ def causal_conv(x: Tensor, weight: Tensor, bias: Tensor | None, silu: bool, hist
 
 
 def causal_conv_backward(grad: Tensor, x: Tensor, weight: Tensor, bias: Tensor | None, silu: bool) -> tuple[Tensor]:
-    out = new_output(x, x.mT.shape, torch.float32)
+    out = new_gradient(x, x.mT.shape, torch.float32)
     run(
         "causal_convolution_backward",
         out,
@@ -214,7 +214,7 @@ def delta_rule_backward(
 ) -> tuple[Tensor | None, ...]:
     by_head = *value.shape[:3], key.shape[3]
     shapes = by_head, by_head, value.shape, beta.shape, beta.shape, state_grad.shape
-    found = [new_output(grad, shape, torch.float32) for shape in shapes]
+    found = [new_gradient(grad, shape, torch.float32) for shape in shapes]
     inputs = with_rows(query), with_rows(key), with_rows(value.float()), as_floats(log_decay), as_floats(beta)
     run(
         "delta_rule_backward",

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 from transformers.modeling_layers import GradientCheckpointingLayer
 
-from torch_gguf.backends import heap
+from torch_gguf.backends import allocation, heap
 from torch_gguf.backends.modes import is_autocast
 from torch_gguf.backends.selection import is_native
 from torch_gguf.hf.fused.hooks import is_hooked
@@ -31,7 +31,9 @@ def fused_forward(stock: Any, code: Code) -> Any:
         x = args[0] if args else kwargs.get("hidden_states")
         if torch.compiler.is_compiling() or not isinstance(x, Tensor) or not (self.training or is_autocast(x)):
             return stock.forward(self, *args, **kwargs)
-        former, current.is_checkpointed = current.is_checkpointed, self.training and self.gradient_checkpointing
+        former = current.is_checkpointed, allocation.scope.is_private
+        current.is_checkpointed = self.training and self.gradient_checkpointing
+        allocation.scope.is_private = self.training and is_native(x) and has_only_stock_parts(self)
         if self.training:
             heap.set_thrifty(current.is_checkpointed)
         try:
@@ -40,7 +42,7 @@ def fused_forward(stock: Any, code: Code) -> Any:
                     return stock.forward(self, *args, **kwargs)
             return stock.forward(self, *args, **kwargs)
         finally:
-            current.is_checkpointed = former
+            current.is_checkpointed, allocation.scope.is_private = former
 
     return forward
 
