@@ -1,5 +1,6 @@
 import copy
 import pickle
+import sys
 import weakref
 from dataclasses import replace
 
@@ -281,3 +282,13 @@ def test_what_cannot_be_loaded_exactly_is_refused(path, cause):
 def test_plain_torch_compile_has_no_graph_break(path):
     model = exact(path)
     assert relative_error(logits(torch.compile(model, fullgraph=True, backend="aot_eager")), logits(model)) < 1e-5
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="elsewhere a private map need not follow its file")
+def test_rows_that_are_in_order_stay_the_files_own_pages(tmp_path):
+    path = family_file(tmp_path, "qwen3_5", linear_num_key_heads=6)
+    blocks = tg.from_pretrained(path).model.layers[0].linear_attn.in_proj_qkv.weight.blocks
+    assert blocks.any()
+    with path.open("r+b") as file:
+        file.write(bytes(path.stat().st_size))
+    assert not blocks.any()
