@@ -154,6 +154,7 @@ def test_token_counts_with_bias_and_strided_input(tokens, dtype):
         ("gemv", 3, 4160),  # more units than threads
         ("gemv", 37, 2560),  # a warp has two rows
         ("gemv", 9, 5120),
+        ("gemv", 96, 96),  # square, so launched with two matrices of no rows
         ("chunked", 3, 4160),
         ("gemm", 3, 544),  # sums that are split among programs, forward and backward
         ("gemm", 530, 32),
