@@ -43,7 +43,7 @@ class Tape:
             if buffer.storage in places:
                 self._borrowed.append((tensor, places[buffer.storage], geometry))
             else:
-                tensor.set_(own.get(buffer, buffer.storage), *geometry)
+                tensor.set_(own[buffer] if buffer.storage is None else buffer.storage, *geometry)
         self._entries = [entry for entry in entries if entry is not None]
         self._linked: list[Any] = []
 
