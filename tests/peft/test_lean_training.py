@@ -134,7 +134,7 @@ def test_a_gpus_way_through_an_adapters_experts():
 
 HOLES = """
 import sys, torch
-from torch_gguf.backends import allocation, heap
+from torch_gguf.backends import heap
 torch.empty(31 << 20, dtype=torch.uint8)  # Smaller blocks now come from the heap.
 heap.set_thrifty(sys.argv[1] == "True")
 heap.release_holes(torch.ones(1 << 20))
@@ -174,7 +174,7 @@ def test_a_large_output_asks_for_huge_pages():
 
 
 @pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="the holes are glibc's")
-def test_only_outputs_that_no_user_sees_give_up_resizing(tmp_path, monkeypatch):
+def test_only_activations_that_no_hook_sees_give_up_resizing(tmp_path, monkeypatch):
     monkeypatch.setattr(allocation, "LARGE_BYTES", 1)
     model, made, new_gradient = tuned(tg.from_pretrained(family_file(tmp_path, "llama"))), [], allocation.new_gradient
     monkeypatch.setattr(allocation, "new_gradient", lambda *args: made.append(new_gradient(*args)) or made[-1])
