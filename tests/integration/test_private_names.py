@@ -47,6 +47,8 @@ NAMES = {
     "hf/decoding/compile.py": "_assisted_decoding _sample _prepare_cache_for_generation _valid_auto_compile_criteria",
     # A cache layer's tensor that is no state. test_compile.py
     "hf/decoding/static_cache.py": "_sliding_window_tensor",
+    # Only this shows the router logits that transformers' hooks have collected. test_layer_pieces.py
+    "hf/fused/layer_pieces.py": "_active_collector",
     # TRL has no setting for its chunked loss. test_trl.py
     "hf/fused/trl_head.py": "_ChunkedLogProbFunction",
     # A processor reads it from each of its parts when it is saved. test_images.py

@@ -107,6 +107,17 @@ def test_attention_backward(isa, dtype, heads, key_heads, queries, keys, key_siz
             assert max(map(relative_error, actual, expected)) < ERROR[dtype]
 
 
+@pytest.mark.parametrize(("heads", "key_heads"), [(10, 2), (6, 3), (5, 5)])
+def test_attention_backward_has_the_same_bits_for_any_heads_in_a_call(monkeypatch, heads, key_heads):
+    query, (key, value) = torch.randn(1, heads, 9, 8), torch.randn(2, 1, key_heads, 9, 8)
+    arguments = torch.randn(1, 9, heads, 8), query, key, value, torch.randn(1, heads, 9, 9), torch.randn(heads)
+    expected = native_layers.attention_backward(*arguments, 0.3, 0.0, False)
+    monkeypatch.setattr(native_layers, "_LARGE_HEAD", 0)
+    for threads in (1, 2, 3, 4, 7, 16):
+        monkeypatch.setattr(torch, "get_num_threads", lambda threads=threads: threads)
+        assert all(map(torch.equal, native_layers.attention_backward(*arguments, 0.3, 0.0, False), expected))
+
+
 @each_dtype
 @pytest.mark.parametrize("classes", [3, 64, 5003])
 def test_cross_entropy(isa, dtype, classes):

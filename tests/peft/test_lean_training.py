@@ -90,6 +90,16 @@ def test_dropout_draws_the_same_numbers_in_both_passes(as_if_long):
     torch.testing.assert_close(*found)
 
 
+def test_reentrant_checkpointing_drops_the_same_values_in_a_long_mlp(tmp_path, as_if_long):
+    model, found = checkpointed(family_file(tmp_path, "llama"), lora_dropout=0.3).train(), []
+    as_if_long()
+    for is_reentrant in (False, True):
+        model.gradient_checkpointing_enable({"use_reentrant": is_reentrant})
+        torch.manual_seed(0)
+        found.append(model(input_ids=IDS, use_cache=False).logits)
+    assert torch.equal(*found)
+
+
 def test_fused_adapters_take_dropout(tmp_path, monkeypatch):
     model = checkpointed(family_file(tmp_path, "llama"), lora_dropout=0.3)
     logits, grads, _ = step(model)

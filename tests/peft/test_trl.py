@@ -19,7 +19,7 @@ from helpers.models import byte_level_tokenizer, exact, random_ids, tiny_file
 from helpers.support import relative_error
 
 import torch_gguf as tg
-from torch_gguf.hf.fused import trl_head
+from torch_gguf.hf.fused import layer_pieces, trl_head
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning", "error:.*packed form")
 
@@ -45,11 +45,14 @@ def length(completions, **rest):
 
 
 @pytest.mark.parametrize("kind", COLUMNS)
-def test_a_trainer_finds_the_tokenizer_and_takes_our_head(path, tmp_path, monkeypatch, kind):
+def test_a_trainer_finds_the_tokenizer_and_takes_our_head_and_pieces(path, tmp_path, monkeypatch, kind):
     calls, log_probs = [], trl_head._log_probs
     monkeypatch.setattr(
         trl_head, "_log_probs", lambda given, *rest: calls.append(given["weight"]) or log_probs(given, *rest)
     )
+    in_pieces, cut = layer_pieces.in_pieces, []
+    monkeypatch.setattr(layer_pieces, "TOKENS", 16)
+    monkeypatch.setattr(layer_pieces, "in_pieces", lambda *a, **k: cut.append(in_pieces(*a, **k)) or cut[-1])
     settings = {"max_steps": 2, "use_cpu": True, "report_to": "none", "disable_tqdm": True, "save_strategy": "no"}
     trainer = getattr(trl, f"{kind}Trainer")(
         tg.from_pretrained(path),
@@ -63,6 +66,7 @@ def test_a_trainer_finds_the_tokenizer_and_takes_our_head(path, tmp_path, monkey
     assert trainer.processing_class("1+1?") == tg.load_tokenizer(path)("1+1?")
     trainer.train()
     assert sum(isinstance(weight, tg.GGUFTensor) for weight in calls) >= 2
+    assert sum(each is not None and each.requires_grad for each in cut) == 4  # two steps of two layers
     assert all(weight.any() for name, weight in trainer.model.named_parameters() if "lora_B.default" in name)
 
 

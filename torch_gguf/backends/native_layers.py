@@ -14,6 +14,7 @@ from torch_gguf.backends.shapes import as_floats, with_rows
 
 ACTIVATIONS = {"silu": 0, "gelu_tanh": 1}
 MOST_TAPS = 8  # kMostTaps in csrc/layer_kernels.h
+_LARGE_HEAD = 1 << 18  # values in the keys of one head
 _SCAN_PARTS = 16
 
 
@@ -102,19 +103,17 @@ def attention_backward(
     if not (inputs := _attention_inputs(query, key, value, mask, sinks)):
         return None
     query, key, value, mask, sinks = inputs
-    found = [torch.empty_like(each, dtype=grad.dtype) for each in (query, key, value)]
-    batch, group, grad = len(query), query.shape[1] // key.shape[1], with_rows(grad)
-    # Each query head has gradients of its own for the keys and values, so a call takes only a few for each thread.
-    step = -(-4 * torch.get_num_threads() // (batch * group))
-    for first in range(0, key.shape[1], step):
-        own, heads = slice(first, first + step), slice(first * group, (first + step) * group)
+    to_query, group, grad = torch.empty_like(query, dtype=grad.dtype), query.shape[1] // key.shape[1], with_rows(grad)
+    totals = [torch.zeros_like(each, dtype=torch.float32) for each in (key, value)]
+    is_shared = mask is None or mask.dim() < 3 or mask.shape[-3] == 1
+    for heads in _runs_of_heads(query, key):
+        own = slice(heads.start // group, (heads.stop - 1) // group + 1)
         part = query[:, heads], key[:, own], value[:, own]
         by_head = [each.new_empty(*part[0].shape[:2], *each.shape[2:], dtype=torch.float32) for each in part[1:]]
-        is_shared = mask is None or mask.dim() < 3 or mask.shape[-3] == 1
         extras = mask if is_shared else mask[..., heads, :, :], sinks if sinks is None else sinks[heads]
         run(
             "attention_backward",
-            found[0][:, heads],
+            to_query[:, heads],
             *by_head,
             grad[:, :, heads],
             *part,
@@ -123,10 +122,26 @@ def attention_backward(
             softcap,
             causal,
         )
-        for total, each in zip(found[1:], by_head, strict=True):
-            total[:, own] = each.unflatten(1, (-1, group)).sum(2)
-        del by_head, each  # before the next ones are allocated
-    return tuple(found)
+        for total, each in zip(totals, by_head, strict=True):
+            for member in each.unflatten(1, (own.stop - own.start, -1)).unbind(2):
+                total[:, own].add_(member)
+        del by_head, each, member  # before the next ones are allocated
+    return to_query, *(total.to(grad.dtype) for total in totals)
+
+
+def _runs_of_heads(query: Tensor, key: Tensor) -> list[slice]:
+    """The query heads of each call of the backward kernel: whole groups, or a part of one.
+
+    Each head has gradients of its own for the keys and values, so a call takes few for each thread.
+    """
+    (batch, heads, _, size), group = query.shape, query.shape[1] // key.shape[1]
+    per_thread = 1 if key.shape[2] * size >= _LARGE_HEAD else 4
+    step = -(-per_thread * torch.get_num_threads() // batch)
+    if step >= group:
+        step = group * -(-step // group)
+        return [slice(first, min(first + step, heads)) for first in range(0, heads, step)]
+    starts = [first + within for first in range(0, heads, group) for within in range(0, group, step)]
+    return list(map(slice, starts, [*starts[1:], heads]))
 
 
 def _attention_inputs(

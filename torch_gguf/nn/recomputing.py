@@ -24,12 +24,17 @@ class Piece(NamedTuple):
 
 
 def rows_in_piece(x: Tensor, width: int) -> int:
-    return max(1, (CPU_PIECE if x.is_cpu else GPU_PIECE) // width)
+    return max(1, (CPU_PIECE if x.is_cpu else GPU_PIECE) // max(1, width))  # A shared expert may be empty.
+
+
+def is_large(x: Tensor, rows: int, width: int) -> bool:
+    """Whether activations of `[rows, width]` make enough pieces."""
+    return not torch.compiler.is_compiling() and type(x) is Tensor and rows > _FEWEST_PIECES * rows_in_piece(x, width)
 
 
 def is_worth_recomputing(x: Tensor, rows: int, width: int, shared: Sequence[Tensor]) -> bool:
     """Whether autograd would keep large activations of `[rows, width]`."""
-    if torch.compiler.is_compiling() or type(x) is not Tensor or rows <= _FEWEST_PIECES * rows_in_piece(x, width):
+    if not is_large(x, rows, width):
         return False
     return torch.is_grad_enabled() and not is_transformed() and any(each.requires_grad for each in (x, *shared))
 
@@ -62,7 +67,7 @@ class _Saving(torch.autograd.Function):
 class _Recomputing(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, whole: Block, pieces: Sequence[Piece], saver: Tensor, *tensors: Tensor) -> Tensor:
-        ctx.pieces, ctx.saver, ctx.state = pieces, saver.grad_fn, _State(tensors[0].device)
+        ctx.pieces, ctx.saver, ctx.conditions = pieces, saver.grad_fn, Conditions(tensors[0].device)
         return whole(*tensors)
 
     @staticmethod
@@ -74,9 +79,9 @@ class _Recomputing(torch.autograd.Function):
         )
         totals = [torch.zeros_like(each) if each.requires_grad else None for each in (x, *shared)]
         trained = [(index, total) for index, total in enumerate(totals) if total is not None]
-        with ctx.state.random_numbers():
+        with ctx.conditions.random_numbers():
             for tokens, block in ctx.pieces:
-                with torch.enable_grad(), ctx.state.autocast():
+                with torch.enable_grad(), ctx.conditions.autocast():
                     inputs = x.index_select(0, tokens), *shared
                     out = block(*inputs)
                 sources, grad = [inputs[index] for index, _ in trained], grads[0].index_select(0, tokens).to(out.dtype)
@@ -87,7 +92,7 @@ class _Recomputing(torch.autograd.Function):
         return None, None, None, *totals
 
 
-class _State:
+class Conditions:
     """What a block's result depends on, besides its inputs."""
 
     def __init__(self, device: torch.device) -> None:
@@ -100,6 +105,11 @@ class _State:
         if not self._has_autocast:
             return contextlib.nullcontext()
         return torch.autocast(self._device.type, self._dtype, enabled=self._dtype is not None)
+
+    @contextlib.contextmanager
+    def restored(self) -> Iterator[None]:
+        with self.random_numbers(), self.autocast():
+            yield
 
     @contextlib.contextmanager
     def random_numbers(self) -> Iterator[None]:

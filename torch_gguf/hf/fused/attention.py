@@ -10,6 +10,7 @@ from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 from torch_gguf.backends.modes import is_autocast
+from torch_gguf.hf.fused import past
 from torch_gguf.hf.fused.hooks import is_hooked
 from torch_gguf.hf.fused.kv_cache import Caller, buffered, find_cache
 from torch_gguf.hf.fused.latent import Unexpanded, absorbing, is_latent
@@ -80,6 +81,12 @@ def _is_replaceable(module: Any, options: dict[str, Any]) -> bool:
     return attention_of(config) == "eager" and bool(is_default) and not is_read
 
 
+def _is_causal(module: Any, options: dict[str, Any]) -> bool:
+    """Whether attention without a mask is."""
+    is_causal = getattr(module, "is_causal", True) if options.get("is_causal") is None else options["is_causal"]
+    return bool(is_causal) and attention_of(module.config) == "sdpa"
+
+
 def _attend(
     stock: Callable[..., Any],
     module: Any,
@@ -92,6 +99,10 @@ def _attend(
     mask, latents = attention_mask, key.latents if type(key) is type(value) is Unexpanded else None
     if not latents:
         key, value = (each.expanded() if type(each) is Unexpanded else each for each in (key, value))
+    if not torch.compiler.is_compiling() and (earlier := past.current.past):
+        if not _is_replaceable(module, options) or (mask is None and not _is_causal(module, options)):
+            raise past.NeedsWhole
+        key, value, mask = earlier.attention(key, value, mask)
     bias = options.get("position_bias")  # T5's, which a decoding step adds to its mask
     is_usual = not options.get("dropout") and (bias is None or (query.shape[2] == 1 and not torch.is_grad_enabled()))
     fits = mask is None or (isinstance(mask, Tensor) and mask.dim() == 4 and mask.shape[-1] == key.shape[2])
@@ -99,11 +110,9 @@ def _attend(
         return stock(module, query, key.to(query.dtype), value.to(query.dtype), mask, **options)
     if bias is not None:
         mask = bias if mask is None else bias.where(mask, -torch.inf) if mask.dtype == torch.bool else bias + mask
-    causal = mask is None and query.shape[2] > 1 and attention_of(module.config) == "sdpa"
-    if causal:
-        causal = getattr(module, "is_causal", True) if options.get("is_causal") is None else options["is_causal"]
+    causal = mask is None and query.shape[2] > 1 and _is_causal(module, options)
     scale = query.shape[-1] ** -0.5 if options.get("scaling") is None else options["scaling"]
     sinks, softcap = options.get("s_aux"), options.get("softcap") or 0.0
     inputs = latents.absorb(query) if latents else (query, key, value)
-    out = runner(*inputs, mask, sinks).attention(*inputs, mask, sinks, scale, softcap, bool(causal))
+    out = runner(*inputs, mask, sinks).attention(*inputs, mask, sinks, scale, softcap, causal)
     return latents.project(out) if latents else out, None

@@ -1,6 +1,9 @@
 """Whole layers of a model: what holds for all the modules in one while it trains."""
 
+import contextlib
 import threading
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -10,10 +13,12 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 from torch_gguf.backends import allocation, heap
 from torch_gguf.backends.modes import is_autocast
 from torch_gguf.backends.selection import is_native
+from torch_gguf.hf.fused import layer_pieces
 from torch_gguf.hf.fused.hooks import is_hooked
 from torch_gguf.hf.fused.lora import with_fused_adapters
 from torch_gguf.hf.fused.stock import Code, code_of
 from torch_gguf.internals.of_torch import has_global_hooks
+from torch_gguf.ops.dispatch import is_traced
 
 
 class _Current(threading.local):
@@ -31,38 +36,47 @@ def fused_forward(stock: Any, code: Code) -> Any:
         x = args[0] if args else kwargs.get("hidden_states")
         if torch.compiler.is_compiling() or not isinstance(x, Tensor) or not (self.training or is_autocast(x)):
             return stock.forward(self, *args, **kwargs)
-        former = current.is_checkpointed, allocation.scope.is_private
-        current.is_checkpointed = self.training and self.gradient_checkpointing
-        allocation.scope.is_private = self.training and is_native(x) and has_only_stock_parts(self)
+        is_stock = is_native(x) and code.is_unchanged() and has_only_stock_parts(self)
+        is_checkpointed = self.training and self.gradient_checkpointing
+        run = partial(_run, partial(stock.forward, self), self.training and is_stock, is_checkpointed)
         if self.training:
-            heap.set_thrifty(current.is_checkpointed)
-        try:
-            if code.is_unchanged() and _is_better_without_autocast(self, x):
-                with torch.autocast("cpu", enabled=False):
-                    return stock.forward(self, *args, **kwargs)
-            return stock.forward(self, *args, **kwargs)
-        finally:
-            current.is_checkpointed, allocation.scope.is_private = former
+            heap.set_thrifty(is_checkpointed)
+        drops_autocast = is_stock and is_autocast(x) and _has_one_dtype(self, x)
+        with torch.autocast("cpu", enabled=False) if drops_autocast else contextlib.nullcontext():
+            is_long = is_stock and is_checkpointed and layer_pieces.is_long(stock, x) and not is_traced()
+            out = layer_pieces.in_pieces(stock, run, *args, **kwargs) if is_long else None
+            return run(*args, **kwargs) if out is None else out
 
     return forward
 
 
-def _is_better_without_autocast(layer: nn.Module, x: Tensor) -> bool:
-    """TRL turns autocast on by default. Our CPU kernels gain nothing by it, and torch's can be many times slower.
+def _run(forward: Callable[..., Any], is_private: bool, is_checkpointed: bool, /, *args: Any, **kwargs: Any) -> Any:
+    former = allocation.scope.is_private, current.is_checkpointed
+    allocation.scope.is_private, current.is_checkpointed = is_private, is_checkpointed
+    try:
+        return forward(*args, **kwargs)
+    finally:
+        allocation.scope.is_private, current.is_checkpointed = former
 
-    A layer's output has the dtype of its input either way, so only code inside the layer could tell.
+
+def _has_one_dtype(layer: nn.Module, x: Tensor) -> bool:
+    """Whether a layer can do without autocast, which would hide a mix of dtypes. PEFT's LoRA casts its own input.
+
+    TRL turns autocast on by default. Our CPU kernels gain nothing by it, and torch's can be many times slower. A
+    layer's output has the dtype of its input either way, so only code inside the layer could tell.
     """
-    if not (is_native(x) and is_autocast(x)):
-        return False
-    # Autocast would hide a mix of dtypes. PEFT's LoRA casts its own input.
-    is_alike = all(weight.dtype == x.dtype or "lora_" in name for name, weight in layer.named_parameters())
-    return is_alike and has_only_stock_parts(layer)
+    return all(weight.dtype == x.dtype or "lora_" in name for name, weight in layer.named_parameters())
 
 
 def for_training(module: Any, x: Tensor) -> Any:
     """A module of a layer as it trains best: itself, or a twin with fused adapters."""
     is_trained = module.training and torch.is_grad_enabled() and not torch.compiler.is_compiling() and is_native(x)
-    return with_fused_adapters(module) if is_trained and has_only_stock_parts(module) else module
+    return with_fused_adapters(module) if is_trained and is_unseen_inside(module) else module
+
+
+def is_unseen_inside(module: nn.Module) -> bool:
+    """`has_only_stock_parts`, which is known already inside a layer that has."""
+    return allocation.scope.is_private or has_only_stock_parts(module)
 
 
 def has_only_stock_parts(module: nn.Module) -> bool:

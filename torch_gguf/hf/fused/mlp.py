@@ -12,7 +12,7 @@ from torch_gguf.hf.fused.probing import agrees, sample, stand_in
 from torch_gguf.hf.fused.stock import Code, code_of
 from torch_gguf.internals.of_torch import has_global_hooks, own_children
 from torch_gguf.nn import QuantLinear
-from torch_gguf.nn.recomputing import Piece, is_worth_recomputing, recomputed, rows_in_piece
+from torch_gguf.nn.recomputing import Piece, is_large, is_worth_recomputing, recomputed, rows_in_piece
 from torch_gguf.nn.shared_input import SharedInput, operands
 from torch_gguf.ops import call_gated_linear
 from torch_gguf.ops.layers import fits_kernels, runner
@@ -58,23 +58,21 @@ def _in_pieces(self: Any, x: Tensor) -> Tensor | None:
     """In a checkpointed layer, an MLP over many tokens keeps only its input. None where that does not apply."""
     if torch.compiler.is_compiling() or not layer.current.is_checkpointed:
         return None
-    trained = {name: weight for name, weight in self.named_parameters() if weight.requires_grad}
     tokens, width = x.shape[:-1].numel(), getattr(self.down_proj, "in_features", 1)
+    if not is_large(x, tokens, width) or is_hooked(self) or not layer.is_unseen_inside(self):
+        return None
+    rows, count = x.reshape(tokens, -1), -(-tokens // rows_in_piece(x, width))
+    trained = {name: weight for name, weight in self.named_parameters() if weight.requires_grad}
     if not is_worth_recomputing(x, tokens, width, list(trained.values())):
-        return None
-    if is_hooked(self) or not layer.has_only_stock_parts(self):
-        return None
-    count = -(-tokens // rows_in_piece(x, width))
+        # A pass without gradients must drop the same values as the pieces will.
+        is_random = any(isinstance(part, nn.Dropout) and part.training and part.p for part in self.modules())
+        return torch.cat(list(map(self, rows.tensor_split(count)))).view(*x.shape[:-1], -1) if is_random else None
 
     def block(rows: Tensor, *weights: Tensor) -> Tensor:
         return torch.func.functional_call(self, dict(zip(trained, weights, strict=True)), rows)
 
-    def whole(rows: Tensor, *weights: Tensor) -> Tensor:
-        is_random = any(isinstance(part, nn.Dropout) and part.training and part.p for part in self.modules())
-        return torch.cat([self(run) for run in rows.tensor_split(count)]) if is_random else self(rows)
-
     pieces = [Piece(run, block) for run in torch.arange(tokens, device=x.device).tensor_split(count)]
-    return recomputed(whole, pieces, x.reshape(tokens, -1), *trained.values()).view(*x.shape[:-1], -1)
+    return recomputed(lambda rows, *weights: self(rows), pieces, rows, *trained.values()).view(*x.shape[:-1], -1)
 
 
 def _forward(stock: Any, code: Code, attribute: str, project: Any) -> Any:

@@ -8,7 +8,7 @@ from torch import Tensor
 from transformers.utils.import_utils import is_flash_linear_attention_available
 
 from torch_gguf.backends import native_layers, reference_layers
-from torch_gguf.hf.fused import mamba
+from torch_gguf.hf.fused import mamba, past
 from torch_gguf.hf.fused.kv_cache import find_cache
 from torch_gguf.hf.fused.layer import for_training
 from torch_gguf.hf.fused.probing import agrees, sample
@@ -23,6 +23,7 @@ from torch_gguf.tensor.matmul import autocast
 
 _SHARING = ("in_proj_qkv", "in_proj_z", "in_proj_b", "in_proj_a", "in_proj_qkvz", "in_proj_ba")
 _ACTIVATIONS = (None, "silu", "swish")
+_OF_PAST = {"causal_conv1d_fn": "convolution", "torch_chunk_gated_delta_rule": "delta_rule"}  # its method for each
 
 
 def fused_forward(stock: Any, code: Code) -> Any:
@@ -38,6 +39,8 @@ def fused_forward(stock: Any, code: Code) -> Any:
     if step := replacements.get("torch_recurrent_gated_delta_rule"):
         in_place = {"torch_recurrent_gated_delta_rule": partial(step, in_place=True)}
         overwriting = rebind(stock.forward, replacements | in_place)
+    wrapped = {name: partial(_in_a_piece, name, replacements[name]) for name in replacements.keys() & _OF_PAST}
+    in_pieces = rebind(stock.forward, replacements | wrapped)
 
     def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
         x = args[0] if args else kwargs.get("hidden_states")
@@ -49,7 +52,8 @@ def fused_forward(stock: Any, code: Code) -> Any:
         cache = find_cache(kwargs)
         may_overwrite = cache is not None and not getattr(cache.layers[self.layer_idx], "record_past", True)
         with SharedInput(map(own_children(self).get, _SHARING)):
-            return (overwriting if may_overwrite else keeping)(for_training(self, x), *args, **kwargs)
+            chosen = in_pieces if past.current.past else overwriting if may_overwrite else keeping
+            return chosen(for_training(self, x), *args, **kwargs)
 
     return forward
 
@@ -106,6 +110,10 @@ def _delta_rule(
     else:
         out, state = kernels(query).delta_rule(*inputs, in_place)
     return out, state if options.get("output_final_state") else None
+
+
+def _in_a_piece(name: str, helper: Any, *args: Any, **options: Any) -> Any:
+    return getattr(past.current.past, _OF_PAST[name])(helper, *args, **options)
 
 
 def _convolution_sample() -> tuple[Tensor, Tensor, Tensor]:
