@@ -49,9 +49,9 @@ endif()
 set(avx2_vnni_floats avx2)
 set(avx512_floats avx512_vnni)
 
-add_library(kernels STATIC attention.cpp format.cpp dense_linear.cpp instruction_sets.cpp layers.cpp matmul.cpp
-                           recurrent_backward.cpp sampling.cpp tensor_ops/indexing.cpp tensor_ops/pointwise.cpp
-                           tensor_ops/sums.cpp)
+add_library(kernels STATIC attention.cpp format.cpp dense_linear.cpp instruction_sets.cpp layers.cpp low_rank.cpp
+                           matmul.cpp recurrent_backward.cpp sampling.cpp tensor_ops/indexing.cpp
+                           tensor_ops/pointwise.cpp tensor_ops/sums.cpp)
 target_link_libraries(kernels PUBLIC kernel_options)
 foreach(isa IN LISTS instruction_sets)
   add_library(kernels_${isa} OBJECT kernels.cpp)

@@ -4,7 +4,7 @@ namespace tg {
 
 void dense_linear(const Machine& machine, const Tensor& out, const Tensor& x, const Tensor& weights, const Tensor& bias,
                   const Tensor& ids) {
-  // A task has this many rows in each of kDotRows parts of the matrix, which are read together: see kStreams.
+  // A task has up to this many rows in each of kDotRows parts of the matrix, which are read together: see kStreams.
   constexpr int64_t kRun = 4;
   const int64_t slots = out.shape[2], rows = out.width(), inputs = x.shape[2], columns = x.width();
   const int64_t matrices = weights.shape[1];
@@ -20,12 +20,12 @@ void dense_linear(const Machine& machine, const Tensor& out, const Tensor& x, co
   }
 
   // Slots with matrices of their own share no rows, and each reads its matrix from start to end.
-  const int64_t tiles = divide_up(rows, kDotRows * kRun), together = chosen && slots <= matrices ? 1 : slots;
-  const int64_t apart = tiles * kRun;
+  const int64_t run = std::clamp<int64_t>(divide_up(rows, kDotRows), 1, kRun), tiles = divide_up(rows, kDotRows * run);
+  const int64_t together = tiles == 1 || (chosen && slots <= matrices) ? 1 : slots, apart = tiles * run;
   const LayerKernels& kernels = *machine.set.layers;
   const auto multiply = [&](int64_t slot, int64_t first) {
     float sums[kDotRows][kRun];
-    for (int64_t i = 0; i < kRun; ++i) {
+    for (int64_t i = 0; i < run; ++i) {
       char* starts[kDotRows];
       for (int part = 0; part < kDotRows; ++part)
         starts[part] = weights.row(0, chosen ? chosen[slot] : 0, std::min(first + part * apart + i, rows - 1)).data;
@@ -35,14 +35,14 @@ void dense_linear(const Machine& machine, const Tensor& out, const Tensor& x, co
     }
     for (int64_t part = 0, row = first; part < kDotRows && row < rows; ++part, row += apart) {
       const Row target = out.row(0, 0, slot, row), result{reinterpret_cast<char*>(sums[part]), Dtype::kFloat32};
-      const int64_t count = std::min(kRun, rows - row);
+      const int64_t count = std::min(run, rows - row);
       added ? kernels.add(target, result, added.row(0, 0, 0, row), count) : kernels.copy(target, result, count);
     }
   };
   machine.threads.limited(slots * rows * columns, kValuesPerThread)
       .run(tiles * slots / together, [&](int64_t task, int) {
         for (int64_t slot = task / tiles * together, end = slot + together; slot < end; ++slot)
-          multiply(slot, task % tiles * kRun);
+          multiply(slot, task % tiles * run);
       });
 }
 

@@ -9,6 +9,7 @@
 #include "layers/dense_linear.h"
 #include "layers/elementwise.h"
 #include "layers/hadamard.h"
+#include "layers/low_rank.h"
 #include "layers/norm.h"
 #include "layers/rotation.h"
 #include "layers/scores.h"
@@ -41,6 +42,7 @@ constinit const LayerKernels layer_kernels = {
     .block_tops = block_tops,
     .exponentials = exponentials,
     .dot_rows = dot_rows,
+    .add_low_rank = add_low_rank,
 };
 
 }  // namespace tg::TG_ISA

@@ -141,6 +141,14 @@ constexpr int64_t scan_gradient_scratch(int64_t tokens, int64_t channels, int64_
   return size * (3 + tokens + (tokens / kScanSegment + 1) * channels);
 }
 
+// `out += inner @ matrix.T`, where `inner` is [tokens, rank] and `matrix` is [rows, rank].
+struct LowRankTile {
+  int64_t tokens, rows, rank;
+  const float *inner, *matrix;
+  float* out;
+  int64_t out_stride;
+};
+
 constexpr int kDeltaColumns = 64;
 constexpr int kDotRows = 8;
 constexpr int64_t kScoreBlock = 128;
@@ -176,6 +184,7 @@ struct LayerKernels {
   float (*exponentials)(float* scores, int64_t count, float largest, float temperature);
   // The dot product of `x` with each of kDotRows rows.
   void (*dot_rows)(float* sums, Row x, char* const* rows, Dtype weights, int64_t count);
+  void (*add_low_rank)(const LowRankTile& tile);
 };
 
 }  // namespace tg

@@ -17,6 +17,10 @@ void store(const Machine& machine, const Tensor& out, const Tensor& slots, const
 void dense_linear(const Machine& machine, const Tensor& out, const Tensor& x, const Tensor& weights, const Tensor& bias,
                   const Tensor& ids);
 
+// `out += scale * x @ a.T @ b.T`, for few tokens. The rank is a multiple of 4, and the width of `out` of kWidestVector.
+void add_low_rank(const Machine& machine, const Tensor& out, const Tensor& x, const Tensor& a, const Tensor& b,
+                  float scale);
+
 void gated(const Machine& machine, const Tensor& out, const Tensor& gate, const Tensor& up, Activation activation);
 void gated_backward(const Machine& machine, const Tensor& to_gate, const Tensor& to_up, const Tensor& grad,
                     const Tensor& gate, const Tensor& up, Activation activation);

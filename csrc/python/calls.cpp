@@ -144,6 +144,8 @@ Call prepare(std::string_view name, Arguments in) {
   if (name == "store") return with(store, std::tuple{out, in.optional(), in.tensor()});
   if (name == "dense_linear")
     return with(dense_linear, std::tuple{out, in.tensor(), in.tensor(), in.optional(), in.optional()});
+  if (name == "add_low_rank")
+    return with(add_low_rank, std::tuple{out, in.tensor(), in.tensor(), in.tensor(), in.number()});
   if (name == "selective_scan") return with(selective_scan, std::tuple{scan_problem(out, in)});
   if (name == "selective_scan_backward")
     return with(selective_scan_backward,

@@ -12,7 +12,7 @@ namespace {
 
 constexpr char kCallsCapsule[] = "torch_gguf.Calls";
 // Raised with every change to the functions here or in calls.cpp, and in backends/extension.py with it.
-constexpr int kInterface = 7;
+constexpr int kInterface = 8;
 
 // torch's thread pool. Read and written only with the GIL held.
 struct {

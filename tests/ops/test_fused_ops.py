@@ -118,6 +118,31 @@ def test_attention_backward_has_the_same_bits_for_any_heads_in_a_call(monkeypatc
         assert all(map(torch.equal, native_layers.attention_backward(*arguments, 0.3, 0.0, False), expected))
 
 
+@pytest.mark.parametrize(("columns", "rank", "rows"), [(5, 4, 16), (1031, 12, 528), (64, 132, 48)])
+def test_a_low_rank_update(isa, columns, rank, rows):
+    x, a, b, out = (
+        torch.randn(3, 2, columns),
+        torch.randn(rank, columns),
+        torch.randn(rows, rank),
+        torch.randn(2, 3, rows),
+    )
+    x = x.transpose(0, 1)
+    x[1, 2, -1] = torch.nan
+    assert native_layers.fits_low_rank(x, a, b)
+    found = native_layers.add_low_rank(out.clone(), x, a, b, 0.3)
+    expected = out + 0.3 * x.double() @ a.double().T @ b.double().T
+    torch.testing.assert_close(found.double(), expected, atol=1e-4, rtol=1e-5, equal_nan=True)
+    assert torch.equal(native_layers.add_low_rank(out[0, 1].clone(), x[0, 1], a, b, 0.3), found[0, 1])
+
+
+@pytest.mark.parametrize(("columns", "rank", "rows"), [(8, 3, 16), (8, 4, 24), (9, 4, 16)])
+def test_a_low_rank_update_that_does_not_fit_is_refused(columns, rank, rows):
+    tensors = torch.ones(2, 8), torch.ones(rank, columns), torch.ones(rows, rank)
+    assert not native_layers.fits_low_rank(*tensors)
+    with pytest.raises((ValueError, RuntimeError)):
+        native_layers.add_low_rank(torch.ones(2, rows), *tensors, 1.0)
+
+
 @each_dtype
 @pytest.mark.parametrize("classes", [3, 64, 5003])
 def test_cross_entropy(isa, dtype, classes):

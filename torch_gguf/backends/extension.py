@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-_INTERFACE = 7  # kInterface in csrc/python/module.cpp
+_INTERFACE = 8  # kInterface in csrc/python/module.cpp
 _DTYPES = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2, torch.uint8: 3, torch.bool: 3, torch.int64: 4}
 _DTYPES[torch.int32] = 5
 

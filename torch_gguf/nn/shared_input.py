@@ -33,10 +33,13 @@ _current = _Current()
 
 
 class SharedInput:
-    """A context in which `layers` are expected to be called with one tensor. Nothing breaks if they are not."""
+    """A context in which `layers` are expected to be called with one tensor. Nothing breaks if they are not.
+
+    A layer that wraps another, as an adapter does, may name that one in its attribute `shares_as`.
+    """
 
     def __init__(self, layers: Iterable[Any]) -> None:
-        self._layers = [layer for layer in layers if isinstance(layer, nn.Module)]
+        self._layers = [vars(layer).get("shares_as") or layer for layer in layers if isinstance(layer, nn.Module)]
         self._plain = {layer: found for layer in self._layers if (found := operands(layer))}
         self._rotated = {layer: found for layer in self._layers if (found := _rotated_operands(layer))}
         self._results: dict[nn.Module, tuple[Tensor, Tensor]] = {}  # each with its input

@@ -93,8 +93,8 @@ class CompiledGenerate(PickledByKey):
                 stack.enter_context(left_alone())
             elif self.replays and not is_disabled:  # Otherwise each token is a plain call, as in a hand-written loop.
                 stack.callback(self._idle.give_back, recordings := self._idle.borrow())
-                stack.enter_context(left_alone())
-                obstacle = self._replace_forward(twin, recordings)
+                if not (obstacle := self._replace_forward(twin, recordings)):
+                    stack.enter_context(left_alone())
             if obstacle and self.warns and not is_disabled:
                 warnings.warn(f"this generation is not compiled: {obstacle}", stacklevel=2)
             return generate(twin, inputs, generation_config, *args, **kwargs)

@@ -14,7 +14,7 @@ from torch_gguf.hf.fused import past
 from torch_gguf.hf.fused.hooks import is_hooked
 from torch_gguf.hf.fused.kv_cache import Caller, buffered, find_cache
 from torch_gguf.hf.fused.latent import Unexpanded, absorbing, is_latent
-from torch_gguf.hf.fused.layer import for_training
+from torch_gguf.hf.fused.layer import with_adapters
 from torch_gguf.hf.fused.rebinding import globals_used, rebind
 from torch_gguf.hf.fused.rotation import fused_rotation
 from torch_gguf.hf.fused.stock import Code
@@ -47,8 +47,9 @@ def fused_forward(stock: Any, code: Code) -> Any:
         twin = absorbing(self, x) if has_latents and cache is not None else None
         if not torch.is_grad_enabled() and (layer := buffered(cache, getattr(self, "layer_idx", None))):
             layer.next_caller = _as_caller(self, x, kwargs, absorbs=twin is not None)
-        with SharedInput(map(own_children(self).get, _SHARING)):
-            return fused(for_training(self, x) if twin is None else twin, *args, **kwargs)
+        twin = with_adapters(self, x) if twin is None else twin
+        with SharedInput(map(own_children(twin).get, _SHARING)):
+            return fused(twin, *args, **kwargs)
 
     return forward
 

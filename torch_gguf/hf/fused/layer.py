@@ -15,7 +15,7 @@ from torch_gguf.backends.modes import is_autocast
 from torch_gguf.backends.selection import is_native
 from torch_gguf.hf.fused import layer_pieces
 from torch_gguf.hf.fused.hooks import is_hooked
-from torch_gguf.hf.fused.lora import with_fused_adapters
+from torch_gguf.hf.fused.lora import adapted_children, with_fused_adapters
 from torch_gguf.hf.fused.stock import Code, code_of
 from torch_gguf.internals.of_torch import has_global_hooks
 from torch_gguf.ops.dispatch import is_traced
@@ -68,10 +68,10 @@ def _has_one_dtype(layer: nn.Module, x: Tensor) -> bool:
     return all(weight.dtype == x.dtype or "lora_" in name for name, weight in layer.named_parameters())
 
 
-def for_training(module: Any, x: Tensor) -> Any:
-    """A module of a layer as it trains best: itself, or a twin with fused adapters."""
-    is_trained = module.training and torch.is_grad_enabled() and not torch.compiler.is_compiling() and is_native(x)
-    return with_fused_adapters(module) if is_trained and is_unseen_inside(module) else module
+def with_adapters(module: Any, x: Tensor) -> Any:
+    """A module of a layer as it runs best: itself, or a twin with fused adapters."""
+    may_fuse = not torch.compiler.is_compiling() and adapted_children(module) and is_native(x)
+    return with_fused_adapters(module) if may_fuse and is_unseen_inside(module) else module
 
 
 def is_unseen_inside(module: nn.Module) -> bool:

@@ -81,10 +81,9 @@ def _forward(stock: Any, code: Code, attribute: str, project: Any) -> Any:
     def forward(self: Any, *args: Tensor, **kwargs: Any) -> Tensor:
         if kwargs or len(args) != 1 or not code.is_unchanged():
             return stock.forward(self, *args, **kwargs)
-        if self.training:
-            if (out := _in_pieces(self, args[0])) is not None:
-                return out
-            self = layer.for_training(self, args[0])
+        if self.training and (out := _in_pieces(self, args[0])) is not None:
+            return out
+        self = layer.with_adapters(self, args[0])
         activation = getattr(self, attribute)
         name, own = known.get(type(activation), (None, None))
         if own is None or not own.is_unchanged() or is_hooked(activation) or has_global_hooks():

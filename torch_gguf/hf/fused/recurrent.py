@@ -10,7 +10,7 @@ from transformers.utils.import_utils import is_flash_linear_attention_available
 from torch_gguf.backends import native_layers, reference_layers
 from torch_gguf.hf.fused import mamba, past
 from torch_gguf.hf.fused.kv_cache import find_cache
-from torch_gguf.hf.fused.layer import for_training
+from torch_gguf.hf.fused.layer import with_adapters
 from torch_gguf.hf.fused.probing import agrees, sample
 from torch_gguf.hf.fused.rebinding import globals_used, plain, rebind
 from torch_gguf.hf.fused.stock import Code
@@ -51,9 +51,10 @@ def fused_forward(stock: Any, code: Code) -> Any:
         # The cache's state is about to be replaced anyway, unless speculative decoding keeps its history.
         cache = find_cache(kwargs)
         may_overwrite = cache is not None and not getattr(cache.layers[self.layer_idx], "record_past", True)
-        with SharedInput(map(own_children(self).get, _SHARING)):
-            chosen = in_pieces if past.current.past else overwriting if may_overwrite else keeping
-            return chosen(for_training(self, x), *args, **kwargs)
+        chosen = in_pieces if past.current.past else overwriting if may_overwrite else keeping
+        twin = with_adapters(self, x)
+        with SharedInput(map(own_children(twin).get, _SHARING)):
+            return chosen(twin, *args, **kwargs)
 
     return forward
 

@@ -1,0 +1,75 @@
+"""Few tokens take LoRA through one kernel, in every way of calling the model."""
+
+import pytest
+import torch
+from helpers.families import family_file, output
+from helpers.models import exact, random_ids
+from helpers.support import relative_error
+from helpers.tuning import tuned
+from trl.trainer.utils import add_fused_lm_head
+
+import torch_gguf as tg
+from torch_gguf.backends import native, native_layers
+
+pytestmark = [
+    pytest.mark.filterwarnings("ignore::UserWarning"),
+    pytest.mark.skipif(bool(native.unavailable_reason()), reason="the kernel is the CPU's"),
+]
+
+IDS = random_ids(2, 9)
+
+
+@pytest.fixture
+def updates(monkeypatch):
+    """Python's calls of the kernel, of which a replay makes none."""
+    calls, add = [], native_layers.add_low_rank
+    monkeypatch.setattr(native_layers, "add_low_rank", lambda *args: calls.append(args) or add(*args))
+    return calls
+
+
+def gradients(model):
+    result = model(input_ids=IDS, labels=IDS)
+    grads = torch.autograd.grad(result.loss, [weight for weight in model.parameters() if weight.requires_grad])
+    return result.logits, torch.cat([each.flatten() for each in grads])
+
+
+@pytest.mark.parametrize("family", ["llama", "phi3", "qwen3_5"])
+def test_both_grad_modes_give_the_same_bits_and_the_dense_gradients(tmp_path, updates, family):
+    path = family_file(tmp_path, family)
+    model, dense = tuned(tg.from_pretrained(path), lora_alpha=6), tuned(exact(path, dequantize=True), lora_alpha=6)
+    expected, count = output(model, IDS), len(updates)
+    logits, grads = gradients(model)
+    assert count and len(updates) == 2 * count and torch.equal(logits, expected)
+
+    for module in model.modules():
+        if isinstance(module, tg.QuantLinear):
+            module.register_forward_hook(lambda *args: None)
+    for found, of_peft, exactly in zip((logits, grads), gradients(model), gradients(dense), strict=True):
+        assert relative_error(found, exactly) < relative_error(of_peft, exactly) + 0.01
+    assert len(updates) == 2 * count
+
+
+@pytest.mark.parametrize("settings", [{}, {"disable_compile": True}])
+@pytest.mark.parametrize("has_trls_head", [False, True])
+def test_steps_are_replayed_and_follow_the_optimizer(tmp_path, updates, settings, has_trls_head):
+    model = tg.from_pretrained(family_file(tmp_path, "llama"))
+    if has_trls_head:  # which replaces `forward`
+        add_fused_lm_head(model)
+    model = tuned(model)
+    for _ in range(2):
+        output(model, IDS)
+        per_call = len(updates)
+        result = model.generate(IDS, max_new_tokens=20, output_logits=True, return_dict_in_generate=True, **settings)
+        assert per_call < len(updates) <= 6 * per_call
+        assert relative_error(torch.stack(result.logits, 1), output(model, result.sequences)[:, 8:-1]) < 0.05
+        updates.clear()
+        for name, weight in model.named_parameters():
+            if "lora_B" in name:
+                weight.data.neg_()
+
+
+def test_transforms_take_pefts_way(tmp_path, updates):
+    mlp = tuned(tg.from_pretrained(family_file(tmp_path, "llama"))).get_base_model().model.layers[0].mlp
+    x = torch.randn(3, mlp.hidden_size, requires_grad=True)
+    found = torch.func.grad(lambda x: mlp(x).sum())(x)
+    assert not updates and relative_error(found, torch.autograd.grad(mlp(x).sum(), x)[0]) < 0.02 and updates
