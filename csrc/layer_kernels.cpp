@@ -42,7 +42,8 @@ constinit const LayerKernels layer_kernels = {
     .block_tops = block_tops,
     .exponentials = exponentials,
     .dot_rows = dot_rows,
-    .add_low_rank = add_low_rank,
+    .expand_rank = expand_rank,
+    .sum_outer_products = sum_outer_products,
 };
 
 }  // namespace tg::TG_ISA

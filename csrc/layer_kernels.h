@@ -141,12 +141,22 @@ constexpr int64_t scan_gradient_scratch(int64_t tokens, int64_t channels, int64_
   return size * (3 + tokens + (tokens / kScanSegment + 1) * channels);
 }
 
+constexpr int64_t kLowRankWidth = 256;  // the most in a tile of the two below
+
 // `out += inner @ matrix.T`, where `inner` is [tokens, rank] and `matrix` is [rows, rank].
-struct LowRankTile {
+struct ExpansionTile {
   int64_t tokens, rows, rank;
   const float *inner, *matrix;
   float* out;
   int64_t out_stride;
+};
+
+// `out = inner.T @ x`, where `inner` is [tokens, rank]. The rows of `x` and of `out` are `stride` apart.
+struct OuterProductTile {
+  int64_t tokens, columns, rank;
+  const float *inner, *x;
+  float* out;
+  int64_t stride;
 };
 
 constexpr int kDeltaColumns = 64;
@@ -184,7 +194,8 @@ struct LayerKernels {
   float (*exponentials)(float* scores, int64_t count, float largest, float temperature);
   // The dot product of `x` with each of kDotRows rows.
   void (*dot_rows)(float* sums, Row x, char* const* rows, Dtype weights, int64_t count);
-  void (*add_low_rank)(const LowRankTile& tile);
+  void (*expand_rank)(const ExpansionTile& tile);
+  void (*sum_outer_products)(const OuterProductTile& tile);
 };
 
 }  // namespace tg

@@ -17,9 +17,12 @@ void store(const Machine& machine, const Tensor& out, const Tensor& slots, const
 void dense_linear(const Machine& machine, const Tensor& out, const Tensor& x, const Tensor& weights, const Tensor& bias,
                   const Tensor& ids);
 
-// `out += scale * x @ a.T @ b.T`, for few tokens. The rank is a multiple of 4, and the width of `out` of kWidestVector.
-void add_low_rank(const Machine& machine, const Tensor& out, const Tensor& x, const Tensor& a, const Tensor& b,
-                  float scale);
+// `out = scale * x @ a.T`, and `out += inner @ b.T`. For the second, the rank is a multiple of 4, and the width of
+// `out` of kWidestVector.
+void shrink_rank(const Machine& machine, const Tensor& out, const Tensor& x, const Tensor& a, float scale);
+void expand_rank(const Machine& machine, const Tensor& out, const Tensor& inner, const Tensor& b);
+// `out = inner.T @ x`, which is the gradient of `a` or of `b.T`. The width is a multiple of kWidestVector.
+void sum_outer_products(const Machine& machine, const Tensor& out, const Tensor& inner, const Tensor& x);
 
 void gated(const Machine& machine, const Tensor& out, const Tensor& gate, const Tensor& up, Activation activation);
 void gated_backward(const Machine& machine, const Tensor& to_gate, const Tensor& to_up, const Tensor& grad,

@@ -1,49 +1,79 @@
+// The thin matmuls of LoRA. A token gets the same bits whichever others come with it.
 #include "layers.h"
 
 namespace tg {
+namespace {
 
-void add_low_rank(const Machine& machine, const Tensor& out, const Tensor& x, const Tensor& a, const Tensor& b,
-                  float scale) {
-  constexpr int64_t kColumns = 512, kRows = 256;  // in a task. Even one token's small matrices are read by two threads.
-  const int64_t tokens = x.rows(), columns = x.width(), rank = a.rows(), rows = out.width();
-  for (const Tensor& each : {out, x, a, b})
+constexpr int64_t kTokens = 64;  // in a task
+
+float* floats(const Tensor& tensor) { return reinterpret_cast<float*>(tensor.data); }
+
+// Checks the tensors of `out = x @ weights.T`, and chooses its threads. One token's matrix is worth two.
+Threads threads_for(const Machine& machine, const Tensor& out, const Tensor& x, const Tensor& weights) {
+  for (const Tensor& each : {out, x, weights})
     require(each.dtype == Dtype::kFloat32 && each.is_contiguous(), "a low-rank update takes contiguous float32");
-  require(out.rows() == tokens && a.width() == columns && b.rows() == rows && b.width() == rank,
+  require(out.rows() == x.rows() && weights.rows() == out.width() && weights.width() == x.width(),
           "the tensors of a low-rank update do not fit together");
-  require(rank % 4 == 0 && rows % kWidestVector == 0, "a low-rank update needs whole vectors");
-  const auto floats = [](const Tensor& tensor) { return reinterpret_cast<float*>(tensor.data); };
-  const auto share = [&](int64_t weights) { return machine.threads.limited(tokens * weights, kValuesPerThread / 4); };
-  const LayerKernels& kernels = *machine.set.layers;
+  return machine.threads.limited(x.rows() * weights.rows() * weights.width(), kValuesPerThread / 4);
+}
 
-  const int64_t runs = divide_up(columns, kColumns), tiles = divide_up(rank, kDotRows), size = tokens * rank;
-  const Scratch<float> partial(runs * size), inner(size);
-  share(rank * columns).run(runs * tiles, [&](int64_t task, int) {
-    const int64_t run = task % runs, first = task / runs * kDotRows, start = run * kColumns;
-    char* starts[kDotRows];
+}  // namespace
+
+void shrink_rank(const Machine& machine, const Tensor& out, const Tensor& x, const Tensor& a, float scale) {
+  constexpr int64_t kColumns = 512;  // in a task, whose part of `a` then stays in the L1 cache
+  const Threads threads = threads_for(machine, out, x, a);
+  const int64_t tokens = x.rows(), columns = x.width(), rank = a.rows(), size = tokens * rank;
+  const int64_t runs = divide_up(columns, kColumns), tiles = divide_up(rank, kDotRows);
+  const Scratch<float> sums(runs * size);
+  threads.run(divide_up(tokens, kTokens) * tiles * runs, [&](int64_t task, int) {
+    const int64_t run = task % runs, start = run * kColumns, row = task / runs % tiles * kDotRows;
+    const int64_t first = task / runs / tiles * kTokens;
+    char* rows[kDotRows];
     for (int64_t i = 0; i < kDotRows; ++i)
-      starts[i] = reinterpret_cast<char*>(floats(a) + std::min(first + i, rank - 1) * columns + start);
-    for (int64_t token = 0; token < tokens; ++token) {
-      float dots[kDotRows];
+      rows[i] = reinterpret_cast<char*>(floats(a) + std::min(row + i, rank - 1) * columns + start);
+    for (int64_t token = first; token < std::min(first + kTokens, tokens); ++token) {
       const Row input{reinterpret_cast<char*>(floats(x) + token * columns + start), Dtype::kFloat32};
-      kernels.dot_rows(dots, input, starts, Dtype::kFloat32, std::min(kColumns, columns - start));
-      std::copy_n(dots, std::min<int64_t>(kDotRows, rank - first), partial.data() + run * size + token * rank + first);
+      float dots[kDotRows];
+      machine.set.layers->dot_rows(dots, input, rows, Dtype::kFloat32, std::min(kColumns, columns - start));
+      std::copy_n(dots, std::min<int64_t>(kDotRows, rank - row), sums.data() + run * size + token * rank + row);
     }
   });
-  for (int64_t i = 0; i < size; ++i) {
-    float sum = 0;
-    for (int64_t run = 0; run < runs; ++run) sum += partial.data()[run * size + i];
-    inner.data()[i] = sum * scale;
+  float *total = floats(out), *parts = sums.data();
+  std::fill_n(total, size, 0.0f);
+  for (int64_t run = 0; run < runs; ++run) {
+    for (int64_t i = 0; i < size; ++i) total[i] += parts[run * size + i] * scale;
   }
+}
 
-  share(rows * rank).run(divide_up(rows, kRows), [&](int64_t task, int) {
-    const int64_t first = task * kRows;
-    kernels.add_low_rank({.tokens = tokens,
-                          .rows = std::min(kRows, rows - first),
-                          .rank = rank,
-                          .inner = inner.data(),
-                          .matrix = floats(b) + first * rank,
-                          .out = floats(out) + first,
-                          .out_stride = rows});
+void expand_rank(const Machine& machine, const Tensor& out, const Tensor& inner, const Tensor& b) {
+  const Threads threads = threads_for(machine, out, inner, b);
+  const int64_t tokens = out.rows(), rows = out.width(), rank = b.width(), tiles = divide_up(rows, kLowRankWidth);
+  require(rank % 4 == 0 && rows % kWidestVector == 0, "a low-rank update needs whole vectors");
+  threads.run(divide_up(tokens, kTokens) * tiles, [&](int64_t task, int) {
+    const int64_t first = task / tiles * kTokens, row = task % tiles * kLowRankWidth;
+    machine.set.layers->expand_rank({.tokens = std::min(kTokens, tokens - first),
+                                     .rows = std::min(kLowRankWidth, rows - row),
+                                     .rank = rank,
+                                     .inner = floats(inner) + first * rank,
+                                     .matrix = floats(b) + row * rank,
+                                     .out = floats(out) + first * rows + row,
+                                     .out_stride = rows});
+  });
+}
+
+void sum_outer_products(const Machine& machine, const Tensor& out, const Tensor& inner, const Tensor& x) {
+  const Threads threads = threads_for(machine, inner, x, out);
+  const int64_t columns = x.width();
+  require(columns % kWidestVector == 0, "a low-rank update needs whole vectors");
+  const int64_t width = std::min(kLowRankWidth, round_up(divide_up(columns, threads.count), kWidestVector));
+  threads.run(divide_up(columns, width), [&](int64_t task, int) {
+    machine.set.layers->sum_outer_products({.tokens = x.rows(),
+                                            .columns = std::min(width, columns - task * width),
+                                            .rank = out.rows(),
+                                            .inner = floats(inner),
+                                            .x = floats(x) + task * width,
+                                            .out = floats(out) + task * width,
+                                            .stride = columns});
   });
 }
 

@@ -13,7 +13,16 @@ namespace {
 constexpr int kShortTileRows = 16;                          // so that even a small matrix has work for every thread
 constexpr int kTileWeights = 1 << 17, kTilesPerThread = 8;  // for one token: at most, and at least
 constexpr int kBatchTokens = 258;                           // tokens that pass over one unpacking of the weights
+constexpr int kTokensAhead = 8;                             // whose outputs are fetched while earlier ones are written
 constexpr int64_t kRoundValues = 1 << 24;  // activations prepared at a time, which bounds the scratch memory
+
+void prefetch_for_writing([[maybe_unused]] const char* address) {
+#if defined(__GNUC__) && defined(__x86_64__)
+  __asm__ volatile("prefetchw %0" : : "m"(*address));  // Processors that lack it do nothing.
+#elif defined(__GNUC__)
+  __builtin_prefetch(address, 1);
+#endif
+}
 
 void check_ids(std::span<const int64_t> ids, int64_t count) {
   if (ids.empty()) return;
@@ -214,6 +223,8 @@ struct Matmul {
     const Weights& weights = part.projection.weights;
     const int rows = static_cast<int>(std::min<int64_t>(part.tile_rows, weights.rows - row));
     const Tile tile = part.tiles.at(batch.matrix * weights.rows + row, rows);
+    for (int token = 0; token < std::min(batch.tokens, kTokensAhead); ++token)
+      claim_output(part, batch, token, row, rows);
     if (input.fast) {
       part.kernels.multiply(tile, reinterpret_cast<const Strip*>(x), batch.tokens, sums);
     } else {
@@ -224,15 +235,26 @@ struct Matmul {
 
   // Adds the bias to the sums of these rows, and rounds them to the output.
   void write(const Part& part, const Batch& batch, int64_t row, int rows, const float* sums) const {
-    const auto& [weights, out, bias] = part.projection;
+    const void* bias = part.projection.bias;
     float float_bias[kTileRows];
     if (bias)
       machine.set.to_floats(static_cast<const char*>(bias) + row * size_of(input.dtype), input.dtype, rows, float_bias);
     for (int token = 0; token < batch.tokens; ++token) {
-      const int64_t start = output_row(batch.first + token) * weights.rows + row;
+      if (token + kTokensAhead < batch.tokens) claim_output(part, batch, token + kTokensAhead, row, rows);
       machine.set.from_floats(sums + token * kTileRows, bias ? float_bias : nullptr, rows, input.dtype,
-                              static_cast<char*>(out) + start * size_of(input.dtype));
+                              output_at(part, batch, token, row));
     }
+  }
+
+  char* output_at(const Part& part, const Batch& batch, int token, int64_t row) const {
+    const int64_t start = output_row(batch.first + token) * part.projection.weights.rows + row;
+    return static_cast<char*>(part.projection.out) + start * size_of(input.dtype);
+  }
+
+  // Each token's piece of the output is too short for the processor to fetch it ahead.
+  void claim_output(const Part& part, const Batch& batch, int token, int64_t row, int rows) const {
+    const char* start = output_at(part, batch, token, row);
+    for (int64_t line = 0; line < rows * size_of(input.dtype); line += kCacheLine) prefetch_for_writing(start + line);
   }
 };
 

@@ -96,7 +96,7 @@ TG_NOINLINE void round_gradient(const LaneGradient& grad, const float* scales, c
   Words largest[kTileVectors];  // compared as integers, where NaN is the largest
   Floats exact[2][kTileVectors] = {};
   // Starting above zero keeps the reciprocal finite.
-  for (Words& each : largest) each = as_words(Floats(0x1p-120f));
+  for (Words& each : largest) each = as_words(Floats(0x1p-112f));
   for (int first = 0; first < kTileRows; first += 4) {
     TG_UNROLL
     for (int cell = 0; cell < 4 * kTileVectors; ++cell) {
@@ -108,18 +108,21 @@ TG_NOINLINE void round_gradient(const LaneGradient& grad, const float* scales, c
     }
   }
 
-  // Adding this rounds to an integer and leaves it, plus 128, in the lowest byte. Shifts then drop the exponent.
-  constexpr float kRounder = 0x1p23f + 128;
+  // Adding kHigh rounds to a multiple of 256. Taking kDown off then leaves that code, plus 128, in the second byte of a
+  // float whose last bit is worth 1, so the next sum puts a code in the first byte. A shift drops the exponent.
+  constexpr float kHigh = 0x1p31f + 128 * 256, kDown = 0x1p31f - (0x1p23f + 128);
   constexpr uint32_t kExponentAndSigns = 0x4b000000 ^ in_each_byte(128);
   TG_UNROLL
   for (int v = 0; v < kTileVectors; ++v) {
-    const Floats top = as_floats(largest[v]), reciprocal = Floats(127.0f) / top;
+    const Floats top = as_floats(largest[v]), reciprocal = Floats(127.0f) / top, times_256 = reciprocal * 256.0f;
     Dot<1> sum{0};
     TG_UNROLL
     for (int quad = 0; quad < kRowQuads; ++quad) {
-      const Quad bytes =
-          quad_of([&](int i) { return as_words(multiply_add(scaled[4 * quad + i][v], reciprocal, kRounder)); });
-      out.codes[quad][v] = bytes[0] ^ (bytes[1] << 8) ^ (bytes[2] << 16) ^ (bytes[3] << 24) ^ kExponentAndSigns;
+      const auto pair = [&](int row) TG_INLINE_LAMBDA {
+        const Floats high = multiply_add(scaled[row + 1][v], times_256, kHigh) - kDown;
+        return as_words(multiply_add(scaled[row][v], reciprocal, high));
+      };
+      out.codes[quad][v] = pair(4 * quad) ^ (pair(4 * quad + 2) << 16) ^ kExponentAndSigns;
       sum.add(in_each_byte(1), out.codes[quad][v]);
     }
     out.scale[v] = top * (1.0f / 127);

@@ -46,15 +46,14 @@ TG_INLINE Array<Words, kTileVectors> hold_all(const Words* from) {
   return vectors;
 }
 
-// Adds the products of the groups that share the scale of `group`.
+// Adds the products of the groups that share the scale of the one at position `at`.
 template <Coding coding, int Tokens>
-TG_INLINE void add_group(const Panel& panel, int group, const Strip* x, Floats (&sums)[Tokens][kTileVectors]) {
-  const int at = position_of(group);
+TG_INLINE void add_group(const Panel& panel, int64_t at, const Strip* x, Floats (&sums)[Tokens][kTileVectors]) {
   Dot<coding.largest> dots[Tokens][kTileVectors];
   for_each_cell<Tokens>([&](int t, int v) { dots[t][v].sum = coding.zero ? x[t].offsets[at] : 0; });
   TG_UNROLL
   for (int i = 0; i < coding.scale_span / 4; ++i) {
-    const int part = at + position_of(i / kSteps);
+    const int64_t part = at + position_of(i / kSteps);
     const auto codes = hold_all(panel.codes[part][i % kSteps]);
     for_each_cell<Tokens>([&](int t, int v) { dots[t][v].add(codes[v], x[t].codes[i % kSteps][part]); });
   }
@@ -73,19 +72,23 @@ TG_INLINE void add_group(const Panel& panel, int group, const Strip* x, Floats (
 template <Coding coding, int Tokens>
 TG_NOINLINE void multiply_panel(const Panel& panel, int groups, const Strip* x, float* out) {
   constexpr int kPerScale = coding.scale_span / kGroupSize, kPerSpan = coding.activation_span / kGroupSize;
+  constexpr int kPerRun = kPerScale == 1 ? 2 : kPerScale;  // Runs lie evenly apart, so their addresses cost nothing.
   for (int span = 0; span < groups; span += kPerSpan) {
     Floats sums[Tokens][kTileVectors] = {};
-    for (int group = span; group < span + kPerSpan; group += kPerScale) {
+    const int64_t first = position_of(span);
+    for (int64_t run = 0; run < kPerSpan / kPerRun; ++run) {
       // The next tokens' activations, at the pace that these are used.
       constexpr int kBytesPerGroup = Tokens * sizeof(Strip) / kGroups;
       TG_UNROLL
-      for (int line = 0; line < kPerScale * kBytesPerGroup; line += kCacheLine)
-        prefetch(ahead(x + Tokens, group * kBytesPerGroup + line));
-      add_group<coding>(panel, group, x, sums);
+      for (int line = 0; line < kPerRun * kBytesPerGroup; line += kCacheLine)
+        prefetch(ahead(x + Tokens, (span + run * kPerRun) * kBytesPerGroup + line));
+      TG_UNROLL
+      for (int group = 0; group < kPerRun; group += kPerScale)
+        add_group<coding>(panel, first + run * position_of(kPerRun) + position_of(group), x, sums);
     }
     for_each_cell<Tokens>([&](int t, int v) {
       float* total = out + t * kTileRows + v * kLanes;
-      store(total, multiply_add(sums[t][v], x[t].scales[position_of(span)], load_floats(total)));
+      store(total, multiply_add(sums[t][v], x[t].scales[first], load_floats(total)));
     });
   }
 }
@@ -106,11 +109,19 @@ class Lookahead {
   int64_t lines_;
 };
 
+// On AVX2 small codes need one register for each sum, and more tokens then hide more of each group's last steps.
+constexpr int tile_tokens([[maybe_unused]] Coding coding) {
+#if defined(TG_ISA_avx2)
+  if (coding.largest <= 15) return 5;
+#endif
+  return kTileTokens;
+}
+
 template <Coding coding>
 TG_NOINLINE void multiply_many(const Unpacker& format, const Tile& tile, const Strip* x, int tokens, float* out) {
+  constexpr int kTokens = tile_tokens(coding);
   const int64_t strips = divide_up(tile.columns, kStripSize);
-  Lookahead lookahead(tile,
-                      strips * divide_up(tile.rows, kPanelRows) * (kTileVectors + divide_up(tokens, kTileTokens)));
+  Lookahead lookahead(tile, strips * divide_up(tile.rows, kPanelRows) * (kTileVectors + tokens / kTokens));
   std::memset(out, 0, sizeof(float) * tokens * kTileRows);
   Panel panel;
   Strip unpacked[kLanes] = {};  // lanes past the last row keep earlier weights, and nobody reads their results
@@ -125,16 +136,14 @@ TG_NOINLINE void multiply_many(const Unpacker& format, const Tile& tile, const S
         lookahead.advance();
         transpose_into<coding.has_offset>(panel, vector, unpacked);
       }
-      for (int token = 0; token < tokens; token += kTileTokens) {
-        lookahead.advance();
-        float* sums = out + token * kTileRows + first_row;
-        if (token + kTileTokens <= tokens) {
-          multiply_panel<coding, kTileTokens>(panel, groups, x + token, sums);
-        } else {
-          for (int i = 0; token + i < tokens; ++i)
-            multiply_panel<coding, 1>(panel, groups, x + token + i, sums + i * kTileRows);
+      int token = 0;
+      const auto take = [&](auto count) TG_INLINE_LAMBDA {
+        for (; token + count <= tokens; token += count) {
+          if (count == kTokens) lookahead.advance();
+          multiply_panel<coding, decltype(count)::value>(panel, groups, x + token, out + token * kTileRows + first_row);
         }
-      }
+      };
+      take(Constant<kTokens>{}), take(Constant<kTileTokens>{}), take(Constant<1>{});
     }
   }
 }

@@ -144,8 +144,9 @@ Call prepare(std::string_view name, Arguments in) {
   if (name == "store") return with(store, std::tuple{out, in.optional(), in.tensor()});
   if (name == "dense_linear")
     return with(dense_linear, std::tuple{out, in.tensor(), in.tensor(), in.optional(), in.optional()});
-  if (name == "add_low_rank")
-    return with(add_low_rank, std::tuple{out, in.tensor(), in.tensor(), in.tensor(), in.number()});
+  if (name == "shrink_rank") return with(shrink_rank, std::tuple{out, in.tensor(), in.tensor(), in.number()});
+  if (name == "expand_rank") return with(expand_rank, std::tuple{out, in.tensor(), in.tensor()});
+  if (name == "sum_outer_products") return with(sum_outer_products, std::tuple{out, in.tensor(), in.tensor()});
   if (name == "selective_scan") return with(selective_scan, std::tuple{scan_problem(out, in)});
   if (name == "selective_scan_backward")
     return with(selective_scan_backward,

@@ -8,7 +8,7 @@ from helpers.support import relative_error
 from transformers.models.llama.modeling_llama import rotate_half
 from transformers.models.qwen3_5 import modeling_qwen3_5
 
-from torch_gguf.backends import native_layers, reference_layers
+from torch_gguf.backends import low_rank, native_layers, reference_layers
 from torch_gguf.hf.fused.rebinding import plain
 from torch_gguf.ops import layers
 
@@ -118,29 +118,30 @@ def test_attention_backward_has_the_same_bits_for_any_heads_in_a_call(monkeypatc
         assert all(map(torch.equal, native_layers.attention_backward(*arguments, 0.3, 0.0, False), expected))
 
 
-@pytest.mark.parametrize(("columns", "rank", "rows"), [(5, 4, 16), (1031, 12, 528), (64, 132, 48)])
-def test_a_low_rank_update(isa, columns, rank, rows):
-    x, a, b, out = (
-        torch.randn(3, 2, columns),
-        torch.randn(rank, columns),
-        torch.randn(rows, rank),
-        torch.randn(2, 3, rows),
-    )
-    x = x.transpose(0, 1)
-    x[1, 2, -1] = torch.nan
-    assert native_layers.fits_low_rank(x, a, b)
-    found = native_layers.add_low_rank(out.clone(), x, a, b, 0.3)
-    expected = out + 0.3 * x.double() @ a.double().T @ b.double().T
-    torch.testing.assert_close(found.double(), expected, atol=1e-4, rtol=1e-5, equal_nan=True)
-    assert torch.equal(native_layers.add_low_rank(out[0, 1].clone(), x[0, 1], a, b, 0.3), found[0, 1])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize(
+    ("tokens", "columns", "rank", "rows"),
+    [(1, 5, 4, 16), (131, 1040, 20, 528), (6, 64, 132, 48), (70, 32, 36, 16), (3, 16, 3, 24), (0, 16, 4, 16)],
+)
+def test_low_rank_matmuls(isa, dtype, tokens, columns, rank, rows):
+    shapes = (columns, tokens), (rank, columns), (rank, rows), (tokens, rows)
+    x, a, b, out = (torch.randn(shape, dtype=dtype) for shape in shapes)
+    inner = low_rank.shrink(x.T, a, 0.3)
+    low_rank.expand(updated := out.clone(), inner, b.T)
+    found = inner, updated, low_rank.outer(inner, x.T)
+    expected = 0.3 * x.T.double() @ a.T.double(), out + inner.double() @ b.double(), inner.T.double() @ x.T.double()
+    assert [each.shape for each in found] == [each.shape for each in expected]
+    assert not tokens or max(map(relative_error, found, expected)) < ERROR[dtype]
 
 
-@pytest.mark.parametrize(("columns", "rank", "rows"), [(8, 3, 16), (8, 4, 24), (9, 4, 16)])
-def test_a_low_rank_update_that_does_not_fit_is_refused(columns, rank, rows):
-    tensors = torch.ones(2, 8), torch.ones(rank, columns), torch.ones(rows, rank)
-    assert not native_layers.fits_low_rank(*tensors)
-    with pytest.raises((ValueError, RuntimeError)):
-        native_layers.add_low_rank(torch.ones(2, rows), *tensors, 1.0)
+def test_low_rank_matmuls_treat_each_token_alone(isa):
+    x, a, b = torch.randn(70, 600), torch.randn(12, 600), torch.randn(272, 12)
+    x[3, -1] = torch.nan
+    found = []
+    for rows in (x, x[-1:]):
+        low_rank.expand(out := torch.ones(len(rows), len(b)), low_rank.shrink(rows, a, 2), b)
+        found.append(out)
+    assert torch.equal(found[0][-1:], found[1]) and found[0].isnan().sum(1).tolist() == [0] * 3 + [272] + [0] * 66
 
 
 @each_dtype

@@ -1,4 +1,4 @@
-"""Few tokens take LoRA through one kernel, in every way of calling the model."""
+"""LoRA takes our kernels, in every way of calling the model."""
 
 import pytest
 import torch
@@ -9,7 +9,7 @@ from helpers.tuning import tuned
 from trl.trainer.utils import add_fused_lm_head
 
 import torch_gguf as tg
-from torch_gguf.backends import native, native_layers
+from torch_gguf.backends import low_rank, native
 
 pytestmark = [
     pytest.mark.filterwarnings("ignore::UserWarning"),
@@ -22,8 +22,8 @@ IDS = random_ids(2, 9)
 @pytest.fixture
 def updates(monkeypatch):
     """Python's calls of the kernel, of which a replay makes none."""
-    calls, add = [], native_layers.add_low_rank
-    monkeypatch.setattr(native_layers, "add_low_rank", lambda *args: calls.append(args) or add(*args))
+    calls, add = [], low_rank.expand
+    monkeypatch.setattr(low_rank, "expand", lambda *args: calls.append(args) or add(*args))
     return calls
 
 
@@ -39,14 +39,15 @@ def test_both_grad_modes_give_the_same_bits_and_the_dense_gradients(tmp_path, up
     model, dense = tuned(tg.from_pretrained(path), lora_alpha=6), tuned(exact(path, dequantize=True), lora_alpha=6)
     expected, count = output(model, IDS), len(updates)
     logits, grads = gradients(model)
-    assert count and len(updates) == 2 * count and torch.equal(logits, expected)
+    assert 0 < 2 * count <= len(updates) and torch.equal(logits, expected)
 
+    updates.clear()
     for module in model.modules():
         if isinstance(module, tg.QuantLinear):
             module.register_forward_hook(lambda *args: None)
     for found, of_peft, exactly in zip((logits, grads), gradients(model), gradients(dense), strict=True):
         assert relative_error(found, exactly) < relative_error(of_peft, exactly) + 0.01
-    assert len(updates) == 2 * count
+    assert not updates
 
 
 @pytest.mark.parametrize("settings", [{}, {"disable_compile": True}])
@@ -73,3 +74,18 @@ def test_transforms_take_pefts_way(tmp_path, updates):
     x = torch.randn(3, mlp.hidden_size, requires_grad=True)
     found = torch.func.grad(lambda x: mlp(x).sum())(x)
     assert not updates and relative_error(found, torch.autograd.grad(mlp(x).sum(), x)[0]) < 0.02 and updates
+
+
+def test_dropout_and_second_derivatives_are_pefts(tmp_path, updates):
+    model = tuned(tg.from_pretrained(family_file(tmp_path, "llama")), lora_dropout=0.3, lora_alpha=6).train()
+    mlp, found = model.get_base_model().model.layers[0].mlp, []
+    inputs = torch.randn(5, mlp.hidden_size, requires_grad=True), *(w for w in mlp.parameters() if w.requires_grad)
+    for _ in range(2):
+        torch.manual_seed(0)
+        loss = (out := mlp(inputs[0])).square().sum()
+        first, again = (torch.autograd.grad(loss, inputs, None, True, is_twice) for is_twice in (False, True))
+        found.append((out, *first, *torch.autograd.grad(sum(each.square().sum() for each in again), inputs)))
+        assert bool(updates) == (len(found) == 1)
+        updates.clear()
+        mlp.up_proj.register_forward_hook(lambda *args: None)
+    assert max(map(relative_error, *found)) < 0.02

@@ -96,7 +96,7 @@ def test_short_rows_stay_whole_and_pieces_may_be_uneven(tmp_path, pieces, family
 @pytest.mark.parametrize("family", ["llama", "qwen3_5"])
 def test_a_packed_model_keeps_the_bits_of_inference(tmp_path, pieces, family):
     (model := tg.from_pretrained(family_file(tmp_path, family))).gradient_checkpointing_enable()
-    model, ids = tuned(model, deviation=0.0), random_ids(1, 384)  # MKL's bits depend on the number of rows.
+    model, ids = tuned(model), random_ids(1, 384)
     expected, counts = output(model, ids), pieces(128)
     assert torch.equal(step(model.train(), ids)[0].logits, expected) and counts
 

@@ -15,7 +15,6 @@ from helpers.tuning import EXPERTS, tuned
 
 import torch_gguf as tg
 from torch_gguf.backends import allocation, heap, panels
-from torch_gguf.hf.fused import lora
 from torch_gguf.nn import recomputing
 from torch_gguf.ops import layers
 
@@ -28,7 +27,6 @@ IDS = random_ids(2, 24)
 def as_if_long(monkeypatch):
     def lower():
         monkeypatch.setattr(recomputing, "CPU_PIECE", 512)
-        monkeypatch.setattr(lora, "FEWEST_VALUES", 0)
         monkeypatch.setattr(layers, "MANY_VALUES", 0)
 
     return lower
@@ -98,14 +96,6 @@ def test_reentrant_checkpointing_drops_the_same_values_in_a_long_mlp(tmp_path, a
         torch.manual_seed(0)
         found.append(model(input_ids=IDS, use_cache=False).logits)
     assert torch.equal(*found)
-
-
-def test_fused_adapters_take_dropout(tmp_path, monkeypatch):
-    model = checkpointed(family_file(tmp_path, "llama"), lora_dropout=0.3)
-    logits, grads, _ = step(model)
-    monkeypatch.setattr(lora, "FEWEST_VALUES", 0)
-    fused_logits, fused_grads, names = step(model)
-    assert "_LoraBackward" in names and torch.equal(fused_logits, logits) and relative_error(fused_grads, grads) < 0.02
 
 
 def test_a_hook_sees_whole_calls_under_autocast(tmp_path, as_if_long):
@@ -197,3 +187,17 @@ def test_only_activations_that_no_hook_sees_give_up_resizing(tmp_path, monkeypat
             module.register_forward_hook(lambda module, args, out: seen.append(out))
     assert relative_error(step(model)[1], private) < 0.02
     assert seen and all(each.untyped_storage().resizable() for each in seen)
+
+
+@pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="the pages are glibc's")
+def test_a_loop_recycles_only_outputs_that_were_freed():
+    def new(rows=9):
+        return allocation.new_output(torch.ones(1), (rows, 1 << 20))
+
+    with allocation.recycling():
+        first, second = new(), new().fill_(2)
+        address, held = first.data_ptr(), second[4]
+        del first, second
+        assert (third := new(8).fill_(3)).data_ptr() == address
+        assert new().fill_(4).data_ptr() != address and (held == 2).all() and (third == 3).all()
+    assert new().untyped_storage().resizable()

@@ -1,9 +1,11 @@
 """Allocates large CPU tensors so that they cost few page faults, or no memory until they are written."""
 
+import contextlib
 import math
 import mmap
 import threading
-from collections.abc import Sequence
+import weakref
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 import torch
@@ -19,6 +21,7 @@ _LAZY_BYTES = 64 << 10
 
 class _Scope(threading.local):
     is_private = False  # whether only stock code sees the outputs, as inside a layer that trains
+    spare: list[np.ndarray] | None = None  # within `recycling`
 
 
 scope = _Scope()
@@ -26,7 +29,7 @@ scope = _Scope()
 
 def new_output(like: Tensor, shape: Sequence[int], dtype: torch.dtype | None = None) -> Tensor:
     """`like.new_empty`, for a kernel to fill. A large one asks for huge pages, as NumPy's arrays do."""
-    if scope.is_private:
+    if scope.is_private or scope.spare is not None:
         return new_gradient(like, shape, dtype)
     return _with_huge_pages(like.new_empty(shape, dtype=dtype))
 
@@ -37,11 +40,29 @@ def new_gradient(like: Tensor, shape: Sequence[int], dtype: torch.dtype | None =
     torch asks for aligned blocks, for which glibc before 2.38 needs a larger hole. Training would then double its heap.
     """
     dtype, count = dtype or like.dtype, math.prod(shape)
-    if not LARGE_BYTES <= count * dtype.itemsize < _MAPPED_BYTES or not find_glibc() or has_dispatch_mode():
+    size, spare = count * dtype.itemsize + _ALIGNMENT, scope.spare
+    if size < LARGE_BYTES or (size >= _MAPPED_BYTES and spare is None) or not find_glibc() or has_dispatch_mode():
         return _with_huge_pages(like.new_empty(shape, dtype=dtype))
-    memory = np.empty(count * dtype.itemsize + _ALIGNMENT, np.uint8)
+    memory = np.empty(size, np.uint8) if spare is None or size < _MAPPED_BYTES else _borrow(spare, size)
     aligned = torch.frombuffer(memory, dtype=dtype, count=count, offset=-memory.ctypes.data % _ALIGNMENT)
     return aligned.resize_(shape)  # A view could not be written to after an autograd function has returned it.
+
+
+@contextlib.contextmanager
+def recycling() -> Iterator[None]:
+    """For a loop whose outputs only our code sees. The largest take the pages of those that have been freed."""
+    former, scope.spare = scope.spare, []
+    try:
+        yield
+    finally:
+        scope.spare = former
+
+
+def _borrow(spare: list[np.ndarray], size: int) -> np.ndarray:
+    spare[:] = [each for each in spare if len(each) >= size]
+    whole = spare.pop() if spare else np.empty(size, np.uint8)
+    weakref.finalize(view := whole[:size], spare.append, whole)
+    return view
 
 
 def _with_huge_pages(out: Tensor) -> Tensor:

@@ -14,7 +14,6 @@ from torch_gguf.backends.shapes import as_floats, with_rows
 
 ACTIVATIONS = {"silu": 0, "gelu_tanh": 1}
 MOST_TAPS = 8  # kMostTaps in csrc/layer_kernels.h
-_MOST_LOW_RANK_TOKENS = 64
 _LARGE_HEAD = 1 << 18  # values in the keys of one head
 _SCAN_PARTS = 16
 
@@ -163,19 +162,6 @@ def _attention_inputs(
 def store(caches: Sequence[Tensor], states: Sequence[Tensor], slots: Tensor | None) -> None:
     for cache, new in zip(caches, states, strict=True):
         run("store", cache, slots, with_rows(new))
-
-
-def fits_low_rank(x: Tensor, a: Tensor, b: Tensor) -> bool:
-    """Whether `add_low_rank` takes these, and is faster than torch's two matmuls."""
-    is_plain = all(each.dtype == torch.float32 and each.is_cpu for each in (x, a, b)) and x.shape[-1:] == a.shape[1:]
-    is_whole = len(a) % 4 == 0 and len(b) % 16 == 0 and a.is_contiguous() and b.is_contiguous()
-    return is_plain and is_whole and 0 < x.numel() <= _MOST_LOW_RANK_TOKENS * x.shape[-1]
-
-
-def add_low_rank(out: Tensor, x: Tensor, a: Tensor, b: Tensor, scale: float) -> Tensor:
-    """Adds `scale * x @ a.T @ b.T` to `out`, and returns that."""
-    run("add_low_rank", out.view(-1, len(b)), x.contiguous().view(-1, a.shape[1]), a, b, float(scale))
-    return out
 
 
 def cross_entropy(logits: Tensor, labels: Tensor, ignored: int) -> Tensor:

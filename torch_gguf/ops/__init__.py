@@ -10,6 +10,7 @@ from torch_gguf.ops.matmul import (
     call_fast_linears,
     call_gated_linear,
     call_linear,
+    call_linear_backward,
     call_transposed_linear,
     dequantize,
     embedding,

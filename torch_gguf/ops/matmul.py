@@ -143,6 +143,11 @@ def call_linear(x: Tensor, blocks: Tensor, bias: Tensor | None, name: str, fast:
     return out if bias is None else out + bias
 
 
+def call_linear_backward(grad: Tensor, blocks: Tensor, name: str) -> Tensor:
+    """The same for the fast `linear_backward`."""
+    return (linear_backward if dispatch.is_needed(grad, blocks) else _linear_backward)(grad, blocks, name, True)
+
+
 def call_transposed_linear(x: Tensor, blocks: Tensor, name: str) -> Tensor:
     """`x @ weight`."""
     if dispatch.is_transformed():

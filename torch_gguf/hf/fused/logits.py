@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from torch_gguf.backends import heap
+from torch_gguf.backends import allocation, heap
 from torch_gguf.backends.modes import without_autocast
 from torch_gguf.tensor.deferred import Deferred
 
@@ -73,6 +73,7 @@ class Head(NamedTuple):
         heap.release_holes(self.inputs[0])
         return self._replace(inputs=[each[tokens] for each in self.inputs])
 
+    @allocation.recycling()
     def pull_back(self, seed: Seed, tokens: Tensor | None = None) -> list[Tensor | None]:
         """The gradient of each of `tensors`, where only the logits of these tokens have one."""
         totals = [torch.zeros_like(each, dtype=_wide(each)) if _is_trained(each) else None for each in self.tensors()]

@@ -1,0 +1,39 @@
+"""The thin matmuls of LoRA on the CPU, without gradients. MKL spends most of such a product copying its input."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from torch_gguf.backends.extension import run
+
+_MOST_RANK, _FEW_TOKENS = 32, 64  # Beyond both, MKL is faster.
+
+
+def shrink(x: Tensor, a: Tensor, scale: float) -> Tensor:
+    """`scale * x @ a.T`, from `[tokens, width]` to `[tokens, rank]`."""
+    if not _fits(x, len(a)) or x.shape[1] != a.shape[1]:
+        return F.linear(x, a).mul_(scale)
+    out = x.new_empty(len(x), len(a))
+    run("shrink_rank", out, x.contiguous(), a.contiguous(), float(scale))
+    return out
+
+
+def expand(out: Tensor, inner: Tensor, b: Tensor) -> None:
+    """Adds `inner @ b.T` to the contiguous `[tokens, width]`."""
+    if _fits(inner, b.shape[1]) and b.shape[1] % 4 == 0 and len(b) % 16 == 0:
+        run("expand_rank", out, inner, b.contiguous())
+    else:
+        out.addmm_(inner, b.T)
+
+
+def outer(inner: Tensor, x: Tensor) -> Tensor:
+    """`inner.T @ x`, from `[tokens, rank]` and `[tokens, width]`."""
+    if not _fits(x, inner.shape[1]) or x.shape[1] % 16:
+        return inner.T @ x
+    out = x.new_empty(inner.shape[1], x.shape[1])
+    run("sum_outer_products", out, inner, x.contiguous())
+    return out
+
+
+def _fits(x: Tensor, rank: int) -> bool:
+    return x.dtype == torch.float32 and x.numel() > 0 and (rank <= _MOST_RANK or len(x) <= _FEW_TOKENS)
