@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torch_gguf.backends import reference_layers
+from torch_gguf.backends import heap, reference_layers
 from torch_gguf.backends.allocation import new_gradient, new_output
 from torch_gguf.backends.delta_state import delta_rule_buffers
 from torch_gguf.backends.extension import run
@@ -14,7 +14,7 @@ from torch_gguf.backends.shapes import as_floats, with_rows
 
 ACTIVATIONS = {"silu": 0, "gelu_tanh": 1}
 MOST_TAPS = 8  # kMostTaps in csrc/layer_kernels.h
-_LARGE_HEAD = 1 << 18  # values in the keys of one head
+_LARGE_HEAD, _LARGE_KEYS = 1 << 18, 3 << 20  # values in the keys of one head, and of all
 _SCAN_PARTS = 16
 
 
@@ -103,6 +103,8 @@ def attention_backward(
     if not (inputs := _attention_inputs(query, key, value, mask, sinks)):
         return None
     query, key, value, mask, sinks = inputs
+    if key.numel() >= _LARGE_KEYS:
+        heap.trim()  # What follows is too large for the heap's holes, and would come on top of them.
     to_query, group, grad = torch.empty_like(query, dtype=grad.dtype), query.shape[1] // key.shape[1], with_rows(grad)
     totals = [torch.zeros_like(each, dtype=torch.float32) for each in (key, value)]
     is_shared = mask is None or mask.dim() < 3 or mask.shape[-3] == 1

@@ -53,7 +53,8 @@ def _gradients(function: Callable[..., Any], inputs: list[Any], needed: list[boo
 
 def _as_saved(value: Tensor, dtype: torch.dtype) -> Tensor:
     """A large float32 activation on the CPU in 16 bits, unless they cannot hold it."""
-    if type(value) is not Tensor or value.dtype != torch.float32 or value.numel() < MANY_VALUES or not is_native(value):
+    fewest = MANY_VALUES // 2 if dtype == torch.float16 else MANY_VALUES  # Attention would round its keys anyway.
+    if type(value) is not Tensor or value.dtype != torch.float32 or value.numel() < fewest or not is_native(value):
         return value
     if dtype == torch.float16 and not max(value.amax(), -value.amin()) < torch.finfo(dtype).max:
         return value
