@@ -44,6 +44,12 @@ def release_holes(activation: Tensor) -> None:
             _lowest = _anonymous_bytes()
 
 
+def make_room() -> None:
+    """For tensors that are too large for the heap's holes, and would come on top of them."""
+    if _is_thrifty:
+        trim()
+
+
 def trim() -> None:
     """Gives the heap's free pages back to the system."""
     if glibc := find_glibc():

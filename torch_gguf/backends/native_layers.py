@@ -104,7 +104,7 @@ def attention_backward(
         return None
     query, key, value, mask, sinks = inputs
     if key.numel() >= _LARGE_KEYS:
-        heap.trim()  # What follows is too large for the heap's holes, and would come on top of them.
+        heap.make_room()
     to_query, group, grad = torch.empty_like(query, dtype=grad.dtype), query.shape[1] // key.shape[1], with_rows(grad)
     totals = [torch.zeros_like(each, dtype=torch.float32) for each in (key, value)]
     is_shared = mask is None or mask.dim() < 3 or mask.shape[-3] == 1

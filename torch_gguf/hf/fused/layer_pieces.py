@@ -1,8 +1,8 @@
 """Trains a checkpointed layer on a long batch in pieces, so that its activations do not grow with the batch.
 
-A piece is a few rows, or a run of one row's tokens. Each is checkpointed in place of the whole layer, which so still
-runs twice. Only what later pieces need, such as keys and values, is computed a third time: it can be larger than the
-checkpoint itself.
+A piece is a few rows, or a run of one row's tokens. Each piece is checkpointed instead of the whole layer, so the layer
+still runs only twice. What later pieces need, such as keys and values, is computed a third time, since keeping it could
+take more memory than the checkpoint itself.
 """
 
 import inspect
@@ -28,7 +28,7 @@ FAMILIES = frozenset({
     "qwen3_moe", "qwen3_next", "seed_oss", "smollm3", "stablelm", "starcoder2",
 })  # fmt: skip
 _BY_TOKEN = "position_embeddings", "position_ids", "attention_mask"
-_MIXERS = {ATTENTION}, {CONVOLUTION, DELTA_RULE}  # what a layer has, if none of its operators passed `Past` by
+_MIXERS = {ATTENTION}, {CONVOLUTION, DELTA_RULE}  # With any other set, a part of the layer was not fused.
 
 
 def is_long(stock: type, x: Tensor) -> bool:
