@@ -44,6 +44,7 @@ constinit const LayerKernels layer_kernels = {
     .dot_rows = dot_rows,
     .expand_rank = expand_rank,
     .sum_outer_products = sum_outer_products,
+    .dot_strided = dot_strided,
 };
 
 }  // namespace tg::TG_ISA

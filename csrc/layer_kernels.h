@@ -159,6 +159,18 @@ struct OuterProductTile {
   int64_t stride;
 };
 
+constexpr int kStridedSlots = 8;  // whose sums are in registers. Slots are padded to a multiple.
+
+// One row of several matrices whose values are interleaved, each times its slot's input.
+struct StridedRow {
+  const char* row;
+  int64_t stride, ahead;          // in bytes: to the next column, and to the row that is prefetched
+  const int64_t *starts, *lines;  // in bytes from `row`: each slot's matrix, and the cache lines of those
+  int64_t slots, line_count, columns;
+  const float* x;  // [columns][kStridedSlots] for each run of slots
+  float* out;
+};
+
 constexpr int kDeltaColumns = 64;
 constexpr int kDotRows = 8;
 constexpr int64_t kScoreBlock = 128;
@@ -196,6 +208,7 @@ struct LayerKernels {
   void (*dot_rows)(float* sums, Row x, char* const* rows, Dtype weights, int64_t count);
   void (*expand_rank)(const ExpansionTile& tile);
   void (*sum_outer_products)(const OuterProductTile& tile);
+  void (*dot_strided)(const StridedRow& row);
 };
 
 }  // namespace tg

@@ -17,12 +17,14 @@ void store(const Machine& machine, const Tensor& out, const Tensor& slots, const
 void dense_linear(const Machine& machine, const Tensor& out, const Tensor& x, const Tensor& weights, const Tensor& bias,
                   const Tensor& ids);
 
-// `out = scale * x @ a.T`, and `out += inner @ b.T`. For the second, the rank is a multiple of 4, and the width of
-// `out` of kWidestVector.
+// `out = scale * x @ a.T`, and `out += inner @ b.T`. For the second, the width is a multiple of kWidestVector.
 void shrink_rank(const Machine& machine, const Tensor& out, const Tensor& x, const Tensor& a, float scale);
 void expand_rank(const Machine& machine, const Tensor& out, const Tensor& inner, const Tensor& b);
 // `out = inner.T @ x`, which is the gradient of `a` or of `b.T`. The width is a multiple of kWidestVector.
 void sum_outer_products(const Machine& machine, const Tensor& out, const Tensor& inner, const Tensor& x);
+// `out[i] = stack[ids[i]] @ x[i]`, for a stack with any strides. PEFT's has the experts' values next to each other.
+void strided_experts(const Machine& machine, const Tensor& out, const Tensor& x, const Tensor& stack,
+                     std::span<const int64_t> ids);
 
 void gated(const Machine& machine, const Tensor& out, const Tensor& gate, const Tensor& up, Activation activation);
 void gated_backward(const Machine& machine, const Tensor& to_gate, const Tensor& to_up, const Tensor& grad,

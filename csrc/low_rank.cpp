@@ -1,4 +1,7 @@
 // The thin matmuls of LoRA. A token gets the same bits whichever others come with it.
+#include <stdexcept>
+#include <vector>
+
 #include "layers.h"
 
 namespace tg {
@@ -48,7 +51,7 @@ void shrink_rank(const Machine& machine, const Tensor& out, const Tensor& x, con
 void expand_rank(const Machine& machine, const Tensor& out, const Tensor& inner, const Tensor& b) {
   const Threads threads = threads_for(machine, out, inner, b);
   const int64_t tokens = out.rows(), rows = out.width(), rank = b.width(), tiles = divide_up(rows, kLowRankWidth);
-  require(rank % 4 == 0 && rows % kWidestVector == 0, "a low-rank update needs whole vectors");
+  require(rows % kWidestVector == 0, "a low-rank update needs whole vectors");
   threads.run(divide_up(tokens, kTokens) * tiles, [&](int64_t task, int) {
     const int64_t first = task / tiles * kTokens, row = task % tiles * kLowRankWidth;
     machine.set.layers->expand_rank({.tokens = std::min(kTokens, tokens - first),
@@ -74,6 +77,54 @@ void sum_outer_products(const Machine& machine, const Tensor& out, const Tensor&
                                             .x = floats(x) + task * width,
                                             .out = floats(out) + task * width,
                                             .stride = columns});
+  });
+}
+
+void strided_experts(const Machine& machine, const Tensor& out, const Tensor& x, const Tensor& stack,
+                     std::span<const int64_t> ids) {
+  constexpr int64_t kRows = 16;  // in a task
+  const int64_t slots = std::ssize(ids), padded = round_up(slots, kStridedSlots), rows = stack.shape[2],
+                columns = stack.width();
+  require(is_dense_float32(out, {1, 1, slots, rows}) && is_dense_float32(x, {1, 1, slots, columns}) &&
+              stack.dtype == Dtype::kFloat32 && stack.shape[0] == 1,
+          "the tensors of a matmul do not fit together");
+  std::vector<int64_t> starts, lines;  // in bytes: where each slot's matrix starts, and one of those in each cache line
+  for (const int64_t id : ids) {
+    if (id < 0 || id >= stack.shape[1]) throw std::out_of_range("an expert is out of range");
+    const auto start = starts.emplace_back(id * stack.strides[1]),
+               skew = reinterpret_cast<intptr_t>(stack.data) % kCacheLine;
+    lines.push_back((start + skew) / kCacheLine * kCacheLine - skew);
+  }
+  std::sort(lines.begin(), lines.end());
+  lines.erase(std::unique(lines.begin(), lines.end()), lines.end());
+  starts.resize(padded);
+  std::vector<float> inputs(padded * columns);
+  for (int64_t slot = 0; slot < slots; ++slot) {
+    float* run = &inputs[slot / kStridedSlots * kStridedSlots * columns + slot % kStridedSlots];
+    for (int64_t column = 0; column < columns; ++column)
+      run[column * kStridedSlots] = floats(x)[slot * columns + column];
+  }
+
+  const Threads threads = machine.threads.limited(slots * rows * columns, kValuesPerThread);
+  const Scratch<float> scratch(threads.count * kRows * padded);
+  threads.run(divide_up(rows, kRows), [&](int64_t task, int worker) {
+    const int64_t first = task * kRows, count = std::min(kRows, rows - first);
+    float* sums = scratch.data() + worker * kRows * padded;
+    for (int64_t row = 0; row < count; ++row) {
+      machine.set.layers->dot_strided({.row = stack.row(0, 0, first + row).data,
+                                       .stride = stack.strides[3],
+                                       .ahead = 2 * stack.strides[2],
+                                       .starts = starts.data(),
+                                       .lines = lines.data(),
+                                       .slots = padded,
+                                       .line_count = std::ssize(lines),
+                                       .columns = columns,
+                                       .x = inputs.data(),
+                                       .out = sums + row * padded});
+    }
+    for (int64_t slot = 0; slot < slots; ++slot) {
+      for (int64_t row = 0; row < count; ++row) floats(out)[slot * rows + first + row] = sums[row * padded + slot];
+    }
   });
 }
 

@@ -147,7 +147,7 @@ def test_a_modules_own_members():
     assert of_torch.own_children(outer) == {"0": norm} and not of_torch.own_parameters(outer)
     assert of_torch.own_parameters(norm) == dict(norm.named_parameters())
     assert of_torch.own_buffers(norm) == dict(norm.named_buffers())
-    assert not list(of_torch.without_parameters(norm).parameters()) and norm.weight is not None
+    assert not list(of_torch.with_parameters(norm, {}).parameters()) and norm.weight is not None
 
     of_torch.replace_children(twin := copy.copy(outer), {"0": (other := nn.ReLU())})
     assert [*twin] == [*of_torch.with_children(outer, {"0": other})] == [other] and [*outer] == [norm]

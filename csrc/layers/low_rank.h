@@ -1,4 +1,4 @@
-// The matmuls of a low-rank update whose outputs are wide. Each adds four rows at a time, times four factors.
+// The matmuls of a low-rank update that are no dot products of long rows.
 #pragma once
 
 #include "layers/rows.h"
@@ -15,24 +15,36 @@ TG_INLINE void add_four_rows(float* out, int vectors, const Array<Floats, 4>& fa
   }
 }
 
+// Four columns of kLanes rows, or the last few and zeros.
+TG_INLINE Quad load_columns(const float* first, int64_t stride, int64_t left) {
+  if (left >= 4) return load_transposed(first, stride * sizeof(float));
+  float padded[kLanes][4] = {};
+  for (int row = 0; row < kLanes; ++row) {
+    for (int i = 0; i < left; ++i) padded[row][i] = first[row * stride + i];
+  }
+  return load_transposed(padded, sizeof padded[0]);
+}
+
 // The matrix has rows too short for dot products, so each of them takes a lane.
 inline void expand_rank(const ExpansionTile& tile) {
   constexpr int kQuads = 4;  // of the rank, which stay in the L1 cache
   const int vectors = static_cast<int>(tile.rows / kLanes);
   for (int64_t first = 0; first < tile.rank; first += 4 * kQuads) {
-    const int quads = at_most((tile.rank - first) / 4, kQuads);
+    const int quads = at_most(divide_up(tile.rank - first, 4), kQuads);
     Quad columns[kQuads][kLowRankWidth / kLanes];
     for (int v = 0; v < vectors; ++v) {
-      for (int quad = 0; quad < quads; ++quad)
-        columns[quad][v] =
-            load_transposed(tile.matrix + v * kLanes * tile.rank + first + 4 * quad, tile.rank * sizeof(float));
+      for (int64_t quad = 0, column = first; quad < quads; ++quad, column += 4)
+        columns[quad][v] = load_columns(tile.matrix + v * kLanes * tile.rank + column, tile.rank, tile.rank - column);
     }
     for (int64_t token = 0; token < tile.tokens; ++token) {
       float* out = tile.out + token * tile.out_stride;
       for (int line = 0; line < tile.rows * 4; line += kCacheLine) prefetch(ahead(out, 8 * tile.out_stride + line));
       for (int quad = 0; quad < quads; ++quad) {
-        const float* inner = tile.inner + token * tile.rank + first + 4 * quad;
-        add_four_rows(out, vectors, {inner[0], inner[1], inner[2], inner[3]},
+        const int64_t column = first + 4 * quad;
+        const auto factor = [&](int i) {
+          return column + i < tile.rank ? tile.inner[token * tile.rank + column + i] : 0;
+        };
+        add_four_rows(out, vectors, {factor(0), factor(1), factor(2), factor(3)},
                       [&](int i, int v) TG_INLINE_LAMBDA { return as_floats(columns[quad][v][i]); });
       }
     }
@@ -61,6 +73,25 @@ inline void sum_outer_products(const OuterProductTile& tile) {
       }
     }
     for (int r = 0; r < ranks; ++r) std::memcpy(tile.out + (first + r) * tile.stride, sums[r], bytes);
+  }
+}
+
+// Memory is the limit here, since a cache line holds one value of each of 16 matrices.
+inline void dot_strided(const StridedRow& p) {
+  const int64_t lines_per_pass = divide_up(p.line_count, divide_up(p.slots, kStridedSlots));
+  for (int64_t first = 0, line = 0; first < p.slots; first += kStridedSlots, line += lines_per_pass) {
+    const int64_t lines = at_most(p.line_count - line, static_cast<int>(lines_per_pass));
+    const char* weights = p.row;
+    int64_t starts[kStridedSlots];
+    float sums[kStridedSlots] = {};
+    for (int i = 0; i < kStridedSlots; ++i) starts[i] = p.starts[first + i];
+    const float* x = p.x + first * p.columns;
+    for (int64_t column = 0; column < p.columns; ++column, weights += p.stride, x += kStridedSlots) {
+      for (int64_t i = 0; i < lines; ++i) prefetch_to_l2(ahead(weights, p.ahead + p.lines[line + i]));
+      TG_UNROLL
+      for (int i = 0; i < kStridedSlots; ++i) sums[i] += read<float>(weights + starts[i]) * x[i];
+    }
+    std::memcpy(p.out + first, sums, sizeof sums);
   }
 }
 

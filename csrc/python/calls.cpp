@@ -147,6 +147,7 @@ Call prepare(std::string_view name, Arguments in) {
   if (name == "shrink_rank") return with(shrink_rank, std::tuple{out, in.tensor(), in.tensor(), in.number()});
   if (name == "expand_rank") return with(expand_rank, std::tuple{out, in.tensor(), in.tensor()});
   if (name == "sum_outer_products") return with(sum_outer_products, std::tuple{out, in.tensor(), in.tensor()});
+  if (name == "strided_experts") return with(strided_experts, std::tuple{out, in.tensor(), in.tensor(), in.ids()});
   if (name == "selective_scan") return with(selective_scan, std::tuple{scan_problem(out, in)});
   if (name == "selective_scan_backward")
     return with(selective_scan_backward,

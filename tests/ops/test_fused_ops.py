@@ -121,7 +121,15 @@ def test_attention_backward_has_the_same_bits_for_any_heads_in_a_call(monkeypatc
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 @pytest.mark.parametrize(
     ("tokens", "columns", "rank", "rows"),
-    [(1, 5, 4, 16), (131, 1040, 20, 528), (6, 64, 132, 48), (70, 32, 36, 16), (3, 16, 3, 24), (0, 16, 4, 16)],
+    [
+        (1, 5, 4, 16),
+        (131, 1040, 20, 528),
+        (6, 64, 132, 48),
+        (70, 32, 36, 16),
+        (3, 16, 3, 24),
+        (5, 16, 18, 32),
+        (0, 16, 4, 16),
+    ],
 )
 def test_low_rank_matmuls(isa, dtype, tokens, columns, rank, rows):
     shapes = (columns, tokens), (rank, columns), (rank, rows), (tokens, rows)
@@ -132,6 +140,18 @@ def test_low_rank_matmuls(isa, dtype, tokens, columns, rank, rows):
     expected = 0.3 * x.T.double() @ a.T.double(), out + inner.double() @ b.double(), inner.T.double() @ x.T.double()
     assert [each.shape for each in found] == [each.shape for each in expected]
     assert not tokens or max(map(relative_error, found, expected)) < ERROR[dtype]
+
+
+@pytest.mark.parametrize("order", [(0, 1, 2), (2, 0, 1), (0, 2, 1)], ids=["plain", "interleaved", "transposed"])
+@pytest.mark.parametrize(("tokens", "slots", "shared"), [(1, 3, 1), (7, 5, 1), (30, 2, 2)])
+def test_low_rank_matmuls_of_experts(isa, order, tokens, slots, shared):
+    stack = torch.randn(37, 45, 6).permute(*torch.tensor(order).argsort()).contiguous().permute(*order)
+    x, ids = torch.randn(tokens, shared, 6), torch.randint(1, 37, (tokens, slots))
+    stack[0] = torch.nan  # which pads the slots, and is never chosen
+    torch.testing.assert_close(low_rank.experts(x, stack, ids), (stack[ids] @ x[..., None])[..., 0])
+    for wrong in (-1, 37):
+        with pytest.raises(IndexError):
+            low_rank.experts(x, stack, torch.full_like(ids, wrong))
 
 
 def test_low_rank_matmuls_treat_each_token_alone(isa):

@@ -1,5 +1,7 @@
 """LoRA takes our kernels, in every way of calling the model."""
 
+import contextlib
+
 import pytest
 import torch
 from helpers.families import family_file, output
@@ -10,6 +12,7 @@ from trl.trainer.utils import add_fused_lm_head
 
 import torch_gguf as tg
 from torch_gguf.backends import low_rank, native
+from torch_gguf.hf.decoding.plain_calls import left_alone
 
 pytestmark = [
     pytest.mark.filterwarnings("ignore::UserWarning"),
@@ -33,10 +36,13 @@ def gradients(model):
     return result.logits, torch.cat([each.flatten() for each in grads])
 
 
-@pytest.mark.parametrize("family", ["llama", "phi3", "qwen3_5"])
-def test_both_grad_modes_give_the_same_bits_and_the_dense_gradients(tmp_path, updates, family):
+@pytest.mark.parametrize(
+    ("family", "dtype"), [("llama", "bfloat16"), *((name, "float32") for name in ("phi3", "qwen3_5", "qwen3_moe"))]
+)
+def test_both_grad_modes_give_the_same_bits_and_the_dense_gradients(tmp_path, updates, family, dtype):
     path = family_file(tmp_path, family)
-    model, dense = tuned(tg.from_pretrained(path), lora_alpha=6), tuned(exact(path, dequantize=True), lora_alpha=6)
+    loaded = tg.from_pretrained(path, dtype=dtype), exact(path, dequantize=True)
+    model, dense = (tuned(each, r=6, lora_alpha=9) for each in loaded)
     expected, count = output(model, IDS), len(updates)
     logits, grads = gradients(model)
     assert 0 < 2 * count <= len(updates) and torch.equal(logits, expected)
@@ -51,9 +57,9 @@ def test_both_grad_modes_give_the_same_bits_and_the_dense_gradients(tmp_path, up
 
 
 @pytest.mark.parametrize("settings", [{}, {"disable_compile": True}])
-@pytest.mark.parametrize("has_trls_head", [False, True])
-def test_steps_are_replayed_and_follow_the_optimizer(tmp_path, updates, settings, has_trls_head):
-    model = tg.from_pretrained(family_file(tmp_path, "llama"))
+@pytest.mark.parametrize(("family", "has_trls_head"), [("llama", False), ("qwen3_moe", True)])
+def test_steps_are_replayed_and_follow_the_optimizer(tmp_path, updates, settings, family, has_trls_head):
+    model = tg.from_pretrained(family_file(tmp_path, family))
     if has_trls_head:  # which replaces `forward`
         add_fused_lm_head(model)
     model = tuned(model)
@@ -67,6 +73,27 @@ def test_steps_are_replayed_and_follow_the_optimizer(tmp_path, updates, settings
         for name, weight in model.named_parameters():
             if "lora_B" in name:
                 weight.data.neg_()
+
+
+def test_a_replay_draws_the_dropout_of_eager_calls(tmp_path, updates):
+    model, found = tuned(tg.from_pretrained(family_file(tmp_path, "llama")), lora_dropout=0.5).train(), []
+    settings = {"max_new_tokens": 20, "output_logits": True, "return_dict_in_generate": True, "disable_compile": True}
+    for context in (left_alone, contextlib.nullcontext):
+        torch.manual_seed(0)
+        updates.clear()
+        with context():
+            found.append((torch.stack(model.generate(IDS, **settings).logits), len(updates)))
+    assert torch.equal(found[0][0], found[1][0]) and found[1][1] < found[0][1] / 3
+
+
+def test_a_router_has_pefts_values_and_gradients(tmp_path):
+    model = tuned(
+        tg.from_pretrained(family_file(tmp_path, "qwen3_moe")), target_modules=[], target_parameters=["gate.weight"]
+    )
+    expected = output(model, IDS), *gradients(model)
+    for layer in model.get_base_model().model.layers:
+        layer.mlp.gate.base_layer.register_forward_hook(lambda *args: None)
+    assert all(map(torch.equal, (output(model, IDS), *gradients(model)), expected))
 
 
 def test_transforms_take_pefts_way(tmp_path, updates):

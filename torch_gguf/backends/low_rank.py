@@ -20,7 +20,7 @@ def shrink(x: Tensor, a: Tensor, scale: float) -> Tensor:
 
 def expand(out: Tensor, inner: Tensor, b: Tensor) -> None:
     """Adds `inner @ b.T` to the contiguous `[tokens, width]`."""
-    if _fits(inner, b.shape[1]) and b.shape[1] % 4 == 0 and len(b) % 16 == 0:
+    if _fits(inner, b.shape[1]) and len(b) % 16 == 0:
         run("expand_rank", out, inner, b.contiguous())
     else:
         out.addmm_(inner, b.T)
@@ -32,6 +32,17 @@ def outer(inner: Tensor, x: Tensor) -> Tensor:
         return inner.T @ x
     out = x.new_empty(inner.shape[1], x.shape[1])
     run("sum_outer_products", out, inner, x.contiguous())
+    return out
+
+
+def experts(x: Tensor, stack: Tensor, ids: Tensor) -> Tensor:
+    """`out[t, s] = stack[ids[t, s]] @ x[t, s]` in float32, where the slots of a token may share one row of `x`."""
+    out = x.new_empty(*ids.shape, stack.shape[1])
+    flat, chosen = out.flatten(0, 1), ids.contiguous().view(-1)
+    if stack.stride(2) == 1:
+        run("dense_linear", flat, x.contiguous().flatten(0, 1), stack, None, chosen)
+    else:
+        run("strided_experts", flat, x.expand(*ids.shape, -1).contiguous().flatten(0, 1), stack, chosen)
     return out
 
 

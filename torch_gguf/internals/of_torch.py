@@ -132,9 +132,9 @@ def replace_children(twin: nn.Module, children: Mapping[str, Any]) -> None:
     vars(twin)["_modules"] = dict(children)
 
 
-def without_parameters(module: Any) -> Any:
-    """A shallow copy of a module that has no parameters of its own."""
-    return _copied(module, _parameters={})
+def with_parameters(module: Any, parameters: Mapping[str, Tensor | None]) -> Any:
+    """A shallow copy of a module that has exactly these parameters of its own."""
+    return _copied(module, _parameters=dict(parameters))
 
 
 # Hooks can be registered publicly, but not listed.

@@ -16,15 +16,15 @@ from torch_gguf.internals.of_torch import (
     forward_pre_hooks,
     has_backward_hooks,
     own_children,
-    without_parameters,
+    with_parameters,
 )
 from torch_gguf.internals.of_transformers import gate_of
 from torch_gguf.nn.assembled import held_values, hold, scaled_matmul, set_held_values, summarize_weight
 from torch_gguf.nn.expert_pieces import mix_in_pieces
+from torch_gguf.nn.expert_updates import Update, terms
 from torch_gguf.nn.recomputing import is_worth_recomputing
 from torch_gguf.pickling import PickledByKey
 from torch_gguf.tensor.fallback import DeferredView
-from torch_gguf.tensor.matmul import expert_linear
 
 # The stem of each stack in a file, and its name in the module.
 STACKS = {
@@ -39,14 +39,6 @@ class Stack(NamedTuple):
     weight: Tensor  # [experts, rows, columns]
     scale: Tensor | None
     bias: Tensor | None
-
-
-class Update(NamedTuple):
-    """A low-rank term `b @ a`, for each expert, of one of the stock class's two parameters."""
-
-    parameter: str
-    a: Tensor
-    b: Tensor
 
 
 class PackedExperts(PickledByKey, nn.Module):
@@ -93,13 +85,16 @@ class PackedExperts(PickledByKey, nn.Module):
     def forward(
         self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor, updates: Sequence[Update] = ()
     ) -> Tensor:
-        x, ids, factors = hidden_states, top_k_index, [factor for update in updates for factor in update[1:]]
-        parameters = [update.parameter for update in updates]  # `outputs` outlives this call, so it holds no factors.
+        x, ids = hidden_states, top_k_index
+        updates = [update.prepared_for(x, ids) for update in updates]
+        factors = [factor for update in updates for factor in (update.a, update.b)]
+        # `outputs` outlives this call, so it holds no factors.
+        makers = [functools.partial(Update, each.parameter, each.scale, matmul=each.matmul) for each in updates]
 
         def outputs(x: Tensor, ids: Tensor, factors: Sequence[Tensor]) -> Tensor:
-            own = list(map(Update, parameters, factors[::2], factors[1::2]))
+            own = [make(a, b) for make, a, b in zip(makers, factors[::2], factors[1::2], strict=True)]
             x = self.inner(x, ids, own)
-            return sum(_terms(own, "down_proj", x, ids), self._project("down_proj", x, ids))
+            return sum(terms(own, "down_proj", x, ids), self._project("down_proj", x, ids))
 
         if is_worth_recomputing(x, ids.numel(), x.shape[1], [top_k_weights, *factors]) and self._is_frozen_and_stock():
             return mix_in_pieces(outputs, x, ids, top_k_weights, factors)
@@ -118,9 +113,9 @@ class PackedExperts(PickledByKey, nn.Module):
         x = hidden_states.unsqueeze(1)
         runs = [self._project(stack, x, ids) for stack in self._stacks(self.first)]
         if self.first == "up_proj":  # Nemotron's have no gate.
-            return self.act_fn(sum(_terms(updates, "up_proj", x, ids), runs[0]))
+            return self.act_fn(sum(terms(updates, "up_proj", x, ids), runs[0]))
         gate, up = runs[0].chunk(2, -1) if self.is_fused else runs
-        for term in _terms(updates, "gate_up_proj", x, ids):
+        for term in terms(updates, "gate_up_proj", x, ids):
             to_gate, to_up = self._halves(term, -1)
             gate, up = gate + to_gate, up + to_up
         return self.glu(gate, up)
@@ -188,11 +183,6 @@ def routed_rows(x: Tensor, experts: int, chosen: int) -> tuple[Tensor, Tensor, T
     return places, x.index_select(0, places), ids.reshape(-1, 1)
 
 
-def _terms(updates: Sequence[Update], parameter: str, x: Tensor, ids: Tensor) -> list[Tensor]:
-    own = [update for update in updates if update.parameter == parameter]
-    return [expert_linear(expert_linear(x.to(a.dtype), a, ids), b, ids).to(x.dtype) for _, a, b in own]
-
-
 class _Glu(PickledByKey, nn.Module):
     def __init__(self, activation: nn.Module) -> None:
         super().__init__()
@@ -219,7 +209,7 @@ class _StockGlu(PickledByKey, nn.Module):
 
     def __init__(self, stock: Any) -> None:
         super().__init__()
-        self.stock = without_parameters(stock)
+        self.stock = with_parameters(stock, {})
 
     def forward(self, gate: Tensor, up: Tensor) -> Tensor:
         return gate_of(self.stock)(torch.cat([gate, up], -1))

@@ -13,7 +13,8 @@ from torch import Tensor, nn
 
 from torch_gguf.internals.of_torch import own_buffers
 from torch_gguf.nn.assembled import Assembled, AssembledLinear, ScaledMatrix, held_values, set_held_values
-from torch_gguf.nn.experts import PackedExperts, Stack, Update
+from torch_gguf.nn.expert_updates import Update
+from torch_gguf.nn.experts import PackedExperts, Stack
 from torch_gguf.nn.shared_input import SharedInput, shared_result, shared_rotation
 from torch_gguf.nn.tables import AssembledEmbedding, ScaledRows
 from torch_gguf.ops.layers import call_hadamard

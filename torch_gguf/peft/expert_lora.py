@@ -7,7 +7,8 @@ from peft.tuners import lora
 from peft.tuners.tuners_utils import check_adapters_to_merge
 from torch import Tensor, nn
 
-from torch_gguf.nn.experts import PackedExperts, Update, holds_inputs_first
+from torch_gguf.nn.expert_updates import Update
+from torch_gguf.nn.experts import PackedExperts, holds_inputs_first
 from torch_gguf.peft.merge import remember_base
 from torch_gguf.pickling import PickledByKey
 
@@ -48,7 +49,7 @@ class ParamWrapper(PickledByKey, lora.ParamWrapper):  # PEFT knows its wrappers 
         elif not self.merged:
             for adapter in [adapter for adapter in self.active_adapters if adapter in self.lora_A]:
                 a, b = expert_factors(self, adapter)
-                updates = (*updates, Update(self.parameter_name, a, b * self.scaling[adapter]))
+                updates = (*updates, Update(self.parameter_name, self.scaling[adapter], a, b))
         return self.base_layer(x, *args, updates=updates, **kwargs)
 
     def merge(self, safe_merge: bool = False, adapter_names: list[str] | None = None) -> None:

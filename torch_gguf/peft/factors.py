@@ -1,8 +1,10 @@
 """The two factors of each LoRA update in a PEFT model."""
 
+import functools
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
+import torch
 from peft.tuners import lora
 from torch import Tensor, nn
 
@@ -43,6 +45,21 @@ def plain_adapters(layer: Any) -> list[str] | None:
     is_off = layer.disable_adapters or layer.merged
     names = [] if is_off else [name for name in layer.active_adapters if name in layer.lora_A]
     return None if any(name in layer.lora_variant or layer.lora_B[name].bias is not None for name in names) else names
+
+
+def adapted_matrix(layer: Any) -> Tensor | None:
+    """The dense matrix under a wrapper of a parameter, plus its updates. None for any other layer, or with none."""
+    if type(layer) is not lora.ParamWrapper or layer.disable_adapters or layer.merged:
+        return None
+    names, matrix = [name for name in layer.active_adapters if name in layer.lora_A], layer.get_param()
+    if (
+        not names
+        or type(matrix) is not nn.Parameter
+        or matrix.dim() != 2
+        or layer.base_layer is not layer.get_base_layer()
+    ):
+        return None
+    return matrix + functools.reduce(torch.add, map(layer.get_delta_weight, names))
 
 
 def update_terms(layer: Any, x: Tensor) -> list[tuple[Tensor, Tensor]] | None:

@@ -245,7 +245,8 @@ def _why_unsupported(func: Any, args: Any, outputs: list[Any]) -> str | None:
         is_shaped = torch.Tag.dynamic_output_shape in tags
     if is_shaped:
         return f"a shape in its forward depends on a tensor's values, in {func}"
-    if torch.Tag.nondeterministic_seeded in tags and "attention" not in func.__name__:
+    is_dropout = func is aten.bernoulli_.float and args[0].is_cpu  # A replay draws a new mask, as in GRPO's rollouts.
+    if torch.Tag.nondeterministic_seeded in tags and "attention" not in func.__name__ and not is_dropout:
         return f"its forward draws random numbers, with {func}"
     if func in (TO_COPY, aten.copy_.default):
         source = args[func is aten.copy_.default]

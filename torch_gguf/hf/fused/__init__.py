@@ -12,12 +12,12 @@ from typing import Any
 import torch
 from torch import nn
 
-from torch_gguf.hf.fused import alibi, attention, layer, loss, mlp, norm, recurrent, rotation
+from torch_gguf.hf.fused import alibi, attention, layer, loss, mlp, norm, recurrent, rotation, routing
 from torch_gguf.hf.fused.stock import Code, code_of
 from torch_gguf.internals.of_accelerate import WRAPPED_FORWARD
 from torch_gguf.pickling import subclass
 
-_RECIPES = [recipe.fused_forward for recipe in (norm, mlp, rotation, attention, alibi, recurrent, layer)]
+_RECIPES = [recipe.fused_forward for recipe in (norm, mlp, rotation, attention, alibi, recurrent, layer, routing)]
 
 
 def fuse(model: nn.Module) -> None:
