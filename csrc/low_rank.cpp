@@ -83,17 +83,17 @@ void sum_outer_products(const Machine& machine, const Tensor& out, const Tensor&
 void strided_experts(const Machine& machine, const Tensor& out, const Tensor& x, const Tensor& stack,
                      std::span<const int64_t> ids) {
   constexpr int64_t kRows = 16;  // in a task
-  const int64_t slots = std::ssize(ids), padded = round_up(slots, kStridedSlots), rows = stack.shape[2],
-                columns = stack.width();
+  const int64_t slots = std::ssize(ids), padded = round_up(slots, kStridedSlots);
+  const int64_t rows = stack.shape[2], columns = stack.width();
   require(is_dense_float32(out, {1, 1, slots, rows}) && is_dense_float32(x, {1, 1, slots, columns}) &&
               stack.dtype == Dtype::kFloat32 && stack.shape[0] == 1,
           "the tensors of a matmul do not fit together");
-  std::vector<int64_t> starts, lines;  // in bytes: where each slot's matrix starts, and one of those in each cache line
+  const int64_t skew = reinterpret_cast<uintptr_t>(stack.data) % kCacheLine;
+  std::vector<int64_t> starts, lines;  // in bytes: where each slot's matrix starts, and the cache lines of those
   for (const int64_t id : ids) {
     if (id < 0 || id >= stack.shape[1]) throw std::out_of_range("an expert is out of range");
-    const auto start = starts.emplace_back(id * stack.strides[1]),
-               skew = reinterpret_cast<intptr_t>(stack.data) % kCacheLine;
-    lines.push_back((start + skew) / kCacheLine * kCacheLine - skew);
+    starts.push_back(id * stack.strides[1]);
+    lines.push_back((starts.back() + skew) / kCacheLine * kCacheLine - skew);
   }
   std::sort(lines.begin(), lines.end());
   lines.erase(std::unique(lines.begin(), lines.end()), lines.end());

@@ -38,7 +38,8 @@ inline void expand_rank(const ExpansionTile& tile) {
     }
     for (int64_t token = 0; token < tile.tokens; ++token) {
       float* out = tile.out + token * tile.out_stride;
-      for (int line = 0; line < tile.rows * 4; line += kCacheLine) prefetch(ahead(out, 8 * tile.out_stride + line));
+      for (size_t line = 0; line < vectors * sizeof(Floats); line += kCacheLine)
+        prefetch(ahead(out, 2 * tile.out_stride * sizeof(float) + line));
       for (int quad = 0; quad < quads; ++quad) {
         const int64_t column = first + 4 * quad;
         const auto factor = [&](int i) {
