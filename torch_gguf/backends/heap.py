@@ -16,7 +16,6 @@ SLACK_BYTES = 64 << 20  # of growth between trims. Pages that were given back co
 LARGE_BYTES = 1 << 20  # Smaller activations leave no holes that matter.
 
 _lowest = 0  # the least resident memory since the last trim
-_unchecked = 0  # bytes of the activations since the last look
 _is_thrifty = True
 
 
@@ -32,12 +31,10 @@ def set_thrifty(is_thrifty: bool) -> None:
 
 def release_holes(activation: Tensor) -> None:
     """Trims the heap if the process has grown by its slack. So it holds at most that much more than was once live."""
-    global _lowest, _unchecked
+    global _lowest
     if type(activation) is not Tensor or not activation.is_cpu or activation.nbytes < LARGE_BYTES:
         return
-    _unchecked += activation.nbytes
-    if (_is_thrifty or _unchecked > SLACK_BYTES) and find_glibc():  # Asking Linux takes 0.1 ms with cold caches.
-        _unchecked = 0
+    if find_glibc():
         _lowest = min(_lowest, resident := _anonymous_bytes())
         if resident > _lowest + (SLACK_BYTES if _is_thrifty else _lowest):
             trim()
