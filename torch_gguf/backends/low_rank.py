@@ -6,7 +6,7 @@ from torch import Tensor
 
 from torch_gguf.backends.extension import run
 
-_MOST_RANK, _FEW_TOKENS = 32, 64  # Beyond both, MKL is faster.
+_MOST_RANK, _FEW_TOKENS = 32, 64  # Beyond both, MKL's copy is a small part of its work.
 
 
 def shrink(x: Tensor, a: Tensor, scale: float) -> Tensor:

@@ -14,7 +14,7 @@ from torch_gguf.backends.selection import is_native
 from torch_gguf.ops.dispatch import is_traced, is_transformed
 from torch_gguf.tensor.matmul import expert_linear
 
-_FEW_SLOTS = 8  # for each expert. With more, a matmul for each is faster than our kernels.
+_FEW_SLOTS = 8  # for each expert. More repay a copy of the factors, and a matmul for each.
 
 
 class Update(NamedTuple):

@@ -83,7 +83,7 @@ def _is_replaceable(module: Any, options: dict[str, Any]) -> bool:
 
 
 def _is_causal(module: Any, options: dict[str, Any]) -> bool:
-    """Whether attention without a mask is."""
+    """Whether this attention is causal when it has no mask."""
     is_causal = getattr(module, "is_causal", True) if options.get("is_causal") is None else options["is_causal"]
     return bool(is_causal) and attention_of(module.config) == "sdpa"
 

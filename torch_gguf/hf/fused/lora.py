@@ -15,6 +15,7 @@ from torch_gguf.backends import heap, low_rank
 from torch_gguf.backends.modes import without_autocast
 from torch_gguf.backends.selection import is_native
 from torch_gguf.hf.fused.rebinding import twin_of
+from torch_gguf.hf.fused.stock import package_of
 from torch_gguf.internals.of_torch import own_children, own_parameters, with_children, with_parameters
 from torch_gguf.nn import QuantLinear
 from torch_gguf.nn.recomputing import saved_early
@@ -24,7 +25,7 @@ from torch_gguf.ops.matmul import Operands
 
 
 def adapted_children(module: nn.Module) -> dict[str, Any]:
-    return {name: child for name, child in own_children(module).items() if type(child).__module__.startswith("peft.")}
+    return {name: child for name, child in own_children(module).items() if package_of(child) == "peft"}
 
 
 def with_fused_adapters(module: Any) -> Any:
