@@ -21,8 +21,8 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("model", type=Path)
     parser.add_argument("--batch", type=int, default=8, help="default: %(default)s, as in GRPO")
-    parser.add_argument("--tokens", type=int, default=48, help="default: %(default)s")
-    parser.add_argument("--rounds", type=int, default=5, help="default: %(default)s")
+    parser.add_argument("--tokens", type=int, default=256, help="default: %(default)s")
+    parser.add_argument("--rounds", type=int, default=3, help="default: %(default)s")
     options = parser.parse_args()
 
     plain, tuned = (torch_gguf.from_pretrained(options.model) for _ in range(2))
@@ -31,15 +31,17 @@ def main() -> None:
     tuned = peft.get_peft_model(tuned, peft.LoraConfig(r=8, target_modules="all-linear", task_type="CAUSAL_LM")).train()
     ids = torch.randint(plain.config.vocab_size, (options.batch, 16))
 
-    def speed(model: torch.nn.Module, **settings: object) -> float:
+    def time_of(model: torch.nn.Module, count: int, **settings: object) -> float:
         settings |= {"input_ids": ids, "attention_mask": torch.ones_like(ids), "do_sample": True, "top_k": 0}
-        short, long = (
-            seconds(lambda count=count: model.generate(**settings, min_new_tokens=count, max_new_tokens=count))
-            for count in (SHORT, SHORT + options.tokens)
-        )
+        return seconds(lambda: model.generate(**settings, min_new_tokens=count, max_new_tokens=count))
+
+    def speed(model: torch.nn.Module, **settings: object) -> float:
+        short, long = (time_of(model, count, **settings) for count in (SHORT, SHORT + options.tokens))
         return options.batch * options.tokens / (long - short)
 
-    pairs = [(speed(plain), speed(tuned, disable_compile=True)) for _ in range(options.rounds + 1)][1:]
+    for model, settings in ((plain, {}), (tuned, {"disable_compile": True})):  # The first call records the step.
+        time_of(model, SHORT, **settings)
+    pairs = [(speed(plain), speed(tuned, disable_compile=True)) for _ in range(options.rounds)]
     base, rollouts = map(statistics.median, zip(*pairs, strict=True))
     ratio = statistics.median(rollouts / base for base, rollouts in pairs)
     print(f"Tokens a second: plain {base:.1f}, rollouts {rollouts:.1f}; median ratio {ratio:.2f}")

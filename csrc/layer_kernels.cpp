@@ -45,6 +45,7 @@ constinit const LayerKernels layer_kernels = {
     .expand_rank = expand_rank,
     .sum_outer_products = sum_outer_products,
     .dot_strided = dot_strided,
+    .sum_columns = sum_columns,
 };
 
 }  // namespace tg::TG_ISA

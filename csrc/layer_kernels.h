@@ -209,6 +209,7 @@ struct LayerKernels {
   void (*expand_rank)(const ExpansionTile& tile);
   void (*sum_outer_products)(const OuterProductTile& tile);
   void (*dot_strided)(const StridedRow& row);
+  void (*sum_columns)(float* out, Row matrix, int64_t stride, const float* x, int64_t rows, int64_t columns);
 };
 
 }  // namespace tg

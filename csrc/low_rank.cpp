@@ -88,10 +88,20 @@ void strided_experts(const Machine& machine, const Tensor& out, const Tensor& x,
   require(is_dense_float32(out, {1, 1, slots, rows}) && is_dense_float32(x, {1, 1, slots, columns}) &&
               stack.dtype == Dtype::kFloat32 && stack.shape[0] == 1,
           "the tensors of a matmul do not fit together");
+  for (const int64_t id : ids) {
+    if (id < 0 || id >= stack.shape[1]) throw std::out_of_range("an expert is out of range");
+  }
+  const Threads threads = machine.threads.limited(slots * rows * columns, kValuesPerThread);
+  if (stack.strides[2] == sizeof(float)) {
+    return threads.run(slots, [&](int64_t slot, int) {
+      machine.set.layers->sum_columns(floats(out) + slot * rows, stack.row(0, ids[slot], 0), stack.strides[3],
+                                      floats(x) + slot * columns, rows, columns);
+    });
+  }
+
   const int64_t skew = reinterpret_cast<uintptr_t>(stack.data) % kCacheLine;
   std::vector<int64_t> starts, lines;  // in bytes: where each slot's matrix starts, and the cache lines of those
   for (const int64_t id : ids) {
-    if (id < 0 || id >= stack.shape[1]) throw std::out_of_range("an expert is out of range");
     starts.push_back(id * stack.strides[1]);
     lines.push_back((starts.back() + skew) / kCacheLine * kCacheLine - skew);
   }
@@ -105,7 +115,6 @@ void strided_experts(const Machine& machine, const Tensor& out, const Tensor& x,
       run[column * kStridedSlots] = floats(x)[slot * columns + column];
   }
 
-  const Threads threads = machine.threads.limited(slots * rows * columns, kValuesPerThread);
   const Scratch<float> scratch(threads.count * kRows * padded);
   threads.run(divide_up(rows, kRows), [&](int64_t task, int worker) {
     const int64_t first = task * kRows, count = std::min(kRows, rows - first);

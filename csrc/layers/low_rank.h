@@ -96,4 +96,14 @@ inline void dot_strided(const StridedRow& p) {
   }
 }
 
+// `dot_strided`'s very bits, for one matrix whose columns are contiguous and `stride` bytes apart.
+inline void sum_columns(float* out, Row matrix, int64_t stride, const float* x, int64_t rows, int64_t columns) {
+  for_each_vector(rows, [&](Lanes at) {
+    Floats sum = 0.0f;
+    for (int64_t column = 0; column < columns; ++column)
+      sum = sum + at.of(after_bytes({matrix.data, Dtype::kFloat32}, column * stride)) * x[column];
+    at.set(float_row(out), sum);
+  });
+}
+
 }  // namespace tg::TG_ISA

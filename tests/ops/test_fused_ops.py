@@ -8,7 +8,7 @@ from helpers.support import relative_error
 from transformers.models.llama.modeling_llama import rotate_half
 from transformers.models.qwen3_5 import modeling_qwen3_5
 
-from torch_gguf.backends import low_rank, native_layers, reference_layers
+from torch_gguf.backends import extension, low_rank, native_layers, reference_layers
 from torch_gguf.hf.fused.rebinding import plain
 from torch_gguf.ops import layers
 
@@ -152,6 +152,15 @@ def test_low_rank_matmuls_of_experts(isa, order, tokens, slots, shared):
     for wrong in (-1, 37):
         with pytest.raises(IndexError):
             low_rank.experts(x, stack, torch.full_like(ids, wrong))
+
+
+def test_a_copy_of_interleaved_experts_gives_the_same_bits(isa):
+    stack, x, ids = torch.randn(141, 6, 37).permute(2, 0, 1), torch.randn(11, 6), torch.randint(37, (11,))
+    expected, out = low_rank.experts(x[:, None], stack, ids[:, None])[:, 0], torch.empty(11, 141)
+    call = low_rank.on_a_copy(("strided_experts", out, x, stack, ids))
+    stack.zero_()
+    extension.run(*call)
+    assert torch.equal(out, expected)
 
 
 def test_low_rank_matmuls_treat_each_token_alone(isa):

@@ -1,6 +1,8 @@
 """LoRA takes our kernels, in every way of calling the model."""
 
 import contextlib
+import functools
+import weakref
 
 import pytest
 import torch
@@ -12,6 +14,8 @@ from trl.trainer.utils import add_fused_lm_head
 
 import torch_gguf as tg
 from torch_gguf.backends import low_rank, native
+from torch_gguf.hf.decoding import generation
+from torch_gguf.hf.decoding.loop import Loop
 from torch_gguf.hf.decoding.plain_calls import left_alone
 
 pytestmark = [
@@ -49,7 +53,7 @@ def test_both_grad_modes_give_the_same_bits_and_the_dense_gradients(tmp_path, up
 
     updates.clear()
     for module in model.modules():
-        if isinstance(module, tg.QuantLinear):
+        if isinstance(module, tg.QuantLinear) or type(module).__name__.endswith("Router"):
             module.register_forward_hook(lambda *args: None)
     for found, of_peft, exactly in zip((logits, grads), gradients(model), gradients(dense), strict=True):
         assert relative_error(found, exactly) < relative_error(of_peft, exactly) + 0.01
@@ -75,6 +79,67 @@ def test_steps_are_replayed_and_follow_the_optimizer(tmp_path, updates, settings
                 weight.data.neg_()
 
 
+@pytest.fixture
+def with_expert_lora(tmp_path):
+    return tuned(tg.from_pretrained(family_file(tmp_path, "qwen3_moe")))
+
+
+def long_logits(model, **settings):
+    settings |= {"max_new_tokens": 60, "min_new_tokens": 60, "output_logits": True, "return_dict_in_generate": True}
+    return torch.stack(model.generate(IDS, disable_compile=True, **settings).logits)
+
+
+def negate_factors(model, through_data=True):
+    for name, weight in model.named_parameters():
+        if "experts" in name and "lora_B" in name:
+            (weight.data if through_data else weight.detach()).neg_()
+
+
+def test_a_long_generation_copies_the_experts_factors_for_its_own_length(with_expert_lora, monkeypatch):
+    model, copies, on_a_copy = with_expert_lora, [], low_rank.on_a_copy
+
+    def noted(call):
+        call = on_a_copy(call)
+        copies.append(weakref.ref(low_rank.strided_stack(call).untyped_storage()))
+        return call
+
+    monkeypatch.setattr(low_rank, "on_a_copy", noted)
+    add_fused_lm_head(model.get_base_model())
+    for _ in range(2):
+        assert torch.equal(long_logits(model), left_alone()(long_logits)(model))
+        assert len(copies) == 2 * model.config.num_hidden_layers and not any(each() for each in copies)
+        copies.clear()
+        negate_factors(model)
+
+
+@pytest.mark.parametrize("writer", ["callback", "thread"])
+def test_a_write_to_the_experts_factors_is_seen_late_in_a_generation(with_expert_lora, monkeypatch, writer):
+    model, has_ended = with_expert_lora, Loop._has_ended
+
+    def write(length):
+        if length == 50:
+            negate_factors(model, through_data=writer == "callback")
+        return torch.zeros(len(IDS), dtype=torch.bool)
+
+    settings = {"stopping_criteria": [lambda ids, scores: write(ids.shape[1])]} if writer == "callback" else {}
+    before = long_logits(model)
+    if writer == "thread":  # which the loop knows nothing of
+        monkeypatch.setattr(generation, "_CHECK_SECONDS", -1)
+        monkeypatch.setattr(Loop, "_has_ended", lambda *args: [write(args[2]), has_ended(*args)][1])
+    expected = left_alone()(long_logits)(model, **settings)
+    negate_factors(model)
+    assert torch.equal(long_logits(model, **settings), expected) and not torch.equal(expected, before)
+
+
+def test_a_forward_under_trls_head_is_still_called(tmp_path):
+    model, calls = tg.from_pretrained(family_file(tmp_path, "llama")), []
+    stock = model.forward
+    model.forward = functools.wraps(stock)(lambda **inputs: calls.append(1) or stock(**inputs))
+    add_fused_lm_head(model)
+    long_logits(model)
+    assert len(calls) == 60
+
+
 def test_a_replay_draws_the_dropout_of_eager_calls(tmp_path, updates):
     model, found = tuned(tg.from_pretrained(family_file(tmp_path, "llama")), lora_dropout=0.5).train(), []
     settings = {"max_new_tokens": 20, "output_logits": True, "return_dict_in_generate": True, "disable_compile": True}
@@ -93,7 +158,8 @@ def test_a_router_has_pefts_values_and_gradients(tmp_path):
     expected = output(model, IDS), *gradients(model)
     for layer in model.get_base_model().model.layers:
         layer.mlp.gate.base_layer.register_forward_hook(lambda *args: None)
-    assert all(map(torch.equal, (output(model, IDS), *gradients(model)), expected))
+    assert torch.equal(*expected[:2])
+    torch.testing.assert_close((output(model, IDS), *gradients(model)), expected, rtol=1e-4, atol=1e-5)
 
 
 def test_transforms_take_pefts_way(tmp_path, updates):

@@ -1,12 +1,15 @@
 """The thin matmuls of LoRA on the CPU, without gradients. MKL spends most of such a product copying its input."""
 
+from typing import Any
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from torch_gguf.backends.extension import run
+from torch_gguf.backends.extension import Call, run
 
 _MOST_RANK, _FEW_TOKENS = 32, 64  # Beyond both, MKL's copy is a small part of its work.
+_COPIED_ROWS = 64  # at a time, which stay in the L2 cache while they are transposed
 
 
 def shrink(x: Tensor, a: Tensor, scale: float) -> Tensor:
@@ -44,6 +47,20 @@ def experts(x: Tensor, stack: Tensor, ids: Tensor) -> Tensor:
     else:
         run("strided_experts", flat, x.expand(*ids.shape, -1).contiguous().flatten(0, 1), stack, chosen)
     return out
+
+
+def strided_stack(call: Any) -> Tensor | None:
+    """The stack of a call by `experts`, if the experts' values are interleaved, so that it reads nearly all of them."""
+    return call[3] if isinstance(call, tuple) and call[0] == "strided_experts" else None
+
+
+def on_a_copy(call: Call) -> Call:
+    """Such a call with the same result, from a copy in which each expert's columns lie together."""
+    name, out, x, stack, ids = call
+    copy = stack.new_empty(stack.mT.shape)
+    for target, source in zip(copy.split(_COPIED_ROWS, 2), stack.mT.split(_COPIED_ROWS, 2), strict=True):
+        target.copy_(source)
+    return name, out, x, copy.mT, ids
 
 
 def _fits(x: Tensor, rank: int) -> bool:

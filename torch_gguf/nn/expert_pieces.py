@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
+from torch_gguf.nn.expert_sums import mixed
 from torch_gguf.nn.recomputing import Piece, recomputed, rows_in_piece
 
 # From `x[tokens, width]`, `ids[tokens, slots]` and an adapter's factors to `[tokens, slots, width]`.
@@ -30,11 +31,11 @@ def mix_in_pieces(experts: Experts, x: Tensor, ids: Tensor, weights: Tensor, fac
             found = outputs_of(choices, x.index_select(0, choices // slots), factors)
             outputs = outputs if len(outputs) else found.new_empty(ids.numel(), found.shape[1])
             outputs.index_copy_(0, choices, found)
-        mixed = x.new_empty(len(x), outputs.shape[1])
-        parts = (each.split(max(1, rows // slots)) for each in (mixed, outputs.view(*ids.shape, -1), weights))
+        total = x.new_empty(len(x), outputs.shape[1])
+        parts = (each.split(max(1, rows // slots)) for each in (total, outputs.view(*ids.shape, -1), weights))
         for part, out, weight in zip(*parts, strict=True):
-            part.copy_((out * weight.unsqueeze(2)).sum(1))
-        return mixed
+            part.copy_(mixed(out, weight))
+        return total
 
     pieces = [Piece(choices // slots, functools.partial(weighted, choices)) for choices in runs]
     return recomputed(whole, pieces, x, weights, *factors)

@@ -11,6 +11,7 @@ from torch_gguf.backends import low_rank
 from torch_gguf.backends.modes import is_autocast
 from torch_gguf.backends.panels import by_expert
 from torch_gguf.backends.selection import is_native
+from torch_gguf.nn.expert_sums import with_values
 from torch_gguf.ops.dispatch import is_traced, is_transformed
 from torch_gguf.tensor.matmul import expert_linear
 
@@ -50,8 +51,4 @@ def _by_expert_in_memory(stack: Tensor) -> Tensor:
 
 def _on_kernels(x: Tensor, stack: Tensor, ids: Tensor) -> Tensor:
     found = low_rank.experts(x.detach(), stack.detach(), ids)
-    if not is_traced(x, stack):
-        return found
-    out = by_expert(F.linear, x, stack, ids)  # for its gradients
-    out.detach().copy_(found)
-    return out
+    return with_values(by_expert(F.linear, x, stack, ids), found) if is_traced(x, stack) else found

@@ -21,6 +21,7 @@ from torch_gguf.internals.of_torch import (
 from torch_gguf.internals.of_transformers import gate_of
 from torch_gguf.nn.assembled import held_values, hold, scaled_matmul, set_held_values, summarize_weight
 from torch_gguf.nn.expert_pieces import mix_in_pieces
+from torch_gguf.nn.expert_sums import mixed
 from torch_gguf.nn.expert_updates import Update, terms
 from torch_gguf.nn.recomputing import is_worth_recomputing
 from torch_gguf.pickling import PickledByKey
@@ -98,7 +99,7 @@ class PackedExperts(PickledByKey, nn.Module):
 
         if is_worth_recomputing(x, ids.numel(), x.shape[1], [top_k_weights, *factors]) and self._is_frozen_and_stock():
             return mix_in_pieces(outputs, x, ids, top_k_weights, factors)
-        return (outputs(x, ids, factors) * top_k_weights.unsqueeze(2)).sum(1).to(x.dtype)
+        return mixed(outputs(x, ids, factors), top_k_weights).to(x.dtype)
 
     def _is_frozen_and_stock(self) -> bool:
         """Whether the layer may run in pieces: no weight needs a gradient, and no hook or patch would see them."""

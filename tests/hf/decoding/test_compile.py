@@ -93,15 +93,40 @@ def test_changes_to_the_weights_are_seen(model):
     assert_matches_eager(model, random_ids(2, 5))
 
 
-def test_global_hooks_and_hidden_states_make_a_generation_eager(model):
+def test_a_global_hook_makes_a_generation_eager(model):
     calls = []
     hook = torch.nn.modules.module.register_module_forward_hook(lambda module, *_: calls.append(module))
     with hook, pytest.warns(match="hook"):
         generate(model, random_ids(2, 5))
-    with pytest.warns(match="hidden states"):
-        result = generate(model, random_ids(2, 5), output_hidden_states=True)
-    assert calls.count(model.model.norm) == len(result.hidden_states) == 8
+    assert calls.count(model.model.norm) == 8
     assert_matches_eager(model, random_ids(2, 5))
+
+
+def assert_same_hidden_states(model, ids, layers=True):
+    results = [generate(model, ids, output_hidden_states=layers, disable_compile=each) for each in (False, True)]
+    actual, expected = (result.get("hidden_states") or result.decoder_hidden_states for result in results)
+    assert len(actual) == 8
+    torch.testing.assert_close(actual, expected, rtol=1e-3, atol=1e-3)
+
+
+@pytest.mark.parametrize("family", KINDS)
+def test_hidden_states_are_replayed(tmp_path, monkeypatch, family):
+    model, replays, replay = tg.compile(load(family_file(tmp_path, family))), [], Step.replay
+    monkeypatch.setattr(Step, "replay", lambda *arguments: replays.append(1) or replay(*arguments))
+    assert_same_hidden_states(model, random_ids(2, 5) % model.config.get_text_config().vocab_size)
+    assert len(replays) >= 5
+
+
+def test_a_recording_serves_only_the_same_choice_of_hidden_states(model):
+    require_transformers("5.27")
+    for layers in (True, 1, [0, -1], [1, 2]):
+        assert_same_hidden_states(model, random_ids(2, 5), layers)
+
+
+def test_hidden_states_of_a_hooked_layer_are_not_replayed(model):
+    model.model.layers[0].register_forward_hook(lambda module, inputs, output: output * 2)
+    with pytest.warns(match="hidden states"):
+        assert_same_hidden_states(model, random_ids(2, 5), True)
 
 
 def test_inference_mode(model):

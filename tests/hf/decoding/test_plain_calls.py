@@ -71,6 +71,9 @@ def test_a_loop_is_replayed_to_the_same_bits(tmp_path, monkeypatch, family):
     for mask in (None, None if "mamba" in family else padded):  # Mamba takes no mask of earlier tokens.
         assert_same_bits(loop(model, ids, mask), eager_loop(model, ids, mask))
     assert (len(replays) >= 10) == (family not in NOT_REPLAYED)
+    options = {"attention_mask": padded, "max_new_tokens": 6, "output_logits": True, "return_dict_in_generate": True}
+    expected = left_alone()(model.generate)(ids, disable_compile=True, **options).logits
+    assert_same_bits(model.generate(ids, disable_compile=True, **options).logits, expected)
 
 
 def test_a_recording_serves_later_loops_but_not_short_ones(model, monkeypatch):

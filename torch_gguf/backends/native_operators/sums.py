@@ -84,7 +84,7 @@ def _length(
     return calls + pointwise("sqrt", out, total)
 
 
-def _weighted_sum(out: Tensor, x: Tensor, factors: Tensor) -> list[Call]:
+def weighted_sum(out: Tensor, x: Tensor, factors: Tensor) -> list[Call]:
     """`out[i, j] = factors[i, j] @ x[i, j]`, where `x` may be shared along `i` and `j`."""
     return [("reduce", out[:, :, None], _SUM, x.expand(*out.shape[:2], -1, -1), factors[..., None])]
 
@@ -99,7 +99,7 @@ def matmul(out: Tensor, a: Tensor, b: Tensor, bias: Tensor | None = None) -> lis
     if not (a.stride(-1) == b.stride(-2) == 1 and has_even_rows and out.is_contiguous()):
         require(bias is None and out.numel() * a.shape[-1] * (1 if b.dtype == torch.float32 else 64) <= _FEW_PRODUCTS)
         out, a, b = (x if x.dim() == 3 else x[None] for x in (out, a, b))
-        return _weighted_sum(out, b[:, None], a)
+        return weighted_sum(out, b[:, None], a)
     if a.dim() == 3:
         ids = torch.arange(len(a), device="cpu").repeat_interleave(a.shape[1])
         return [("dense_linear", out.flatten(0, 1), a.flatten(0, 1), b.mT, None, ids)]
@@ -123,7 +123,7 @@ def _convolution(out: Tensor, x: Tensor, weight: Tensor, bias: Tensor | None, *s
     padded, wide = x.new_empty((*x.shape[:2], x.shape[2] + 2 * padding[0])), torch.empty_like(out, dtype=torch.float32)
     windows = padded.unfold(2, out.shape[2], dilation[0])
     calls = copy(padded, 0) + copy(padded.narrow(2, padding[0], x.shape[2]), x)
-    calls += _weighted_sum(wide, windows, weight.transpose(0, 1))
+    calls += weighted_sum(wide, windows, weight.transpose(0, 1))
     return calls + (copy(out, wide) if bias is None else pointwise("add", out, wide, bias[:, None]))
 
 

@@ -69,7 +69,8 @@ def decode_with_drafts(
     **inputs: Any,
 ) -> Any:
     """Takes the arguments of transformers' `_assisted_decoding`, and leaves the rare cases to that."""
-    config, drafts, replays = generation_config, twin._drafts, isinstance(vars(twin).get("forward"), Generation)
+    config, drafts = generation_config, twin._drafts
+    replays = isinstance(vars(twin).get("forward"), Generation) and not config.disable_compile
     usual = input_ids, logits_processor, stopping_criteria, config, synced_gpus, streamer
     uses_layer = getattr(config, "use_mtp", False) and config.prompt_lookup_num_tokens is None
     layer = drafts.prediction_runner(replays) if uses_layer else None

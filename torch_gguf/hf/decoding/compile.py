@@ -13,11 +13,12 @@ from transformers import DynamicCache, EncoderDecoderCache, PreTrainedModel
 from torch_gguf.hf.decoding.assisted import Drafts, decode_with_drafts
 from torch_gguf.hf.decoding.generation import Generation, IdleRecordings, Recordings, why_device_unsupported
 from torch_gguf.hf.decoding.loop import decode
-from torch_gguf.hf.decoding.plain_calls import left_alone, replay_plain_calls
+from torch_gguf.hf.decoding.plain_calls import is_left_alone, left_alone, replay_plain_calls
 from torch_gguf.hf.decoding.survey import code_of_module
 from torch_gguf.hf.fused.hooks import is_hooked
 from torch_gguf.hf.fused.kv_cache import find_cache
 from torch_gguf.hf.fused.rebinding import twin_of
+from torch_gguf.hf.fused.trl_head import has_own_forward
 from torch_gguf.hf.source_file import source_file_of
 from torch_gguf.internals.of_torch import is_compiled_in_place, own_children, replace_children
 from torch_gguf.internals.of_transformers import runs_on_static_cache
@@ -75,7 +76,7 @@ class CompiledGenerate(PickledByKey):
 
     def __init__(self, model: Any, warns: bool = True, replays: bool = True) -> None:
         self.model, self.warns, self.replays = model, warns, replays
-        self._idle, self.drafts = IdleRecordings(), Drafts(model)
+        self._idle, self._idle_exact, self.drafts = IdleRecordings(), IdleRecordings(same_bits=True), Drafts(model)
 
     def __call__(self, inputs: Any = None, generation_config: Any = None, *args: Any, **kwargs: Any) -> Any:
         model, generate, defaults = self.model, type(self.model).generate, self.model.generation_config
@@ -91,26 +92,28 @@ class CompiledGenerate(PickledByKey):
             if obstacle := why_device_unsupported(model) or _why_unsupported(setting("cache_implementation"), cache):
                 twin = twin if uses_layer else model
                 stack.enter_context(left_alone())
-            elif self.replays and not is_disabled:  # Otherwise each token is a plain call, as in a hand-written loop.
-                stack.callback(self._idle.give_back, recordings := self._idle.borrow())
-                if not (obstacle := self._replace_forward(twin, recordings)):
+            elif self.replays and (not is_disabled or (model.device.type == "cpu" and not is_left_alone())):
+                idle = self._idle_exact if is_disabled else self._idle  # TRL disables it, and gets the eager bits.
+                stack.callback(idle.give_back, recordings := idle.borrow())
+                if not (obstacle := self._replace_forward(twin, recordings, self.warns and not is_disabled)):
                     stack.enter_context(left_alone())
             if obstacle and self.warns and not is_disabled:
                 warnings.warn(f"this generation is not compiled: {obstacle}", stacklevel=2)
             return generate(twin, inputs, generation_config, *args, **kwargs)
 
-    def _replace_forward(self, twin: Any, recordings: Recordings) -> str | None:
+    def _replace_forward(self, twin: Any, recordings: Recordings, warns: bool) -> str | None:
         """Replays the whole model, or else its base model under a forward of the user's. Returns why it cannot."""
         model, base = self.model, self.model.base_model
         if not (runs_on_static_cache(model) or source_file_of(model).metadata):
             return "transformers does not say that its class can run over a static cache"
-        if "forward" in vars(model) or is_compiled_in_place(model):
+        if has_own_forward(model) or is_compiled_in_place(model):
             return "its forward has been replaced"
         is_stock = code_of_module(type(model)).is_stock
         if base is model or (is_stock and not is_hooked(base)):
-            vars(twin)["forward"] = Generation(model, recordings, self.warns)
+            vars(twin)["forward"] = Generation(model, recordings, warns)
         else:
-            replayed = twin_of(base, forward=Generation(base, recordings, self.warns))
+            vars(twin).pop("forward", None)  # TRL's, which is bound to the original
+            replayed = twin_of(base, forward=Generation(base, recordings, warns))
             replace_children(twin, own_children(model) | {model.base_model_prefix: replayed})
         return None
 

@@ -23,6 +23,7 @@ from torch_gguf.internals.of_torch import tree_leaves
 
 _MOST_TOKENS = 32  # in a call that is worth recording, such as one that checks a draft
 _CHECK_SECONDS = 0.25  # how soon a change by another thread takes effect
+_QUIET_STEPS = 16  # with no code of the user's between them, after which a copy of some weights is likely to pay
 _MOST_RESHAPES = 2  # in a row
 _KEPT_STEPS, _KEPT_RECORDINGS = 16, 4  # each step holds its own temporaries
 _CALLS_PER_CHANGE, _FREE_CHANGES = 16, 6  # A recording costs several eager steps, so the model must not change oftener.
@@ -103,12 +104,12 @@ class Generation:
         self._by_width: dict[int, Step] = {}  # the last step for each count of tokens, while it fits the cache
         self._tensors: list[Tensor] = []
         self._seen: set[Hashable] = set()
-        self._calls = self._changes = self._reshapes = 0
+        self._calls = self._changes = self._reshapes = self._quiet_steps = self._writes = 0
         self._next_check = 0.0
         self._is_eager = self._has_changed = False
 
     def __call__(self, *args: Any, **arguments: Any) -> Any:
-        ids, self._last = arguments.get(f"{self._prefix}input_ids"), None
+        ids, self._last, self._quiet_steps = arguments.get(f"{self._prefix}input_ids"), None, 0
         kept, self._by_width = self._by_width, {}  # An eager call may replace the cache's tensors.
         if not (self._is_eager or args or ids is None or ids.shape[1] > _MOST_TOKENS or torch.is_grad_enabled()):
             try:
@@ -144,7 +145,7 @@ class Generation:
         if not self._still_fits(step, may_have_changed):
             return None
         try:
-            step.replay_next(ids, finish, self._prefix)
+            step.replay_next(ids, finish, self._prefix, may_copy=self._quiet_steps > _QUIET_STEPS)
         except (OtherBranch, OverflowError) as error:
             self._check_retry(error)
             self._last = None
@@ -174,10 +175,14 @@ class Generation:
 
     def _still_fits(self, step: Step, may_have_changed: bool) -> bool:
         assert self._view is not None and self._survey is not None
-        if may_have_changed or step.runs_python or time.monotonic() > self._next_check:
+        is_quiet = not (may_have_changed or step.runs_python)
+        if not is_quiet or time.monotonic() > self._next_check:
             if not (self._view.is_as_left() and self._survey.is_current() and step.reads_the_same(self._survey)):
                 return False
             self._next_check = time.monotonic() + _CHECK_SECONDS
+            if is_quiet and self._writes != (writes := self._survey.count_writes()):  # by another thread
+                is_quiet, self._writes = False, writes
+        self._quiet_steps = self._quiet_steps + 1 if is_quiet else 0
         return True
 
     def commit(self) -> None:
@@ -221,20 +226,22 @@ class Generation:
             return None
         earlier, survey = self._survey, self._current_survey()
         # Other attention than ours changes its bits with the mask. An eager step under this survey shows which runs.
-        if self._recordings.same_bits and (survey is not earlier or survey.foreign or not view.is_fused):
+        if self._recordings.same_bits and (count > 1 or survey is not earlier or survey.foreign or not view.is_fused):
             return None
         cache_key = view.prepare(count)
         unused = cache_name, "tokenizer"  # `generate` takes one for stop strings, and hands it on.
         used = {name: value for name, value in arguments.items() if name not in unused}
         if (kinds := used.get("mm_token_type_ids")) is not None:  # which in transformers 5.17 grows with the text
             used["mm_token_type_ids"] = kinds[:, -count:]
-        if wanted := [name for name in ("attentions", "hidden_states") if used.get(f"output_{name}")]:
-            raise Unrecordable(f"it returns {wanted[0].replace('_', ' ')}")
+        if used.get("output_attentions"):
+            raise Unrecordable("it returns attentions")
+        if (layers := used.get("output_hidden_states")) and survey.foreign:
+            raise Unrecordable("it returns hidden states, and has a hook or other code")
         if (fixed := self._with_fixed_mask(used, ids, view)) is None:
             return None
         inputs = fixed, view.positions(count)
         leaves = tree_leaves(inputs)
-        key = cache_key, cache_name, tuple(fixed), *map(_as_key, leaves)
+        key = cache_key, cache_name, tuple(fixed), type(layers), *map(_as_key, leaves)  # True is not layer 1.
 
         # It is probably the end of a prompt, which will not come again.
         if count > 1 and self._gets_prompts and key not in self._seen:

@@ -46,6 +46,10 @@ def left_alone() -> Iterator[None]:
         _is_left_alone.reset(token)
 
 
+def is_left_alone() -> bool:
+    return _is_left_alone.get()
+
+
 @functools.cache
 def _replaying_class(stock: Any) -> type:
     def forward(self: Any, *args: Any, **kwargs: Any) -> Any:

@@ -17,6 +17,7 @@ from torch_gguf.hf.decoding.tape import Tape
 from torch_gguf.internals.of_torch import tree_flatten
 
 aten = torch.ops.aten
+_HIDDEN_STATES = "hidden_states", "decoder_hidden_states", "encoder_hidden_states"
 
 
 class Step:
@@ -57,13 +58,16 @@ class Step:
         self._scene.modules, self._scene.view = survey.foreign, view
         holders = {path: Placeholder(path, self._scene, recorder, note_read) for path in survey.foreign}
         with view.fixed(self._positions), recorder.recording():
-            output = with_replaced(model, holders).forward(**self._arguments, **{self._cache_name: view.cache})
+            twin = with_replaced(model, holders)
+            output = type(model).forward(twin, **self._arguments, **{self._cache_name: view.cache})
             view.keep_states_in_place()
         fields = {name: value for name, value in output.items() if value is not view.cache}
         self.has_reshaped_cache = view.describe_states() != before or not view.has_its_states()
         if self.has_reshaped_cache:
             recorder.refuse("its forward replaces the cache's tensors instead of writing to them")
-        if others := [name for name, value in fields.items() if not isinstance(value, Tensor)]:
+        # A module that runs as Python would hand its hidden states to transformers, and not to the tape.
+        tuples = () if survey.foreign else _HIDDEN_STATES
+        if others := [name for name, value in fields.items() if not (isinstance(value, Tensor) or name in tuples)]:
             recorder.refuse(f"it returns {others[0].replace('_', ' ')}")
         self.obstacle = recorder.obstacle
         if not self.obstacle:
@@ -120,7 +124,7 @@ class Step:
             if isinstance(buffer, Tensor):
                 buffer.copy_(leaf, non_blocking=not buffer.is_cpu)  # The positions come from the host.
         self._run()
-        fields = {name: value.clone() for name, value in self._fields.items()}
+        fields = {name: _copied(value) for name, value in self._fields.items()}
         return self._kind(**fields, **dict.fromkeys(self._cache_fields, cache))
 
     def replay_on(self, arguments: dict[str, Any], positions: Tensor) -> None:
@@ -136,18 +140,23 @@ class Step:
             self._programs["given"] = (self._tape.program(self._pool),)
         self._programs["given"][0]()
 
-    def replay_next(self, ids: Tensor, finish: Callable[[Tensor], Any] | None, prefix: str) -> None:
+    def replay_next(self, ids: Tensor, finish: Callable[[Tensor], Any] | None, prefix: str, may_copy: bool) -> None:
         """Replays the last call one position later, on these ids.
 
         `finish` takes the logits, and gives an entry for the tape's end. It is asked again only when it is replaced.
-        `prefix` starts the names of the decoder's arguments.
+        `prefix` starts the names of the decoder's arguments. Successive calls that `may_copy` can share one copy of
+        some weights, so nothing may write to the weights between them.
         """
-        kept = self._programs.get("next")
-        if not (kept and kept[1] is ids and kept[2] is finish):
+        kept, copies = self._programs.get("next"), may_copy and self._tape.gains_by_copies
+        if not (kept and kept[1] is ids and kept[2] is finish and kept[3] == copies):
             before = lowering.entries_for(aten.copy_.default, self._arguments[f"{prefix}input_ids"], ids)
             for counter in (self._positions, self._arguments.get(f"{prefix}position_ids")):
                 before += [] if counter is None else lowering.entries_for(aten.add_.Tensor, counter, 1)
             after = [finish(self.logits)] if finish else []
-            # C++ keeps only the addresses of the entries' tensors.
-            self._programs["next"] = self._tape.program(self._pool, before, after), ids, finish, before, after
+            self._programs["next"] = self._tape.program(self._pool, before, after, copies), ids, finish, copies
         self._programs["next"][0]()
+
+
+def _copied(field: Any) -> Any:
+    """Hidden states are a tuple, with None for the layers that were not asked for."""
+    return tuple(map(_copied, field)) if isinstance(field, tuple) else None if field is None else field.clone()

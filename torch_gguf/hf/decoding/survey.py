@@ -13,7 +13,15 @@ from transformers import PreTrainedConfig, PreTrainedModel
 from torch_gguf.backends import selection
 from torch_gguf.hf.fused.hooks import is_hooked
 from torch_gguf.hf.fused.stock import Code, code_of, package_of
-from torch_gguf.internals.of_torch import dict_version, has_global_hooks, own_buffers, own_children, own_parameters
+from torch_gguf.hf.fused.trl_head import has_own_forward
+from torch_gguf.internals.of_torch import (
+    dict_version,
+    has_global_hooks,
+    own_buffers,
+    own_children,
+    own_parameters,
+    write_count,
+)
 from torch_gguf.internals.of_transformers import attention_of
 from torch_gguf.tensor import GGUFTensor
 
@@ -54,7 +62,7 @@ class Survey:
         self._codes: dict[type, Code] = {}
         self._configs: set[int] = set()
         self._settings = self._current_settings()
-        if "forward" in vars(model) or not self._has_stock_code(model):
+        if has_own_forward(model) or not self._has_stock_code(model):
             self.obstacle = "its own forward is not transformers'"
         self.description = self._settings, self._describe_module(model, "")
 
@@ -71,6 +79,10 @@ class Survey:
             and all(map(operator.is_, map(getattr, self._holders, self._names, repeat(None)), self._values))
             and self._collections == self._copies
         )
+
+    def count_writes(self) -> int:
+        """Grows when a tensor is written in place, except through its `data`."""
+        return sum(write_count(tensor) for tensor in self._tensors if not tensor.is_inference())
 
     def _current_marks(self) -> list[Any]:
         versions, addresses = map(dict_version, self._dicts), map(Tensor.data_ptr, self._tensors)

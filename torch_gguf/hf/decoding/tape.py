@@ -8,18 +8,30 @@ import heapq
 import itertools
 from collections import defaultdict
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import UntypedStorage
 
-from torch_gguf.backends import extension
+from torch_gguf.backends import extension, low_rank
 from torch_gguf.hf.decoding import cuda_graph
 from torch_gguf.hf.decoding.merging import MERGED_ENTRIES, merge_launches
 from torch_gguf.hf.decoding.recorder import Branch, Buffer, Recorder
 from torch_gguf.hf.decoding.segments import Segment
 
 _KEPT = type(extension.kernels.keep()) if extension.unavailable_reason is None else ()
+
+
+@dataclass
+class Program:
+    """A tape that is ready to run."""
+
+    calls: list[Callable[[], Any]]
+    entries: list[Any]  # of whose tensors C++ keeps only the addresses
+
+    def __call__(self) -> None:
+        _call_each(self.calls)
 
 
 class Tape:
@@ -46,6 +58,13 @@ class Tape:
                 tensor.set_(own[buffer] if buffer.storage is None else buffer.storage, *geometry)
         self._entries = [entry for entry in entries if entry is not None]
         self._linked: list[Any] = []
+        weights = {id(tensor) for tensor, _, _ in self._borrowed}
+        self._interleaved = {id(entry) for entry in self._entries if id(low_rank.strided_stack(entry)) in weights}
+
+    @property
+    def gains_by_copies(self) -> bool:
+        """Whether the step has LoRA on experts, whose factors it reads faster from a copy in another order."""
+        return bool(self._interleaved)
 
     def attach(self, outside: Sequence[UntypedStorage]) -> None:
         """Prepares to run on this memory, which is laid out as the recorded one was."""
@@ -61,11 +80,15 @@ class Tape:
             self._linked = []
 
     def program(
-        self, pool: cuda_graph.Pool, before: Sequence[Any] = (), after: Sequence[Any] = ()
-    ) -> Callable[[], Any]:
-        """A function that replays the step between these other entries, until the tape is attached again."""
+        self, pool: cuda_graph.Pool, before: Sequence[Any] = (), after: Sequence[Any] = (), copies: bool = False
+    ) -> Program:
+        """Replays the step between these other entries, until the tape is attached again.
+
+        With `copies` it holds its own copy of some weights, and does not see later changes of those.
+        """
         calls: list[Callable[[], Any]] = []
-        entries = _join_kernels([*before, *self._linked, *after])
+        own = [*before, *(map(self._on_a_copy, self._entries) if copies else self._linked), *after]
+        entries = _join_kernels(own)
         for is_python, group in itertools.groupby(entries, lambda entry: isinstance(entry, Branch | Segment)):
             run = list(group)
             is_graphed = cuda_graph.is_graphed(self._device)
@@ -74,7 +97,10 @@ class Tape:
             else:
                 replay = functools.partial(_without_autocast, self._device.type, list(map(as_call, run)))
                 calls.append(cuda_graph.Graphed(replay, self._device, pool) if is_graphed else replay)
-        return calls[0] if len(calls) == 1 else functools.partial(_call_each, calls)
+        return Program(calls, own)
+
+    def _on_a_copy(self, entry: Any) -> Any:
+        return low_rank.on_a_copy(entry) if id(entry) in self._interleaved else entry
 
 
 def as_call(entry: Any) -> Callable[[], Any]:

@@ -50,6 +50,16 @@ _STATISTICS: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
 }
 
 
+def has_own_forward(model: Any) -> bool:
+    """Whether a model's `forward` has been replaced. TRL's does not count: it takes only the calls of its trainers."""
+    if "forward" not in vars(model):
+        return False
+    function = getattr(model.forward, "__func__", None)
+    is_trls = MODULE in sys.modules and getattr(function, "__globals__", None) is vars(sys.modules[MODULE])
+    wrapped = inspect.getclosurevars(model.forward).nonlocals.get("original_forward") if is_trls else None
+    return wrapped != type(model).forward.__get__(model)
+
+
 @contextlib.contextmanager
 def on_our_kernels(layer: Step | None) -> Iterator[None]:
     """Replaces TRL's function meanwhile. `layer` is the head's `forward`, if its weight is not one packed tensor."""
