@@ -151,14 +151,18 @@ def test_a_replay_draws_the_dropout_of_eager_calls(tmp_path, updates):
     assert torch.equal(found[0][0], found[1][0]) and found[1][1] < found[0][1] / 3
 
 
-def test_a_router_has_pefts_values_and_gradients(tmp_path):
+@pytest.mark.parametrize(("family", "name"), [("qwen3_moe", "gate"), ("deepseek_v3", "gate"), ("gpt_oss", "router")])
+def test_a_router_has_pefts_values_and_gradients(tmp_path, updates, family, name):
     model = tuned(
-        tg.from_pretrained(family_file(tmp_path, "qwen3_moe")), target_modules=[], target_parameters=["gate.weight"]
+        tg.from_pretrained(family_file(tmp_path, family), dtype="float32"),
+        target_modules=[],
+        target_parameters=[f"{name}.weight"],
     )
     expected = output(model, IDS), *gradients(model)
-    for layer in model.get_base_model().model.layers:
-        layer.mlp.gate.base_layer.register_forward_hook(lambda *args: None)
-    assert torch.equal(*expected[:2])
+    assert updates and torch.equal(*expected[:2])
+    for path, module in model.named_modules():
+        if path.endswith(f"{name}.base_layer"):
+            module.register_forward_hook(lambda *args: None)
     torch.testing.assert_close((output(model, IDS), *gradients(model)), expected, rtol=1e-4, atol=1e-5)
 
 

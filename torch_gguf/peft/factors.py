@@ -1,16 +1,11 @@
 """The two factors of each LoRA update in a PEFT model."""
 
-import functools
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-import torch
 from peft.tuners import lora
 from torch import Tensor, nn
 
-from torch_gguf.backends import low_rank
-from torch_gguf.nn.expert_sums import with_values
-from torch_gguf.ops.dispatch import is_traced
 from torch_gguf.peft.expert_lora import expert_factors
 
 
@@ -48,32 +43,6 @@ def plain_adapters(layer: Any) -> list[str] | None:
     is_off = layer.disable_adapters or layer.merged
     names = [] if is_off else [name for name in layer.active_adapters if name in layer.lora_A]
     return None if any(name in layer.lora_variant or layer.lora_B[name].bias is not None for name in names) else names
-
-
-def adapted_matrix(layer: Any) -> Tensor | None:
-    """On the CPU, the dense matrix under a wrapper of a parameter, plus its updates. None for any other layer."""
-    if type(layer) is not lora.ParamWrapper or layer.disable_adapters or layer.merged:
-        return None
-    names, matrix = [name for name in layer.active_adapters if name in layer.lora_A], layer.get_param()
-    if (
-        not names
-        or type(matrix) is not nn.Parameter
-        or matrix.dim() != 2
-        or layer.base_layer is not layer.get_base_layer()
-    ):
-        return None
-    factors = [factors_of(layer, name) for name in names]
-    tensors = [matrix, *(each for pair in factors for each in pair)]
-
-    def as_peft_does() -> Tensor:
-        return matrix + functools.reduce(torch.add, map(layer.get_delta_weight, names))
-
-    if not all(type(each) in (nn.Parameter, Tensor) and each.dtype == torch.float32 for each in tensors):
-        return as_peft_does()
-    found = matrix.detach().clone(memory_format=torch.contiguous_format)
-    for name, (a, b) in zip(names, factors, strict=True):
-        low_rank.expand(found, b.detach() * layer.scaling[name], a.detach().T)
-    return with_values(as_peft_does(), found) if is_traced(*tensors) else found
 
 
 def update_terms(layer: Any, x: Tensor) -> list[tuple[Tensor, Tensor]] | None:

@@ -40,7 +40,8 @@ def with_fused_adapters(module: Any) -> Any:
 
 
 def _forward(layer: Any, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-    from torch_gguf.peft.factors import adapted_matrix, plain_adapters  # which imports PEFT
+    from torch_gguf.peft.factors import plain_adapters  # These import PEFT.
+    from torch_gguf.peft.router_lora import adapted_matrix
 
     is_plain = not (args or kwargs) and type(x) is Tensor and is_native(x) and not (is_traced() or is_transformed())
     if is_plain and (matrix := adapted_matrix(layer)) is not None:
