@@ -79,7 +79,7 @@ class PackedExperts(PickledByKey, nn.Module):
     def _place_of_activation(self) -> tuple[nn.Module, str] | None:
         """Where the stock class's `act_fn` is kept, so that it can be hooked or replaced under that name."""
         glu = own_children(self).get("glu")
-        if isinstance(glu, _Glu):
+        if isinstance(glu, Glu):
             return glu, "activation"
         return (glu.stock, "act_fn") if isinstance(glu, _StockGlu) else None
 
@@ -184,7 +184,9 @@ def routed_rows(x: Tensor, experts: int, chosen: int) -> tuple[Tensor, Tensor, T
     return places, x.index_select(0, places), ids.reshape(-1, 1)
 
 
-class _Glu(PickledByKey, nn.Module):
+class Glu(PickledByKey, nn.Module):
+    """The usual gated activation."""
+
     def __init__(self, activation: nn.Module) -> None:
         super().__init__()
         self.activation = activation
@@ -220,7 +222,7 @@ def _glu_of(stock: Any) -> nn.Module:
     if hasattr(stock, "alpha"):
         return _ClampedSwiGlu(stock.alpha, stock.limit)
     is_own = (gate := gate_of(stock)) and gate.__module__ == type(stock).__module__
-    return _StockGlu(stock) if is_own else _Glu(stock.act_fn)
+    return _StockGlu(stock) if is_own else Glu(stock.act_fn)
 
 
 def is_experts(module: nn.Module) -> bool:

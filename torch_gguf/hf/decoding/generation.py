@@ -241,7 +241,7 @@ class Generation:
             return None
         inputs = fixed, view.positions(count)
         leaves = tree_leaves(inputs)
-        key = cache_key, cache_name, tuple(fixed), type(layers), *map(_as_key, leaves)  # True is not layer 1.
+        key = cache_key, cache_name, tuple(fixed), layers is True, *map(_as_key, leaves)  # True is not layer 1.
 
         # It is probably the end of a prompt, which will not come again.
         if count > 1 and self._gets_prompts and key not in self._seen:

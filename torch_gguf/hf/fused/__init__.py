@@ -15,6 +15,7 @@ from torch import nn
 from torch_gguf.hf.fused import alibi, attention, layer, loss, mlp, norm, recurrent, rotation, routing
 from torch_gguf.hf.fused.stock import Code, code_of
 from torch_gguf.internals.of_accelerate import WRAPPED_FORWARD
+from torch_gguf.nn.experts import Glu
 from torch_gguf.pickling import subclass
 
 _RECIPES = [recipe.fused_forward for recipe in (norm, mlp, rotation, attention, alibi, recurrent, layer, routing)]
@@ -25,7 +26,7 @@ def fuse(model: nn.Module) -> None:
     loss.fuse_loss(model)
     for module in model.modules():
         stock: Any = type(module)
-        module.__class__ = _fused_class(stock)
+        module.__class__ = mlp.FusedGlu if stock is Glu else _fused_class(stock)
         if getattr(vars(module).get(WRAPPED_FORWARD), "__func__", None) is stock.forward:
             vars(module)[WRAPPED_FORWARD] = type(module).forward.__get__(module)
 

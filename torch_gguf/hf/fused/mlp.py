@@ -6,12 +6,14 @@ import torch
 from torch import Tensor, nn
 from transformers.activations import ACT2FN
 
+from torch_gguf.backends.selection import is_native
 from torch_gguf.hf.fused import layer
 from torch_gguf.hf.fused.hooks import is_hooked
 from torch_gguf.hf.fused.probing import agrees, sample, stand_in
 from torch_gguf.hf.fused.stock import Code, code_of
 from torch_gguf.internals.of_torch import has_global_hooks, own_children
 from torch_gguf.nn import QuantLinear
+from torch_gguf.nn.experts import Glu
 from torch_gguf.nn.recomputing import Piece, is_large, is_worth_recomputing, recomputed, rows_in_piece
 from torch_gguf.nn.shared_input import SharedInput, operands
 from torch_gguf.ops import call_gated_linear
@@ -75,8 +77,25 @@ def _in_pieces(self: Any, x: Tensor) -> Tensor | None:
     return recomputed(lambda rows, *weights: self(rows), pieces, rows, *trained.values()).view(*x.shape[:-1], -1)
 
 
+def _known_activations() -> dict[type, tuple[str, Code]]:
+    return {kind: (name, own) for kind, name in _ACTIVATIONS.items() if (own := code_of(kind, "forward")).is_stock}
+
+
+def _kernel_for(activation: nn.Module, known: dict[type, tuple[str, Code]]) -> str | None:
+    """The kernel's name for an activation, if nobody would see that it is not called."""
+    name, own = known.get(type(activation), (None, None))
+    is_seen = own is None or not own.is_unchanged() or is_hooked(activation) or has_global_hooks()
+    return None if is_seen else name
+
+
+def _gated(activation: nn.Module, name: str | None, gate: Tensor, up: Tensor) -> Tensor:
+    if name and fits_kernels(gate) and gate.dtype == up.dtype:
+        return runner(gate, up).gated(gate, up, name)
+    return activation(gate) * up
+
+
 def _forward(stock: Any, code: Code, attribute: str, project: Any) -> Any:
-    known = {kind: (name, own) for kind, name in _ACTIVATIONS.items() if (own := code_of(kind, "forward")).is_stock}
+    known = _known_activations()
 
     def forward(self: Any, *args: Tensor, **kwargs: Any) -> Tensor:
         if kwargs or len(args) != 1 or not code.is_unchanged():
@@ -84,15 +103,18 @@ def _forward(stock: Any, code: Code, attribute: str, project: Any) -> Any:
         if self.training and (out := _in_pieces(self, args[0])) is not None:
             return out
         self = layer.with_adapters(self, args[0])
-        activation = getattr(self, attribute)
-        name, own = known.get(type(activation), (None, None))
-        if own is None or not own.is_unchanged() or is_hooked(activation) or has_global_hooks():
-            name = None
+        name = _kernel_for(activation := getattr(self, attribute), known)
         if name and project is _project_apart and (inner := _in_one_call(self, args[0], name)) is not None:
             return self.down_proj(inner)
-        gate, up = project(self, args[0])
-        if not (name and fits_kernels(gate) and gate.dtype == up.dtype):
-            return self.down_proj(activation(gate) * up)
-        return self.down_proj(runner(gate, up).gated(gate, up, name))
+        return self.down_proj(_gated(activation, name, *project(self, args[0])))
 
     return forward
+
+
+class FusedGlu(Glu):
+    """The gated activation of packed experts, in one pass on the CPU."""
+
+    def forward(self, gate: Tensor, up: Tensor) -> Tensor:
+        is_eager = not torch.compiler.is_compiling() and is_native(gate)
+        name = _kernel_for(self.activation, _known_activations()) if is_eager else None
+        return _gated(self.activation, name, gate, up)
