@@ -33,9 +33,8 @@ NAMES = {
     "backends/inductor.py": "_dynamo",
     # A table of rules by the names of torch's operators. test_native_operators.py
     "backends/native_operators/elementwise.py": "_to_copy",
-    # `os.environ.get` takes a microsecond to say no, and a layer asks twenty times. Only Inductor knows which
-    # compiler it would use. test_selection.py
-    "backends/selection.py": "_data _inductor",
+    # Only Inductor knows which compiler it would use. test_selection.py
+    "backends/selection.py": "_inductor",
     # Only this tells which of a converter's results diffusers itself drops. test_diffusion_families.py
     "checkpoint/diffusion/converters.py": "_keys_to_ignore_on_load_unexpected",
     # `modules=` would skip the default modules of each class, and the saved settings. test_sentence_transformers.py

@@ -21,7 +21,6 @@ _PREFERRED = {"cpu": "native", "cuda": "triton", "mps": "metal"}
 _FALLBACKS = {"triton": "reference", "metal": "compiled"}  # On CUDA, Inductor would write Triton too.
 _OLDEST_TRITON = "3.6"
 VARIABLE = "TORCH_GGUF_BACKEND"
-_ENCODED_VARIABLE = os.environ.encodekey(VARIABLE)
 
 faults: dict[str, str] = {}  # the back ends with a kernel that has failed its proof
 
@@ -42,9 +41,8 @@ def fallback_of(name: str) -> Backend:
 
 
 def forced_backend() -> str | None:
-    """The value of TORCH_GGUF_BACKEND. A layer asks twenty times, and `os.environ.get` is slow to say no."""
-    may_be_set = torch.compiler.is_compiling() or _ENCODED_VARIABLE in os.environ._data  # type: ignore[attr-defined]
-    return os.environ.get(VARIABLE) if may_be_set else None
+    """The value of TORCH_GGUF_BACKEND."""
+    return os.environ.get(VARIABLE)
 
 
 def backend_for(device: torch.device, dtype: torch.dtype) -> Backend:

@@ -1,6 +1,7 @@
 """Prediction layers and Gemma 4's assistant: their logits are transformers', and their drafts change no answer."""
 
 import copy
+import functools
 import json
 import subprocess
 import sys
@@ -122,6 +123,18 @@ def test_the_layer_loads_at_first_use_for_any_precision_and_for_copies(tmp_path)
     damaged = edited(path, {}, {f"blk.{model.config.num_hidden_layers}.nextn.enorm.weight": torch.ones(3)})
     with pytest.raises(tg.GGUFError, match=r"enorm\.weight"):
         generate(load(damaged), ids, use_mtp=True)
+
+
+@pytest.mark.parametrize("place", ["", "model", "TRL's"])
+def test_a_model_with_another_forward_goes_without_the_layers_drafts(tmp_path, place):
+    model, ids = load(save_with_prediction_layer(*with_prediction_layer("qwen3_5"), tmp_path), "fast"), random_ids(1, 9)
+    expected = generate(model, ids)
+    if place == "TRL's":
+        pytest.importorskip("trl.trainer.utils").add_fused_lm_head(model)
+    else:
+        part = model.get_submodule(place)
+        part.forward = functools.wraps(part.forward)(functools.partial(part.forward))
+    assert torch.equal(generate(model, ids, use_mtp=True).sequences, expected.sequences)
 
 
 @pytest.mark.parametrize("family", ["gemma3", "qwen3_5"])

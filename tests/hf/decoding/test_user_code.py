@@ -225,9 +225,12 @@ def test_the_hooks_that_transformers_leaves_behind_cost_nothing(path):
 
 
 def test_a_default_model_falls_back_in_silence(path):
+    model = load(path, "fast", attn_implementation="eager")
     with warnings.catch_warnings():
         warnings.simplefilter("error")
-        assert len(generate(load(path, "fast"), PROMPT, output_hidden_states=True).hidden_states) == 8
+        assert len(generate(model, PROMPT, output_attentions=True).attentions) == 8
+    with pytest.warns(match="it returns attentions"):
+        generate(tg.compile(model), PROMPT, output_attentions=True)
 
 
 @torch.no_grad()

@@ -14,7 +14,7 @@ from torch_gguf.hf.decoding.drafters import AssistantDrafter, NgramDrafter, Pred
 from torch_gguf.hf.decoding.drafting import WIDEST, Drafter, Drafting
 from torch_gguf.hf.decoding.generation import Generation
 from torch_gguf.hf.decoding.loop import Loop, decode
-from torch_gguf.hf.fused.hooks import has_hooks
+from torch_gguf.hf.fused.hooks import has_hooks, is_hooked
 from torch_gguf.hf.fused.kv_cache import CACHE_NAMES, find_cache, is_stock_cache
 from torch_gguf.hf.fused.overflow import OverflowGuard
 
@@ -115,7 +115,7 @@ def _is_usual(drafts: Drafts, ids: Tensor, config: Any, inputs: dict[str, Any]) 
         and all(name.startswith(_OF_PROMPTS) or (name == "token_type_ids" and has_images) for name in others)
         and not (config.output_attentions or config.output_hidden_states or config.prefill_chunk_size)
         and len(set(getattr(model, "hf_device_map", {}).values())) <= 1
-        and not has_hooks(model, besides=OverflowGuard)
+        and not any(is_hooked(part, besides=OverflowGuard) for part in (model, model.base_model, model.get_decoder()))
         and drafts.runner(replays=False).rope_switch == sys.maxsize
     )
 

@@ -11,9 +11,10 @@ from torch import nn
 from transformers import DynamicCache, EncoderDecoderCache, PreTrainedModel
 
 from torch_gguf.hf.decoding.assisted import Drafts, decode_with_drafts
-from torch_gguf.hf.decoding.generation import Generation, IdleRecordings, Recordings, why_device_unsupported
+from torch_gguf.hf.decoding.generation import Generation, why_device_unsupported
 from torch_gguf.hf.decoding.loop import decode
-from torch_gguf.hf.decoding.plain_calls import is_left_alone, left_alone, replay_plain_calls
+from torch_gguf.hf.decoding.plain_calls import left_alone, replay_plain_calls, replays_plain_calls
+from torch_gguf.hf.decoding.recordings import IdleRecordings, Recordings
 from torch_gguf.hf.decoding.survey import code_of_module
 from torch_gguf.hf.fused.hooks import is_hooked
 from torch_gguf.hf.fused.kv_cache import find_cache
@@ -76,7 +77,8 @@ class CompiledGenerate(PickledByKey):
 
     def __init__(self, model: Any, warns: bool = True, replays: bool = True) -> None:
         self.model, self.warns, self.replays = model, warns, replays
-        self._idle, self._idle_exact, self.drafts = IdleRecordings(), IdleRecordings(same_bits=True), Drafts(model)
+        self._idle, self._idle_same_bits = IdleRecordings(), IdleRecordings(same_bits=True)
+        self.drafts = Drafts(model)
 
     def __call__(self, inputs: Any = None, generation_config: Any = None, *args: Any, **kwargs: Any) -> Any:
         model, generate, defaults = self.model, type(self.model).generate, self.model.generation_config
@@ -92,8 +94,8 @@ class CompiledGenerate(PickledByKey):
             if obstacle := why_device_unsupported(model) or _why_unsupported(setting("cache_implementation"), cache):
                 twin = twin if uses_layer else model
                 stack.enter_context(left_alone())
-            elif self.replays and (not is_disabled or (model.device.type == "cpu" and not is_left_alone())):
-                idle = self._idle_exact if is_disabled else self._idle  # TRL disables it, and gets the eager bits.
+            elif self.replays and (not is_disabled or replays_plain_calls(model)):
+                idle = self._idle_same_bits if is_disabled else self._idle  # TRL disables it for every rollout.
                 stack.callback(idle.give_back, recordings := idle.borrow())
                 if not (obstacle := self._replace_forward(twin, recordings, self.warns and not is_disabled)):
                     stack.enter_context(left_alone())

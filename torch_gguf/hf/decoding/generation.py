@@ -3,7 +3,6 @@
 import inspect
 import time
 import warnings
-from collections import deque
 from collections.abc import Callable, Hashable
 from typing import Any
 
@@ -11,10 +10,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from torch_gguf.backends import heap
 from torch_gguf.errors import NotFiniteError
-from torch_gguf.hf.decoding.cuda_graph import Pool
 from torch_gguf.hf.decoding.recorder import OtherBranch, Unrecordable
+from torch_gguf.hf.decoding.recordings import Recordings
 from torch_gguf.hf.decoding.static_cache import StaticView
 from torch_gguf.hf.decoding.step import Step
 from torch_gguf.hf.decoding.survey import Survey
@@ -25,7 +23,6 @@ _MOST_TOKENS = 32  # in a call that is worth recording, such as one that checks 
 _CHECK_SECONDS = 0.25  # how soon a change by another thread takes effect
 _QUIET_STEPS = 16  # with no code of the user's between them, after which a copy of some weights is likely to pay
 _MOST_RESHAPES = 2  # in a row
-_KEPT_STEPS, _KEPT_RECORDINGS = 16, 4  # each step holds its own temporaries
 _CALLS_PER_CHANGE, _FREE_CHANGES = 16, 6  # A recording costs several eager steps, so the model must not change oftener.
 
 
@@ -35,51 +32,6 @@ def why_device_unsupported(model: Any) -> str | None:
     if model.device.type not in ("cpu", "cuda"):
         return f"it is on {model.device.type}, and only cpu and cuda are supported"
     return None
-
-
-class Recordings:
-    """The recorded steps of a model, for as long as it fits their description.
-
-    With `same_bits`, a step is recorded only where its replays give an eager step's very bits.
-    """
-
-    def __init__(self, same_bits: bool = False) -> None:
-        self.same_bits = same_bits
-        self.description: Any = None
-        self.steps: dict[Hashable, Step] = {}  # the one that was used longest ago comes first
-        self.pool = Pool()
-        self.has_states = False  # whether the cache holds more than keys and values
-
-    def keep(self, key: Hashable, step: Step) -> None:
-        self.steps[key] = step
-        if len(self.steps) > _KEPT_STEPS:
-            del self.steps[next(iter(self.steps))]
-
-    def release(self, but: Step | None = None) -> None:
-        for step in self.steps.values():
-            if step is not but:
-                step.release()
-
-
-class IdleRecordings:
-    """The recordings that no generation is using. Each running one has its own, so threads need no lock."""
-
-    def __init__(self, same_bits: bool = False) -> None:
-        self._same_bits = same_bits
-        self._kept: deque[Recordings] = deque(maxlen=_KEPT_RECORDINGS)
-
-    def borrow(self) -> Recordings:
-        try:
-            recordings = self._kept.pop()
-        except IndexError:
-            return Recordings(self._same_bits)
-        if recordings.has_states:  # glibc seldom fits new ones into the holes that the last generation's have left.
-            heap.trim()
-        return recordings
-
-    def give_back(self, recordings: Recordings) -> None:
-        recordings.release()
-        self._kept.append(recordings)
 
 
 class Generation:

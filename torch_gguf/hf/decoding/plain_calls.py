@@ -17,7 +17,8 @@ from torch import Tensor
 from transformers import DynamicCache
 from transformers.cache_utils import CacheLayerMixin
 
-from torch_gguf.hf.decoding.generation import Generation, IdleRecordings, Recordings, why_device_unsupported
+from torch_gguf.hf.decoding.generation import Generation, why_device_unsupported
+from torch_gguf.hf.decoding.recordings import IdleRecordings, Recordings
 from torch_gguf.hf.fused.kv_cache import find_cache
 from torch_gguf.internals.of_torch import without_dispatch_modes, without_torch_functions
 from torch_gguf.ops import dispatch
@@ -46,8 +47,10 @@ def left_alone() -> Iterator[None]:
         _is_left_alone.reset(token)
 
 
-def is_left_alone() -> bool:
-    return _is_left_alone.get()
+def replays_plain_calls(model: Any) -> bool:
+    """Whether a loop over the model's `forward` would be replayed here."""
+    base = model.base_model
+    return hasattr(base, "_loops") and base.device.type == "cpu" and not _is_left_alone.get()
 
 
 @functools.cache
@@ -56,14 +59,14 @@ def _replaying_class(stock: Any) -> type:
         if torch.compiler.is_compiling() or not _is_a_step(self, args, kwargs):
             return stock.forward(self, *args, **kwargs)
         with left_alone():
-            if not vars(self).get("_loops"):
+            if not self._loops:
                 vars(self)["_loops"] = _Loops()
             return self._loops.step(self, kwargs | {"input_ids": args[0]} if args else kwargs)
 
     forward.__signature__ = inspect.signature(stock.forward)  # type: ignore[attr-defined]
     # transformers finds a model's source, and the outputs that it can collect, by its class's module.
     members = {"__module__": stock.__module__, "forward": forward, "__reduce_ex__": _reduce, "_stock_class": stock}
-    return type(stock.__name__, (stock,), members)
+    return type(stock.__name__, (stock,), members | {"_loops": None})
 
 
 def _is_a_step(base: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:

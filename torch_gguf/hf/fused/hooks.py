@@ -11,8 +11,8 @@ from torch_gguf.internals.of_torch import forward_hooks, forward_pre_hooks, has_
 _IDLE_HOOKS = ("output_capturing_hook", "make_inputs_require_grad")
 
 
-def is_hooked(module: nn.Module) -> bool:
-    return has_hooks(module) or "forward" in module.__dict__ or is_compiled_in_place(module)
+def is_hooked(module: nn.Module, besides: type | tuple[()] = ()) -> bool:
+    return has_hooks(module, besides) or "forward" in module.__dict__ or is_compiled_in_place(module)
 
 
 def has_hooks(module: nn.Module, besides: type | tuple[()] = ()) -> bool:
