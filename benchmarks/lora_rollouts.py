@@ -21,7 +21,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("model", type=Path)
     parser.add_argument("--batch", type=int, default=8, help="default: %(default)s, as in GRPO")
-    parser.add_argument("--tokens", type=int, default=256, help="default: %(default)s")
+    parser.add_argument("--tokens", type=int, default=512, help="default: %(default)s, as in GRPO")
     parser.add_argument("--rounds", type=int, default=3, help="default: %(default)s")
     options = parser.parse_args()
 

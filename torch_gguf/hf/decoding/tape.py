@@ -122,6 +122,8 @@ def _call_each(calls: list[Callable[[], Any]]) -> None:
 
 
 def _without_autocast(device: str, calls: list[Callable[[], Any]]) -> None:
+    if not torch.is_autocast_enabled(device):
+        return _call_each(calls)
     with torch.autocast(device, enabled=False):  # Its casts are on the tape.
         _call_each(calls)
 
