@@ -157,7 +157,7 @@ def test_low_rank_matmuls_of_experts(isa, order, tokens, slots, shared):
 def test_a_copy_of_interleaved_experts_gives_the_same_bits(isa):
     stack, x, ids = torch.randn(141, 6, 37).permute(2, 0, 1), torch.randn(11, 6), torch.randint(37, (11,))
     expected, out = low_rank.experts(x[:, None], stack, ids[:, None])[:, 0], torch.empty(11, 141)
-    call = low_rank.on_a_copy(("strided_experts", out, x, stack, ids))
+    call = low_rank.on_a_copy(("strided_experts", out, x, stack, ids), {})
     stack.zero_()
     extension.run(*call)
     assert torch.equal(out, expected)

@@ -84,9 +84,9 @@ def with_expert_lora(tmp_path):
     return tuned(tg.from_pretrained(family_file(tmp_path, "qwen3_moe")))
 
 
-def long_logits(model, **settings):
+def long_logits(model, ids=IDS, **settings):
     settings |= {"max_new_tokens": 60, "min_new_tokens": 60, "output_logits": True, "return_dict_in_generate": True}
-    return torch.stack(model.generate(IDS, disable_compile=True, **settings).logits)
+    return torch.stack(model.generate(ids, disable_compile=True, **settings).logits)
 
 
 def negate_factors(model, through_data=True):
@@ -98,8 +98,8 @@ def negate_factors(model, through_data=True):
 def test_a_long_generation_copies_the_experts_factors_for_its_own_length(with_expert_lora, monkeypatch):
     model, copies, on_a_copy = with_expert_lora, [], low_rank.on_a_copy
 
-    def noted(call):
-        call = on_a_copy(call)
+    def noted(*arguments):
+        call = on_a_copy(*arguments)
         copies.append(weakref.ref(low_rank.strided_stack(call).untyped_storage()))
         return call
 
@@ -107,9 +107,17 @@ def test_a_long_generation_copies_the_experts_factors_for_its_own_length(with_ex
     add_fused_lm_head(model.get_base_model())
     for _ in range(2):
         assert torch.equal(long_logits(model), left_alone()(long_logits)(model))
-        assert len(copies) == 2 * model.config.num_hidden_layers and not any(each() for each in copies)
+        assert len(copies) == 2 * model.config.num_hidden_layers and not any(each() is not None for each in copies)
         copies.clear()
         negate_factors(model)
+
+
+def test_the_copies_outlast_a_cache_that_grows(with_expert_lora, monkeypatch):
+    kept, on_a_copy, ids = [], low_rank.on_a_copy, random_ids(2, 230)
+    monkeypatch.setattr(low_rank, "on_a_copy", lambda call, copies: kept.append(copies) or on_a_copy(call, copies))
+    expected = left_alone()(long_logits)(with_expert_lora, ids)
+    assert torch.equal(long_logits(with_expert_lora, ids), expected)
+    assert len(kept) == 2 * len(kept[0]) and kept[0] is kept[-1]
 
 
 @pytest.mark.parametrize("writer", ["callback", "thread"])

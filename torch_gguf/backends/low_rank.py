@@ -11,6 +11,8 @@ from torch_gguf.backends.extension import Call, run
 _MOST_RANK, _FEW_TOKENS = 32, 64  # Beyond both, MKL's copy is a small part of its work.
 _COPIED_ROWS = 64  # at a time, which stay in the L2 cache while they are transposed
 
+Copies = dict[tuple[Any, ...], Tensor]  # of stacks, by the originals' places in memory
+
 
 def shrink(x: Tensor, a: Tensor, scale: float) -> Tensor:
     """`scale * x @ a.T`, from `[tokens, width]` to `[tokens, rank]`."""
@@ -54,13 +56,14 @@ def strided_stack(call: Any) -> Tensor | None:
     return call[3] if isinstance(call, tuple) and call[0] == "strided_experts" else None
 
 
-def on_a_copy(call: Call) -> Call:
+def on_a_copy(call: Call, copies: Copies) -> Call:
     """Such a call with the same result, from a copy in which each expert's columns lie together."""
     name, out, x, stack, ids = call
-    copy = stack.new_empty(stack.mT.shape)
-    for target, source in zip(copy.split(_COPIED_ROWS, 2), stack.mT.split(_COPIED_ROWS, 2), strict=True):
-        target.copy_(source)
-    return name, out, x, copy.mT, ids
+    if (key := (stack.data_ptr(), stack.shape, stack.stride())) not in copies:
+        copies[key] = stack.new_empty(stack.mT.shape).mT
+        for target, source in zip(copies[key].split(_COPIED_ROWS, 1), stack.split(_COPIED_ROWS, 1), strict=True):
+            target.copy_(source)
+    return name, out, x, copies[key], ids
 
 
 def _fits(x: Tensor, rank: int) -> bool:

@@ -224,6 +224,17 @@ def test_the_hooks_that_transformers_leaves_behind_cost_nothing(path):
     )
 
 
+@pytest.mark.parametrize("disabled", [False, True])
+@pytest.mark.parametrize("place", ["", "model", "model.layers.0", "model.norm", "lm_head"])
+def test_a_forward_that_is_set_on_any_module_runs_for_each_token(path, place, disabled):
+    model, calls = load(path, "fast"), []
+    settings = {"max_new_tokens": 8, "disable_compile": disabled}
+    expected, part = model.generate(PROMPT.to(DEVICE), **settings), model.get_submodule(place)
+    stock = part.forward
+    part.forward = functools.wraps(stock)(lambda *args, **kwargs: calls.append(1) or stock(*args, **kwargs))
+    assert torch.equal(model.generate(PROMPT.to(DEVICE), **settings), expected) and len(calls) == 8
+
+
 def test_a_default_model_falls_back_in_silence(path):
     model = load(path, "fast", attn_implementation="eager")
     with warnings.catch_warnings():

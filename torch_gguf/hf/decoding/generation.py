@@ -10,6 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from torch_gguf.backends.low_rank import Copies
 from torch_gguf.errors import NotFiniteError
 from torch_gguf.hf.decoding.recorder import OtherBranch, Unrecordable
 from torch_gguf.hf.decoding.recordings import Recordings
@@ -55,13 +56,15 @@ class Generation:
         self._last: Step | None = None  # if the last call was a replay of one token
         self._by_width: dict[int, Step] = {}  # the last step for each count of tokens, while it fits the cache
         self._tensors: list[Tensor] = []
+        self._copies: Copies = {}
         self._seen: set[Hashable] = set()
-        self._calls = self._changes = self._reshapes = self._quiet_steps = self._writes = 0
+        self._calls = self._changes = self._reshapes = self._quiet_steps = 0
+        self._writes: int | None = None  # to the model's tensors, as they were last counted
         self._next_check = 0.0
         self._is_eager = self._has_changed = False
 
     def __call__(self, *args: Any, **arguments: Any) -> Any:
-        ids, self._last, self._quiet_steps = arguments.get(f"{self._prefix}input_ids"), None, 0
+        ids, self._last = arguments.get(f"{self._prefix}input_ids"), None
         kept, self._by_width = self._by_width, {}  # An eager call may replace the cache's tensors.
         if not (self._is_eager or args or ids is None or ids.shape[1] > _MOST_TOKENS or torch.is_grad_enabled()):
             try:
@@ -97,7 +100,7 @@ class Generation:
         if not self._still_fits(step, may_have_changed):
             return None
         try:
-            step.replay_next(ids, finish, self._prefix, may_copy=self._quiet_steps > _QUIET_STEPS)
+            step.replay_next(ids, finish, self._prefix, self._copies if self._quiet_steps > _QUIET_STEPS else None)
         except (OtherBranch, OverflowError) as error:
             self._check_retry(error)
             self._last = None
@@ -127,14 +130,14 @@ class Generation:
 
     def _still_fits(self, step: Step, may_have_changed: bool) -> bool:
         assert self._view is not None and self._survey is not None
-        is_quiet = not (may_have_changed or step.runs_python)
-        if not is_quiet or time.monotonic() > self._next_check:
+        self._quiet_steps += 1
+        if (calls_user := may_have_changed or step.runs_python) or time.monotonic() > self._next_check:
             if not (self._view.is_as_left() and self._survey.is_current() and step.reads_the_same(self._survey)):
                 return False
             self._next_check = time.monotonic() + _CHECK_SECONDS
-            if is_quiet and self._writes != (writes := self._survey.count_writes()):  # by another thread
-                is_quiet, self._writes = False, writes
-        self._quiet_steps = self._quiet_steps + 1 if is_quiet else 0
+            writes = None if calls_user else self._survey.count_writes()  # Another thread may make some.
+            if writes is None or writes != self._writes:
+                self._copies, self._quiet_steps, self._writes = {}, 0, writes
         return True
 
     def commit(self) -> None:
@@ -156,7 +159,7 @@ class Generation:
         self._has_changed = self._survey is not None and not self._survey.is_current()
         if self._survey is None or self._has_changed:
             self._changes += self._has_changed
-            self._survey = Survey(self._model)
+            self._survey, self._writes = Survey(self._model), None
             if self._survey.description != self._recordings.description:
                 self._recordings.description, self._recordings.steps = self._survey.description, {}
         if self._changes > _FREE_CHANGES + self._calls // _CALLS_PER_CHANGE:

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, UntypedStorage
 
+from torch_gguf.backends.low_rank import Copies
 from torch_gguf.hf.decoding import lowering
 from torch_gguf.hf.decoding.cuda_graph import Pool
 from torch_gguf.hf.decoding.recorder import Recorder
@@ -140,15 +141,17 @@ class Step:
             self._programs["given"] = (self._tape.program(self._pool),)
         self._programs["given"][0]()
 
-    def replay_next(self, ids: Tensor, finish: Callable[[Tensor], Any] | None, prefix: str, may_copy: bool) -> None:
+    def replay_next(
+        self, ids: Tensor, finish: Callable[[Tensor], Any] | None, prefix: str, copies: Copies | None
+    ) -> None:
         """Replays the last call one position later, on these ids.
 
         `finish` takes the logits, and gives an entry for the tape's end. It is asked again only when it is replaced.
-        `prefix` starts the names of the decoder's arguments. Successive calls that `may_copy` can share one copy of
-        some weights, so nothing may write to the weights between them.
+        `prefix` starts the names of the decoder's arguments. `copies` may keep weights in a faster order, and must
+        be given up once anything may have written to the weights.
         """
-        kept, copies = self._programs.get("next"), may_copy and self._tape.gains_by_copies
-        if not (kept and kept[1] is ids and kept[2] is finish and kept[3] == copies):
+        kept, copies = self._programs.get("next"), copies if self._tape.gains_by_copies else None
+        if not (kept and kept[1] is ids and kept[2] is finish and kept[3] is copies):
             before = lowering.entries_for(aten.copy_.default, self._arguments[f"{prefix}input_ids"], ids)
             for counter in (self._positions, self._arguments.get(f"{prefix}position_ids")):
                 before += [] if counter is None else lowering.entries_for(aten.add_.Tensor, counter, 1)

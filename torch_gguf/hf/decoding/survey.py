@@ -62,7 +62,7 @@ class Survey:
         self._codes: dict[type, Code] = {}
         self._configs: set[int] = set()
         self._settings = self._current_settings()
-        if has_own_forward(model) or not self._has_stock_code(model):
+        if not self._has_stock_code(model) or has_own_forward(model):
             self.obstacle = "its own forward is not transformers'"
         self.description = self._settings, self._describe_module(model, "")
 

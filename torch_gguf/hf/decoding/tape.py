@@ -15,6 +15,7 @@ import torch
 from torch import UntypedStorage
 
 from torch_gguf.backends import extension, low_rank
+from torch_gguf.backends.low_rank import Copies
 from torch_gguf.hf.decoding import cuda_graph
 from torch_gguf.hf.decoding.merging import MERGED_ENTRIES, merge_launches
 from torch_gguf.hf.decoding.recorder import Branch, Buffer, Recorder
@@ -80,14 +81,14 @@ class Tape:
             self._linked = []
 
     def program(
-        self, pool: cuda_graph.Pool, before: Sequence[Any] = (), after: Sequence[Any] = (), copies: bool = False
+        self, pool: cuda_graph.Pool, before: Sequence[Any] = (), after: Sequence[Any] = (), copies: Copies | None = None
     ) -> Program:
         """Replays the step between these other entries, until the tape is attached again.
 
-        With `copies` it holds its own copy of some weights, and does not see later changes of those.
+        With `copies` it reads some weights from there, after adding those that are missing.
         """
         calls: list[Callable[[], Any]] = []
-        own = [*before, *(map(self._on_a_copy, self._entries) if copies else self._linked), *after]
+        own = [*before, *(self._linked if copies is None else self._reading(copies)), *after]
         entries = _join_kernels(own)
         for is_python, group in itertools.groupby(entries, lambda entry: isinstance(entry, Branch | Segment)):
             run = list(group)
@@ -99,8 +100,8 @@ class Tape:
                 calls.append(cuda_graph.Graphed(replay, self._device, pool) if is_graphed else replay)
         return Program(calls, own)
 
-    def _on_a_copy(self, entry: Any) -> Any:
-        return low_rank.on_a_copy(entry) if id(entry) in self._interleaved else entry
+    def _reading(self, copies: Copies) -> list[Any]:
+        return [low_rank.on_a_copy(each, copies) if id(each) in self._interleaved else each for each in self._entries]
 
 
 def as_call(entry: Any) -> Callable[[], Any]:
