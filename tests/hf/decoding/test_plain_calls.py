@@ -98,6 +98,15 @@ def test_disable_compile_gives_the_bits_of_eager_calls(model, eager_calls, has_a
     assert len(eager_calls) - in_eager < in_eager / 2
 
 
+def test_a_mode_sees_every_step_with_disable_compile(model):
+    def flops():
+        with FlopCounterMode(display=False) as counter:
+            model.generate(IDS, max_new_tokens=12, disable_compile=True)
+        return counter.get_total_flops()
+
+    assert flops() == left_alone()(flops)() > 0
+
+
 CHANGES = {
     "hook": lambda model, cache, patch: model.model.layers[0].register_forward_hook(lambda *args: args[2] * 1.5),
     "patch": lambda model, cache, patch: patch.setattr(modeling_llama, "rotate_half", torch.neg),

@@ -50,7 +50,7 @@ def left_alone() -> Iterator[None]:
 def replays_plain_calls(model: Any) -> bool:
     """Whether a loop over the model's `forward` would be replayed here."""
     base = model.base_model
-    return hasattr(base, "_loops") and base.device.type == "cpu" and not _is_left_alone.get()
+    return hasattr(base, "_loops") and base.device.type == "cpu" and not (_is_left_alone.get() or dispatch.is_needed())
 
 
 @functools.cache
