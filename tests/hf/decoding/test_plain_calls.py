@@ -12,7 +12,7 @@ import torch
 from helpers.families import family_file, require_transformers
 from helpers.generating import DEVICE, cache_of, each_decoder, load
 from helpers.models import random_ids, tiny_file
-from torch.utils.flop_counter import FlopCounterMode
+from torch.utils._python_dispatch import TorchDispatchMode
 from transformers.models.llama import modeling_llama
 
 from torch_gguf.hf.decoding.plain_calls import left_alone
@@ -98,13 +98,21 @@ def test_disable_compile_gives_the_bits_of_eager_calls(model, eager_calls, has_a
     assert len(eager_calls) - in_eager < in_eager / 2
 
 
-def test_a_mode_sees_every_step_with_disable_compile(model):
-    def flops():
-        with FlopCounterMode(display=False) as counter:
-            model.generate(IDS, max_new_tokens=12, disable_compile=True)
-        return counter.get_total_flops()
+class Counting(TorchDispatchMode):
+    matmuls = 0
 
-    assert flops() == left_alone()(flops)() > 0
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        self.matmuls += "linear" in str(func)
+        return func(*args, **(kwargs or {}))
+
+
+def test_a_mode_sees_every_step_with_disable_compile(model):
+    def matmuls():
+        with Counting() as counter:
+            model.generate(IDS, max_new_tokens=12, disable_compile=True)
+        return counter.matmuls
+
+    assert matmuls() == left_alone()(matmuls)() > 12
 
 
 CHANGES = {
@@ -137,9 +145,10 @@ def test_other_kinds_of_calls_run_as_they_are(model):
         return results[0]
 
     def counted(**cache):
-        with FlopCounterMode(display=False) as counter:
+        with Counting() as counter:
             model(IDS[:, :1], **cache)
-        return torch.tensor(counter.get_total_flops())
+        assert counter.matmuls > 1
+        return torch.tensor(counter.matmuls)
 
     for call in (
         counted,
