@@ -10,7 +10,7 @@ import torch_gguf as tg
 from helpers.families import FAMILIES
 from helpers.sampled_families import SAMPLED
 from helpers.support import relative_error
-from torch_gguf.hf.decoding.plain_calls import left_alone
+from torch_gguf.hf.decoding.generation import left_alone
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 

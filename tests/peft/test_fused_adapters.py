@@ -15,8 +15,8 @@ from trl.trainer.utils import add_fused_lm_head
 import torch_gguf as tg
 from torch_gguf.backends import low_rank, native
 from torch_gguf.hf.decoding import generation
+from torch_gguf.hf.decoding.generation import left_alone
 from torch_gguf.hf.decoding.loop import Loop
-from torch_gguf.hf.decoding.plain_calls import left_alone
 
 pytestmark = [
     pytest.mark.filterwarnings("ignore::UserWarning"),

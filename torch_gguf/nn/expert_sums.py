@@ -1,7 +1,7 @@
 """The sums over experts that run on the CPU kernels, with the same bits whether or not autograd records them."""
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from torch_gguf.backends.extension import run
 from torch_gguf.backends.native_operators.sums import weighted_sum
@@ -15,12 +15,16 @@ def mixed(outputs: Tensor, weights: Tensor) -> Tensor:
     def in_torch() -> Tensor:
         return (outputs * weights.unsqueeze(2)).sum(1)
 
-    is_plain = type(outputs) is type(weights) is Tensor and outputs.dtype == weights.dtype == torch.float32
-    if is_traced() or is_transformed() or not (is_plain and outputs.numel() and is_native(outputs)):
+    is_plain = not (is_traced() or is_transformed()) and are_plain_float32(outputs, weights)
+    if not (is_plain and outputs.numel() and is_native(outputs)):
         return in_torch()
     found = outputs.new_empty(len(outputs), outputs.shape[2])
     run(*weighted_sum(found[None], outputs.detach()[None], weights.detach()[None])[0])
     return with_values(in_torch(), found) if is_traced(outputs, weights) else found
+
+
+def are_plain_float32(*tensors: Tensor) -> bool:
+    return all(type(tensor) in (Tensor, nn.Parameter) and tensor.dtype == torch.float32 for tensor in tensors)
 
 
 def with_values(traced: Tensor, values: Tensor) -> Tensor:

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from torch_gguf.backends import low_rank
 from torch_gguf.backends.modes import is_autocast
-from torch_gguf.nn.expert_sums import with_values
+from torch_gguf.nn.expert_sums import are_plain_float32, with_values
 from torch_gguf.ops.dispatch import is_traced
 from torch_gguf.peft.factors import factors_of
 from torch_gguf.tensor.deferred import Deferred
@@ -30,7 +30,7 @@ def adapted_matrix(layer: Any) -> Tensor | None:
         return matrix + functools.reduce(torch.add, map(layer.get_delta_weight, names))
 
     tensors = [matrix, *(factor for _, *factors in updates for factor in factors)]
-    if is_autocast(matrix) or not all(map(_is_plain, tensors)):
+    if is_autocast(matrix) or not are_plain_float32(*tensors):
         return add_up()
     adapted = _AdaptedMatrix(add_up, matrix.shape, matrix)
     adapted.matrix, adapted.updates = matrix, updates
@@ -45,7 +45,7 @@ class _AdaptedMatrix(Deferred):
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func is F.linear and not kwargs and _is_plain(args[0]) and type(args[1]) is cls:
+        if func is F.linear and not kwargs and are_plain_float32(args[0]) and type(args[1]) is cls:
             product = args[1].times(args[0])
             return product if len(args) == 2 or args[2] is None else product + args[2]
         if func is Tensor.type and args[1:] == (torch.float32,):  # as DeepSeek's router asks
@@ -63,7 +63,3 @@ class _AdaptedMatrix(Deferred):
 
     def _as_plain(self) -> Tensor:
         return self._compute()
-
-
-def _is_plain(tensor: Tensor) -> bool:
-    return type(tensor) in (Tensor, nn.Parameter) and tensor.dtype == torch.float32

@@ -25,7 +25,7 @@ from helpers.models import random_ids
 
 import torch_gguf as tg
 from torch_gguf.hf.decoding import cuda_graph
-from torch_gguf.hf.decoding.plain_calls import left_alone
+from torch_gguf.hf.decoding.generation import left_alone
 from torch_gguf.hf.decoding.step import Step
 
 pytestmark = [
@@ -89,7 +89,7 @@ def test_beams_and_a_cache_that_grows(tmp_path):
 @pytest.mark.parametrize(("family", "steps_ahead"), [("llama", 1), ("gemma3", 1), ("qwen3_5", 0)])
 def test_the_step_that_ran_ahead_of_the_last_token_leaves_no_trace(tmp_path, monkeypatch, family, steps_ahead):
     model, ids, steps, replay = compiled(tmp_path, family), random_ids(1, 9).to(DEVICE), [], Step.replay_next
-    monkeypatch.setattr(Step, "replay_next", lambda *args, **kwargs: steps.append(1) or replay(*args, **kwargs))
+    monkeypatch.setattr(Step, "replay_next", lambda *args: steps.append(1) or replay(*args))
     options = {"max_new_tokens": 12, "do_sample": True, "repetition_penalty": 5.0, "return_dict_in_generate": True}
 
     def sampled(**more):

@@ -15,7 +15,7 @@ from helpers.models import random_ids, tiny_file
 from torch.utils._python_dispatch import TorchDispatchMode
 from transformers.models.llama import modeling_llama
 
-from torch_gguf.hf.decoding.plain_calls import left_alone
+from torch_gguf.hf.decoding.generation import left_alone
 from torch_gguf.hf.decoding.step import Step
 
 pytestmark = pytest.mark.skipif(DEVICE != "cpu", reason="only the CPU replays plain calls")
@@ -96,6 +96,28 @@ def test_disable_compile_gives_the_bits_of_eager_calls(model, eager_calls, has_a
         expected, in_eager = model.generate(IDS, attention_mask=mask, **options), len(eager_calls)
     assert_same_bits(model.generate(IDS, attention_mask=mask, **options).logits, expected.logits)
     assert len(eager_calls) - in_eager < in_eager / 2
+
+
+def test_guidance_and_its_own_calls_are_replayed(model, eager_calls):
+    options = {"max_new_tokens": 40, "min_new_tokens": 40, "guidance_scale": 2.0, "disable_compile": True}
+    expected, in_eager = left_alone()(model.generate)(IDS, **options), len(eager_calls)
+    assert torch.equal(model.generate(IDS, **options), expected)
+    assert len(eager_calls) - in_eager < in_eager / 2
+
+
+def test_a_loop_inside_a_processor_is_replayed(model, path, monkeypatch):
+    other, replays, replay, found = load(path, "fast"), [], Step.replay, []
+
+    def processor(ids, scores):
+        replays.clear()
+        found.append((loop(other), len(replays)))
+        return scores
+
+    monkeypatch.setattr(Step, "replay", lambda *arguments: replays.append(1) or replay(*arguments))
+    model.generate(IDS, max_new_tokens=3, logits_processor=[processor])
+    for logits, count in found:
+        assert_same_bits(logits, eager_loop(other))
+        assert count >= 5
 
 
 class Counting(TorchDispatchMode):

@@ -18,7 +18,7 @@ from transformers.utils import is_torchvision_available
 
 import torch_gguf as tg
 from torch_gguf.cli import main
-from torch_gguf.hf.decoding.plain_calls import left_alone
+from torch_gguf.hf.decoding.generation import left_alone
 from torch_gguf.nn.assembled import dense
 
 pytestmark = pytest.mark.filterwarnings("error:.*(packed form|ignoring the key|not compiled|without a projector)")

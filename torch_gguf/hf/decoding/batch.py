@@ -12,9 +12,8 @@ from torch import Tensor
 from transformers import DynamicCache, EncoderDecoderCache
 
 from torch_gguf.hf.decoding import cache_rows
-from torch_gguf.hf.decoding.generation import Generation, why_device_unsupported
+from torch_gguf.hf.decoding.generation import Generation, left_alone, why_device_unsupported
 from torch_gguf.hf.decoding.hidden_states import HiddenStateKeeper, WithHiddenStates, with_hidden_states
-from torch_gguf.hf.decoding.plain_calls import left_alone
 from torch_gguf.hf.decoding.recordings import IdleRecordings
 from torch_gguf.hf.fused.kv_cache import CACHE_NAMES, COMPRESSED_LAYERS, CONVOLVING_LAYERS, capacity_for
 

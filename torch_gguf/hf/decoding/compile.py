@@ -11,9 +11,9 @@ from torch import nn
 from transformers import DynamicCache, EncoderDecoderCache, PreTrainedModel
 
 from torch_gguf.hf.decoding.assisted import Drafts, decode_with_drafts
-from torch_gguf.hf.decoding.generation import Generation, why_device_unsupported
+from torch_gguf.hf.decoding.generation import Generation, left_alone, why_device_unsupported
 from torch_gguf.hf.decoding.loop import decode
-from torch_gguf.hf.decoding.plain_calls import left_alone, replay_plain_calls, replays_plain_calls
+from torch_gguf.hf.decoding.plain_calls import replay_plain_calls, replays_plain_calls
 from torch_gguf.hf.decoding.recordings import IdleRecordings, Recordings
 from torch_gguf.hf.decoding.survey import code_of_module
 from torch_gguf.hf.fused.hooks import is_hooked
@@ -97,8 +97,7 @@ class CompiledGenerate(PickledByKey):
             elif self.replays and (not is_disabled or replays_plain_calls(model)):
                 idle = self._idle_same_bits if is_disabled else self._idle  # TRL disables it for every rollout.
                 stack.callback(idle.give_back, recordings := idle.borrow())
-                if not (obstacle := self._replace_forward(twin, recordings, self.warns and not is_disabled)):
-                    stack.enter_context(left_alone())
+                obstacle = self._replace_forward(twin, recordings, self.warns and not is_disabled)
             if obstacle and self.warns and not is_disabled:
                 warnings.warn(f"this generation is not compiled: {obstacle}", stacklevel=2)
             return generate(twin, inputs, generation_config, *args, **kwargs)

@@ -1,9 +1,11 @@
 """The forward calls of one generation: each short one is replayed from a recording, and the rest run as they are."""
 
+import contextlib
+import contextvars
 import inspect
 import time
 import warnings
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterator
 from typing import Any
 
 import torch
@@ -26,6 +28,18 @@ _QUIET_STEPS = 16  # with no code of the user's between them, after which a copy
 _MOST_RESHAPES = 2  # in a row
 _CALLS_PER_CHANGE, _FREE_CHANGES = 16, 6  # A recording costs several eager steps, so the model must not change oftener.
 
+is_left_alone = contextvars.ContextVar("is_left_alone", default=False)
+
+
+@contextlib.contextmanager
+def left_alone() -> Iterator[None]:
+    """Meanwhile a base model's `forward` is the stock one, and does not replay plain calls."""
+    token = is_left_alone.set(True)
+    try:
+        yield
+    finally:
+        is_left_alone.reset(token)
+
 
 def why_device_unsupported(model: Any) -> str | None:
     if len(set(getattr(model, "hf_device_map", {}).values())) > 1:
@@ -33,6 +47,24 @@ def why_device_unsupported(model: Any) -> str | None:
     if model.device.type not in ("cpu", "cuda"):
         return f"it is on {model.device.type}, and only cpu and cuda are supported"
     return None
+
+
+class _WeightCopies:
+    """Weights in a faster order. They are kept only while nothing may have written to the originals."""
+
+    def __init__(self) -> None:
+        self._copies: Copies = {}
+        self._quiet_steps = 0
+        self._writes: int | None = None
+
+    def for_next_step(self) -> Copies | None:
+        self._quiet_steps += 1
+        return self._copies if self._quiet_steps > _QUIET_STEPS else None
+
+    def check(self, writes: int | None) -> None:
+        """Takes the count of writes to the model's tensors, or None if they cannot be counted."""
+        if writes is None or writes != self._writes:
+            self._copies, self._quiet_steps, self._writes = {}, 0, writes
 
 
 class Generation:
@@ -56,13 +88,13 @@ class Generation:
         self._last: Step | None = None  # if the last call was a replay of one token
         self._by_width: dict[int, Step] = {}  # the last step for each count of tokens, while it fits the cache
         self._tensors: list[Tensor] = []
-        self._copies: Copies = {}
+        self._copies = _WeightCopies()
         self._seen: set[Hashable] = set()
-        self._calls = self._changes = self._reshapes = self._quiet_steps = 0
-        self._writes: int | None = None  # to the model's tensors, as they were last counted
+        self._calls = self._changes = self._reshapes = 0
         self._next_check = 0.0
         self._is_eager = self._has_changed = False
 
+    @left_alone()
     def __call__(self, *args: Any, **arguments: Any) -> Any:
         ids, self._last = arguments.get(f"{self._prefix}input_ids"), None
         kept, self._by_width = self._by_width, {}  # An eager call may replace the cache's tensors.
@@ -100,7 +132,7 @@ class Generation:
         if not self._still_fits(step, may_have_changed):
             return None
         try:
-            step.replay_next(ids, finish, self._prefix, self._copies if self._quiet_steps > _QUIET_STEPS else None)
+            step.replay_next(ids, finish, self._prefix, self._copies.for_next_step())
         except (OtherBranch, OverflowError) as error:
             self._check_retry(error)
             self._last = None
@@ -130,14 +162,11 @@ class Generation:
 
     def _still_fits(self, step: Step, may_have_changed: bool) -> bool:
         assert self._view is not None and self._survey is not None
-        self._quiet_steps += 1
         if (calls_user := may_have_changed or step.runs_python) or time.monotonic() > self._next_check:
             if not (self._view.is_as_left() and self._survey.is_current() and step.reads_the_same(self._survey)):
                 return False
             self._next_check = time.monotonic() + _CHECK_SECONDS
-            writes = None if calls_user else self._survey.count_writes()  # Another thread may make some.
-            if writes is None or writes != self._writes:
-                self._copies, self._quiet_steps, self._writes = {}, 0, writes
+            self._copies.check(None if calls_user else self._survey.count_writes())  # Another thread may write.
         return True
 
     def commit(self) -> None:
@@ -159,7 +188,7 @@ class Generation:
         self._has_changed = self._survey is not None and not self._survey.is_current()
         if self._survey is None or self._has_changed:
             self._changes += self._has_changed
-            self._survey, self._writes = Survey(self._model), None
+            self._survey, self._copies = Survey(self._model), _WeightCopies()
             if self._survey.description != self._recordings.description:
                 self._recordings.description, self._recordings.steps = self._survey.description, {}
         if self._changes > _FREE_CHANGES + self._calls // _CALLS_PER_CHANGE:
@@ -190,13 +219,11 @@ class Generation:
             used["mm_token_type_ids"] = kinds[:, -count:]
         if used.get("output_attentions"):
             raise Unrecordable("it returns attentions")
-        if (layers := used.get("output_hidden_states")) and survey.foreign:
-            raise Unrecordable("it returns hidden states, and has a hook or other code")
         if (fixed := self._with_fixed_mask(used, ids, view)) is None:
             return None
         inputs = fixed, view.positions(count)
         leaves = tree_leaves(inputs)
-        key = cache_key, cache_name, tuple(fixed), layers is True, *map(_as_key, leaves)  # True is not layer 1.
+        key = cache_key, cache_name, tuple(fixed), *map(_as_key, leaves)
 
         # It is probably the end of a prompt, which will not come again.
         if count > 1 and self._gets_prompts and key not in self._seen:
@@ -257,4 +284,4 @@ def _as_key(leaf: Any) -> Hashable:
         return leaf.shape, leaf.dtype
     if not isinstance(leaf, bool | int | float | str | None):
         raise Unrecordable(f"its forward is given a {type(leaf).__name__}")
-    return leaf
+    return type(leaf), leaf  # As `output_hidden_states`, True is not layer 1.

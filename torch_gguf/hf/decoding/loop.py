@@ -20,6 +20,7 @@ from torch_gguf.hf.fused.stock import code_of, package_of
 _INPUT_METHODS = "prepare_inputs_for_generation", "_update_model_kwargs_for_generation"
 # A family's own version of those cannot look at the text's length, as Phi-3's does, if it uses only these names.
 _PASSING_ON = {"super", *_INPUT_METHODS, "config", "num_logits_to_keep"}
+_GUIDANCE = transformers.UnbatchedClassifierFreeGuidanceLogitsProcessor
 _CACHE_FIELD = next(field.name for field in dataclasses.fields(GenerateDecoderOnlyOutput) if field.name in CACHE_NAMES)
 
 
@@ -35,6 +36,9 @@ def decode(
 ) -> Any:
     """Takes the arguments of transformers' `_sample`, and leaves the rare cases to that."""
     config, stock = generation_config, super(type(model), model)._sample  # type: ignore[misc]
+    for processor in logits_processor:
+        if type(processor) is _GUIDANCE and processor.model is model:  # Its calls have a cache of their own,
+            processor.model = model._drafts.model  # so the original replays them, as plain ones.
     is_rare = synced_gpus or config.output_attentions or config.output_hidden_states
     is_stock = stock.__func__ is GenerationMixin._sample and package_of(stock.__func__) == "transformers"
     if is_rare or not (is_stock and model_kwargs["use_cache"] and input_ids.dim() == 2):

@@ -4,12 +4,9 @@ The base model gets a subclass that differs only in its `forward`. The head, and
 A plain call must give the same bits whichever way it runs, which only the CPU kernels promise.
 """
 
-import contextlib
-import contextvars
 import functools
 import inspect
 import weakref
-from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -17,7 +14,7 @@ from torch import Tensor
 from transformers import DynamicCache
 from transformers.cache_utils import CacheLayerMixin
 
-from torch_gguf.hf.decoding.generation import Generation, why_device_unsupported
+from torch_gguf.hf.decoding.generation import Generation, is_left_alone, left_alone, why_device_unsupported
 from torch_gguf.hf.decoding.recordings import IdleRecordings, Recordings
 from torch_gguf.hf.fused.kv_cache import find_cache
 from torch_gguf.internals.of_torch import without_dispatch_modes, without_torch_functions
@@ -27,8 +24,6 @@ from torch_gguf.pickling import restore
 _EAGER_CALLS = 2  # on each cache, since a recording would not repay a shorter loop
 _MOST_LOOPS = 4  # that are followed at a time; each holds a step's temporaries
 
-_is_left_alone = contextvars.ContextVar("is_left_alone", default=False)
-
 
 def replay_plain_calls(model: Any) -> None:
     base = model.base_model
@@ -37,20 +32,10 @@ def replay_plain_calls(model: Any) -> None:
         base.__class__ = _replaying_class(stock)
 
 
-@contextlib.contextmanager
-def left_alone() -> Iterator[None]:
-    """Meanwhile a base model's `forward` is the stock one."""
-    token = _is_left_alone.set(True)
-    try:
-        yield
-    finally:
-        _is_left_alone.reset(token)
-
-
 def replays_plain_calls(model: Any) -> bool:
     """Whether a loop over the model's `forward` would be replayed here."""
     base = model.base_model
-    return hasattr(base, "_loops") and base.device.type == "cpu" and not (_is_left_alone.get() or dispatch.is_needed())
+    return hasattr(base, "_loops") and base.device.type == "cpu" and not (is_left_alone.get() or dispatch.is_needed())
 
 
 @functools.cache
@@ -70,7 +55,7 @@ def _replaying_class(stock: Any) -> type:
 
 
 def _is_a_step(base: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
-    if _is_left_alone.get() or torch.is_grad_enabled() or len(args) > 1:
+    if is_left_alone.get() or torch.is_grad_enabled() or len(args) > 1:
         return False
     ids, cache, mask = args[0] if args else kwargs.get("input_ids"), find_cache(kwargs), kwargs.get("attention_mask")
     if type(cache) is not DynamicCache or type(ids) is not Tensor or ids.shape[1:] != (1,) or not len(ids):

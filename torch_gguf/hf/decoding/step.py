@@ -14,7 +14,7 @@ from torch_gguf.hf.decoding.recorder import Recorder
 from torch_gguf.hf.decoding.segments import Placeholder, Scene, Segment, with_replaced
 from torch_gguf.hf.decoding.static_cache import StaticView
 from torch_gguf.hf.decoding.survey import Survey, describe_leaf
-from torch_gguf.hf.decoding.tape import Tape
+from torch_gguf.hf.decoding.tape import Program, Tape
 from torch_gguf.internals.of_torch import tree_flatten
 
 aten = torch.ops.aten
@@ -46,7 +46,9 @@ class Step:
         self._reads: dict[tuple[str, str], Any] = {}  # what stock code took from foreign modules
         self._outside: list[UntypedStorage] = []
         self._addresses: list[int] = []
-        self._programs: dict[str, tuple[Any, ...]] = {}
+        self._plain: Program | None = None
+        self._next: Program | None = None
+        self._next_made_for: tuple[Any, ...] = ()
         self.obstacle: str | None = None
 
     def record(self, model: Any, survey: Survey, view: StaticView, same_bits: bool) -> Any:
@@ -110,14 +112,18 @@ class Step:
         addresses = list(map(UntypedStorage.data_ptr, outside))
         if addresses != self._addresses or not all(map(operator.is_, outside, self._outside)):
             self._tape.attach(outside)
-            self._outside, self._addresses, self._programs = outside, addresses, {}
+            self._rest_on(outside, addresses)
 
     def release(self) -> None:
         """Lets go of the model and the cache."""
         self._scene.modules = self._scene.view = None
         if self._outside:
             self._tape.release()
-            self._outside, self._addresses, self._programs = [], [], {}
+            self._rest_on([], [])
+
+    def _rest_on(self, outside: list[UntypedStorage], addresses: list[int]) -> None:
+        self._outside, self._addresses = outside, addresses
+        self._plain, self._next, self._next_made_for = None, None, ()
 
     def replay(self, leaves: Sequence[Any], cache: Any) -> Any:
         """The output for these inputs, in memory of its own."""
@@ -137,9 +143,8 @@ class Step:
         self._run()
 
     def _run(self) -> None:
-        if "given" not in self._programs:
-            self._programs["given"] = (self._tape.program(self._pool),)
-        self._programs["given"][0]()
+        self._plain = self._plain or self._tape.program(self._pool)
+        self._plain()
 
     def replay_next(
         self, ids: Tensor, finish: Callable[[Tensor], Any] | None, prefix: str, copies: Copies | None
@@ -150,14 +155,15 @@ class Step:
         `prefix` starts the names of the decoder's arguments. `copies` may keep weights in a faster order, and must
         be given up once anything may have written to the weights.
         """
-        kept, copies = self._programs.get("next"), copies if self._tape.gains_by_copies else None
-        if not (kept and kept[1] is ids and kept[2] is finish and kept[3] is copies):
+        copies = copies if self._tape.gains_by_copies else None
+        if not (self._next and all(map(operator.is_, self._next_made_for, (ids, finish, copies)))):
             before = lowering.entries_for(aten.copy_.default, self._arguments[f"{prefix}input_ids"], ids)
             for counter in (self._positions, self._arguments.get(f"{prefix}position_ids")):
                 before += [] if counter is None else lowering.entries_for(aten.add_.Tensor, counter, 1)
             after = [finish(self.logits)] if finish else []
-            self._programs["next"] = self._tape.program(self._pool, before, after, copies), ids, finish, copies
-        self._programs["next"][0]()
+            self._next = self._tape.program(self._pool, before, after, copies)
+            self._next_made_for = ids, finish, copies
+        self._next()
 
 
 def _copied(field: Any) -> Any:

@@ -94,9 +94,12 @@ class Survey:
         stream = torch.cuda.current_stream(self._device) if kind == "cuda" else None
         return autocast, stream, has_global_hooks(), selection.forced_backend(), tuple(selection.faults)
 
+    def _code_of(self, kind: type) -> Code:
+        """From now on `is_current` watches it."""
+        return self._codes.get(kind) or self._codes.setdefault(kind, code_of_module(kind))
+
     def _has_stock_code(self, module: nn.Module) -> bool:
-        kind = type(module)
-        code = self._codes.get(kind) or self._codes.setdefault(kind, code_of_module(kind))
+        code = self._code_of(kind := type(module))
         # These launch kernels that a recording would not see, unless a fused operator takes their place.
         replaced = {"fla", "causal_conv1d"} if hasattr(kind, "_stock_class") else set()
         is_hidden = code.kernel_packages - replaced or kind.__module__.startswith("transformers.integrations.")
@@ -120,7 +123,7 @@ class Survey:
             (name, child if child is None else self._describe_module(child, f"{path}.{name}"))
             for name, child in children.items()
         ]
-        return weakref.ref(module), self._codes[type(module)], attributes, inner
+        return weakref.ref(module), self._code_of(type(module)), attributes, inner
 
     def _describe(self, value: Any) -> Any:
         """An attribute's value as plain data, with weak references. From now on `is_current` watches it."""

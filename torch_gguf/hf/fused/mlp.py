@@ -77,8 +77,9 @@ def _in_pieces(self: Any, x: Tensor) -> Tensor | None:
     return recomputed(lambda rows, *weights: self(rows), pieces, rows, *trained.values()).view(*x.shape[:-1], -1)
 
 
-def _known_activations() -> dict[type, tuple[str, Code]]:
-    return {kind: (name, own) for kind, name in _ACTIVATIONS.items() if (own := code_of(kind, "forward")).is_stock}
+def _known_activations(*kinds: type) -> dict[type, tuple[str, Code]]:
+    codes = {kind: code_of(kind, "forward") for kind in kinds if kind in _ACTIVATIONS}
+    return {kind: (_ACTIVATIONS[kind], code) for kind, code in codes.items() if code.is_stock}
 
 
 def _kernel_for(activation: nn.Module, known: dict[type, tuple[str, Code]]) -> str | None:
@@ -95,7 +96,7 @@ def _gated(activation: nn.Module, name: str | None, gate: Tensor, up: Tensor) ->
 
 
 def _forward(stock: Any, code: Code, attribute: str, project: Any) -> Any:
-    known = _known_activations()
+    known = _known_activations(*_ACTIVATIONS)
 
     def forward(self: Any, *args: Tensor, **kwargs: Any) -> Tensor:
         if kwargs or len(args) != 1 or not code.is_unchanged():
@@ -116,5 +117,5 @@ class FusedGlu(Glu):
 
     def forward(self, gate: Tensor, up: Tensor) -> Tensor:
         is_eager = not torch.compiler.is_compiling() and is_native(gate)
-        name = _kernel_for(self.activation, _known_activations()) if is_eager else None
+        name = _kernel_for(self.activation, _known_activations(type(self.activation))) if is_eager else None
         return _gated(self.activation, name, gate, up)
