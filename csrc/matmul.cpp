@@ -11,7 +11,7 @@ namespace tg {
 namespace {
 
 constexpr int kShortTileRows = 16;                          // so that even a small matrix has work for every thread
-constexpr int kTileWeights = 1 << 17, kTilesPerThread = 8;  // for one token: at most, and at least
+constexpr int kTileWeights = 1 << 17, kTilesPerThread = 8;  // for a few tokens: at most, and at least
 constexpr int kBatchTokens = 258;                           // tokens that pass over one unpacking of the weights
 constexpr int kTokensAhead = 8;                             // whose outputs are fetched while earlier ones are written
 constexpr int64_t kRoundValues = 1 << 24;  // activations prepared at a time, which bounds the scratch memory
@@ -160,7 +160,7 @@ struct Matmul {
 
   int choose_tile_rows(const Weights& weights, int64_t batches, int most_tokens) const {
     if (!input.fast) return kShortTileRows;
-    if (most_tokens > 1) return most_tokens > machine.set.few_tokens ? kTileRows : kShortTileRows;
+    if (most_tokens > machine.set.few_tokens) return kTileRows;
     // Taller tiles spread the cost of starting one, but the threads end up to a tile apart.
     int rows = kTileRows;
     while (rows > kShortTileRows && (rows * weights.columns > kTileWeights ||

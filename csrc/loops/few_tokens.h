@@ -88,8 +88,8 @@ void multiply_few(const Tile& tile, const Strip* x, int tokens, float* out) {
   const int64_t columns = tile.columns - tail, strips = divide_up(columns, kStripSize);
   const bool is_one_pass = strips * tokens <= kResidentStrips;
   const int64_t step = is_one_pass ? strips : divide_up(strips, divide_up(strips, kResidentStrips / tokens));
-  // Several passes do not read the tile in order, so they fetch the whole of the next one.
-  const void* upcoming = ahead(tile.blocks, is_one_pass ? kPrefetchDistance : tile.rows * tile.row_bytes);
+  // Several passes do not read the rows in order, so they fetch all of the next rows.
+  const void* upcoming = ahead(tile.blocks, is_one_pass ? kPrefetchDistance : kRowsAtOnce * tile.row_bytes);
   Floats sums[kFewTokens * kRowsAtOnce];
   static_assert(kRowsAtOnce % kLanes == 0);
   for (int first = 0; first < tile.rows; first += kRowsAtOnce) {
