@@ -96,14 +96,29 @@ inline void dot_strided(const StridedRow& p) {
   }
 }
 
+// Each column has a load instruction of its own, by which the processor prefetches it.
+template <int Columns>
+TG_INLINE void add_columns_to(Row out, const char* first, int64_t stride, const float* x, int64_t rows) {
+  Array<Floats, Columns> factors;
+  for (int i = 0; i < Columns; ++i) factors[i] = x[i];
+  for_each_vector(rows, [&](Lanes at) TG_INLINE_LAMBDA {
+    Floats sum = at.of(out);
+    TG_UNROLL
+    for (int i = 0; i < Columns; ++i)
+      sum = sum + at.of(float_row(reinterpret_cast<const float*>(first + i * stride))) * factors[i];
+    at.set(out, sum);
+  });
+}
+
 // `dot_strided`'s very bits, for one matrix whose columns are contiguous and `stride` bytes apart.
 inline void sum_columns(float* out, Row matrix, int64_t stride, const float* x, int64_t rows, int64_t columns) {
-  for_each_vector(rows, [&](Lanes at) {
-    Floats sum = 0.0f;
-    for (int64_t column = 0; column < columns; ++column)
-      sum = sum + at.of(after_bytes({matrix.data, Dtype::kFloat32}, column * stride)) * x[column];
-    at.set(float_row(out), sum);
-  });
+  constexpr int kTogether = 8;
+  std::memset(out, 0, rows * sizeof(float));
+  int64_t column = 0;
+  for (; column + kTogether <= columns; column += kTogether)
+    add_columns_to<kTogether>(float_row(out), matrix.data + column * stride, stride, x + column, rows);
+  for (; column < columns; ++column)
+    add_columns_to<1>(float_row(out), matrix.data + column * stride, stride, x + column, rows);
 }
 
 }  // namespace tg::TG_ISA
