@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from torch_gguf.backends.allocation import lazy_zeros
 from torch_gguf.backends.shapes import as_floats
 
 
@@ -14,4 +15,7 @@ def delta_rule_buffers(
     state = state if state is None else as_floats(state)
     if in_place and state is not None:
         return out, state, state
-    return out, state, value.new_empty((batch, heads, key.shape[-1], size), dtype=torch.float32)
+    shape = batch, heads, key.shape[-1], size
+    if value.is_cpu:  # The cache copies it, and in the heap each layer's would then leave a hole.
+        return out, state, lazy_zeros(shape, torch.float32, value.device)
+    return out, state, value.new_empty(shape, dtype=torch.float32)

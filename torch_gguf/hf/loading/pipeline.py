@@ -23,8 +23,7 @@ from torch_gguf.sources.finding import find_file, find_header
 
 def load(request: LoadRequest) -> Built:
     path = _find(request)
-    file, projector = _open(path, request)
-    description = describe(file, projector, request)
+    description = describe(*_open(path, request), request)  # The header's vocabulary is freed before the build.
     with compiling_kernels(description, request):
         built = build(description, request)
     attach(built, description, request)
