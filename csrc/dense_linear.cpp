@@ -4,7 +4,7 @@ namespace tg {
 
 void dense_linear(const Machine& machine, const Tensor& out, const Tensor& x, const Tensor& weights, const Tensor& bias,
                   const Tensor& ids) {
-  // A task has up to this many rows in each of kDotRows parts of the matrix, which are read together: see kStreams.
+  // A task has up to this many rows in each of kDotRows parts of the matrix, each read by its own load instruction.
   constexpr int64_t kRun = 4;
   const int64_t slots = out.shape[2], rows = out.width(), inputs = x.shape[2], columns = x.width();
   const int64_t matrices = weights.shape[1];

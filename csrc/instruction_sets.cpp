@@ -80,6 +80,12 @@ bool has_avx512() {
   return has_avx512_vnni() && has_all(cpuid(7).ecx, kVbmi);
 }
 
+// Zen 4 is of the same family, 19h, and has GFNI.
+bool is_zen3() {
+  constexpr unsigned kAmd = 0x68747541, kFamilyBits = 0x0ff00f00, kFamily19h = 0x00a00f00, kGfni = 1u << 8;  // "Auth"
+  return cpuid(0).ebx == kAmd && (cpuid(1).eax & kFamilyBits) == kFamily19h && !has_all(cpuid(7).ecx, kGfni);
+}
+
 #elif defined(TG_HAS_neon) && defined(__APPLE__)
 
 bool has_dot_product() {
@@ -111,8 +117,15 @@ std::vector<const InstructionSet*> detect() {
 
 // Filled when the library loads: a lazy initialization would take a lock that a fork could inherit.
 const std::vector<const InstructionSet*> kUsable = detect();
+#if defined(TG_HAS_avx2)
+const int kStreamCount = is_zen3() ? kStreams : 1;
+#else
+const int kStreamCount = 1;
+#endif
 
 }  // namespace
+
+int stream_count() { return kStreamCount; }
 
 const std::vector<const InstructionSet*>& usable_instruction_sets() { return kUsable; }
 

@@ -42,7 +42,7 @@ struct Tile {
   const Codebook* codebook;
 };
 
-// One core reads memory faster at several distant places at once, since the processor prefetches each on its own.
+// The most distant places at which the matmul for one token reads a matrix at once: see `stream_count`.
 constexpr int kStreams = 4;
 
 // Tiles of one size that lie `apart` bytes from each other. Their rows are numbered tile by tile.

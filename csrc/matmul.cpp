@@ -7,6 +7,8 @@
 #include <string>
 #include <vector>
 
+#include "instruction_sets.h"
+
 namespace tg {
 namespace {
 
@@ -206,12 +208,12 @@ struct Matmul {
     });
   }
 
-  // For one token, a task takes its rows from kStreams parts of the matrix, and the next task goes on in each of them.
+  // For one token, a task takes its rows from each stream's part of the matrix, and the next task goes on in each.
   void multiply_streams(const Part& part, const Batch& batch, int64_t row, const char* x, float* sums) const {
     const int64_t all = part.projection.weights.rows, start = batch.matrix * all;
     const int64_t divided = std::min(all, part.tiles.safe_rows() - start) / part.tile_rows * part.tile_rows;
-    const int count = row < divided ? kStreams : 1;  // The rows that are left over make plain tiles.
-    const int64_t first = row / count, apart = divided / kStreams;
+    const int count = row < divided ? stream_count() : 1;  // The rows that are left over make plain tiles.
+    const int64_t first = row / count, apart = divided / count;
     const int rows = static_cast<int>(std::min<int64_t>(part.tile_rows, all - row)) / count;
     const Tile tile = part.tiles.at(start + first, rows);
     part.kernels.multiply_one({tile, count, apart * tile.row_bytes}, reinterpret_cast<const Strip*>(x), sums);

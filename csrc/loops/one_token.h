@@ -46,9 +46,13 @@ TG_INLINE Floats add_strip(SourceInOrder<F>& source, const uint8_t* strip, const
   }
 }
 
-// Grid formats are too slow to wait for memory, and some must read a tile in order.
+// Only Zen 3 is given several streams. Grid formats are too slow to wait for memory, and some must read a tile in order.
 template <class F>
+#if defined(TG_ISA_avx2)
 constexpr bool kReadsStreams = F::codes_per_entry <= 1;
+#else
+constexpr bool kReadsStreams = false;
+#endif
 
 // Adds each row's whole strips, or its last `left` groups, to its sum. The streams take turns, a strip at a time.
 template <class F, bool IsTail>

@@ -9,8 +9,10 @@ namespace tg::TG_ISA {
 constexpr int kPrefetchDistance = kLanes == 16 ? 8192 : 4096;
 
 // Prefetches `size` bytes, and returns where they end.
+template <bool ToL1 = false>
 TG_INLINE const void* prefetch_on(const void* from, int64_t size) {
-  for (int64_t line = 0; line < size; line += kCacheLine) prefetch_to_l2(ahead(from, line));
+  for (int64_t line = 0; line < size; line += kCacheLine)
+    ToL1 ? prefetch(ahead(from, line)) : prefetch_to_l2(ahead(from, line));
   return ahead(from, size);
 }
 
