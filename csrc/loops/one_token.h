@@ -46,7 +46,7 @@ TG_INLINE Floats add_strip(SourceInOrder<F>& source, const uint8_t* strip, const
   }
 }
 
-// Only Zen 3 is given several streams. Grid formats are too slow to wait for memory, and some must read a tile in order.
+// Only Zen 3 gets several streams. Grid formats are too slow to wait for memory, and some must read a tile in order.
 template <class F>
 #if defined(TG_ISA_avx2)
 constexpr bool kReadsStreams = F::codes_per_entry <= 1;
