@@ -39,8 +39,8 @@ def cost(error, curvature):
     return float((rows @ error @ curvature.columns @ error.T).trace() / curvature.columns.trace() / 2)
 
 
-def with_feedback(weight, format, curvature):
-    return decoded(encode_with_feedback(weight.__getitem__, len(weight), format, curvature), format)
+def with_feedback(weight, format, curvature, refits=False):
+    return decoded(encode_with_feedback(weight.__getitem__, len(weight), format, curvature, refits), format)
 
 
 @each_format
@@ -73,6 +73,16 @@ def test_feedback_lowers_the_cost_along_rows_and_then_between_them(format):
     assert along < 0.9 * plain and both < 0.95 * along
 
 
+@pytest.mark.parametrize("name", ["Q2_0", "Q4_0", "Q4_1", "Q2_K", "Q4_K", "IQ3_XXS", "IQ4_NL"])
+def test_refitting_lowers_the_cost_of_rows_and_raises_none(name):
+    width = 8 * FORMATS[name].block_size
+    weight, curvature = torch.randn(32, width), Curvature(correlated(width), torch.ones(32))
+    damped = regularized(curvature.columns, COLUMN_SHRINKAGE)
+    errors = (with_feedback(weight, FORMATS[name], curvature, refits) - weight for refits in (False, True))
+    before, after = ((error @ damped * error).sum(1) for error in errors)
+    assert after.sum() < 0.995 * before.sum() and (after <= 1.0001 * before).all()
+
+
 @pytest.mark.parametrize("sizes, run", [([1] * 16, 1), ([4] * 4, 4), ([1, 3, 12], 1)])
 def test_the_factors_give_the_matrix_back(sizes, run):
     matrix = correlated(16).double()
@@ -92,7 +102,8 @@ def test_chance_correlations_cost_little_and_a_huge_direction_is_still_cancelled
 
 @pytest.mark.parametrize("name", ["Q4_0", "Q2_K", "IQ2_XS"])
 @pytest.mark.parametrize("kind", ["zeros", "one token", "dead inputs", "huge", "tiny"])
-def test_a_singular_curvature_gives_sound_weights(name, kind):
+@pytest.mark.parametrize("refits", [False, True])
+def test_a_singular_curvature_gives_sound_weights(name, kind, refits):
     def singular(size):
         x = torch.randn(1 if kind == "one token" else 40, size) * {"zeros": 0, "tiny": 1e-15}.get(kind, 1)
         x[:, : size * 3 // 4] *= kind != "dead inputs"
@@ -101,7 +112,7 @@ def test_a_singular_curvature_gives_sound_weights(name, kind):
 
     weight = torch.randn(32, 256)
     weight[3] = 0
-    ours = with_feedback(weight, FORMATS[name], Curvature(singular(256), singular(32)))
+    ours = with_feedback(weight, FORMATS[name], Curvature(singular(256), singular(32)), refits)
     assert (ours - weight).norm() < 2 * (tg.quantize(weight, name).dequantize() - weight).norm()
 
 

@@ -22,6 +22,7 @@ from torch_gguf.quantization.curvature import (
     regularized,
 )
 from torch_gguf.quantization.encoding import encode
+from torch_gguf.quantization.refitting import refit
 
 _PANEL = 64  # columns whose errors reach the later ones in one matmul
 _BANDS = 4  # Ten gain 1% more, in twice the time.
@@ -30,15 +31,28 @@ _BAND_WEIGHTS = 2**22  # the most that are rounded at once, where rows do not de
 
 
 @torch.no_grad()
-def encode_with_feedback(read: Callable[[Tensor], Tensor], rows: int, format: Format, curvature: Curvature) -> Tensor:
-    """Packs a matrix, of which `read` gives any rows as float32, on the curvature's device."""
+def encode_with_feedback(
+    read: Callable[[Tensor], Tensor], rows: int, format: Format, curvature: Curvature, refits: bool = False
+) -> Tensor:
+    """Packs a matrix, of which `read` gives any rows as float32, on the curvature's device.
+
+    With `refits`, each band then goes through `refit`, which about doubles the time.
+    """
     device, width = curvature.columns.device, len(curvature.columns)
     rounder = rounder_for(format, device)
-    columns = eliminate_in_runs(regularized(curvature.columns, COLUMN_SHRINKAGE), rounder.run)
+    damped = regularized(curvature.columns, COLUMN_SHRINKAGE)
+    columns = eliminate_in_runs(damped, rounder.run)
+
+    def fitted(values: Tensor) -> tuple[Tensor, Tensor]:
+        blocks, errors = encode_band(values, format, rounder, columns)
+        if refits:
+            refit(blocks, errors, format, damped)
+        return blocks, errors
+
     blocks = torch.empty(rows, format.row_bytes(width), dtype=torch.uint8, device=device)
     if curvature.rows.dim() == 1:
         for band in torch.arange(rows, device=device).split(max(1, _BAND_WEIGHTS // width)):
-            blocks[band] = encode_band(read(band), format, rounder, columns)[0]
+            blocks[band] = fitted(read(band))[0]
         return blocks
 
     bands, errors = eliminate_bands(curvature.rows), curvature.columns.new_empty(rows, width)
@@ -47,7 +61,7 @@ def encode_with_feedback(read: Callable[[Tensor], Tensor], rows: int, format: Fo
         shift = bands.feedback[start:end, :start] @ errors[:start]
         room = _LARGEST_SHIFT * values.norm(dim=1, keepdim=True) / shift.norm(dim=1, keepdim=True)
         aim = values + shift * room.nan_to_num().clamp(max=1)
-        blocks[band], missed = encode_band(aim, format, rounder, columns)
+        blocks[band], missed = fitted(aim)
         errors[start:end] = values - aim + missed
     return blocks
 

@@ -148,7 +148,8 @@ def _corrected(
 
     weight = curvature.columns.diagonal().median() / typical  # These tokens count as much as the measured ones.
     curvature = curvature._replace(columns=fitted.inputs.mul_(weight).add_(curvature.columns))
-    before, after = blocks.clone(), encode_with_feedback((original + shift).__getitem__, len(shift), format, curvature)
+    before = blocks.clone()
+    after = encode_with_feedback((original + shift).__getitem__, len(shift), format, curvature, refits=True)
     blocks.copy_(after)
     helps = sum(_loss(step.error(chunk)[0], metric) for chunk in held_out) < judged.loss
     blocks.copy_(before)

@@ -26,7 +26,7 @@ _LONG_SECONDS = 60
 _MEASURING, _CORRECTING, _TUNING = 5.3, 9.3, 8.5  # for one weight and one token
 _SUMMING = 0.9  # for one entry of a curvature and one token
 _FACTORING = 3.0  # times the cube of a curvature's width
-_ROUNDING = 9000  # for one weight
+_ROUNDING, _REFITTING = 9000, 9000  # for one weight
 _PROGRAM_BYTES = 0.75e9  # torch, transformers and the allocator's slack
 _SAMPLING_BYTES = 0.4e9
 
@@ -77,6 +77,7 @@ def estimate(plan: Plan, config: Any, effort: str | None, size: int | None = Non
         memory = max(memory, _SAMPLING_BYTES, 8 * max(entries.values(), default=0) + 8 * states + 12 * logits)
         disk, passing = disk + 2 * entries.total(), max(passing, recorded)
     if effort == "max":
+        work += _REFITTING * weights
         is_tuned = 8 * size < _COARSE_BITS * weights if size else is_coarse(plan)
         work += (_CORRECTING + _TUNING * is_tuned) * passes + 4 * _FACTORING * config.num_hidden_layers * widest**3
         memory = max(memory, _SAMPLING_BYTES, 8 * states + 28 * widest**2, (weights / 8 + 20 * logits) * is_tuned)
