@@ -108,7 +108,7 @@ struct InstructionSet {
   const Kernels* formats;  // in the same order in every instruction set
   const Encoder* encoders;
   int format_count;
-  int few_tokens;  // the most that a matmul takes without unpacking a panel, for which tiles need not be tall
+  int few_tokens;  // the most that a matmul takes without unpacking a panel
   const LayerKernels* layers;
   void (*to_floats)(const void* in, Dtype dtype, int64_t count, float* out);
   // Rounds `in + bias` to `dtype`; `bias` may be null.

@@ -82,6 +82,18 @@ TG_NOINLINE TG_SCHEDULED void add_rows(const Streams& streams, const Strip* x, F
   }
 }
 
+// Calls `add_rows` once for all streams where it can read several, and else for one after the other.
+template <class F, bool IsTail>
+TG_INLINE void add_streams(const Streams& streams, const Strip* x, Floats* sums) {
+  if constexpr (kReadsStreams<F>) {
+    add_rows<F, IsTail>(streams, x, sums);
+  } else {
+    Tile tile = streams.first;
+    for (int stream = 0; stream < streams.count; ++stream, tile.blocks += streams.apart)
+      add_rows<F, IsTail>({tile}, x, sums + stream * tile.rows);
+  }
+}
+
 template <class F>
 TG_INLINE void add_tails(const Streams& streams, const Strip* x, Floats* sums) {
   const int64_t columns = streams.first.columns;
@@ -92,7 +104,7 @@ TG_INLINE void add_tails(const Streams& streams, const Strip* x, Floats* sums) {
     add_rows<F, false>({tails.tile()}, x + columns / kStripSize, shared);
     tails.scatter(shared, sums);
   });
-  if (!are_shared && columns % kStripSize) add_rows<F, true>(streams, x, sums);
+  if (!are_shared && columns % kStripSize) add_streams<F, true>(streams, x, sums);
 }
 
 // Each lane adds its strips in order, as in the matmul for a few tokens, so both give the same bits.
@@ -101,13 +113,7 @@ void multiply_one(const Streams& streams, const Strip* x, float* out) {
   const int rows = streams.count * streams.first.rows;
   Floats sums[kTileRows];
   for (int row = 0; row < divide_up(rows, kGroups) * kGroups; ++row) sums[row] = 0.0f;
-  if constexpr (kReadsStreams<F>) {
-    add_rows<F, false>(streams, x, sums);
-  } else {
-    Tile tile = streams.first;
-    for (int row = 0; row < rows; row += tile.rows, tile.blocks += streams.apart)
-      add_rows<F, false>({tile}, x, sums + row);
-  }
+  add_streams<F, false>(streams, x, sums);
   if constexpr (F::block_size < kStripSize) add_tails<F>(streams, x, sums);
   for (int row = 0; row < rows; row += kLanes) store(out + row, sum_lanes_of_each(sums + row));
 }
