@@ -28,7 +28,9 @@ def refit(blocks: Tensor, errors: Tensor, format: Format, columns: Tensor) -> No
         return
     size, typical = format.block_size, columns.diagonal().median()
     within = columns.view(-1, size, len(columns) // size, size).diagonal(0, 0, 2).permute(2, 0, 1) / typical
-    parts = blocks.split(format.block_bytes, 1), errors.split(size, 1), columns.split(size), within, within.inverse()
+    # A batch's `inverse()` fails in MKL once `torch.set_num_threads` has been called.
+    inverses = torch.cholesky_inverse(torch.linalg.cholesky(within))
+    parts = blocks.split(format.block_bytes, 1), errors.split(size, 1), columns.split(size), within, inverses
     for _ in range(_PASSES):
         for block, error, with_all, own, inverse in zip(*parts, strict=True):
             held, pull = _decoded(block, format), (errors @ with_all.T).div_(typical)

@@ -168,7 +168,7 @@ class Calibration:
         # The job knows the model only by its Q8_0 copy, in which two small updates look alike.
         if (kept := self._in_job(f"{name}.{format.name}.{effort}.{_digest_of_rows(source)}")).exists():
             return load_tensors(kept)["blocks"]
-        save_tensors(kept, {"blocks": (blocks := _with_feedback(source, format, curvature, refits=effort == "max"))})
+        save_tensors(kept, {"blocks": (blocks := _with_feedback(source, format, curvature, effort == "max"))})
         return blocks
 
     def _refined(self, plan: Plan) -> Mapping[str, Source]:
