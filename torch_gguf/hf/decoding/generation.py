@@ -284,4 +284,4 @@ def _as_key(leaf: Any) -> Hashable:
         return leaf.shape, leaf.dtype
     if not isinstance(leaf, bool | int | float | str | None):
         raise Unrecordable(f"its forward is given a {type(leaf).__name__}")
-    return type(leaf), leaf  # As `output_hidden_states`, True is not layer 1.
+    return type(leaf).__name__, leaf  # As `output_hidden_states`, True is not layer 1.
