@@ -131,6 +131,7 @@ def command(path):
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
     arguments = [sys.executable, "-m", "torch_gguf", "serve", str(path), "--port", str(port), "--alias", "tiny"]
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job ignores it, and so would its child.
     with psutil.Popen(arguments, stderr=subprocess.PIPE, text=True) as process:
         try:
             assert any(line.startswith("serving") for line in process.stderr)
