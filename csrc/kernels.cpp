@@ -32,7 +32,7 @@ constexpr Kernels kernels(const char* name) {
   return {
       .geometry = {name, F::block_size, F::block_bytes, F::codebook_entries, F::codes_per_entry},
       .dequantize = [](const Tile& tile, Dtype dtype, void* out) { dequantize(unpacker<F>, tile, dtype, out); },
-      .quantize = quantize<for_rounding(F::coding), kReadsInOrder<F>>,
+      .quantize = quantize<for_rounding(F::coding), layout_of<F>(true), layout_of<F>(false)>,
       .multiply_one = multiply_one<F>,
       .multiply = multiply<F>,
       .multiply_exact = [](const Tile& tile, const float* x, int tokens,

@@ -37,7 +37,8 @@ struct Groups {
 template <int BlockSize, int CodebookEntries = 0, int CodesPerEntry = 0>
 struct Format {
   static constexpr int block_size = BlockSize, codebook_entries = CodebookEntries, codes_per_entry = CodesPerEntry;
-  static constexpr bool has_runs_of_32 = false;  // true where loops/in_order.h can read it, and is faster
+  static constexpr bool has_runs_of_32 = false;      // true where loops/in_order.h can read it, and is faster
+  static constexpr bool has_integer_scales = false;  // the same for loops/integer_scales.h
 };
 
 template <class F>

@@ -1,7 +1,7 @@
-// One token's dot products with the weights left in their own order, for AVX2.
+// Dot products with the weights left in their own order, for AVX2.
 //
-// The other loops give each group a lane, which takes a transposition of every bit plane. Where a format has several
-// planes, or whole bytes, it is cheaper to multiply 32 consecutive weights at a time and to transpose only the sums.
+// The other loops give each group a lane, which takes a transposition of every bit plane. Where a format has whole
+// bytes, or one scale, it is cheaper to multiply 32 consecutive weights at a time and to transpose only the sums.
 #pragma once
 
 #include "formats/ternary.h"
@@ -11,27 +11,18 @@ namespace tg::TG_ISA {
 
 #if defined(TG_ISA_avx2)
 
-template <class F>
-constexpr bool kReadsInOrder = F::has_runs_of_32;
-
 // The dot products of each 16 bytes of four vectors: lane `i` of each segment has that of vector `i`.
 template <int Largest>
 TG_INLINE Words dot_segments(const Quad& codes, const uint32_t* x) {
-  // Sums stay 16 bits wide for as long as they fit.
-  constexpr int kNarrowSums = Dot<Largest>::kNarrowSteps;
-  const auto widened = [](Words a) { return _mm256_madd_epi16(a.v, _mm256_set1_epi16(1)); };
-  const auto pair = [&](int i) TG_INLINE_LAMBDA -> Words {
-    Words a = multiply_pairs<Largest>(codes[i], load_words(x + i * kLanes));
-    Words b = multiply_pairs<Largest>(codes[i + 1], load_words(x + (i + 1) * kLanes));
-    if constexpr (kNarrowSums < 2) a = widened(a), b = widened(b);
-    const Words own = _mm256_blend_epi32(a.v, b.v, 0xcc), crossed = _mm256_alignr_epi8(b.v, a.v, 8);
-    if constexpr (kNarrowSums < 2) return own + crossed;
-    const Words sums = _mm256_add_epi16(own.v, crossed.v);
-    return kNarrowSums < 4 ? Words(widened(sums)) : sums;
+  const auto dot = [&](int i) TG_INLINE_LAMBDA {
+    return _mm256_madd_epi16(multiply_pairs<Largest>(codes[i], load_words(x + i * kLanes)).v, _mm256_set1_epi16(1));
   };
-  const __m256 a = as_floats(pair(0)).v, b = as_floats(pair(2)).v;
-  const Words even = as_words(_mm256_shuffle_ps(a, b, 0x88)), odd = as_words(_mm256_shuffle_ps(a, b, 0xdd));
-  return kNarrowSums < 4 ? even + odd : Words(widened(_mm256_add_epi16(even.v, odd.v)));
+  const auto pair = [&](int i) TG_INLINE_LAMBDA {
+    const __m256i a = dot(i), b = dot(i + 1);
+    return as_floats(Words(_mm256_blend_epi32(a, b, 0xcc)) + _mm256_alignr_epi8(b, a, 8)).v;
+  };
+  const __m256 a = pair(0), b = pair(2);
+  return as_words(_mm256_shuffle_ps(a, b, 0x88)) + as_words(_mm256_shuffle_ps(a, b, 0xdd));
 }
 
 // Where four vectors share a scale, any lane may take any product.
@@ -101,40 +92,34 @@ TG_INLINE Groups unpack_in_order(OrderedReader<TQ1_0, First> in) {
   return {{digits(tripled(fourth)), digits(sixth), digits(seventh), leading_trits(last, powers)}, scale};
 }
 
-// Adds a strip's products to the lanes of `sum`.
+// A strip of weights, unpacked in their order.
+struct OrderedStrip {
+  Groups front;  // with the scales of the whole strip
+  Quad back;
+};
+
 template <class F>
-TG_INLINE Floats add_strip_in_order(const Source<F>& source, const uint8_t* strip, const Strip& x, int64_t left,
-                                    Floats sum) {
+TG_INLINE OrderedStrip unpack_strip_in_order(const Source<F>& source, const uint8_t* strip, int64_t left) {
+  static_assert(kJoined<F> == 2, "both parts share their scales");
   const auto unpack = [&](auto first) TG_INLINE_LAMBDA {
     return unpack_in_order(OrderedReader<F, decltype(first)>{source.reader(strip, first)});
   };
-  const Groups even = unpack(Constant<0>{}), odd = unpack(Constant<kLanes>{});
-  const auto dots_of = [&](const Quad& codes, int step) TG_INLINE_LAMBDA {
-    if constexpr (F::coding.scale_span == kStripSize / 2) return dot_lanes<F::coding.largest>(codes, x.codes[step]);
-    return dot_segments<F::coding.largest>(codes, x.codes[step]);
-  };
-  const Words front = dots_of(even.codes, 0), back = dots_of(odd.codes, kSteps / 2);
-  const auto add = [&](Words dots, Groups weights, auto first) TG_INLINE_LAMBDA {
-    if constexpr (F::coding.zero != 0) dots = dots + load_words(x.offsets + first);
-    cut_off<F>(weights, first, left);
-    sum = add_scaled<F::coding>(dots, weights, x, first, sum);
-  };
-  if constexpr (F::coding.scale_span > kGroupSize) {
-    add(low_segments(front, back) + high_segments(front, back), even, Constant<0>{});
-  } else {
-    add(low_segments(front, back), even, Constant<0>{});
-    add(high_segments(front, back), odd, Constant<kLanes>{});
-  }
-  return sum;
+  OrderedStrip weights{unpack(Constant<0>{}), unpack(Constant<kLanes>{}).codes};
+  cut_off<F>(weights.front, Constant<0>{}, left);
+  return weights;
 }
 
-#else
-
-template <class F>
-constexpr bool kReadsInOrder = false;
-
-template <class F>
-Floats add_strip_in_order(const Source<F>&, const uint8_t*, const Strip&, int64_t, Floats);
+template <Coding coding>
+TG_INLINE Floats add_products(const OrderedStrip& weights, const Strip& x, int, Floats sum) {
+  const auto dots_of = [&](const Quad& codes, int step) TG_INLINE_LAMBDA {
+    if constexpr (coding.scale_span == kStripSize / 2) return dot_lanes<coding.largest>(codes, x.codes[step]);
+    return dot_segments<coding.largest>(codes, x.codes[step]);
+  };
+  const Words front = dots_of(weights.front.codes, 0), back = dots_of(weights.back, kSteps / 2);
+  Words dots = low_segments(front, back) + high_segments(front, back);
+  if constexpr (coding.zero != 0) dots = dots + load_words(x.offsets);
+  return add_scaled<coding>(dots, weights.front, x, 0, sum);
+}
 
 #endif
 

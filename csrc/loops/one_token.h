@@ -2,7 +2,7 @@
 #pragma once
 
 #include "loops/grid_batches.h"
-#include "loops/in_order.h"
+#include "loops/layouts.h"
 #include "loops/tails.h"
 
 // GCC otherwise orders the instructions so that they spill: on Zen 3, Q6_K and Q5_0 then take a fifth longer.
@@ -14,8 +14,8 @@
 
 namespace tg::TG_ISA {
 
-template <Coding coding, int Parts>
-TG_INLINE Floats add_products_of_one(const Array<Groups, Parts>& weights, const Strip& x, int first, Floats sum) {
+template <Coding coding, class Weights>
+TG_INLINE Floats add_products_of_one(const Weights& weights, const Strip& x, int first, Floats sum) {
   return add_products<coding>(weights, x, first, sum);
 }
 
@@ -36,14 +36,10 @@ TG_INLINE Floats add_products_of_one(const Array<SignedGroups, Parts>& weights, 
 
 template <class F>
 TG_INLINE Floats add_strip(SourceInOrder<F>& source, const uint8_t* strip, const Strip& x, int64_t left, Floats sum) {
-  if constexpr (kReadsInOrder<F>) {
-    return add_strip_in_order<F>(source, strip, x, left, sum);
-  } else {
-    for_each_unpacked<F>(source, strip, left, [&](const auto& weights, int first) TG_INLINE_LAMBDA {
-      sum = add_products_of_one<F::coding>(weights, x, first, sum);
-    });
-    return sum;
-  }
+  for_each_unpacked<F, layout_of<F>(true)>(source, strip, left, [&](const auto& weights, int first) TG_INLINE_LAMBDA {
+    sum = add_products_of_one<F::coding>(weights, x, first, sum);
+  });
+  return sum;
 }
 
 // Only Zen 3 gets several streams. Grid formats are too slow to wait for memory, and some must read a tile in order.

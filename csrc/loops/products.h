@@ -51,17 +51,4 @@ TG_INLINE void cut_off(Groups& weights, First first, int64_t left) {
   weights.offset = as_floats(as_words(weights.offset) & live);
 }
 
-// Calls `body(weights, first)` for each part of a strip, in a row that has `left` more groups.
-template <class F, class Unpacking, class Body>
-TG_INLINE void for_each_unpacked(Unpacking& source, const uint8_t* strip, int64_t left, Body body) {
-  for_each_part([&](auto first) TG_INLINE_LAMBDA {
-    if ((kJoined<F> == 2 && first != 0) || (F::block_size < kStripSize && group_at(first) >= left)) return;
-    Array<decltype(source.unpack(strip, first)), kJoined<F>> weights;
-    weights[0] = source.unpack(strip, first);
-    if constexpr (kJoined<F> == 2) weights[1] = source.unpack(strip, Constant<kLanes>{});
-    cut_off<F>(weights[0], first, left);
-    body(weights, first);
-  });
-}
-
 }  // namespace tg::TG_ISA

@@ -1,8 +1,8 @@
 // Rounds activations to int8, in the layout of unpacked weights.
 #pragma once
 
-#include "formats/reader.h"
 #include "loops/convert.h"
+#include "loops/few_tokens.h"
 
 namespace tg::TG_ISA {
 
@@ -59,8 +59,9 @@ TG_INLINE void fold_sums(Strip& strip) {
   }
 }
 
-template <Coding coding, bool ReadsInOrder>
+template <Coding coding, Layout OfOne, Layout OfFew>
 void quantize(const void* x, Dtype dtype, int64_t columns, Strip* out, int64_t tokens) {
+  const Layout layout = tokens == 1 ? OfOne : tokens <= kFewTokens ? OfFew : Layout::kGroupsInLanes;
   for (int64_t column = 0; column < columns; column += kStripSize) {
     const int count = at_most(columns - column, kStripSize);
     alignas(kCacheLine) float values[kStripSize];
@@ -68,8 +69,11 @@ void quantize(const void* x, Dtype dtype, int64_t columns, Strip* out, int64_t t
     // A partial strip repeats, so that several rows' tails can meet it at once.
     for (int i = count; i < kStripSize; i += kLanes) store(values + i, load_floats(values + i - count));
     Strip& strip = out[column / kStripSize * tokens];
-    round_strip<coding.activation_span>(values, ReadsInOrder && tokens == 1, strip);
-    fold_sums<coding>(strip);
+    round_strip<coding.activation_span>(values, layout != Layout::kGroupsInLanes, strip);
+    if (layout != Layout::kInQuarters || coding.scale_span > kGroupSize) fold_sums<coding>(strip);
+    if constexpr (OfOne == Layout::kInQuarters) {
+      if (layout == OfOne) arrange_in_quarters(strip, Constant<coding.scale_span>{});
+    }
   }
 }
 

@@ -137,8 +137,9 @@ def test_one_token_gets_the_product_that_it_would_among_two(isa, format):
 
 
 @each_format
-def test_a_token_gets_its_own_bits_among_a_few_where_rows_share_their_tails(isa, format):
-    for rows, columns in [(5, 64), (35, 576), (19, 1152), (3, 2880)]:
+def test_a_token_gets_its_own_bits_among_a_few(isa, format):
+    """Also where rows share their tails, and where the activations pass in several pieces."""
+    for rows, columns in [(5, 64), (35, 576), (19, 1152), (3, 2880), (70, 512), (21, 5120)]:
         if columns % format.block_size == 0:
             blocks, x = random_blocks(format.name, rows, columns), randn(8, columns)
             alone = torch.cat([native.linear(token, blocks, None, format, True) for token in x.split(1)])
