@@ -109,19 +109,16 @@ class Lookahead {
   int64_t lines_;
 };
 
-// On AVX2 small codes need one register for each sum, and more tokens then hide more of each group's last steps.
-constexpr int tile_tokens([[maybe_unused]] Coding coding) {
 #if defined(TG_ISA_avx2)
-  if (coding.largest <= 15) return 5;
+constexpr int kPanelTokens = 5;  // Some sums spill, but more tokens hide more of each group's last steps.
+#else
+constexpr int kPanelTokens = kTileTokens;
 #endif
-  return kTileTokens;
-}
 
 template <Coding coding>
 TG_NOINLINE void multiply_many(const Unpacker& format, const Tile& tile, const Strip* x, int tokens, float* out) {
-  constexpr int kTokens = tile_tokens(coding);
   const int64_t strips = divide_up(tile.columns, kStripSize);
-  Lookahead lookahead(tile, strips * divide_up(tile.rows, kPanelRows) * (kTileVectors + tokens / kTokens));
+  Lookahead lookahead(tile, strips * divide_up(tile.rows, kPanelRows) * (kTileVectors + tokens / kPanelTokens));
   std::memset(out, 0, sizeof(float) * tokens * kTileRows);
   Panel panel;
   Strip unpacked[kLanes] = {};  // lanes past the last row keep earlier weights, and nobody reads their results
@@ -139,11 +136,11 @@ TG_NOINLINE void multiply_many(const Unpacker& format, const Tile& tile, const S
       int token = 0;
       const auto take = [&](auto count) TG_INLINE_LAMBDA {
         for (; token + count <= tokens; token += count) {
-          if (count == kTokens) lookahead.advance();
+          if (count == kPanelTokens) lookahead.advance();
           multiply_panel<coding, decltype(count)::value>(panel, groups, x + token, out + token * kTileRows + first_row);
         }
       };
-      take(Constant<kTokens>{}), take(Constant<kTileTokens>{}), take(Constant<1>{});
+      take(Constant<kPanelTokens>{}), take(Constant<kTileTokens>{}), take(Constant<1>{});
     }
   }
 }
