@@ -5,7 +5,7 @@ namespace tg {
 void dense_linear(const Machine& machine, const Tensor& out, const Tensor& x, const Tensor& weights, const Tensor& bias,
                   const Tensor& ids) {
   // A task has up to this many rows in each of kDotRows parts of the matrix, each read by its own load instruction.
-  constexpr int64_t kRun = 4;
+  constexpr int64_t kRun = 16;
   const int64_t slots = out.shape[2], rows = out.width(), inputs = x.shape[2], columns = x.width();
   const int64_t matrices = weights.shape[1];
   require(out.as_rows().rows() == slots && x.as_rows().rows() == inputs && slots % inputs == 0 &&
@@ -20,17 +20,21 @@ void dense_linear(const Machine& machine, const Tensor& out, const Tensor& x, co
   }
 
   // Slots with matrices of their own share no rows, and each reads its matrix from start to end.
-  const int64_t run = std::clamp<int64_t>(divide_up(rows, kDotRows), 1, kRun), tiles = divide_up(rows, kDotRows * run);
+  const int64_t longest = rows >= 4 * kDotRows * kRun * machine.threads.count ? kRun : kRun / 2;
+  const int64_t run = std::clamp<int64_t>(divide_up(rows, kDotRows), 1, longest),
+                tiles = divide_up(rows, kDotRows * run);
   const int64_t together = tiles == 1 || (chosen && slots <= matrices) ? 1 : slots, apart = tiles * run;
   const LayerKernels& kernels = *machine.set.layers;
   const auto multiply = [&](int64_t slot, int64_t first) {
     float sums[kDotRows][kRun];
+    char* const matrix = weights.row(0, chosen ? chosen[slot] : 0, 0).data;
+    const Row input = x.row(0, 0, slot / (slots / inputs));
     for (int64_t i = 0; i < run; ++i) {
       char* starts[kDotRows];
       for (int part = 0; part < kDotRows; ++part)
-        starts[part] = weights.row(0, chosen ? chosen[slot] : 0, std::min(first + part * apart + i, rows - 1)).data;
+        starts[part] = matrix + std::min(first + part * apart + i, rows - 1) * weights.strides[2];
       float dots[kDotRows];
-      kernels.dot_rows(dots, x.row(0, 0, slot / (slots / inputs)), starts, weights.dtype, columns);
+      kernels.dot_rows(dots, input, starts, weights.dtype, columns);
       for (int part = 0; part < kDotRows; ++part) sums[part][i] = dots[part];
     }
     for (int64_t part = 0, row = first; part < kDotRows && row < rows; ++part, row += apart) {

@@ -8,12 +8,14 @@ namespace tg::TG_ISA {
 template <Dtype Weights>
 TG_INLINE void dot_rows_of(float* sums, Row x, char* const* rows, int64_t count) {
   Floats totals[kDotRows];
-  for (Floats& total : totals) total = 0.0f;
+  TG_UNROLL
+  for (int i = 0; i < kDotRows; ++i) totals[i] = 0.0f;
   for_each_vector(count, [&](Lanes at) {
     const Floats values = at.of(x);
     TG_UNROLL
     for (int i = 0; i < kDotRows; ++i) totals[i] = multiply_add(at.of({rows[i], Weights}), values, totals[i]);
   });
+  TG_UNROLL
   for (int i = 0; i < kDotRows; ++i) sums[i] = sum_lanes(totals[i]);
 }
 

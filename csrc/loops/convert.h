@@ -17,7 +17,7 @@ TG_INLINE Words to_bfloat16(Floats values) {
 
 TG_INLINE Floats load_as(Dtype dtype, const void* from) {
   if (dtype == Dtype::kFloat32) return load_floats(from);
-  return dtype == Dtype::kFloat16 ? from_float16(load_halves(from)) : as_floats(load_halves(from) << 16);
+  return dtype == Dtype::kFloat16 ? load_float16(from) : as_floats(load_halves(from) << 16);
 }
 
 TG_INLINE void store_as(Dtype dtype, void* to, Floats values) {

@@ -230,6 +230,7 @@ TG_INLINE Floats sum_lanes_of_each(const Floats* vectors) {
   return (as_floats(lanes[0]) + as_floats(lanes[2])) + (as_floats(lanes[1]) + as_floats(lanes[3]));
 }
 TG_INLINE Floats from_float16(Words a) { return _mm256_cvtph_ps(to_halves(a)); }
+TG_INLINE Floats load_float16(const void* from) { return _mm256_cvtph_ps(load_128(from)); }
 TG_INLINE Floats repeat_float16(const void* from) { return _mm256_cvtph_ps(_mm_set1_epi16(read<int16_t>(from))); }
 TG_INLINE Words to_float16(Floats a) { return _mm256_cvtepu16_epi32(_mm256_cvtps_ph(a.v, _MM_FROUND_TO_NEAREST_INT)); }
 

@@ -159,6 +159,7 @@ TG_INLINE Mask operator<(Floats a, Floats b) { return _mm512_cmp_ps_mask(a.v, b.
 TG_INLINE Floats blend(Mask mask, Floats yes, Floats no) { return _mm512_mask_blend_ps(mask, no.v, yes.v); }
 TG_INLINE float sum_lanes(Floats a) { return _mm512_reduce_add_ps(a.v); }
 TG_INLINE Floats from_float16(Words a) { return _mm512_cvtph_ps(_mm512_cvtepi32_epi16(a.v)); }
+TG_INLINE Floats load_float16(const void* from) { return _mm512_cvtph_ps(load_256(from)); }
 TG_INLINE Floats repeat_float16(const void* from) { return _mm512_cvtph_ps(_mm256_set1_epi16(read<int16_t>(from))); }
 TG_INLINE Words to_float16(Floats a) { return _mm512_cvtepu16_epi32(_mm512_cvtps_ph(a.v, _MM_FROUND_TO_NEAREST_INT)); }
 

@@ -131,6 +131,7 @@ TG_INLINE Mask operator<(Floats a, Floats b) { return vcltq_f32(a.v, b.v); }
 TG_INLINE Floats blend(Mask mask, Floats yes, Floats no) { return vbslq_f32(mask.v, yes.v, no.v); }
 TG_INLINE float sum_lanes(Floats a) { return vaddvq_f32(a.v); }
 TG_INLINE Floats from_float16(Words a) { return vcvt_f32_f16(vreinterpret_f16_u16(vmovn_u32(a.v))); }
+TG_INLINE Floats load_float16(const void* from) { return vcvt_f32_f16(vcreate_f16(read<uint64_t>(from))); }
 TG_INLINE Floats repeat_float16(const void* from) { return from_float16(read<uint16_t>(from)); }
 TG_INLINE Words to_float16(Floats a) { return vmovl_u16(vreinterpret_u16_f16(vcvt_f16_f32(a.v))); }
 

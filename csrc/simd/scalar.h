@@ -139,7 +139,8 @@ TG_INLINE Floats from_float16(Words half) {
   if (magnitude < 0x0400) return as_floats(sign | as_words(to_floats(magnitude) * 0x1p-24f));
   return as_floats(sign | ((magnitude << 13) + (magnitude < 0x7c00 ? 0x38000000 : 0x70000000)));
 }
-TG_INLINE Floats repeat_float16(const void* from) { return from_float16(load_halves(from)); }
+TG_INLINE Floats load_float16(const void* from) { return from_float16(load_halves(from)); }
+TG_INLINE Floats repeat_float16(const void* from) { return load_float16(from); }
 
 TG_INLINE Words to_float16(Floats value) {
   const Words sign = (as_words(value) >> 16) & 0x8000, magnitude = as_words(value) & 0x7fffffff;
