@@ -21,6 +21,10 @@ class Format:
     def __hash__(self) -> int:
         return self.type_id  # every matmul on a GPU looks its plan up by this
 
+    @property
+    def bits_per_weight(self) -> float:
+        return 8 * self.block_bytes / self.block_size
+
     def row_bytes(self, columns: int) -> int:
         if columns % self.block_size:
             raise ValueError(f"a {self.name} row holds a multiple of {self.block_size} weights, not {columns}")

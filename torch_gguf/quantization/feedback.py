@@ -42,11 +42,13 @@ def encode_with_feedback(
     rounder = rounder_for(format, device)
     damped = regularized(curvature.columns, COLUMN_SHRINKAGE)
     columns = eliminate_in_runs(damped, rounder.run)
+    for_refit = damped if refits else None
+    del damped  # 0.8 GB for an 8B model's widest matrix
 
     def fitted(values: Tensor) -> tuple[Tensor, Tensor]:
         blocks, errors = encode_band(values, format, rounder, columns)
-        if refits:
-            refit(blocks, errors, format, damped)
+        if for_refit is not None:
+            refit(blocks, errors, format, for_refit)
         return blocks, errors
 
     blocks = torch.empty(rows, format.row_bytes(width), dtype=torch.uint8, device=device)

@@ -24,7 +24,7 @@ def refit(blocks: Tensor, errors: Tensor, format: Format, columns: Tensor) -> No
         format: that of the blocks.
         columns: a `regularized` curvature.
     """
-    if 8 * format.block_bytes > _MOST_BITS * format.block_size:
+    if format.bits_per_weight > _MOST_BITS:
         return
     size, typical = format.block_size, columns.diagonal().median()
     within = columns.view(-1, size, len(columns) // size, size).diagonal(0, 0, 2).permute(2, 0, 1) / typical

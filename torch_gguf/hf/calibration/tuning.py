@@ -85,7 +85,7 @@ def tune(student: Any, teacher: Any, chunks: Tensor, state: Path) -> None:
     scales = {matrix.name: _Scales(matrix) for matrix in matrices}
     vectors = [_Vector(each) for name, each in student.named_parameters() if _is_norm_or_bias(name, each)]
     knobs: list[_Scales | _Vector] = [*scales.values(), *vectors]
-    coarseness = [2 ** (4.5 - 8 * each.format.block_bytes / each.format.block_size) for each in scales.values()]
+    coarseness = [2 ** (4.5 - each.format.bits_per_weight) for each in scales.values()]
     rates = [_RATE * each for each in coarseness] + [_RATE * statistics.fmean(coarseness)] * len(vectors)
     optimizer = torch.optim.Adam([{"params": [knob.change]} for knob in knobs], betas=_BETAS, eps=1e-12)
     for layer in layers_of(student):  # so that one layer's activations are in memory at a time

@@ -93,7 +93,7 @@ class Calibration:
         for name in tqdm(free, desc="Choosing", unit=" tensors", disable=None):
             source, formats = plan.sources[name], candidates(plan.sources[name].shape[-1])
             # What was not measured is among the first to get the bits of Q8_0, and the last to get more.
-            guesses = [4.0 ** (-8 * each.block_bytes / each.block_size) for each in formats]
+            guesses = [4.0**-each.bits_per_weight for each in formats]
             losses = self._losses(plan, name, formats) or guesses
             choices = zip([0.0, *losses], [source.format, *formats], strict=True)
             options[name] = [Option(_bytes_of(plan, name, format), loss, format) for loss, format in choices]
