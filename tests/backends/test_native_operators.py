@@ -1,8 +1,11 @@
 """Each rule that turns one of torch's operators into kernel calls, against that operator."""
 
+import re
+
 import pytest
 import torch
 import torch.nn.functional as F
+from helpers.support import relative_error
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
@@ -29,7 +32,7 @@ class Comparing(TorchDispatchMode):
         calls = as_kernels(func, args, kwargs, result)
         (self.left if calls is None else self.lowered).append(func)
         if calls is not None:
-            outputs = tree_leaves(result)[: 1 if "layer_norm" in func.__name__ else None]
+            outputs = tree_leaves(result)[: 1 if re.search("layer_norm|attention", func.__name__) else None]
             for output in outputs:
                 output.fill_(77) if before is None else output.copy_(before)
             extension.kernels.replay(extension.kernels.keep(*calls))
@@ -154,6 +157,24 @@ def test_the_kernels_give_torchs_results(isa, name, dtype):
 )
 def test_the_kernels_give_torchs_results_in_float32(isa, case):
     assert not compare(case, torch.randn(3, 5, 37), torch.randn(37, 3, 5).permute(1, 2, 0)).left
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+@pytest.mark.parametrize(("queries", "key_heads"), [(1, 4), (3, 2), (20, 1)])
+def test_attention_over_16_bit_keys(isa, dtype, queries, key_heads):
+    """Against float64, since torch's own rounds the softmax."""
+    torch.manual_seed(0)
+    query = torch.randn(2, queries, 4, 24, dtype=dtype).transpose(1, 2)
+    key, value = torch.randn(2, 2, key_heads, 41, 24, dtype=dtype)
+    bias = torch.randn(2, 1, queries, 41, dtype=dtype).masked_fill(torch.arange(41) % 7 == 3, -torch.inf)
+    attend = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu.default
+    for causal, options in [(False, {}), (True, {"scale": 0.5}), (False, {"attn_mask": bias})]:
+        arguments = query, key, value, 0.0, causal
+        outs = attend(*arguments, **options)
+        outs[0].fill_(77)
+        extension.kernels.replay(extension.kernels.keep(*as_kernels(attend, arguments, options, outs)))
+        wide, settings = tree_map_only(torch.Tensor, torch.Tensor.double, (arguments, options))
+        assert relative_error(outs[0], attend(*wide, **settings)[0]) < torch.finfo(dtype).eps
 
 
 def test_packed_bytes_are_copied():

@@ -12,6 +12,7 @@ Dequantize = Callable[[Tensor, Format, torch.dtype], Tensor]
 
 CPU_PANEL_WEIGHTS = 1 << 21  # 8 MB of float32: enough rows for an efficient matmul, and small beside any model
 GPU_PANEL_WEIGHTS = 1 << 26  # Each panel costs launches, so most matrices of a 7B model are one.
+_CAPABILITIES = {torch.bfloat16: "avx512_bf16", torch.float16: "amx_fp16"}
 
 
 def _panels(count: int, weights_each: int, like: Tensor) -> Iterator[slice]:
@@ -21,6 +22,11 @@ def _panels(count: int, weights_each: int, like: Tensor) -> Iterator[slice]:
 
 def row_panels(blocks: Tensor, format: Format) -> Iterator[slice]:
     return _panels(len(blocks), format.columns(blocks.shape[1]), blocks)
+
+
+def is_slow_on_cpu(dtype: torch.dtype) -> bool:
+    """Whether this is a 16-bit float that the processor has no instructions to multiply."""
+    return dtype in _CAPABILITIES and not torch.cpu.get_capabilities().get(_CAPABILITIES[dtype])
 
 
 def _for_matmul(x: Tensor) -> Tensor:
@@ -38,7 +44,7 @@ def linear(dequantize: Dequantize, x: Tensor, blocks: Tensor, bias: Tensor | Non
 
 
 def linear_backward(dequantize: Dequantize, grad: Tensor, blocks: Tensor, format: Format) -> Tensor:
-    if grad.dtype == torch.bfloat16 and grad.is_cpu and torch.cpu.get_capabilities().get("avx512_bf16"):
+    if grad.dtype == torch.bfloat16 and grad.is_cpu and not is_slow_on_cpu(grad.dtype):
         return _backward_in_bfloat16(dequantize, grad, blocks, format)
     wide = grad.to(torch.promote_types(grad.dtype, torch.float32))
     out = wide.new_zeros(len(grad), format.columns(blocks.shape[1]))

@@ -13,7 +13,6 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-import torch_gguf
 from torch_gguf.hf.calibration.records import text_in
 
 if TYPE_CHECKING:
@@ -53,14 +52,12 @@ def open_lora(options: argparse.Namespace) -> "Adapter | None":
 
 
 def load_model(options: argparse.Namespace, mmproj: bool | str = False) -> Any:
-    return torch_gguf.from_pretrained(
-        options.model,
-        dtype=options.dtype,
-        device_map=options.device,
-        precision=options.precision,
-        mmproj=mmproj,
-        ple=options.ple,
-    )
+    # Importing transformers would slow every other command by seconds.
+    from torch_gguf.hf.loading.pipeline import load
+    from torch_gguf.hf.loading.request import LoadRequest
+
+    settings = {name: getattr(options, name) for name in ("dtype", "precision", "ple")}
+    return load(LoadRequest(options.model, device_map=options.device, mmproj=mmproj, may_freeze=True, **settings)).model
 
 
 def number(kind: type, low: float, high: float = math.inf) -> Callable[[str], float]:

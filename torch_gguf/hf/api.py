@@ -11,7 +11,6 @@ from typing import Any
 import torch
 from transformers import PreTrainedConfig, PreTrainedModel
 
-from torch_gguf.backends import heap
 from torch_gguf.hf.loading.methods import has_own_adapter
 from torch_gguf.hf.loading.pipeline import load
 from torch_gguf.hf.loading.request import LoadRequest
@@ -89,7 +88,6 @@ def from_pretrained(
         options=options,
     )
     model, report, is_packed = load(request)
-    heap.trim()  # The header's lists and the reordered matrices leave tens of MB free.
     if is_packed:
         vars(model)["save_pretrained"] = Bound(save_pretrained, model)
     return (model, report) if wants_report else model

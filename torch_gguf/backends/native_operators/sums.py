@@ -1,4 +1,4 @@
-"""Rules for operators that sum along a dimension: reductions, norms, softmax and small matmuls."""
+"""Rules for operators that sum along a dimension: reductions, norms, softmax, attention and small matmuls."""
 
 import functools
 from collections.abc import Sequence
@@ -127,6 +127,24 @@ def _convolution(out: Tensor, x: Tensor, weight: Tensor, bias: Tensor | None, *s
     return calls + (copy(out, wide) if bias is None else pointwise("add", out, wide, bias[:, None]))
 
 
+def _attention(
+    outs: Any,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    attn_mask: Tensor | None = None,
+    scale: float | None = None,
+) -> Calls:
+    """Over 16-bit keys. Only a backward pass would read the second result."""
+    require(key.itemsize == 2 and not dropout_p and key.shape[:3] == value.shape[:3] and len(key) == len(query))
+    require(all(x is None or x.stride(-1) == 1 for x in (outs[0], query, key, value, attn_mask)))
+    require(attn_mask is None or attn_mask.shape[-1] == key.shape[2])
+    scale = query.shape[-1] ** -0.5 if scale is None else scale
+    return [("attention", outs[0].transpose(1, 2), query, key, value, attn_mask, None, scale, 0.0, is_causal)]
+
+
 RULES: Rules = {
     "sum.dim_IntList": functools.partial(_reduce, _SUM),
     "mean.dim": functools.partial(_reduce, _MEAN),
@@ -142,4 +160,5 @@ RULES: Rules = {
     "addmm.default": _added_matmul,
     "baddbmm.default": _added_matmul,
     "convolution.default": _convolution,
+    "_scaled_dot_product_flash_attention_for_cpu": _attention,
 }

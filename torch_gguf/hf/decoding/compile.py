@@ -31,7 +31,7 @@ Model = TypeVar("Model", bound=nn.Module)
 def compile(model: Model) -> Model:
     """Makes `model.generate` decode faster, by recording one step of the model and replaying it for each token.
 
-    A packed model with the default precision does this already. `compile` gives the same to dense and `exact` models.
+    `from_pretrained` does this by default. `compile` gives the same to `exact`, dequantized and other dense models.
     After it, a generation that cannot be replayed also says why, in a warning.
 
     Args:
@@ -63,9 +63,10 @@ def compile(model: Model) -> Model:
     return model
 
 
-def replay_by_default(model: Any) -> None:
+def replay_by_default(model: Any, is_fused: bool) -> None:
     vars(model)["generate"] = CompiledGenerate(model, warns=False)
-    replay_plain_calls(model)
+    if is_fused:
+        replay_plain_calls(model)
 
 
 class CompiledGenerate(PickledByKey):

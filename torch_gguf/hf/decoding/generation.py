@@ -19,6 +19,7 @@ from torch_gguf.hf.decoding.recordings import Recordings
 from torch_gguf.hf.decoding.static_cache import StaticView
 from torch_gguf.hf.decoding.step import Step
 from torch_gguf.hf.decoding.survey import Survey
+from torch_gguf.hf.decoding.widening import widened
 from torch_gguf.hf.fused.kv_cache import CACHE_NAMES
 from torch_gguf.internals.of_torch import tree_leaves
 
@@ -104,7 +105,8 @@ class Generation:
                     return output
             except Unrecordable as obstacle:
                 self._give_up(str(obstacle))
-        return self._model.forward(*args, **arguments)
+        with widened(self._model):
+            return self._model.forward(*args, **arguments)
 
     @property
     def runs_python(self) -> bool:

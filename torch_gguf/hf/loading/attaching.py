@@ -21,12 +21,13 @@ def attach(built: Built, description: Description, request: LoadRequest) -> None
     set_source_file(model, description.source_file)
     model.name_or_path = model.config.name_or_path = name_of(request.source)
     # The kernels take no DTensor.
-    if request.precision == "fast" and built.is_packed and "distributed_config" not in request.options:
+    is_fast = request.precision == "fast" and not request.dequantize and "distributed_config" not in request.options
+    if is_fast and built.is_packed:
         fuse(model)
-        if model.can_generate():
-            replay_by_default(model)
     elif description.rotation.names:
         share_rotations(model)
+    if is_fast and model.can_generate():
+        replay_by_default(model, is_fused=built.is_packed)
     if description.dtype == torch.float16 and request.dtype in UNSAID:
         model.register_forward_hook(OverflowGuard())
     if model.can_generate():

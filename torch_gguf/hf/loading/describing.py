@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedConfig
 
+from torch_gguf.backends.panels import is_slow_on_cpu
 from torch_gguf.errors import naming
 from torch_gguf.hf.architectures.dialects import translate
 from torch_gguf.hf.architectures.table import Architecture
@@ -38,8 +39,7 @@ class Description(NamedTuple):
 
 def describe(file: ModelFile, projector: ProjectorFile | None, request: LoadRequest) -> Description:
     architecture, contents, place = file.architecture, file.contents(), str(file.header.path)
-    # A tower's long inputs are slow in 16 bits on most processors.
-    own_dtype = None if projector or is_quantized(file.tensors) else commonest_dtype(file.tensors)
+    own_dtype = None if projector else _own_dtype(file.tensors, request)  # Towers are slow in 16 bits on most CPUs.
     dtype = choose_dtype(request.dtype, request.device_map, own_dtype, architecture)
 
     # A config from another model replaces the file's settings, which then need not be ones that we can express.
@@ -64,12 +64,20 @@ def describe(file: ModelFile, projector: ProjectorFile | None, request: LoadRequ
         place = f"{place} with {projector.path.name}"
 
     tensors = contents.tensors
-    if not request.dequantize and (request.never_casts_matrices or request.dtype in UNSAID or is_quantized(tensors)):
+    if not request.dequantize and (request.may_freeze or request.dtype in UNSAID or is_quantized(tensors)):
         tensors = keep_halves_mapped(tensors, dtype, request.precision)
     options = _override(config, request.options)
     return Description(
         architecture, config, dtype, tensors, file.rotation, options, source_file, file.header.path, place
     )
+
+
+def _own_dtype(tensors: Mapping[str, Tensor], request: LoadRequest) -> torch.dtype | None:
+    """The dtype in which an unquantized file is an ordinary dense model, if that is what the caller needs."""
+    if is_quantized(tensors):
+        return None
+    own, is_on_cpu = commonest_dtype(tensors), request.device_map in (None, "cpu")
+    return None if request.may_freeze and is_on_cpu and is_slow_on_cpu(own) else own
 
 
 def _override(config: PreTrainedConfig, options: Mapping[str, Any]) -> dict[str, Any]:

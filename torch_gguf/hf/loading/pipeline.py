@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from transformers import PreTrainedConfig
 
+from torch_gguf.backends import heap
 from torch_gguf.hf.architectures.dialects.projectors import holds_towers
 from torch_gguf.hf.loading.attaching import attach
 from torch_gguf.hf.loading.building import Built, build
@@ -27,13 +28,15 @@ def load(request: LoadRequest) -> Built:
     with compiling_kernels(description, request):
         built = build(description, request)
     attach(built, description, request)
+    del description
+    heap.trim()  # The header's lists and the reordered matrices leave tens of MB free.
     return built
 
 
 def open_in_float32(source: str | os.PathLike[str], device: torch.device | str = "cpu", mmproj: bool = False) -> Any:
     """A frozen model that computes in float32, and whose 16-bit matrices stay in the map. A GPU takes what fits."""
     device_map = None if torch.device(device).type == "cpu" else "auto"
-    request = LoadRequest(source, dtype=torch.float32, device_map=device_map, mmproj=mmproj, never_casts_matrices=True)
+    request = LoadRequest(source, dtype=torch.float32, device_map=device_map, mmproj=mmproj, may_freeze=True)
     return load(request).model.requires_grad_(False)
 
 

@@ -28,7 +28,7 @@ class LoadRequest:
     mmproj: bool | str | os.PathLike[str] = False
     ple: str | os.PathLike[str] | None = None
     options: Mapping[str, Any] = field(default_factory=dict)  # for the config, or for transformers' `from_pretrained`
-    never_casts_matrices: bool = False  # keeps even an unquantized file's 16-bit matrices mapped, whatever `dtype` is
+    may_freeze: bool = False  # lets even an unquantized file's 16-bit matrices stay mapped under another dtype
 
     def __post_init__(self) -> None:
         config, kind = self.config, self.model_class
