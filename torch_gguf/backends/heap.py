@@ -1,4 +1,4 @@
-"""Gives the holes in glibc's heap back to the system, without changing a global setting.
+"""Decides when glibc's heap goes back to the system, without changing a global setting.
 
 Autograd's small nodes settle between activations, and glibc often cannot reuse the aligned blocks that those leave. The
 heap then grows by a layer's activations for each layer, even with checkpointing.
@@ -10,6 +10,7 @@ import mmap
 import platform
 from typing import Any
 
+import torch
 from torch import Tensor
 
 SLACK_BYTES = 64 << 20  # of growth between trims. Pages that were given back cost a fault when they are used again.
@@ -39,6 +40,16 @@ def release_holes(activation: Tensor) -> None:
         if resident > _lowest + (SLACK_BYTES if _is_thrifty else _lowest):
             trim()
             _lowest = _anonymous_bytes()
+
+
+@functools.cache
+def keep_activations() -> None:
+    """Frees one large block, which was never touched, as any program may.
+
+    glibc hands memory back to the system as soon as twice the largest freed block is idle. A prompt's activations
+    would then be faulted in anew for every layer. Blocks over 32 MB do not count.
+    """
+    torch.empty(31 << 20, dtype=torch.uint8, device="cpu")
 
 
 def make_room() -> None:

@@ -22,23 +22,12 @@ _RECIPES = [recipe.fused_forward for recipe in (norm, mlp, rotation, attention, 
 
 
 def fuse(model: nn.Module) -> None:
-    _keep_activations_in_the_heap()
     loss.fuse_loss(model)
     for module in model.modules():
         stock: Any = type(module)
         module.__class__ = mlp.FusedGlu if stock is Glu else _fused_class(stock)
         if getattr(vars(module).get(WRAPPED_FORWARD), "__func__", None) is stock.forward:
             vars(module)[WRAPPED_FORWARD] = type(module).forward.__get__(module)
-
-
-@functools.cache
-def _keep_activations_in_the_heap() -> None:
-    """Frees one large block, which was never touched, as any program may.
-
-    glibc hands memory back to the system as soon as twice the largest freed block is idle. A prompt's activations
-    would then be faulted in anew for every layer. Blocks over 32 MB do not count.
-    """
-    torch.empty(31 << 20, dtype=torch.uint8, device="cpu")
 
 
 def _fused_class(stock: Any) -> Any:

@@ -2,6 +2,7 @@
 
 import torch
 
+from torch_gguf.backends import heap
 from torch_gguf.errors import naming
 from torch_gguf.hf.decoding.compile import replay_by_default
 from torch_gguf.hf.fused import fuse
@@ -22,6 +23,8 @@ def attach(built: Built, description: Description, request: LoadRequest) -> None
     model.name_or_path = model.config.name_or_path = name_of(request.source)
     # The kernels take no DTensor.
     is_fast = request.precision == "fast" and not request.dequantize and "distributed_config" not in request.options
+    if is_fast:
+        heap.keep_activations()
     if is_fast and built.is_packed:
         fuse(model)
     elif description.rotation.names:
