@@ -48,8 +48,8 @@ def from_pretrained(
         attn_implementation: as in transformers.
         config: replaces the config that the file describes.
         model_class: replaces the class that the file calls for, such as with `LlamaModel`. A new head starts fresh.
-        precision: "fast" lets kernels round activations to int8 and the KV cache to float16, as llama.cpp does, and
-            runs fused layers, which `generate` replays. "exact" computes what the stock model does with the
+        precision: "fast" lets kernels round activations to int8 and the KV cache to float16, as llama.cpp does, fuses
+            packed layers, and has `generate` replay its step. "exact" computes what the stock model does with the
             dequantized weights.
         dequantize: unpacks every weight, which gives an ordinary dense model.
         mmproj: gives the multimodal class. True finds the projector beside the model, in its repository or inside its

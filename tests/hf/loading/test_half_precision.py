@@ -6,7 +6,7 @@ import pickle
 import pytest
 import torch
 from helpers.families import family_model, output
-from helpers.generating import assert_matches_eager
+from helpers.generating import assert_matches_eager, assert_same, each_decoder, generate, load
 from helpers.models import edited, exact, random_ids
 from helpers.support import relative_error
 from helpers.tuning import tuned
@@ -94,6 +94,13 @@ def test_an_unquantized_file_generates_fast_and_stays_a_dense_model(tmp_path, mo
     monkeypatch.setattr(ops, "call_linear", lambda *args, call=ops.call_linear: widened.append(1) or call(*args))
     error = relative_error(torch.stack(model.generate(IDS, **options).logits), torch.stack(expected.logits))
     assert error < 2 * their_error and len(steps) >= 6 and widened
+
+
+@pytest.mark.parametrize("family", each_decoder())
+def test_a_dense_model_replays_by_default_to_the_stock_logits(tmp_path, family):
+    path = tg.save_model(family_model(family), tmp_path / "a.gguf", None, "F32", torch_only=True)
+    model, stock = (load(path, "fast", dequantize=dequantize) for dequantize in (False, True))
+    assert_same(generate(model, IDS[:, :9]), generate(stock, IDS[:, :9]))
 
 
 def test_generation_follows_the_training_of_a_dense_model(tmp_path):
