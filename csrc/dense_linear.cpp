@@ -4,8 +4,8 @@ namespace tg {
 
 void dense_linear(const Machine& machine, const Tensor& out, const Tensor& x, const Tensor& weights, const Tensor& bias,
                   const Tensor& ids) {
-  // A task has up to this many rows in each of kDotRows parts of the matrix, each read by its own load instruction.
-  constexpr int64_t kRun = 16;
+  // A task has up to kRun rows in each of kDotRows parts of the matrix, each read by its own load instruction.
+  constexpr int64_t kRun = 16, kShortRun = 4, kTasksPerThread = 4;
   const int64_t slots = out.shape[2], rows = out.width(), inputs = x.shape[2], columns = x.width();
   const int64_t matrices = weights.shape[1];
   require(out.as_rows().rows() == slots && x.as_rows().rows() == inputs && slots % inputs == 0 &&
@@ -19,10 +19,12 @@ void dense_linear(const Machine& machine, const Tensor& out, const Tensor& x, co
     if (chosen[slot] < 0 || chosen[slot] >= matrices) throw std::out_of_range("an expert is out of range");
   }
 
+  // Longer runs cost less to start and to store, but every thread needs several tasks.
+  int64_t run = kRun;
+  while (run > kShortRun && rows < kTasksPerThread * machine.threads.count * kDotRows * run) run /= 2;
+  run = std::clamp<int64_t>(divide_up(rows, kDotRows), 1, run);
+  const int64_t tiles = divide_up(rows, kDotRows * run);
   // Slots with matrices of their own share no rows, and each reads its matrix from start to end.
-  const int64_t longest = rows >= 4 * kDotRows * kRun * machine.threads.count ? kRun : kRun / 2;
-  const int64_t run = std::clamp<int64_t>(divide_up(rows, kDotRows), 1, longest),
-                tiles = divide_up(rows, kDotRows * run);
   const int64_t together = tiles == 1 || (chosen && slots <= matrices) ? 1 : slots, apart = tiles * run;
   const LayerKernels& kernels = *machine.set.layers;
   const auto multiply = [&](int64_t slot, int64_t first) {
