@@ -1,7 +1,5 @@
 """Each rule that turns one of torch's operators into kernel calls, against that operator."""
 
-import re
-
 import pytest
 import torch
 import torch.nn.functional as F
@@ -32,7 +30,7 @@ class Comparing(TorchDispatchMode):
         calls = as_kernels(func, args, kwargs, result)
         (self.left if calls is None else self.lowered).append(func)
         if calls is not None:
-            outputs = tree_leaves(result)[: 1 if re.search("layer_norm|attention", func.__name__) else None]
+            outputs = tree_leaves(result)[: 1 if "layer_norm" in func.__name__ else None]
             for output in outputs:
                 output.fill_(77) if before is None else output.copy_(before)
             extension.kernels.replay(extension.kernels.keep(*calls))

@@ -12,6 +12,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from torch_gguf import ops
+from torch_gguf.backends.modes import is_autocast
 from torch_gguf.backends.panels import is_slow_on_cpu
 from torch_gguf.ops import dispatch
 from torch_gguf.tensor.half_precision import NAMES
@@ -35,7 +36,7 @@ class _Widening(TorchFunctionMode):
 
 def _is_plain(x: Tensor, other: Tensor, *rest: Tensor | None) -> bool:
     is_half = x.is_cpu and x.dtype == other.dtype in NAMES
-    return is_half and not (dispatch.is_needed(x, other, *rest) or torch.is_autocast_enabled("cpu"))
+    return is_half and not (dispatch.is_needed(x, other, *rest) or is_autocast(x))
 
 
 def _linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
