@@ -33,6 +33,7 @@ NAMES = {
     "backends/inductor.py": "_dynamo",
     # A table of rules by the names of torch's operators. test_native_operators.py
     "backends/native_operators/elementwise.py": "_to_copy",
+    "backends/native_operators/sums.py": "_scaled_dot_product_flash_attention_for_cpu _softmax",
     # Only Inductor knows which compiler it would use. test_selection.py
     "backends/selection.py": "_inductor",
     # Only this tells which of a converter's results diffusers itself drops. test_diffusion_families.py
