@@ -1,8 +1,9 @@
-"""The sampler against transformers' own processors, on the CPU kernel and in torch."""
+"""The sampler against transformers' own processors, on the CPU kernel, in Triton and in torch."""
 
 import pytest
 import torch
 import transformers as hf
+from helpers import gpu
 
 from torch_gguf.backends import extension, native, sampling
 from torch_gguf.backends.sampling import DRAW_BITS, FAILED, Rules, State
@@ -10,20 +11,25 @@ from torch_gguf.backends.sampling import DRAW_BITS, FAILED, Rules, State
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 SEEN = [3, 7, 3, 250]
 DRAWS = 4000
+HAS_TRITON = gpu.BACKEND == "triton" and (gpu.EMULATOR or DEVICE == "cuda")
+KERNELS = [*(() if native.unavailable_reason() else native.instruction_sets()), *(["triton"] if HAS_TRITON else ())]
 
 
-@pytest.fixture(params=["torch", *(() if native.unavailable_reason() else native.instruction_sets())])
+@pytest.fixture(params=["torch", *KERNELS])
 def append(request, monkeypatch):
     """Runs one back end's sampler, on the CPU's tensors."""
 
-    def in_torch(state, rules, logits):
+    def on_device(state, rules, logits):
         there = [type(group)(*(x.to(DEVICE) if torch.is_tensor(x) else x for x in group)) for group in (state, rules)]
-        sampling.sample(*there, logits.to(DEVICE))
+        there.append(logits.to(DEVICE))
+        sampling.sample(*there) if request.param == "torch" else sampling.sampling_call(*there)()
         for own, result in zip(state, there[0], strict=True):
             own.copy_(result)
 
-    if request.param == "torch":
-        return in_torch
+    if request.param == "triton":
+        request.getfixturevalue("on_triton")
+    if request.param in ("torch", "triton"):
+        return on_device
     monkeypatch.setenv("TORCH_GGUF_ISA", request.param)
     return lambda *arguments: extension.run(*sampling.sampling_call(*arguments))
 
@@ -76,6 +82,7 @@ def some_logits(kind):
         f"{name}={value}" for name, value in rules._asdict().items() if type(value) in (int, float)
     ),
 )
+@pytest.mark.skipif(bool(gpu.EMULATOR), reason="too many programs; `test_gpu_sampling.py` compares a few")
 def test_draws_follow_transformers_distribution(append, rules, kind):
     logits, state = some_logits(kind), new_state(DRAWS)
     append(state, rules, logits.expand(DRAWS, -1))

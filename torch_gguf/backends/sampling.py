@@ -10,11 +10,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from torch_gguf.backends.selection import is_native
+from torch_gguf.backends.selection import is_native, kernels_for
 
 FAILED = -1  # the token of a row whose logits hold a NaN, or allow no token to be drawn
 DRAW_BITS = 53
-_WEIGHT_UNIT = 2.0**40  # Weights are integers, whose sums on a GPU do not depend on their order.
+WEIGHT_UNIT = 2.0**40  # Weights are integers, whose sums on a GPU do not depend on their order.
+_MOST_TRITON_TOP_K = 1024  # One program ranks these. For more, or for no `top_k`, torch uses the whole GPU.
 
 
 class State(NamedTuple):
@@ -43,6 +44,10 @@ class Rules(NamedTuple):
 
 def sampling_call(state: State, rules: Rules, logits: Tensor) -> Any:
     """A call that appends a token to each row of `logits[batch, vocabulary]`: a native kernel's, or else a function."""
+    if kernels_for(logits) == "triton" and (not rules.temperature or 0 < rules.top_k <= _MOST_TRITON_TOP_K):
+        from torch_gguf.backends.triton import sampler  # which imports Triton
+
+        return functools.partial(sampler.sample, state, rules, logits)
     if not is_native(logits) or logits.stride(1) != 1:
         return functools.partial(sample, state, rules, logits)
     numbers = rules.padding, rules.penalty, rules.temperature, rules.top_k, rules.top_p, rules.min_p
@@ -87,7 +92,7 @@ def _penalized(state: State, rules: Rules, scores: Tensor) -> Tensor:
 
 def _weights(scores: Tensor, top: Tensor, rules: Rules) -> Tensor:
     def weigh(values: Tensor) -> Tensor:
-        return (((values - top) / rules.temperature).exp() * _WEIGHT_UNIT).long()
+        return (((values - top) / rules.temperature).exp() * WEIGHT_UNIT).long()
 
     weights, best = weigh(scores), None
     if 0 < rules.top_k < scores.shape[1]:
@@ -96,9 +101,9 @@ def _weights(scores: Tensor, top: Tensor, rules: Rules) -> Tensor:
     if rules.top_p < 1:
         ranked = weights.sort(descending=True).values if best is None else weigh(best)
         wanted = (weights.sum(1, keepdim=True).double() * rules.top_p).ceil().long().clamp(min=1)
-        least = ranked.masked_fill(ranked.cumsum(1) - ranked >= wanted, int(_WEIGHT_UNIT)).amin(1, keepdim=True)
+        least = ranked.masked_fill(ranked.cumsum(1) - ranked >= wanted, int(WEIGHT_UNIT)).amin(1, keepdim=True)
         # Of the tokens that tie at the cut, the last ones stay, as after transformers' sort.
         missing = wanted - (ranked * (ranked > least)).sum(1, keepdim=True)
         tied = (weights * (weights == least)).cumsum(1)
         weights = weights * ((weights > least) | ((weights == least) & (tied[:, -1:] - tied < missing)))
-    return weights * (weights >= int(rules.min_p * _WEIGHT_UNIT)) if rules.min_p else weights
+    return weights * (weights >= int(rules.min_p * WEIGHT_UNIT)) if rules.min_p else weights

@@ -39,9 +39,10 @@ _HARMLESS = {"rn", "rna", "ftz", "approx", "full"}  # the modifiers that change 
 
 def _elementwise(program, instruction):
     kind, (out, *inputs) = instruction.types[0], instruction.operands
-    assert _HARMLESS.issuperset(set(instruction.modifiers) - {"NaN"}) and len(instruction.types) == 1
+    assert _HARMLESS.issuperset(set(instruction.modifiers) - {"NaN", "relu"}) and len(instruction.types) == 1
     table = _SPREADING_NAN if "NaN" in instruction.modifiers else _ON_FLOATS if is_float(kind) else _ON_INTEGERS
-    program.put(out, kind, table[instruction.name](*(program.get(each, kind) for each in inputs)))
+    result = table[instruction.name](*(program.get(each, kind) for each in inputs))
+    program.put(out, kind, np.maximum(result, 0) if "relu" in instruction.modifiers else result)
 
 
 def _multiply(program, instruction):
@@ -109,6 +110,11 @@ def _dot_pairs(program, instruction):
     program.put(out, "s32", program.get(total, "s32") + products.sum(0))
 
 
+def _count_bits(program, instruction):
+    (kind,), (out, a) = instruction.types, instruction.operands
+    program.put(out, "u32", np.unpackbits(program.bits(a, kind)[:, None].copy().view(np.uint8), 1).sum(1))
+
+
 def _move(program, instruction):
     (kind,), (out, source) = instruction.types, instruction.operands
     if isinstance(source, tuple):
@@ -159,4 +165,4 @@ def _assert(program, instruction):
 HANDLERS = dict.fromkeys(_ON_FLOATS | _ON_INTEGERS, _elementwise)
 HANDLERS |= {"mul": _multiply, "mad": _multiply, "shl": _shift, "shr": _shift, "shf": _funnel_shift, "prmt": _permute}
 HANDLERS |= {"bfe": _extract, "bfi": _insert, "dp2a": _dot_pairs, "mov": _move, "cvta": _move, "cvt": _convert}
-HANDLERS |= {"setp": _compare, "selp": _select, "call": _assert, "trap": _assert}
+HANDLERS |= {"setp": _compare, "selp": _select, "call": _assert, "trap": _assert, "popc": _count_bits}

@@ -33,6 +33,13 @@ def _reduce(program, instruction):
     program.put(out, kind, _REDUCTIONS[name].reduce(program.get(source, kind).reshape(-1, LANES), 1).repeat(LANES))
 
 
+def _vote(program, instruction):
+    out, flag, _ = instruction.operands
+    assert "ballot" in instruction.modifiers and program.active.all()
+    flags = program.bits(flag, "pred").reshape(-1, LANES)
+    program.put_bits(out, np.packbits(flags, 1, bitorder="little").view(np.uint32)[:, 0].repeat(LANES))
+
+
 def _matrix_cells(program, instruction, address, count):
     """For `ldmatrix` and `stmatrix`: each thread, and the addresses `[threads, matrices, 2]` of its 16-bit cells.
 
@@ -115,6 +122,6 @@ def _multiply_in_warp_group(program, instruction):
     _accumulate(program, outs, a, b, np.where(program.bits(adds, "pred"), [program.get(x, "f32") for x in outs], 0))
 
 
-HANDLERS = {"bar": _barrier, "barrier": _barrier, "shfl": _shuffle, "redux": _reduce}
+HANDLERS = {"bar": _barrier, "barrier": _barrier, "shfl": _shuffle, "redux": _reduce, "vote": _vote}
 HANDLERS |= {"ldmatrix": _load_matrices, "stmatrix": _store_matrices}
 HANDLERS |= {"mma": _multiply_in_warp, "wgmma": _multiply_in_warp_group}

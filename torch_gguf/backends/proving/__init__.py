@@ -9,13 +9,13 @@ import functools
 import importlib
 import platform
 import threading
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from typing import Any, TypeVar, cast
 
 import torch
 from torch import Tensor
 
-from torch_gguf.backends import extension, selection
+from torch_gguf.backends import extension, sampling, selection
 from torch_gguf.backends.modes import without_autocast
 from torch_gguf.backends.proving import layers, matmuls
 from torch_gguf.backends.proving.layers import Operation, Proof
@@ -68,6 +68,28 @@ def proven_layer(backend: str, function: Function) -> Function:
     return _guarded(backend, function, layers.PROOFS.get(name) or layers.agrees_with(definition), definition)
 
 
+def proven_sampler(backend: str, function: Function) -> Function:
+    """Puts a sampler behind a proof, for which it and the definition each append a token to a copy of the state."""
+
+    def on_copy(run: Operation) -> Operation:
+        @functools.wraps(run)
+        def rehearse(state: sampling.State, *others: Any) -> Tensor:
+            run(copy := sampling.State(*map(torch.clone, state)), *others)
+            return torch.cat([each.flatten() for each in copy])
+
+        return rehearse
+
+    def proof(found: Tensor, *arguments: Any) -> bool:
+        return torch.equal(found, on_copy(sampling.sample)(*arguments))
+
+    def kind_of(state: sampling.State, rules: sampling.Rules, logits: Tensor) -> Hashable:
+        return logits.device, logits.dtype, logits.shape[1], bool(rules.temperature), rules.unpenalized is None
+
+    return _after_rehearsal(
+        backend, function, sampling.sample, _guarded(backend, on_copy(function), proof, _nothing), kind_of
+    )
+
+
 def _guarded(backend: str, function: Function, proof: Proof, fallback: Operation) -> Function:
     @functools.wraps(function)
     def call(*arguments: Any) -> Any:
@@ -95,21 +117,32 @@ def _rehearsing(backend: str, function: Function, definition: Operation, state_a
 
         return rehearse
 
-    rehearse = _guarded(backend, on_copy(function), layers.agrees_with(on_copy(definition)), lambda *_: None)
+    def kind_of(x: Tensor, *others: Any) -> Hashable:
+        sizes = tuple((each.dtype, each.shape[-1]) if isinstance(each, Tensor) else each for each in others)
+        return x.device, x.dtype, 1 in x.shape[1:], sizes  # Another model's sizes are another kernel.
+
+    rehearse = _guarded(backend, on_copy(function), layers.agrees_with(on_copy(definition)), _nothing)
+    return _after_rehearsal(backend, function, definition, rehearse, kind_of)
+
+
+def _after_rehearsal(
+    backend: str, function: Function, definition: Operation, rehearse: Operation, kind_of: Operation
+) -> Function:
     perform = _guarded(backend, function, lambda *_: True, definition)
 
     @functools.wraps(function)
     def call(*arguments: Any) -> Any:
-        x = arguments[0]
-        others = tuple((each.dtype, each.shape[-1]) if isinstance(each, Tensor) else each for each in arguments[1:])
-        kind = function, x.device, x.dtype, 1 in x.shape[1:], others  # Another model's sizes are another kernel.
-        if kind not in rehearsed:
+        if (kind := (function, kind_of(*arguments))) not in rehearsed:
             rehearsed.add(kind)
             with _unrecorded():
                 rehearse(*arguments)
         return perform(*arguments)
 
     return cast(Function, call)
+
+
+def _nothing(*arguments: Any) -> None:
+    pass
 
 
 def _passes(proof: Proof, result: Any, arguments: tuple[Any, ...]) -> bool:
