@@ -68,8 +68,10 @@ def write(path: Path, shape: Shape, mix: Mix) -> None:
         "attention.head_count": shape.heads,
         "attention.head_count_kv": shape.key_heads,
         "attention.layer_norm_rms_epsilon": 1e-5,
+        "vocab_size": shape.vocabulary,
     }
-    metadata = {"general.architecture": "llama", **{f"llama.{key}": value for key, value in settings.items()}}
+    metadata = {"general.architecture": "llama", "tokenizer.ggml.model": "none"}
+    metadata |= {f"llama.{key}": value for key, value in settings.items()}
     tg.save_file({f"{stem}.weight": tensor for stem, tensor in tensors.items()}, path, metadata)
 
 

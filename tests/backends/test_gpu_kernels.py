@@ -95,6 +95,16 @@ def test_gemv_on_integers(name, dtype):
 
 
 @gpu.needs_triton
+@pytest.mark.parametrize("name", FORMATS)
+def test_a_small_batch_on_tensor_cores(name):
+    """The last tiles of rows, of units and of tokens are all partial."""
+    dtype, tokens = [(torch.bfloat16, 5), (torch.float16, 13), (torch.bfloat16, 11)][list(FORMATS).index(name) % 3]
+    blocks, values = weight(name, 37, 1024 + FORMATS[name].block_size)
+    x, bias = randn(tokens, values.shape[1], dtype=dtype), randn(37, dtype=dtype)
+    assert relative_error(ops.linear(x, blocks, bias, name, True), wide(x) @ values.T + wide(bias)) < TOLERANCE[dtype]
+
+
+@gpu.needs_triton
 @each_format
 def test_gemm_forward_and_backward(name, dtype):
     blocks, values = weight(name, 70, 256 + FORMATS[name].block_size)
@@ -183,7 +193,7 @@ def test_layers_in_one_launch_give_the_bits_of_each_alone(tokens, dtype):
     x = randn(1, tokens, 256, dtype=dtype) / 20
     layers = [
         (weight(name, rows, 256)[0], randn(rows, dtype=dtype) if has_bias else None, name)
-        for name, rows, has_bias in [("Q4_K", 70, True), ("IQ4_NL", 70, False), ("Q6_K", 9, True)]
+        for name, rows, has_bias in [("Q4_K", 70, True), ("IQ4_NL", 70, False), ("Q6_K", 19, True)]
     ]
     layers.append(layers[1])  # one more than Metal takes at once
     alone = [ops.linear(x, *layer, True) for layer in layers]

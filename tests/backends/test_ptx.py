@@ -46,13 +46,6 @@ def gate_and_up(new):
     return lambda: backend.gated_linear(x, gate, up, "silu"), expected
 
 
-def shared_input(new):
-    """The first two take the same code."""
-    (q, k, v), x = (layer("Q4_K", 13, 512), layer("Q4_K", 9, 512), layer("Q6_K", 10, 512)), new(2, 512)
-    expected = x.double() @ torch.cat([q[1], k[1], v[1]]).T
-    return lambda: torch.cat(backend.linears(x, [q[0], k[0], v[0]], True), -1), expected
-
-
 def expert_past_2_gib(new):
     """Nearly all of the stack's memory stays untouched."""
     ((last, _, format), values), x = layer("Q8_0", 8, 2048), new(1, 1, 2048)
@@ -89,7 +82,7 @@ WORK = [
     ((linear, "Q6_K", 5, 9, 512), "sm_89"),
     ((backward, "Q4_K", 40, 200, 512), ""),
     ((gate_and_up,), "sm_89"),
-    ((shared_input,), "sm_89"),
+    ((linear, "Q5_K", 11, 37, 2816), "sm_89"),
     ((expert_past_2_gib,), "sm_90"),
     ((attention, 1, 400), "sm_75 sm_90"),
     ((attention, 21, 21), "sm_89"),
@@ -118,3 +111,12 @@ def test_compiled_code_is_right_and_repeats(card, work):
     with ptx.running_as(card):
         first, second = run(), run()
     assert relative_error(first, expected) < torch.finfo(first.dtype).eps / 2 and torch.equal(first, second)
+
+
+def test_formats_in_one_launch_keep_their_own_code():
+    """As Q, K and V in Q4_K_M. This is a test of its own, so that the samples under every Triton have it."""
+    (q, k, v), x = (layer("Q4_K", 21, 512), layer("Q4_K", 17, 512), layer("Q6_K", 18, 512)), torch.randn(5, 512)
+    for tokens, fast in (1, True), (1, False), (5, True):
+        with ptx.running_as("sm_89"):
+            found = torch.cat(backend.linears(some := x[:tokens].bfloat16(), [q[0], k[0], v[0]], fast), -1)
+        assert relative_error(found, some.double() @ torch.cat([q[1], k[1], v[1]]).T) < 2**-8

@@ -18,7 +18,8 @@ from torch_gguf.formats import Format
 INTERPRETED = bool(floats.INTERPRETED)
 
 # The most that each kernel takes. docs/gpu.md gives the reasons.
-GEMV_TOKENS = gemv.MOST_TOKENS
+GEMV_TOKENS = 4
+GEMV_TOKENS_WITH_MMA = 16
 GEMV_TOKENS_WITHOUT_GEMM = 16
 GEMM_TOKENS = 128
 GEMV_SLOTS = 64
@@ -40,9 +41,12 @@ def _has_gemm(x: Tensor) -> bool:
     return card_of(x.device).has_tensor_cores(x.dtype)
 
 
-def _suits_gemv(x: Tensor) -> bool:
+def _suits_gemv(x: Tensor, layers: Sequence[Layer]) -> bool:
     tokens = x.numel() // x.shape[-1]
-    return tokens <= GEMV_TOKENS or (tokens <= GEMV_TOKENS_WITHOUT_GEMM and not _has_gemm(x))
+    by_mma = [gemv.suits_mma(card_of(x.device), x, len(blocks)) for blocks, _, _ in layers]
+    if any(by_mma):  # Each layer must get the bits that it would alone.
+        return tokens <= GEMV_TOKENS_WITH_MMA and all(by_mma)
+    return tokens <= (GEMV_TOKENS if _has_gemm(x) else GEMV_TOKENS_WITHOUT_GEMM)
 
 
 def _run(
@@ -74,7 +78,7 @@ def repeat_linear(x: Tensor, blocks: Tensor, bias: Tensor | None, format: Format
 
 @_proven
 def linear(x: Tensor, blocks: Tensor, bias: Tensor | None, format: Format, fast: bool) -> Tensor:
-    if _suits_gemv(x):
+    if _suits_gemv(x, [(blocks, bias, format)]):
         return _run(gemv, x, [(blocks, bias, format)], None, fast=fast)[0]
     if x.numel() <= GEMM_TOKENS * x.shape[-1] and _has_gemm(x):
         return _run(gemm, x, [(blocks, bias, format)], None, fast=fast)[0]
@@ -84,13 +88,13 @@ def linear(x: Tensor, blocks: Tensor, bias: Tensor | None, format: Format, fast:
 @_proven
 def linears(x: Tensor, layers: Sequence[Layer], fast: bool) -> Sequence[Tensor] | None:
     """`linear` for each layer in one launch, or None if there are too many tokens for that."""
-    return _run(gemv, x, layers, None, fast=fast) if _suits_gemv(x) else None
+    return _run(gemv, x, layers, None, fast=fast) if _suits_gemv(x, layers) else None
 
 
 @_proven
 def gated_linear(x: Tensor, gate: Layer, up: Layer, activation: str) -> Tensor | None:
     """The fast `activation(gate(x)) * up(x)` in one launch, or None if there are too many tokens for that."""
-    return _run(gemv, x, [gate, up], None, fast=True, activation=activation)[0] if _suits_gemv(x) else None
+    return _run(gemv, x, [gate, up], None, fast=True, activation=activation)[0] if _suits_gemv(x, [gate, up]) else None
 
 
 @_proven

@@ -6,7 +6,7 @@ A thread keeps one unit of each token in registers, and multiplies the same unit
 import itertools
 import operator
 from collections.abc import Hashable, Sequence
-from typing import Any
+from typing import NamedTuple
 
 import triton
 import triton.language as tl
@@ -14,17 +14,27 @@ from torch import Tensor
 
 from torch_gguf.backends import Layer
 from torch_gguf.backends.shapes import check_layers
-from torch_gguf.backends.triton.card import card_of
+from torch_gguf.backends.triton import warp_mma
+from torch_gguf.backends.triton.card import Card, card_of
 from torch_gguf.backends.triton.fields import as_half, load
-from torch_gguf.backends.triton.floats import activate, narrow
+from torch_gguf.backends.triton.floats import INTERPRETED, activate, narrow
 from torch_gguf.backends.triton.integers import dot_rounded, round_unit
 from torch_gguf.backends.triton.launch import Launch, allocator, cdiv
 from torch_gguf.backends.triton.overlap import prefetch, wait_for_inputs
 from torch_gguf.backends.triton.stacks import stacked, unstacked
 from torch_gguf.backends.triton.unpack import Unpacked
-from torch_gguf.backends.triton.unpacker import UNIT, code_as_float, table_on, unpack_units, unpacker_for
+from torch_gguf.backends.triton.unpacker import (
+    UNIT,
+    code_as_float,
+    item_of,
+    row_bytes,
+    table_on,
+    unpack_units,
+    unpacker_for,
+)
 
-MOST_TOKENS = 4  # in a thread's registers. More take another pass over the weights.
+MOST_IN_THREAD = tl.constexpr(4)  # tokens. More take another pass over the weights, or the tensor cores.
+LEAST_FOR_MMA = 3  # tokens
 BUSY_WARPS = 8  # on each multiprocessor, so that some compute while others wait for memory
 
 
@@ -47,10 +57,10 @@ def load_unit(x: tl.tensor) -> tl.tuple:
 
 
 @triton.jit
-def dot_unit(w: Unpacked, x: tl.tuple) -> tl.tensor:
-    SIZE: tl.constexpr = 32 // len(w.scales)
+def dot_unit(w: Unpacked, x: tl.tuple, SCALES: tl.constexpr) -> tl.tensor:
+    SIZE: tl.constexpr = 32 // SCALES
     result = 0.0
-    for group in tl.static_range(len(w.scales)):
+    for group in tl.static_range(SCALES):
         product, total = code_as_float(w.codes[group * SIZE // 4], 0, w.zero) * x[group * SIZE], x[group * SIZE]
         for i in tl.static_range(group * SIZE + 1, group * SIZE + SIZE):
             product += code_as_float(w.codes[i // 4], i % 4, w.zero) * x[i]
@@ -59,17 +69,6 @@ def dot_unit(w: Unpacked, x: tl.tuple) -> tl.tensor:
         if len(w.offsets) > 0:
             result -= w.offsets[group] * total
     return result
-
-
-@triton.constexpr_function
-def row_bytes(unpacker: Any, row_units: int) -> int:
-    return row_units // unpacker.units_per_block * unpacker.block_bytes
-
-
-@triton.constexpr_function
-def item_of(constants: tuple[Any, ...], index: int) -> Any:
-    """In Triton 3.6, an item that a kernel takes out of a tuple is no longer a constant."""
-    return constants[index]
 
 
 @triton.jit
@@ -85,7 +84,10 @@ def dot_rows(
     ROWS: tl.constexpr,
     UNITS: tl.constexpr,
 ) -> tl.tuple:
-    """For each token, and within that for each matrix, the float32 products with the `ROWS` rows from its start."""
+    """The products of the tokens with the `ROWS` rows from each matrix's start.
+
+    They come in parts, each with its tokens, its rows, and their float32 sums for each matrix.
+    """
     MATRICES: tl.constexpr = len(starts)
     totals = [tl.zeros((ROWS, UNITS), tl.float32)] * (TOKENS * MATRICES)
     for first_unit in range(0, ROW_UNITS, UNITS):
@@ -102,17 +104,20 @@ def dot_rows(
             factors = round_unit(even, odd) if ROUNDS else unstacked(tl.join(even, odd), 5)
             for i in tl.static_range(MATRICES):
                 w = Unpacked(*weights[i])  # In Triton 3.6, a tuple in a list loses the names of its fields.
-                part = dot_rounded(w, factors) if ROUNDS else dot_unit(w, factors)
+                part = dot_rounded(w, factors, len(w.scales)) if ROUNDS else dot_unit(w, factors, len(w.scales))
                 part = part if ROW_UNITS % UNITS == 0 else tl.where(inside, part, 0.0)
                 updated += [totals[token * MATRICES + i] + part]
         totals = updated
-    return [tl.sum(total, 1) for total in totals]
+    sums, parts = [tl.sum(total, 1) for total in totals], []
+    for token in tl.static_range(TOKENS):
+        parts += [(token, tl.arange(0, ROWS), sums[token * MATRICES : (token + 1) * MATRICES])]
+    return parts
 
 
 @triton.jit
 def start_of(tile: tl.tensor, SIZE: tl.constexpr, length: tl.tensor) -> tl.tensor:
     """The last tile steps back and repeats some work, which spares every load a mask."""
-    return tl.minimum(tile * SIZE, length - SIZE).to(tl.int64)
+    return tl.maximum(tl.minimum(tile * SIZE, length - SIZE), 0).to(tl.int64)
 
 
 @triton.jit
@@ -171,13 +176,18 @@ def gemv_kernel(
                     starts += [pick(blocks, tiles, i + j, item_of(RUN_ENDS, i)) + skipped]
                     prefetch(starts[j], ROWS * row_bytes(item_of(UNPACKERS, i + j), ROW_UNITS))
                 wait_for_inputs()
-                sums = dot_rows(x, starts, tables, UNPACKERS, i, ROUNDS, ROW_UNITS, TOKENS, ROWS, UNITS)
+                if TOKENS > MOST_IN_THREAD:
+                    left = tokens - first_token.to(tl.int32)
+                    parts = warp_mma.dot_rows(x, left, starts, tables, UNPACKERS, i, ROW_UNITS, TOKENS, ROWS, UNITS)
+                else:
+                    parts = dot_rows(x, starts, tables, UNPACKERS, i, ROUNDS, ROW_UNITS, TOKENS, ROWS, UNITS)
 
-                out, row = pick(outs, tiles, i, item_of(RUN_ENDS, i)), first_row + tl.arange(0, ROWS)
-                for token in tl.static_range(TOKENS):
+                out = pick(outs, tiles, i, item_of(RUN_ENDS, i))
+                for part in tl.static_range(len(parts)):
+                    token, row = first_token + parts[part][0], first_row + parts[part][1]
                     results = []
                     for j in tl.static_range(MATRICES):
-                        total = sums[token * MATRICES + j]
+                        total = parts[part][2][j]
                         if biases[i + j] is not None:
                             total += tl.load(pick(biases, tiles, i + j, item_of(RUN_ENDS, i)) + row).to(tl.float32)
                         results += [narrow(total, x.dtype.element_ty)]
@@ -186,9 +196,8 @@ def gemv_kernel(
                         opened = activate(result.to(tl.float32), ACTIVATION)
                         result = narrow(opened * results[1].to(tl.float32), result.dtype)
                     # Another place in a tile sums in another order, so what is repeated may differ in its last bit.
-                    is_repeat = first_token + token < tl.program_id(0) % passes * TOKENS
-                    first_new = tl.where(is_repeat, height, tile * ROWS)
-                    tl.store(out + (first_token + token) * height + row, result, row >= first_new)
+                    is_new = (token >= tl.program_id(0) % passes * TOKENS) & (token < tokens)
+                    tl.store(out + token * height + row, result, row >= tl.where(is_new, tile * ROWS, height))
 
 
 def run_ends(kinds: Sequence[Hashable]) -> tuple[int, ...]:
@@ -203,6 +212,42 @@ def run_ends(kinds: Sequence[Hashable]) -> tuple[int, ...]:
 def units_at_once(row_units: int) -> int:
     """How many threads share a row: the most that leave under an eighth of them idle on the way along it."""
     return next((n for n in (128, 64, 32, 16) if 8 * (-row_units % n) < cdiv(row_units, n) * n), 8)
+
+
+class Tile(NamedTuple):
+    tokens: int
+    rows: int  # of each matrix
+    units: int  # of a row, at a time
+    threads: int
+
+
+def suits_mma(card: Card, x: Tensor, rows: int) -> bool:
+    """Whether `warp_mma` can multiply `x` by a matrix of so many rows. The interpreter runs no assembly."""
+    has_mma = card.has_tensor_cores(x.dtype) and not (card.is_amd or INTERPRETED)
+    return has_mma and x.itemsize == 2 and x.shape[:-1].numel() >= LEAST_FOR_MMA and rows >= warp_mma.TILE_ROWS.value
+
+
+def _mma_tile(card: Card, tokens: int, rows: Sequence[int], is_gated: bool) -> Tile:
+    has_many_rows = sum(rows) >= 64 * card.multiprocessors and min(rows) >= 32
+    return Tile(8 if tokens <= 8 else 16, 32 if has_many_rows and not is_gated else 16, 32, 256)
+
+
+def choose_tile(card: Card, x: Tensor, rows: Sequence[int], is_gated: bool, slots: int | None) -> Tile:
+    """For matrices with these rows, or for so many slots of experts. Each other tile is another kernel to compile."""
+    tokens, most = x.shape[:-1].numel(), MOST_IN_THREAD.value
+    if slots is None and suits_mma(card, x, min(rows)):
+        return _mma_tile(card, tokens, rows, is_gated)
+    at_once = most if slots is None and tokens >= most and not card.has_tensor_cores(x.dtype) else 1
+    units = units_at_once(x.shape[-1] // UNIT)
+    threads = max(units, card.lanes)
+    # More rows share the work on a token's values, if they fit in registers and leave enough warps.
+    has_many_rows = sum(rows) * (slots or 1) * units >= 8 * BUSY_WARPS * card.multiprocessors * card.lanes
+    rows_per_thread = 8 if at_once == 1 and has_many_rows else 4
+    if card.is_rdna and at_once > 1:  # Four would spill beside several wide tokens.
+        rows_per_thread = 2
+    if is_gated:  # A thread has as many of each matrix.
+        rows_per_thread //= 2
+    return Tile(at_once, min(rows_per_thread * threads // units, 1 << (min(rows).bit_length() - 1)), units, threads)
 
 
 class Plan:
@@ -220,25 +265,14 @@ class Plan:
             check_layers(x, layers, is_gated=activation is not None)
         card, row_units, inputs = card_of(x.device), x.shape[-1] // UNIT, x.shape[:-1].numel()
         tokens = inputs if ids is None else ids.numel()
-        # Each count is another kernel to compile, so only cards that have no other one for small batches take several.
-        at_once = MOST_TOKENS if ids is None and tokens >= MOST_TOKENS and not card.has_tensor_cores(x.dtype) else 1
-        rows, passes = tuple(matrix.shape[-2] for matrix in blocks), cdiv(tokens, at_once)
+        rows = tuple(matrix.shape[-2] for matrix in blocks)
+        tile = choose_tile(card, x, rows, activation is not None, None if ids is None else tokens)
+        passes = cdiv(tokens, tile.tokens)
         widths = rows[:1] if activation else rows
         leading = x.shape[:-1] if ids is None else ids.shape
         self._new_outs = [allocator((*leading, width), x.dtype, x.device) for width in widths]
         self._tables = tuple(table_on(x.device, format) for format in formats)
 
-        units = units_at_once(row_units)
-        threads = max(units, card.lanes)
-        # More rows share the work on a token's values, if they fit in registers and leave enough warps.
-        all_rows = sum(rows) * (1 if ids is None else passes)  # The same for any tokens, so that one kernel serves.
-        has_many_rows = all_rows * units >= 8 * BUSY_WARPS * card.multiprocessors * card.lanes
-        rows_per_thread = 8 if at_once == 1 and has_many_rows else 4
-        if card.is_rdna and at_once > 1:  # Four would spill beside several wide tokens.
-            rows_per_thread = 2
-        if activation:  # A thread has as many of each matrix.
-            rows_per_thread //= 2
-        tile_rows = min(rows_per_thread * threads // units, 1 << (min(rows).bit_length() - 1))
         unpackers = tuple(unpacker_for(matrix, format, as_ptx=True) for matrix, _, format in layers)
         # A square matrix is an attention's output. With two more of no rows, it takes the kernel of Q, K and V.
         self._copies = copies = 3 if rows == (x.shape[-1],) and ids is None else 1
@@ -246,14 +280,14 @@ class Plan:
         kinds = [(unpacker, bias is None) for unpacker, bias in zip(unpackers, biases * copies, strict=True)]
         self._launch = Launch(
             gemv_kernel,
-            (sum(cdiv(width, tile_rows) for width in widths) * passes,),
+            (sum(cdiv(width, tile.rows) for width in widths) * passes,),
             x.device,
             *(rows, len(blocks[0]), tokens, unpackers, run_ends(kinds[:1] if activation else kinds)),
-            *(activation, fast and not card.is_amd, tokens // inputs, row_units, at_once, tile_rows, units),
-            num_warps=threads // card.lanes,
+            *(activation, fast and not card.is_amd, tokens // inputs, row_units, *tile[:3]),
+            num_warps=tile.threads // card.lanes,
             num_stages=1,
             # Given no limit, ptxas fits more programs, but for that it makes the largest kernels spill a few.
-            maxnreg=None if at_once == 1 and units >= card.lanes else 255,
+            maxnreg=None if tile.tokens == 1 and tile.units >= card.lanes else 255,
             debug=ids is not None,
             overlaps=True,
         )

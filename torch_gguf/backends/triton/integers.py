@@ -81,10 +81,10 @@ def round_unit(even: tl.tensor, odd: tl.tensor) -> Rounded:
 
 
 @triton.jit
-def dot_rounded(w: Unpacked, x: Rounded) -> tl.tensor:
-    WORDS: tl.constexpr = 8 // len(w.scales)
+def dot_rounded(w: Unpacked, x: Rounded, SCALES: tl.constexpr) -> tl.tensor:
+    WORDS: tl.constexpr = 8 // SCALES
     result = 0.0
-    for group in tl.static_range(len(w.scales)):
+    for group in tl.static_range(SCALES):
         total = x.sums[group] if WORDS == 4 else x.sums[0] + x.sums[1]
         pairs, codes = (
             x.pairs[2 * WORDS * group : 2 * WORDS * (group + 1)],

@@ -14,7 +14,11 @@ EACH_BYTE = tl.constexpr(0x01010101)
 
 
 class Unpacked(NamedTuple):
-    """32 weights, each `scale * (code - zero) - offset`."""
+    """32 weights, each `scale * (code - zero) - offset`.
+
+    A function that takes one must take `len(scales)` too. Triton 3.6 tells a function's versions apart by their
+    flattened arguments, and would run the code for a scale and an offset on two scales.
+    """
 
     codes: tl.tuple  # eight words of four int8
     zero: tl.tensor

@@ -72,6 +72,17 @@ def table_on(device: torch.device, format: Format) -> Tensor | None:
     return torch.tensor(table.reshape(-1).view(np.int32), device=device)
 
 
+@triton.constexpr_function
+def row_bytes(unpacker: Any, row_units: int) -> int:
+    return row_units // unpacker.units_per_block * unpacker.block_bytes
+
+
+@triton.constexpr_function
+def item_of(constants: tuple[Any, ...], index: int) -> Any:
+    """In Triton 3.6, an item that a kernel takes out of a tuple is no longer a constant."""
+    return constants[index]
+
+
 @triton.jit
 def unpack_units(row: tl.tensor, unit: tl.tensor, table: tl.tensor, UNPACKER: tl.constexpr) -> unpack.Unpacked:
     """Unpacks the units `[1, units]` of the rows that start at the pointers `[rows, 1]`."""
