@@ -14,6 +14,7 @@ from torch import Tensor
 
 from torch_gguf.backends.low_rank import Copies
 from torch_gguf.errors import NotFiniteError
+from torch_gguf.hf.decoding import last_layer
 from torch_gguf.hf.decoding.recorder import OtherBranch, Unrecordable
 from torch_gguf.hf.decoding.recordings import Recordings
 from torch_gguf.hf.decoding.static_cache import StaticView
@@ -99,10 +100,12 @@ class Generation:
     def __call__(self, *args: Any, **arguments: Any) -> Any:
         ids, self._last = arguments.get(f"{self._prefix}input_ids"), None
         kept, self._by_width = self._by_width, {}  # An eager call may replace the cache's tensors.
-        if not (self._is_eager or args or ids is None or ids.shape[1] > _MOST_TOKENS or torch.is_grad_enabled()):
+        if not (self._is_eager or args or ids is None or torch.is_grad_enabled()):
             try:
-                if (output := self._replay(arguments, ids, kept)) is not None:
+                if ids.shape[1] <= _MOST_TOKENS and (output := self._replay(arguments, ids, kept)) is not None:
                     return output
+                if last_layer.can_shorten(self._model, arguments) and not self._current_survey().foreign:
+                    return type(self._model).forward(last_layer.shortened(self._model), **arguments)
             except Unrecordable as obstacle:
                 self._give_up(str(obstacle))
         with widened(self._model):

@@ -31,9 +31,13 @@ _BY_TOKEN = "position_embeddings", "position_ids", "attention_mask"
 _MIXERS = {ATTENTION}, {CONVOLUTION, DELTA_RULE}  # With any other set, a part of the layer was not fused.
 
 
+def is_known_layer(stock: type) -> bool:
+    return stock.__module__.split(".")[2] in FAMILIES
+
+
 def is_long(stock: type, x: Tensor) -> bool:
     """Whether a layer of this class would gain by pieces."""
-    return x.dim() == 3 and x.shape[0] * x.shape[1] > 2 * TOKENS and stock.__module__.split(".")[2] in FAMILIES
+    return x.dim() == 3 and x.shape[0] * x.shape[1] > 2 * TOKENS and is_known_layer(stock)
 
 
 def in_pieces(stock: Any, run: Callable[..., Any], *args: Any, **kwargs: Any) -> Tensor | None:
