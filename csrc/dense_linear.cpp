@@ -27,28 +27,41 @@ void dense_linear(const Machine& machine, const Tensor& out, const Tensor& x, co
   // Slots with matrices of their own share no rows, and each reads its matrix from start to end.
   const int64_t together = tiles == 1 || (chosen && slots <= matrices) ? 1 : slots, apart = tiles * run;
   const LayerKernels& kernels = *machine.set.layers;
-  const auto multiply = [&](int64_t slot, int64_t first) {
-    float sums[kDotRows][kRun];
+  // Tokens that share one matrix go in groups, which convert each weight once.
+  const int64_t grouped = chosen || slots != inputs || tiles == 1 ? 0 : slots / kDotTokens * kDotTokens;
+  const Scratch<float> wide(grouped * columns);
+  const auto as_row = [](float* values) { return Row{reinterpret_cast<char*>(values), Dtype::kFloat32}; };
+  for (int64_t slot = 0; slot < grouped; ++slot)
+    kernels.copy(as_row(wide.data() + slot * columns), x.row(0, 0, slot), columns);
+
+  const auto multiply = [&](int64_t slot, int tokens, int64_t first) {
+    float sums[kDotTokens * kDotRows][kRun];
     char* const matrix = weights.row(0, chosen ? chosen[slot] : 0, 0).data;
     const Row input = x.row(0, 0, slot / (slots / inputs));
     for (int64_t i = 0; i < run; ++i) {
       char* starts[kDotRows];
       for (int part = 0; part < kDotRows; ++part)
         starts[part] = matrix + std::min(first + part * apart + i, rows - 1) * weights.strides[2];
-      float dots[kDotRows];
-      kernels.dot_rows(dots, input, starts, weights.dtype, columns);
-      for (int part = 0; part < kDotRows; ++part) sums[part][i] = dots[part];
+      float dots[kDotTokens * kDotRows];
+      tokens == 1 ? kernels.dot_rows(dots, input, starts, weights.dtype, columns)
+                  : kernels.dot_tokens(dots, wide.data() + slot * columns, starts, weights.dtype, columns);
+      for (int dot = 0; dot < tokens * kDotRows; ++dot) sums[dot][i] = dots[dot];
     }
-    for (int64_t part = 0, row = first; part < kDotRows && row < rows; ++part, row += apart) {
-      const Row target = out.row(0, 0, slot, row), result{reinterpret_cast<char*>(sums[part]), Dtype::kFloat32};
-      const int64_t count = std::min(run, rows - row);
-      added ? kernels.add(target, result, added.row(0, 0, 0, row), count) : kernels.copy(target, result, count);
+    for (int token = 0; token < tokens; ++token) {
+      for (int64_t part = 0, row = first; part < kDotRows && row < rows; ++part, row += apart) {
+        const Row target = out.row(0, 0, slot + token, row), result = as_row(sums[token * kDotRows + part]);
+        const int64_t count = std::min(run, rows - row);
+        added ? kernels.add(target, result, added.row(0, 0, 0, row), count) : kernels.copy(target, result, count);
+      }
     }
   };
   machine.threads.limited(slots * rows * columns, kValuesPerThread)
       .run(tiles * slots / together, [&](int64_t task, int) {
-        for (int64_t slot = task / tiles * together, end = slot + together; slot < end; ++slot)
-          multiply(slot, task % tiles * run);
+        for (int64_t slot = task / tiles * together, end = slot + together; slot < end;) {
+          const int tokens = slot < grouped ? kDotTokens : 1;
+          multiply(slot, tokens, task % tiles * run);
+          slot += tokens;
+        }
       });
 }
 

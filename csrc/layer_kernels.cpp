@@ -42,6 +42,7 @@ constinit const LayerKernels layer_kernels = {
     .block_tops = block_tops,
     .exponentials = exponentials,
     .dot_rows = dot_rows,
+    .dot_tokens = dot_tokens,
     .expand_rank = expand_rank,
     .sum_outer_products = sum_outer_products,
     .dot_strided = dot_strided,

@@ -172,7 +172,7 @@ struct StridedRow {
 };
 
 constexpr int kDeltaColumns = 64;
-constexpr int kDotRows = 8;
+constexpr int kDotRows = 8, kDotTokens = 3;
 constexpr int64_t kScoreBlock = 128;
 
 struct LayerKernels {
@@ -206,6 +206,8 @@ struct LayerKernels {
   float (*exponentials)(float* scores, int64_t count, float largest, float temperature);
   // The dot product of `x` with each of kDotRows rows.
   void (*dot_rows)(float* sums, Row x, char* const* rows, Dtype weights, int64_t count);
+  // The same for kDotTokens tokens, which follow each other in `x`, as their sums do.
+  void (*dot_tokens)(float* sums, const float* x, char* const* rows, Dtype weights, int64_t count);
   void (*expand_rank)(const ExpansionTile& tile);
   void (*sum_outer_products)(const OuterProductTile& tile);
   void (*dot_strided)(const StridedRow& row);

@@ -13,16 +13,6 @@ constexpr int kResidentStrips = (24 << 10) / sizeof(Strip);
 // Whether there are registers for every token's sums.
 constexpr bool kSumsInRegisters = kLanes == 16 || kLanes == 4;
 
-// The most tokens for which this is faster than the matmul for many, whose panels take longer to unpack with narrower
-// vectors. benchmarks/cpu_rows.py shows a wrong choice as a step in the time.
-#if defined(TG_ISA_avx2)
-constexpr int kFewTokens = 32;
-#elif defined(TG_ISA_avx2_vnni)
-constexpr int kFewTokens = 20;
-#else
-constexpr int kFewTokens = 12;
-#endif
-
 // One loop serves every count of tokens but one. A copy for each count would be most of the time that a build takes.
 template <class Body>
 TG_INLINE void for_each_token(int tokens, Body body) {

@@ -6,6 +6,16 @@
 
 namespace tg::TG_ISA {
 
+// The most tokens for which the matmul for a few beats that for many, whose panels take longer to unpack with narrower
+// vectors. benchmarks/cpu_rows.py shows a wrong choice as a step in the time.
+#if defined(TG_ISA_avx2)
+constexpr int kFewTokens = 32;
+#elif defined(TG_ISA_avx2_vnni)
+constexpr int kFewTokens = 20;
+#else
+constexpr int kFewTokens = 12;
+#endif
+
 enum class Layout { kGroupsInLanes, kInOrder, kInQuarters };
 
 // A token must get the same bits in both matmuls, so they may differ only if their lanes hold the same sums.

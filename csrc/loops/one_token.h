@@ -5,7 +5,7 @@
 #include "loops/layouts.h"
 #include "loops/tails.h"
 
-// GCC otherwise orders the instructions so that they spill: on Zen 3, Q6_K and Q5_0 then take a fifth longer.
+// GCC otherwise orders the instructions so that they spill: on Zen 3, Q5_0 then takes a fifth longer.
 #if defined(TG_ISA_avx2) && defined(__GNUC__) && !defined(__clang__)
 #define TG_SCHEDULED __attribute__((optimize("schedule-insns", "sched-pressure")))
 #else

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "loops/convert.h"
-#include "loops/few_tokens.h"
+#include "loops/layouts.h"
 
 namespace tg::TG_ISA {
 
