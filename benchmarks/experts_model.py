@@ -37,21 +37,16 @@ def layer(sensitive: str) -> dict[str, torch.Tensor]:
     }
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("out", type=Path)
-    parser.add_argument("--layers", type=int, default=12, help="of 390 MB each; the real model has 48. Default: 12")
-    options = parser.parse_args()
-
+def write(path: Path, layers: int) -> None:
     torch.manual_seed(0)
     # A large embedding keeps the tokens distinct in every layer, so that they spread over the experts as real ones do.
     embedding = random_weight("Q4_K", VOCABULARY, HIDDEN, gain=200)
     tensors = {"token_embd": embedding, "output_norm": torch.ones(HIDDEN)}
     tensors["output"] = random_weight("Q6_K", VOCABULARY, HIDDEN)
-    for index in range(options.layers):
+    for index in range(layers):
         tensors |= {f"blk.{index}.{name}": tensor for name, tensor in layer("Q4_K" if index % 2 else "Q6_K").items()}
     keys = {
-        "block_count": options.layers,
+        "block_count": layers,
         "context_length": 40960,
         "embedding_length": HIDDEN,
         "feed_forward_length": 6144,
@@ -68,7 +63,15 @@ def main() -> None:
     }
     metadata = {"general.architecture": "qwen3moe", "tokenizer.ggml.model": "none"}
     metadata |= {f"qwen3moe.{key}": value for key, value in keys.items()}
-    save_file({f"{name}.weight": tensor for name, tensor in tensors.items()}, options.out, metadata)
+    save_file({f"{name}.weight": tensor for name, tensor in tensors.items()}, path, metadata)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("out", type=Path)
+    parser.add_argument("--layers", type=int, default=12, help="of 390 MB each; the real model has 48. Default: 12")
+    options = parser.parse_args()
+    write(options.out, options.layers)
 
 
 if __name__ == "__main__":

@@ -1,6 +1,6 @@
 """The whole GPU check, in one table: models, kernels, a LoRA step and the tests. It needs no network.
 
-    python benchmarks/gpu.py
+    python benchmarks/gpu.py [--llama-bench path/to/llama-bench]
 
 The headline comes first, and each row is printed as it is measured. Each part has a process and a time limit of its
 own, so that a crash or a hang costs only its remaining rows. The exit status is 1 if anything failed.
@@ -23,6 +23,8 @@ PARTS = {
     "soak": 0.15,
     "gemm": 0.25,
     "k_quants": 0.35,
+    "small": 0.3,
+    "experts": 0.4,
     "formats": 0.4,
     "tests": 1.0,
 }
@@ -48,9 +50,12 @@ def run_part(name: str, limit: float) -> bool:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--only", nargs="+", choices=PARTS, default=list(PARTS))
-    parser.add_argument("--seconds", type=float, default=470, help="for the whole run; default: %(default)s")
+    parser.add_argument("--seconds", type=float, default=600, help="for the whole run; default: %(default)s")
     parser.add_argument("--tiny", action="store_true", help="run on tiny shapes in Triton's interpreter, with no GPU")
+    parser.add_argument("--llama-bench", type=Path, help="a CUDA build of llama.cpp's program, to take turns with")
     options = parser.parse_args()
+    if options.llama_bench:
+        os.environ["LLAMA_BENCH"] = str(options.llama_bench)
     if options.tiny:
         os.environ.update(TRITON_INTERPRET="1", TORCH_GGUF_BACKEND="triton", CUDA_VISIBLE_DEVICES="")
         print("A rehearsal in the interpreter: the figures mean nothing.\n")

@@ -1,7 +1,9 @@
 """Llama-shaped files with random weights, loaded as a user would load them, and what they are timed at."""
 
+import atexit
 import functools
 import gc
+import shutil
 import statistics
 import tempfile
 import time
@@ -15,7 +17,7 @@ from torch import Tensor, nn
 
 import torch_gguf as tg
 from torch_gguf.cli import bench
-from torch_gguf.cli.llama_bench import Test
+from torch_gguf.cli.llama_bench import Peer, Test
 
 NEW_TOKENS, PROMPT = (3, 5) if TINY else (128, 512)  # llama-bench's
 LORA_TOKENS = 5 if TINY else 2048
@@ -28,11 +30,12 @@ class Shape(NamedTuple):
     key_heads: int
     heads: int = 32
     layers: int = 32
+    head_size: int = 128
 
 
 LLAMA_2_7B = Shape(64, 256, 2, heads=2, layers=1) if TINY else Shape(32000, 11008, 32)
 LLAMA_3_8B = Shape(64, 256, 1, heads=2, layers=1) if TINY else Shape(128256, 14336, 8)
-HEAD_SIZE = 128
+LLAMA_3_1B = LLAMA_3_8B if TINY else Shape(128256, 8192, 8, layers=16, head_size=64)
 
 Mix = Callable[[str, int], str]  # a matrix's format, by its stem and its layer
 
@@ -52,7 +55,7 @@ def write(path: Path, shape: Shape, mix: Mix) -> None:
     def matrix(format: str, rows: int, columns: int) -> Tensor:
         return tg.GGUFTensor.from_blocks(random_blocks(format, rows, columns).cpu(), format)
 
-    width, keys = shape.heads * HEAD_SIZE, shape.key_heads * HEAD_SIZE
+    width, keys = shape.heads * shape.head_size, shape.key_heads * shape.head_size
     sizes = {"attn_q": (width, width), "attn_k": (keys, width), "attn_v": (keys, width), "attn_output": (width, width)}
     sizes |= {"ffn_gate": (shape.inner, width), "ffn_up": (shape.inner, width), "ffn_down": (width, shape.inner)}
     tensors = {stem: matrix(mix(stem, 0), shape.vocabulary, width) for stem in ("token_embd", "output")}
@@ -80,13 +83,23 @@ def _now() -> float:
     return time.perf_counter()
 
 
-def load(shape: Shape, mix: Mix) -> tuple[Any, float]:
+def new_file(write_to: Callable[[Path], None]) -> Path:
+    """It lasts as long as the process."""
+    folder = tempfile.mkdtemp()
+    atexit.register(shutil.rmtree, folder)
+    write_to(path := Path(folder, "model.gguf"))
+    return path
+
+
+def llama_file(shape: Shape, mix: Mix) -> Path:
+    return new_file(functools.partial(write, shape=shape, mix=mix))
+
+
+def load(path: Path) -> tuple[Any, float]:
     """The model, and the seconds that it took to reach the GPU."""
-    with tempfile.TemporaryDirectory() as folder:
-        write(path := Path(folder, "model.gguf"), shape, mix)
-        start = _now()
-        model = tg.from_pretrained(path, device_map=DEVICE, dtype=torch.bfloat16 if TINY else None)
-        loading = _now() - start
+    start = _now()
+    model = tg.from_pretrained(path, device_map=DEVICE, dtype=torch.bfloat16 if TINY else None)
+    loading = _now() - start
     model.generation_config.eos_token_id = None
     return tg.compile(model), loading  # so that an eager step is an error, and not a slow figure
 
@@ -131,21 +144,22 @@ def _seconds(work: Callable[[], object]) -> float:
     return _median(measure)[0]
 
 
-def _ids(model: Any, tokens: int) -> Tensor:
-    return torch.randint(model.config.vocab_size, (1, tokens), device=DEVICE)
+def _ids(model: Any, tokens: int, batch: int = 1) -> Tensor:
+    return torch.randint(model.config.vocab_size, (batch, tokens), device=DEVICE)
 
 
-def decode_rate(model: Any, context: int, **options: Any) -> tuple[float, float]:
+def decode_rate(model: Any, context: int, batch: int, **options: Any) -> tuple[float, float]:
     """Of a whole `generate` after `context` tokens, less a call that makes one token, and that call's seconds."""
-    ids = _ids(model, context)
+    ids = _ids(model, context, batch)
     generate = functools.partial(model.generate, ids, attention_mask=torch.ones_like(ids), **options)
     first = _seconds(functools.partial(generate, max_new_tokens=1))
-    return NEW_TOKENS / (_seconds(functools.partial(generate, max_new_tokens=1 + NEW_TOKENS)) - first), first
+    whole = _seconds(functools.partial(generate, max_new_tokens=1 + NEW_TOKENS))
+    return batch * NEW_TOKENS / (whole - first), first
 
 
-def bench_rate(model: Any, test: Test) -> float:
+def bench_figures(model: Any, test: Test, peer: Peer | None) -> dict[str, float]:
     """What `torch-gguf bench` prints."""
-    return bench.measure(model, test, None, max(1, RUNS - 1))["rate"]
+    return bench.measure(model, test, peer, max(1, RUNS - 1))
 
 
 def lora_step(model: Any) -> tuple[float, int]:

@@ -1,5 +1,6 @@
 """The parts of gpu.py, which runs each in a process of its own. A part yields labels, and functions that measure."""
 
+import os
 import subprocess
 import sys
 import traceback
@@ -8,6 +9,7 @@ from collections.abc import Callable, Iterator
 from functools import cache, partial
 from pathlib import Path
 
+import experts_model
 import gpu_models as models
 import torch
 import transformers
@@ -17,16 +19,17 @@ from gpu_timing import DEVICE, TINY, copy_bandwidth, random_blocks, rotation, se
 from torch_gguf import ops
 from torch_gguf.backends import reference
 from torch_gguf.cli.bench import SAMPLED
-from torch_gguf.cli.llama_bench import Test
+from torch_gguf.cli.llama_bench import Peer, Test
 from torch_gguf.formats import FORMATS
 
 ROWS, COLUMNS = (32, 256) if TINY else (14336, 4096)
 CONTEXTS = (5,) if TINY else (4096, 8192)
 MAIN_FORMATS = ("Q4_0",) if TINY else ("Q4_0", "Q4_K", "Q6_K", "Q8_0")
 OTHER_FORMATS = ("IQ4_NL",) if TINY else tuple(name for name in FORMATS if name not in MAIN_FORMATS)
+BATCHES = (2,) if TINY else (4, 16, 64)
 TOKENS = (2, 16) if TINY else (2, 4, 8, 16, 32, 64, 128, 512)
 TESTS = ["backends/test_gpu_kernels.py", "backends/test_gpu_layers.py", "hf/test_on_gpu.py"]
-TESTS += ["backends/test_gpu_proving.py", "backends/test_sampling.py", "hf/decoding/test_loop.py"]
+TESTS += ["backends/test_gpu_proving.py", "backends/test_gpu_sampling.py", "hf/decoding/test_loop.py"]
 TESTS += ["hf/decoding/test_cuda_graph.py", "hf/loading/test_gpu_placement.py"]
 
 Figures = tuple[str, str]  # ours, and what to set beside it
@@ -41,14 +44,20 @@ def microseconds(time: float) -> str:
     return f"{time * 1e6:,.1f} µs"
 
 
-def decoding(model: torch.nn.Module, context: int, options: dict = SAMPLED) -> Figures:
-    rate, wait = models.decode_rate(model, context, **options)
+def decoding(model: torch.nn.Module, context: int, options: dict = SAMPLED, batch: int = 1) -> Figures:
+    rate, wait = models.decode_rate(model, context, batch, **options)
     return f"{rate:,.0f} tokens/s", f"{wait:.2f} s for the prompt and the first token"
 
 
-def whole_model(name: str, model: torch.nn.Module) -> Rows:
+def whole_model(name: str, model: torch.nn.Module, path: Path | None = None) -> Rows:
+    """With the model's file, llama.cpp takes turns with it."""
+    program = os.environ.get("LLAMA_BENCH")
+    peer = Peer(Path(program), path, torch.get_num_threads(), uses_gpu=True) if program and path else None
+
     def measure(test: Test) -> Figures:
-        return f"{models.bench_rate(model, test):,.0f} tokens/s", ""
+        found = models.bench_figures(model, test, peer)
+        theirs = "{ratio:.2f} times llama.cpp's {llama_cpp:,.0f}".format(**found) if peer else ""
+        return f"{found['rate']:,.0f} tokens/s", theirs
 
     yield f"{name}, decoding {models.NEW_TOKENS} tokens", partial(measure, Test(generate=models.NEW_TOKENS))
     yield f"{name}, a prompt of {models.PROMPT}", partial(measure, Test(prompt=models.PROMPT))
@@ -57,8 +66,8 @@ def whole_model(name: str, model: torch.nn.Module) -> Rows:
 def headline() -> Rows:
     versions = f"torch {torch.__version__}, triton {triton.__version__}, transformers {transformers.__version__}"
     yield "Card", lambda: (torch.cuda.get_device_name(), versions)
-    model, loading = models.load(models.LLAMA_2_7B, models.q4_0)
-    yield from whole_model("7B Q4_0", model)
+    model, loading = models.load(path := models.llama_file(models.LLAMA_2_7B, models.q4_0))
+    yield from whole_model("7B Q4_0", model, path)
     yield "7B Q4_0, greedy decoding", partial(decoding, model, 1, {})
     for context in CONTEXTS:
         yield f"7B Q4_0, decoding after {context:,} tokens", partial(decoding, model, context)
@@ -69,14 +78,27 @@ def headline() -> Rows:
 
 
 def k_quants() -> Rows:
-    model, _ = models.load(models.LLAMA_3_8B, models.q4_k_m)
-    yield from whole_model("8B Q4_K_M", model)
+    model, _ = models.load(path := models.llama_file(models.LLAMA_3_8B, models.q4_k_m))
+    yield from whole_model("8B Q4_K_M", model, path)
+    for batch in BATCHES:
+        yield f"8B Q4_K_M, decoding a batch of {batch}", partial(decoding, model, 1, batch=batch)
     yield f"8B Q4_K_M, decoding after {CONTEXTS[-1]:,} tokens", partial(decoding, model, CONTEXTS[-1])
+
+
+def small() -> Rows:
+    path = models.llama_file(models.LLAMA_3_1B, models.q4_k_m)
+    yield from whole_model("1B Q4_K_M", models.load(path)[0], path)
+
+
+def experts() -> Rows:
+    if not TINY:
+        path = models.new_file(partial(experts_model.write, layers=12))
+        yield from whole_model("A quarter of Qwen3-30B-A3B", models.load(path)[0], path)
 
 
 def lora() -> Rows:
     def step(is_dense: bool) -> Figures:
-        model, _ = models.load(models.LLAMA_2_7B, models.q4_0)
+        model, _ = models.load(models.llama_file(models.LLAMA_2_7B, models.q4_0))
         if is_dense:
             models.replace_linears(model, models.dense_linear)
         time, peak = models.lora_step(model)
@@ -89,7 +111,7 @@ def lora() -> Rows:
 def soak() -> Rows:
     def measure() -> Figures:
         generations, growth = models.recapture_with_lora(
-            models.load(models.LLAMA_2_7B._replace(layers=1), models.q4_0)[0]
+            models.load(models.llama_file(models.LLAMA_2_7B._replace(layers=1), models.q4_0))[0]
         )
         return (
             f"{generations} generations are right",

@@ -28,7 +28,7 @@ def test_some_parts_run_in_the_interpreter():
 @pytest.mark.exhaustive
 def test_every_part_runs_in_the_interpreter():
     status, rows = check("--tiny", "--seconds", "1500")
-    assert status == 0 and len(rows) == 22, rows
+    assert status == 0 and len(rows) == 25, rows
     assert rows[1][0].startswith("7B Q4_0, decoding") and rows[1][1].endswith("tokens/s")
 
 

@@ -20,6 +20,7 @@ class Peer:
     def __init__(self, llama_bench: Path, model: Path, threads: int, uses_gpu: bool = False) -> None:
         self._command = [llama_bench.resolve(), "-m", model, "-t", threads, "-o", "json"]
         self._command += [] if uses_gpu else ["-dev", "none"]  # A build for a GPU would take it by default.
+        self._repacks = "1" if uses_gpu else "0,1"  # Only the CPU repacks.
         self._best: dict[Test, tuple[Any, Any]] = {}
 
     def rate(self, test: Test, repeats: int = 2, like: Test | None = None) -> float:
@@ -31,7 +32,7 @@ class Peer:
         if test in self._best:
             return max(self._run(test, *self._best[test], "-r", repeats).values())
         options = ["--no-warmup"] if like else []
-        rates = self._run(test, self._best[like][0] if like else "0,1", "on,off", "-r", 1, *options)
+        rates = self._run(test, self._best[like][0] if like else self._repacks, "on,off", "-r", 1, *options)
         self._best[test] = max(rates, key=rates.__getitem__)
         return max(rates.values())
 

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from torch_gguf.backends.native_operators import as_kernels
 from torch_gguf.backends.selection import is_native
-from torch_gguf.internals.of_torch import schema_of, tree_leaves
+from torch_gguf.internals.of_torch import TO_COPY, schema_of, tree_leaves
 
 
 def entries_for(func: Any, target: Tensor, *others: Any) -> list[Any]:
@@ -23,6 +23,8 @@ def into(func: Any, args: Any, kwargs: dict[str, Any], outputs: list[Tensor]) ->
     """A call of `func` that leaves its results in `outputs`."""
     if schema_of(func).is_mutable:
         return functools.partial(func, *args, **kwargs)
+    if func in (TO_COPY, torch.ops.aten.clone.default):  # Their own variants would copy twice.
+        return functools.partial(torch.ops.aten.copy_.default, outputs[0], args[0])
     if variant := _out_variant(func):
         names = [argument.name for argument in schema_of(variant).arguments if argument.is_out]
         if len(names) == len(outputs):
