@@ -22,7 +22,7 @@ PARTS = {
     "lora": 0.25,
     "soak": 0.15,
     "gemm": 0.25,
-    "k_quants": 0.35,
+    "k_quants": 0.45,
     "small": 0.3,
     "experts": 0.4,
     "formats": 0.4,

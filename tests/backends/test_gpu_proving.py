@@ -77,6 +77,18 @@ def test_right_kernels_pass_and_a_wrong_one_is_replaced(negate_results, name):
 
 
 @gpu.needs_triton
+def test_a_wrong_sampler_is_replaced_before_it_appends(monkeypatch):
+    from torch_gguf.backends.triton import launch, sampler
+
+    assert checking.check("sampling", torch.device(DEVICE)) is None
+    score = sampler._score
+    monkeypatch.setattr(sampler, "_score", lambda *given: score(*given[:3], -given[3], *given[4:]))
+    proving.launched.clear(), proving.rehearsed.clear(), launch.plans.clear()
+    with pytest.warns(match="its sample differs from the reference"):
+        assert checking.largest_error("sampling", torch.device(DEVICE)) == 0
+
+
+@gpu.needs_triton
 @pytest.mark.parametrize("kernel", ["gemv", "attention", "rotate_and_store"])
 def test_a_generation_goes_on_with_the_right_logits(tmp_path, negate_results, simulated_graphs, kernel):
     path, ids = family_file(tmp_path, "llama", num_hidden_layers=1), random_ids(1, 5)

@@ -37,6 +37,8 @@ WORK = [
     ("dequantize", 1, 4096),
     ("gather", 8, 2816),
     ("linear", 16, 4096),
+    ("gated_linear", 16, 2560),
+    ("linear", 24, 4096),
     ("linear", 64, 11008),
     ("linear_backward", 64, 4096),
     ("experts", 32, 4096),

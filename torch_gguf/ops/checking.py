@@ -1,6 +1,7 @@
 """Runs every format and fused operator on a device, against the reference in float64 on the CPU."""
 
 import contextlib
+import functools
 import os
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -8,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torch_gguf.backends import reference, selection
+from torch_gguf.backends import extension, reference, sampling, selection
 from torch_gguf.formats import FORMATS, Format
 from torch_gguf.internals.of_torch import tree_leaves, tree_map_only
 from torch_gguf.ops import layers, matmul
@@ -38,7 +39,7 @@ LAYERS: dict[str, Callable[[Random], list[Case]]] = {
     ],
     "cross-entropy": lambda new: [(layers.cross_entropy, (new(3, 500), torch.tensor([7, -100, 499]), -100))],
 }
-NAMES = *FORMATS, *LAYERS
+NAMES = *FORMATS, *LAYERS, "sampling"
 
 
 def check(name: str, device: torch.device) -> str | None:
@@ -59,7 +60,8 @@ def largest_error(name: str, device: torch.device) -> float:
         return torch.randn(shape, generator=generator).to(dtype)
 
     errors = []
-    for operator, arguments in LAYERS[name](new) if name in LAYERS else _matmuls(FORMATS[name], new, generator):
+    cases = _matmuls(FORMATS[name], new, generator) if name in FORMATS else LAYERS.get(name, _samplings)(new)
+    for operator, arguments in cases:
         found = _run(operator, tree_map_only(Tensor, lambda x: x.to(device), arguments))
         expected = _run(operator, tree_map_only(Tensor, _widened, arguments), on_reference=True)
         errors += [(ours.cpu() - theirs).norm() / theirs.norm() for ours, theirs in zip(found, expected, strict=True)]
@@ -92,12 +94,27 @@ def _run(operator: Callable[..., Any], arguments: tuple[Any, ...], on_reference:
 
 
 def _matmuls(format: Format, new: Random, generator: torch.Generator) -> Iterator[Case]:
-    """One token, a few and a prompt each take another kernel."""
+    """One token, a few, some dozens and a prompt each take another kernel."""
     drawn = torch.randint(256, (1 << 13, format.block_bytes), dtype=torch.uint8, generator=generator)
     largest = reference.dequantize(drawn, format, torch.float32).abs().amax(1)
     usable = drawn[(largest > 0.05) & (largest < 4)]
     stack = usable[torch.randint(len(usable), (2, 64, 512 // format.block_size), generator=generator)].flatten(2)
     yield matmul.embedding, (torch.tensor([63, 0, 5]), stack[0], format.name, new(1).dtype)
-    for tokens in (1, 40, 130):
+    for tokens in (1, 7, 40, 130):
         yield matmul.linear, (new(tokens, 512), stack[0], None, format.name, True)
     yield matmul.experts, (new(1, 2, 512), stack, torch.tensor([[1, 0]]), format.name, True)
+
+
+def _samplings(new: Random) -> list[Case]:
+    draws = torch.arange(1, 16, 2)[None] << (sampling.DRAW_BITS - 4)
+    all_rules = sampling.Rules(), sampling.Rules(penalty=1.5, temperature=0.7, top_k=20, top_p=0.8, min_p=0.05)
+    return [(functools.partial(_sampled, rules), (draws, new(8, 5000))) for rules in all_rules]
+
+
+def _sampled(rules: sampling.Rules, draws: Tensor, logits: Tensor) -> Tensor:
+    """Each row's token, one-hot, after a text of the likeliest one."""
+    zeros, text = draws.new_zeros(len(logits)), logits.argmax(1, keepdim=True).repeat(1, 2)
+    state = sampling.State(zeros[:, None].clone(), text, draws.new_ones(1), zeros, draws)
+    call = sampling.sampling_call(state, rules, logits)
+    extension.run(*call) if isinstance(call, tuple) else call()
+    return torch.zeros_like(logits).scatter_(1, state.next_ids, 1)
