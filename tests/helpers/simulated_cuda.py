@@ -114,7 +114,7 @@ def install(monkeypatch):
     monkeypatch.setattr(matmul, "_ids_below", lambda limit, ids: ids.long().contiguous())  # as for a GPU's
     for name in ("run", "replay"):
         monkeypatch.setattr(extension.kernels, name, _captured(getattr(extension.kernels, name), str))
-    if os.environ.get("TRITON_INTERPRET"):
+    if os.environ.get("TRITON_INTERPRET") or os.environ.get("TORCH_GGUF_EMULATE", "").startswith("sm_"):
         from torch_gguf.backends.triton.launch import Launch
 
         monkeypatch.setattr(Launch, "__call__", _captured(Launch.__call__, lambda launch: launch.kernel.fn.__name__))

@@ -9,6 +9,7 @@ import triton
 import triton.language as tl
 
 from torch_gguf.backends.triton.fields import Unit, as_half, byte, half, load, short, words
+from torch_gguf.backends.triton.levels import look_up_nibbles
 
 EACH_BYTE = tl.constexpr(0x01010101)
 
@@ -285,18 +286,6 @@ def iq3_s(u: Unit) -> Unpacked:
     for i in tl.static_range(4):
         codes += with_signs((entries[2 * i], entries[2 * i + 1]), signs >> (8 * i))
     return Unpacked(codes, 0, (odd_scale(half(u, "d"), byte(u, "scales", u.index // 2) >> (u.index % 2 * 4)),), ())
-
-
-@triton.jit
-def look_up_nibbles(u: Unit, packed: tl.tuple) -> tl.tuple:
-    """Like `nibbles`, through a table that holds each byte's two levels, at bits 0 and 16."""
-    low, high = [], []
-    for i in tl.static_range(len(packed)):
-        entries = [entry_of_four(u, byte_of(packed[i], j)) for j in (0, 1, 2, 3)]
-        first, second = entries[0] | (entries[1] << 8), entries[2] | (entries[3] << 8)
-        low += [(first & 0xFFFF) | (second << 16)]
-        high += [((first >> 16) & 0xFFFF) | (second & -0x10000)]
-    return low + high
 
 
 @triton.jit

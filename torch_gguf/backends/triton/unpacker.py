@@ -68,7 +68,7 @@ def table_on(device: torch.device, format: Format) -> Tensor | None:
         table = ((table[:, :4] + 1) << 3) | (table[:, 4:] + 1)  # Halved, random lookups touch fewer cache lines.
     elif table.size == 16:  # One lookup serves both nibbles of a byte.
         levels = table.reshape(-1).view(np.uint8).astype(np.int32)
-        table = (levels[:, None] << 16) | levels
+        table = np.append((levels[:, None] << 16) | levels, table.reshape(-1).view(np.int32))
     return torch.tensor(table.reshape(-1).view(np.int32), device=device)
 
 
