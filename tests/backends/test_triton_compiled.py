@@ -37,7 +37,6 @@ WORK = [
     ("dequantize", 1, 4096),
     ("gather", 8, 2816),
     ("linear", 16, 4096),
-    ("gated_linear", 16, 2560),
     ("linear", 24, 4096),
     ("linear", 64, 11008),
     ("linear_backward", 64, 4096),
@@ -80,6 +79,8 @@ def matmuls():
         # Without tensor cores, the work after the first eight takes those eight's kernels.
         for work in WORK if offline.CARDS[card][0].has_tensor_cores(dtype) else WORK[:8]:
             yield card, name, dtype, work
+        if card.startswith("sm_") and card != "sm_75" and dtype != torch.float32:  # where `warp_mma` runs
+            yield card, name, dtype, ("gated_linear", 16, 2560)
 
 
 def sample(cases, count):
