@@ -19,7 +19,6 @@ INTERPRETED = bool(floats.INTERPRETED)
 
 # The most that each kernel takes. docs/gpu.md gives the reasons.
 GEMV_TOKENS = 4
-GEMV_TOKENS_WITH_MMA = 16
 GEMV_TOKENS_WITHOUT_GEMM = 16
 GEMM_TOKENS = 128
 GEMV_SLOTS = 64
@@ -45,7 +44,7 @@ def _suits_gemv(x: Tensor, layers: Sequence[Layer]) -> bool:
     tokens = x.numel() // x.shape[-1]
     by_mma = [gemv.suits_mma(card_of(x.device), x, len(blocks)) for blocks, _, _ in layers]
     if any(by_mma):  # Each layer must get the bits that it would alone.
-        return tokens <= GEMV_TOKENS_WITH_MMA and all(by_mma)
+        return tokens <= gemv.MMA_TOKENS and all(by_mma)
     return tokens <= (GEMV_TOKENS if _has_gemm(x) else GEMV_TOKENS_WITHOUT_GEMM)
 
 

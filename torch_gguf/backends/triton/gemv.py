@@ -34,7 +34,8 @@ from torch_gguf.backends.triton.unpacker import (
 )
 
 MOST_IN_THREAD = tl.constexpr(4)  # tokens. More take another pass over the weights, or the tensor cores.
-LEAST_FOR_MMA = 3  # tokens
+# `warp_mma` takes about as many instructions for a weight as two passes do. It has one width, which compiles once.
+LEAST_FOR_MMA, MMA_TOKENS = 3, 16
 BUSY_WARPS = 8  # on each multiprocessor, so that some compute while others wait for memory
 
 
@@ -227,16 +228,13 @@ def suits_mma(card: Card, x: Tensor, rows: int) -> bool:
     return has_mma and x.itemsize == 2 and x.shape[:-1].numel() >= LEAST_FOR_MMA and rows >= warp_mma.TILE_ROWS.value
 
 
-def _mma_tile(card: Card, tokens: int, rows: Sequence[int], is_gated: bool) -> Tile:
-    has_many_rows = sum(rows) >= 64 * card.multiprocessors and min(rows) >= 32
-    return Tile(8 if tokens <= 8 else 16, 32 if has_many_rows and not is_gated else 16, 32, 256)
-
-
 def choose_tile(card: Card, x: Tensor, rows: Sequence[int], is_gated: bool, slots: int | None) -> Tile:
     """For matrices with these rows, or for so many slots of experts. Each other tile is another kernel to compile."""
     tokens, most = x.shape[:-1].numel(), MOST_IN_THREAD.value
     if slots is None and suits_mma(card, x, min(rows)):
-        return _mma_tile(card, tokens, rows, is_gated)
+        # Two tiles of rows share the loads of the tokens, if that leaves each multiprocessor two programs.
+        is_tall = sum(rows) >= 64 * card.multiprocessors and min(rows) >= 32 and not is_gated
+        return Tile(MMA_TOKENS, 32 if is_tall else 16, units=32, threads=256)
     at_once = most if slots is None and tokens >= most and not card.has_tensor_cores(x.dtype) else 1
     units = units_at_once(x.shape[-1] // UNIT)
     threads = max(units, card.lanes)
