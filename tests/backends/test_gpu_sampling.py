@@ -23,13 +23,13 @@ RULES = {
 
 def some_logits(kind, vocabulary):
     logits = torch.randn(BATCH, vocabulary) * 3 - (20 if kind == "negative" else 0)
-    logits[:, 4100] = logits.max()
+    logits[:, 4100 % vocabulary] = logits.max()
     if kind == "sparse":
         logits[:, 12:] = -torch.inf
     return {"tied": logits.round().bfloat16(), "equal": torch.zeros_like(logits).half()}.get(kind, logits)
 
 
-@pytest.mark.parametrize("vocabulary", [4133, pytest.param(262_144, marks=gpu.needs_gpu)])
+@pytest.mark.parametrize("vocabulary", [40, 4133, pytest.param(262_144, marks=gpu.needs_gpu)])
 @pytest.mark.parametrize("kind", ["peaked", "negative", "sparse", "tied", "equal"])
 @pytest.mark.parametrize("rules", RULES.values(), ids=RULES)
 def test_the_same_draws_give_the_definitions_tokens(rules, kind, vocabulary):

@@ -17,7 +17,7 @@ from torch_gguf.formats import Format
 
 INTERPRETED = bool(floats.INTERPRETED)
 
-# The most that each kernel takes. docs/gpu.md gives the reasons.
+# The most that each kernel takes, as in the table of docs/gpu.md.
 GEMV_TOKENS = 4
 GEMV_TOKENS_WITHOUT_GEMM = 16
 GEMM_TOKENS = 128

@@ -1,6 +1,7 @@
 """The matmul for a few tokens, which runs at the speed of memory.
 
-A thread keeps one unit of each token in registers, and multiplies the same unit of several rows by it.
+A thread keeps one unit of each token in registers, and multiplies the same unit of several rows by it. For a small
+batch, `warp_mma` replaces that inner loop.
 """
 
 import itertools
