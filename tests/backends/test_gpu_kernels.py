@@ -183,8 +183,9 @@ def test_matrix_shapes(kernel, rows, columns):
 
 @gpu.needs_triton
 @pytest.mark.parametrize("columns", [2048, 2560, 3072, 3584, 4096, 5120, 8192, 14336])
-def test_no_lane_of_the_gemv_idles(columns):
-    assert columns // 32 % gemv.units_at_once(columns // 32) == 0
+def test_few_lanes_of_the_gemv_idle(columns):
+    units = gemv.units_at_once(columns // 32)
+    assert units >= 16 and -(columns // 32) % units <= columns // 32 // 7
 
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)

@@ -32,7 +32,7 @@ def without_inductor():
 
 
 def negate_triton_results(monkeypatch, name):
-    from torch_gguf.backends.triton.launch import Launch
+    from torch_gguf.backends.triton.launch import Launch, plans
 
     def faulty(self, arguments, run=Launch._run):
         run(self, arguments)
@@ -42,6 +42,7 @@ def negate_triton_results(monkeypatch, name):
                 result.neg_()
 
     monkeypatch.setattr(Launch, "_run", faulty)
+    plans.clear()  # A launch that has run goes straight to the driver, and is not proved again.
 
 
 def edit_shaders(monkeypatch, old, new):

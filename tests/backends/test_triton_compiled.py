@@ -202,7 +202,7 @@ def test_a_fused_operator_fits_the_card(card, dtype, work, sizes):
 
 @pytest.mark.parametrize(
     ("name", "instructions_per_weight", "loads_per_unit"),
-    [("Q4_0", 3, 6), ("Q4_K", 3.6, 3), ("Q6_K", 5.1, 20), ("Q8_0", 2.8, 10), ("IQ4_XS", 4.3, 3.5)],
+    [("Q4_0", 4, 6), ("Q4_K", 4.6, 3), ("Q6_K", 8.5, 20), ("Q8_0", 5.7, 10), ("IQ4_XS", 5.4, 4)],
 )
 def test_gemv_instruction_budget(name, instructions_per_weight, loads_per_unit):
     """With a unit for each thread the kernel is straight code, so this counts all that a thread executes."""

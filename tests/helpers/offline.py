@@ -82,7 +82,7 @@ def compiling_for(name, current_stream=lambda device: 0):
 
 def with_flash_attention():
     """Meanwhile torch is taken to have it for CPU tensors, as it does for 16-bit ones on a card from sm_80 on."""
-    return mock.patch.object(softmax_attention, "_has_flash_attention", lambda *arguments: True)
+    return mock.patch.object(softmax_attention, "has_flash_attention", lambda *arguments: True)
 
 
 @contextlib.contextmanager

@@ -20,6 +20,6 @@ def tuned(model, deviation=0.06, **settings):
     for name, weight in model.named_parameters():
         if weight.requires_grad:
             generator = torch.Generator().manual_seed(zlib.crc32(name.encode()))
-            noise = deviation * torch.randn(weight.shape, generator=generator)
+            noise = deviation * torch.randn(weight.shape, generator=generator).to(weight.device)
             weight.data = noise if "lora_" in name and "magnitude" not in name else weight.data + noise
     return model.eval()

@@ -50,6 +50,13 @@ def hadamard(x: Tensor, signs: Tensor | None, block: int, inverse: bool) -> Tens
     return (wide * signs if signs is not None and inverse else wide).to(x.dtype).contiguous()
 
 
+def has_flash_attention(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, causal: bool) -> bool:
+    backend = torch.backends.cuda
+    return query.is_cuda and backend.can_use_flash_attention(
+        backend.SDPAParams(query, key, value, mask, 0.0, causal, True)
+    )
+
+
 def attention(
     query: Tensor,
     key: Tensor,
@@ -67,7 +74,7 @@ def attention(
     `softcap * tanh(score / softcap)`, unless the cap is zero.
     """
     key, value = (_as_cached(each).to(query.dtype) for each in (key, value))
-    if query.is_cuda and key.shape[1] < query.shape[1]:
+    if query.is_cuda and key.shape[1] < query.shape[1] and not has_flash_attention(query, key, value, mask, causal):
         # There only FlashAttention takes grouped heads. With a mask, or on a T4, torch would store every score.
         key, value = (each.repeat_interleave(query.shape[1] // each.shape[1], 1) for each in (key, value))
     if sinks is None and not softcap and not (causal and mask is not None):

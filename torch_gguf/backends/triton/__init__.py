@@ -19,8 +19,9 @@ INTERPRETED = bool(floats.INTERPRETED)
 
 # The most that each kernel takes, as in the table of docs/gpu.md.
 GEMV_TOKENS = 4
-GEMV_TOKENS_WITHOUT_GEMM = 16
+MOST_GEMV_TOKENS = 16  # with `warp_mma`, or on a card without the GEMM
 GEMM_TOKENS = 128
+GEMM_TOKENS_ON_HOPPER = 64  # An H200 takes 109 µs for 128 tokens of a 14,336 x 4,096 Q4_K, and 74 through cuBLAS.
 GEMV_SLOTS = 64
 
 _proven = functools.partial(proven_matmul, "triton")
@@ -40,18 +41,24 @@ def _has_gemm(x: Tensor) -> bool:
     return card_of(x.device).has_tensor_cores(x.dtype)
 
 
+def _suits_gemm(x: Tensor) -> bool:
+    most = GEMM_TOKENS_ON_HOPPER if card_of(x.device).architecture == 90 else GEMM_TOKENS
+    return x.numel() <= most * x.shape[-1] and _has_gemm(x)
+
+
 def _suits_gemv(x: Tensor, layers: Sequence[Layer]) -> bool:
-    tokens = x.numel() // x.shape[-1]
+    if (tokens := x.numel() // x.shape[-1]) > MOST_GEMV_TOKENS:
+        return False
     by_mma = [gemv.suits_mma(card_of(x.device), x, len(blocks)) for blocks, _, _ in layers]
     if any(by_mma):  # Each layer must get the bits that it would alone.
-        return tokens <= gemv.MMA_TOKENS and all(by_mma)
-    return tokens <= (GEMV_TOKENS if _has_gemm(x) else GEMV_TOKENS_WITHOUT_GEMM)
+        return all(by_mma)
+    return tokens <= GEMV_TOKENS or not _has_gemm(x)
 
 
 def _run(
     kernel: Any, x: Tensor, layers: Sequence[Layer], ids: Tensor | None, **choices: Hashable
 ) -> tuple[Tensor, ...]:
-    """Runs the GEMV or the GEMM, by a plan that is made once for each geometry."""
+    """Runs one of the three matmuls, by a plan that is made once for each geometry."""
     x = x.clone() if x.data_ptr() & 15 else x
     layers = [(aligned(blocks, format), bias, format) for blocks, bias, format in layers]
     key: Hashable
@@ -77,11 +84,9 @@ def repeat_linear(x: Tensor, blocks: Tensor, bias: Tensor | None, format: Format
 
 @_proven
 def linear(x: Tensor, blocks: Tensor, bias: Tensor | None, format: Format, fast: bool) -> Tensor:
-    if _suits_gemv(x, [(blocks, bias, format)]):
-        return _run(gemv, x, [(blocks, bias, format)], None, fast=fast)[0]
-    if x.numel() <= GEMM_TOKENS * x.shape[-1] and _has_gemm(x):
-        return _run(gemm, x, [(blocks, bias, format)], None, fast=fast)[0]
-    return chunked.linear(x, aligned(blocks, format), bias, format)
+    layers = [(blocks, bias, format)]
+    kernel = gemv if _suits_gemv(x, layers) else gemm if _suits_gemm(x) else chunked
+    return _run(kernel, x, layers, None, fast=fast)[0]
 
 
 @_proven
@@ -98,7 +103,7 @@ def gated_linear(x: Tensor, gate: Layer, up: Layer, activation: str) -> Tensor |
 
 @_proven
 def linear_backward(grad: Tensor, blocks: Tensor, format: Format, fast: bool) -> Tensor:
-    if len(grad) <= GEMM_TOKENS and _has_gemm(grad):
+    if _suits_gemm(grad):
         return _run(gemm, grad, [(blocks, None, format)], None, backward=True)[0]
     return chunked.linear_backward(grad, aligned(blocks, format), format)
 

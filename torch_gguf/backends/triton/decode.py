@@ -43,9 +43,9 @@ def decode_kernel(
     tl.store(out + row * columns + column, narrow(values, out.dtype.element_ty), (row < rows) & (column < columns))
 
 
-@planned
-def _launch(blocks: Tensor, table: Tensor | None, ids: Tensor | None, out: Tensor, *, format: Format) -> Launch:
-    rows, columns = out.shape
+def plan(blocks: Tensor, table: Tensor | None, ids: Tensor | None, *out: Tensor, format: Format) -> Launch:
+    """A launch that takes these arguments, of which the last is its output."""
+    rows, columns = len(blocks if ids is None else ids), format.columns(blocks.shape[1])
     # A lookup is too small for its layout to matter, and compiles sooner this way.
     unpacker = unpacker_for(blocks, format, as_ptx=ids is not None)
     return Launch(
@@ -56,6 +56,9 @@ def _launch(blocks: Tensor, table: Tensor | None, ids: Tensor | None, out: Tenso
         num_warps=TILE_ROWS * TILE_UNITS // card_of(blocks.device).lanes,
         debug=ids is not None,
     )
+
+
+_launch = planned(plan)
 
 
 def rows(blocks: Tensor, ids: Tensor | None, format: Format, dtype: torch.dtype) -> Tensor:

@@ -132,7 +132,8 @@ def choose_tile(card: Card, tokens: int, dtype: torch.dtype, routed: bool, backw
     if card.is_rdna:
         return Tile(min(width, 32 if routed and backward else 64), 64, 64, 4, 2)
     is_tight = card.architecture == 120 and routed and width == 64 and not backward  # where 128 would spill
-    return Tile(width, 64, 64 if is_tight else 128, 4, 2, registers=168 if width == 16 else 255)
+    stages = 3 if card.architecture == 90 and width == 64 and not backward else 2  # A third saves an H200 a sixth.
+    return Tile(width, 64, 64 if is_tight else 128, 4, stages, registers=168 if width == 16 else 255)
 
 
 class Plan:

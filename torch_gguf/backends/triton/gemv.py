@@ -35,9 +35,7 @@ from torch_gguf.backends.triton.unpacker import (
 )
 
 MOST_IN_THREAD = tl.constexpr(4)  # tokens. More take another pass over the weights, or the tensor cores.
-# `warp_mma` takes about as many instructions for a weight as two passes do. It has one width, which compiles once.
-LEAST_FOR_MMA, MMA_TOKENS = 3, 16
-BUSY_WARPS = 8  # on each multiprocessor, so that some compute while others wait for memory
+LEAST_FOR_MMA = 3  # tokens. On an H200, `warp_mma` takes about as long as two passes.
 
 
 @triton.jit
@@ -212,8 +210,8 @@ def run_ends(kinds: Sequence[Hashable]) -> tuple[int, ...]:
 
 
 def units_at_once(row_units: int) -> int:
-    """How many threads share a row: the most that leave under an eighth of them idle on the way along it."""
-    return next((n for n in (128, 64, 32, 16) if 8 * (-row_units % n) < cdiv(row_units, n) * n), 8)
+    """How many threads share a row: the most that leave at most an eighth of them idle on the way along it."""
+    return next((n for n in (128, 64, 32, 16) if 8 * (-row_units % n) <= cdiv(row_units, n) * n), 8)
 
 
 class Tile(NamedTuple):
@@ -229,24 +227,20 @@ def suits_mma(card: Card, x: Tensor, rows: int) -> bool:
     return has_mma and x.itemsize == 2 and x.shape[:-1].numel() >= LEAST_FOR_MMA and rows >= warp_mma.TILE_ROWS.value
 
 
-def choose_tile(card: Card, x: Tensor, rows: Sequence[int], is_gated: bool, slots: int | None) -> Tile:
-    """For matrices with these rows, or for so many slots of experts. Each other tile is another kernel to compile."""
-    tokens, most = x.shape[:-1].numel(), MOST_IN_THREAD.value
-    if slots is None and suits_mma(card, x, min(rows)):
-        # Two tiles of rows share the loads of the tokens, if that leaves each multiprocessor two programs.
-        is_tall = sum(rows) >= 64 * card.multiprocessors and min(rows) >= 32 and not is_gated
-        return Tile(MMA_TOKENS, 32 if is_tall else 16, units=32, threads=256)
-    at_once = most if slots is None and tokens >= most and not card.has_tensor_cores(x.dtype) else 1
+def choose_tile(card: Card, x: Tensor, layers: Sequence[Layer], is_gated: bool, is_routed: bool) -> Tile:
+    """The sizes that were fastest on an H200. Each other tile is another kernel to compile."""
+    tokens, rows = x.shape[:-1].numel(), min(blocks.shape[-2] for blocks, _, _ in layers)
+    if not is_routed and suits_mma(card, x, rows):
+        return Tile(8 if tokens <= 8 else 16, warp_mma.TILE_ROWS.value, units=32, threads=256)
+    most = MOST_IN_THREAD.value
+    at_once = most if not is_routed and tokens >= most and not card.has_tensor_cores(x.dtype) else 1
     units = units_at_once(x.shape[-1] // UNIT)
     threads = max(units, card.lanes)
-    # More rows share the work on a token's values, if they fit in registers and leave enough warps.
-    has_many_rows = sum(rows) * (slots or 1) * units >= 8 * BUSY_WARPS * card.multiprocessors * card.lanes
-    rows_per_thread = 8 if at_once == 1 and has_many_rows else 4
-    if card.is_rdna and at_once > 1:  # Four would spill beside several wide tokens.
-        rows_per_thread = 2
-    if is_gated:  # A thread has as many of each matrix.
-        rows_per_thread //= 2
-    return Tile(at_once, min(rows_per_thread * threads // units, 1 << (min(rows).bit_length() - 1)), units, threads)
+    # More rows share the work on a token's values, but leave fewer warps to hide the wait for memory.
+    is_heavy = all(format.bits_per_weight > 6 for _, _, format in layers)
+    would_spill = card.is_rdna and at_once > 1
+    rows_per_thread = (2 if is_heavy or would_spill else 4) // (2 if is_gated else 1)  # of each matrix
+    return Tile(at_once, min(rows_per_thread * threads // units, 1 << (rows.bit_length() - 1)), units, threads)
 
 
 class Plan:
@@ -265,7 +259,7 @@ class Plan:
         card, row_units, inputs = card_of(x.device), x.shape[-1] // UNIT, x.shape[:-1].numel()
         tokens = inputs if ids is None else ids.numel()
         rows = tuple(matrix.shape[-2] for matrix in blocks)
-        tile = choose_tile(card, x, rows, activation is not None, None if ids is None else tokens)
+        tile = choose_tile(card, x, layers, activation is not None, ids is not None)
         passes = cdiv(tokens, tile.tokens)
         widths = rows[:1] if activation else rows
         leading = x.shape[:-1] if ids is None else ids.shape

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 from transformers.activations import ACT2FN
 
-from torch_gguf.backends.selection import is_native
+from torch_gguf.backends.selection import kernels_for
 from torch_gguf.hf.fused import layer
 from torch_gguf.hf.fused.hooks import is_hooked
 from torch_gguf.hf.fused.probing import agrees, sample, stand_in
@@ -113,9 +113,9 @@ def _forward(stock: Any, code: Code, attribute: str, project: Any) -> Any:
 
 
 class FusedGlu(Glu):
-    """The gated activation of packed experts, in one pass on the CPU."""
+    """The gated activation of packed experts, in one pass."""
 
     def forward(self, gate: Tensor, up: Tensor) -> Tensor:
-        is_eager = not torch.compiler.is_compiling() and is_native(gate)
+        is_eager = not torch.compiler.is_compiling() and kernels_for(gate) in ("native", "triton")
         name = _kernel_for(self.activation, _known_activations(type(self.activation))) if is_eager else None
         return _gated(self.activation, name, gate, up)

@@ -14,6 +14,7 @@ from torch import Tensor
 
 from torch_gguf.backends import reference_layers
 from torch_gguf.backends.modes import without_autocast
+from torch_gguf.backends.reference_layers import has_flash_attention
 from torch_gguf.backends.shapes import check_attention, strides_as, with_rows
 from torch_gguf.backends.triton.card import Card, card_of
 from torch_gguf.backends.triton.floats import LOWEST, dot, narrow
@@ -255,20 +256,14 @@ def _launch(
     )
 
 
-def _has_flash_attention(query: Tensor, key: Tensor, value: Tensor, causal: bool) -> bool:
-    backend = torch.backends.cuda
-    return query.is_cuda and backend.can_use_flash_attention(
-        backend.SDPAParams(query, key, value, None, 0.0, causal, True)
-    )
-
-
 def _suits_torch(query: Tensor, key: Tensor, value: Tensor, is_plain: bool, causal: bool) -> bool:
     """Whether to leave a prompt to torch: to its FlashAttention, or to cuBLAS where ours would use no tensor cores.
 
     A few queries over a long cache stay, since ours splits the keys. A causal prompt has no more keys than queries.
     """
     is_long = query.shape[2] > FEW_QUERIES
-    if is_plain and (is_long or (causal and query.shape[2] > 1)) and _has_flash_attention(query, key, value, causal):
+    is_prompt = is_long or (causal and query.shape[2] > 1)
+    if is_plain and is_prompt and has_flash_attention(query, key, value, None, causal):
         return True
     return is_long and not _suits_tensor_cores(
         card_of(query.device), query.dtype, max(query.shape[-1], value.shape[-1])
