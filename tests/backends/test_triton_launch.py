@@ -108,6 +108,7 @@ def test_no_length_or_batch_needs_a_kernel_of_its_own(tmp_path, monkeypatch):
         return len(kernels)
 
     with offline.compiling_for("sm_89"):
-        usual = count_after((1, 21), (1, 6), (1, 12), (1, 300))  # one for each kind of matmul and width of tile
-        assert count_after(*((1, n) for n in (1, 2, 3, 4, 16, 32, 40, 64, 128, 255)), (2, 21), (3, 1), (8, 21)) == usual
-    assert 8 < usual <= 25
+        usual = count_after((1, 21), (1, 300), (6, 1))
+        every = count_after((12, 1))
+        assert count_after(*((1, n) for n in (1, 2, 3, 4, 16, 32, 40, 64, 128, 255)), (2, 21), (3, 1), (8, 21)) == every
+    assert 8 < usual <= 26 and every - usual <= 5  # `warp_mma`'s second width, for five kinds of matmul
