@@ -15,6 +15,7 @@ import torch_gguf as tg
 from torch_gguf.backends import extension
 from torch_gguf.hf.decoding import sampler
 from torch_gguf.hf.decoding.recorder import Recorder
+from torch_gguf.hf.fused.kv_cache import find_cache
 
 pytestmark = pytest.mark.filterwarnings("error:this generation is not compiled")
 
@@ -201,3 +202,29 @@ def test_a_recording_does_not_keep_the_steps_temporaries():
         result = view + 1  # The view alone keeps the memory known as a temporary.
         del view
     assert memory() is None and len(recorder.temporaries) == 2 and result.tolist() == [3, 3]
+
+
+@pytest.mark.parametrize("name", ["static", "hybrid"])
+@pytest.mark.parametrize("place", ["keyword", "config", "model"])
+def test_asking_for_a_static_cache_does_not_cost_the_replay(path, models, eager_calls, name, place):
+    model, options = tg.compile(load(path)), {"max_new_tokens": 12, "min_new_tokens": 12, "do_sample": False}
+    expected = models[1].generate(IDS, attention_mask=MASK, cache_implementation=name, **options)
+    config = hf.GenerationConfig(cache_implementation=name, **options)
+    model.generation_config.cache_implementation = name if place == "model" else None
+    given = {"keyword": options | {"cache_implementation": name}, "config": {"generation_config": config}}
+    eager_calls.clear()
+    assert torch.equal(model.generate(IDS, attention_mask=MASK, **given.get(place, options)), expected)
+    assert eager_calls.count(model.lm_head) <= 4 and config.cache_implementation == name
+
+
+@pytest.mark.parametrize("way", ["result", "hook on the model", "hook on a layer"])
+def test_a_static_cache_that_the_caller_can_see_is_one(path, way):
+    model, seen = tg.compile(load(path)), []
+    if way != "result":
+        hooked = model.model.layers[0] if "layer" in way else model
+        hooked.register_forward_pre_hook(lambda *call: seen.append(find_cache(call[2])), with_kwargs=True)
+    with pytest.warns(UserWarning, match="default cache"):
+        out = model.generate(
+            IDS, max_new_tokens=3, cache_implementation="static", return_dict_in_generate=way == "result"
+        )
+    assert {type(cache) for cache in seen or [find_cache(out)]} == {hf.StaticCache}

@@ -15,9 +15,10 @@ from torch_gguf.hf.decoding.generation import Generation, left_alone, why_device
 from torch_gguf.hf.decoding.loop import decode
 from torch_gguf.hf.decoding.plain_calls import replay_plain_calls, replays_plain_calls
 from torch_gguf.hf.decoding.recordings import IdleRecordings, Recordings
-from torch_gguf.hf.decoding.survey import code_of_module
-from torch_gguf.hf.fused.hooks import is_hooked
+from torch_gguf.hf.decoding.survey import Survey, code_of_module
+from torch_gguf.hf.fused.hooks import has_hooks, is_hooked
 from torch_gguf.hf.fused.kv_cache import find_cache
+from torch_gguf.hf.fused.overflow import OverflowGuard
 from torch_gguf.hf.fused.rebinding import twin_of
 from torch_gguf.hf.fused.trl_head import has_own_forward
 from torch_gguf.hf.source_file import source_file_of
@@ -26,6 +27,9 @@ from torch_gguf.internals.of_transformers import runs_on_static_cache
 from torch_gguf.pickling import PickledByKey
 
 Model = TypeVar("Model", bound=nn.Module)
+
+_DEFAULT_CACHES = None, "dynamic", "hybrid"  # transformers ignores the last, which older Gemma configs name.
+_SEEING_THE_CACHE = "return_dict_in_generate", "compile_config", "disable_compile", "custom_generate"
 
 
 def compile(model: Model) -> Model:
@@ -91,8 +95,12 @@ class CompiledGenerate(PickledByKey):
         if not (self.replays or uses_layer):
             return generate(model, inputs, generation_config, *args, **kwargs)
         twin, cache = twin_of(model, _with_our_loop(model.__class__), _drafts=self.drafts), find_cache(kwargs)
+        implementation, is_seen = setting("cache_implementation"), any(map(setting, _SEEING_THE_CACHE))
+        # People ask for a static cache to gain speed. Ours is faster, so it stands in where nobody can tell.
+        if implementation == "static" and self.replays and cache is None and not is_seen and _is_all_stock(model):
+            implementation, generation_config, kwargs = None, *_with_default_cache(generation_config, kwargs)
         with contextlib.ExitStack() as stack:
-            if obstacle := why_device_unsupported(model) or _why_unsupported(setting("cache_implementation"), cache):
+            if obstacle := why_device_unsupported(model) or _why_unsupported(implementation, cache):
                 twin = twin if uses_layer else model
                 stack.enter_context(left_alone())
             elif self.replays and (not is_disabled or replays_plain_calls(model)):
@@ -138,8 +146,25 @@ class CompiledGenerate(PickledByKey):
 
 
 def _why_unsupported(implementation: str | None, cache: Any) -> str | None:
-    is_default = implementation in (None, "dynamic") and type(cache) in (type(None), DynamicCache, EncoderDecoderCache)
+    is_default = implementation in _DEFAULT_CACHES and type(cache) in (type(None), DynamicCache, EncoderDecoderCache)
     return None if is_default else "it does not use the default cache"
+
+
+def _is_all_stock(model: Any) -> bool:
+    """Whether every step can be replayed, with none of the user's code in it."""
+    if why_device_unsupported(model) or has_hooks(model, besides=OverflowGuard) or is_compiled_in_place(model):
+        return False
+    survey = Survey(model)
+    return not (survey.obstacle or survey.foreign)
+
+
+def _with_default_cache(config: Any, kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
+    """`generate`'s config and keywords. It warns if settings come in both."""
+    if config is None or "cache_implementation" in kwargs:
+        return config, kwargs | {"cache_implementation": "dynamic"}
+    config = copy.copy(config)
+    config.cache_implementation = "dynamic"
+    return config, kwargs
 
 
 @functools.cache
