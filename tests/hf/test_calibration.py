@@ -17,7 +17,6 @@ from torch_gguf.hf.calibration.matmul_hooks import hooked_matmuls, matrices_of
 from torch_gguf.hf.calibration.statistics import Statistics
 from torch_gguf.hf.export import calibrated
 from torch_gguf.hf.loading.pipeline import open_in_float32
-from torch_gguf.quantization.curvature import Curvature
 
 pytestmark = pytest.mark.filterwarnings("error:.*packed form")
 
@@ -107,29 +106,6 @@ def test_a_chance_outlier_is_tempered_and_an_attention_sink_is_not(save):
     first, massive, chance, usual = columns.diagonal()[:4].tolist()
     assert first == pytest.approx(massive) and first > 4 * chance and chance / usual == pytest.approx(20 / 97)
     assert float(columns.trace()) == pytest.approx((3 * 400 + 97) / 100)
-
-
-@pytest.mark.parametrize("family", ["llama", "gpt2"])
-def test_a_layer_makes_up_for_an_error_before_it(tmp_path, family):
-    """The error is one that the last matrix can undo, so nearly all of it must go, on other tokens too."""
-    path = tg.save_model(original := family_model(family), tmp_path / "a.gguf", preset="Q8_0")
-    student, teacher, name = open_in_float32(path), open_in_float32(path), "blk.0.ffn_down.weight"
-    matrices = {each.name: each.weight for each in matrices_of(student)}
-    values = tg.load_file(path)[name].dequantize().float()
-    matrices[name].blocks.copy_(tg.quantize(wrong := 0.5 * values, "Q8_0").blocks)
-    before = float(divergences(output(teacher, IDS), output(student, IDS)).mean())
-    curvature = Curvature(torch.eye(values.shape[1]), torch.ones(len(values)))
-    chunks = torch.randint(original.config.vocab_size, (24, 32), generator=torch.Generator().manual_seed(1))
-    assert compensation.compensate(student, teacher, chunks, {name}, lambda _: (wrong, curvature), tmp_path / "job")
-    assert float(divergences(output(teacher, IDS), output(student, IDS)).mean()) < 0.3 * before
-
-
-def test_a_correction_that_does_not_help_is_dropped(save, tmp_path):
-    student, teacher = (open_in_float32(save(name)) for name in "ab")
-    curvature, names = Curvature(torch.eye(96), torch.ones(64)), {"blk.0.ffn_down.weight"}
-    values = torch.randn(64, 96)
-    assert not compensation.compensate(student, teacher, IDS, names, lambda _: (values, curvature), tmp_path / "job")
-    assert torch.equal(output(student, IDS), output(teacher, IDS))
 
 
 @pytest.mark.parametrize("family", ["llama", "gpt2", "gemma2", "qwen3_5", "mixtral"])

@@ -9,10 +9,19 @@ import torch
 import torch_gguf as tg
 from torch_gguf import ops
 from torch_gguf.formats import FORMATS
+from torch_gguf.quantization import refitting
 from torch_gguf.quantization.budget import Option, allocate, estimate_losses
 from torch_gguf.quantization.codes import can_recode, rounder_for, scales_and_offsets, set_symbols
-from torch_gguf.quantization.curvature import COLUMN_SHRINKAGE, ROW_SHRINKAGE, Curvature, eliminate, regularized
-from torch_gguf.quantization.feedback import encode_with_feedback
+from torch_gguf.quantization.curvature import (
+    COLUMN_SHRINKAGE,
+    ROW_SHRINKAGE,
+    Curvature,
+    eliminate,
+    eliminate_in_runs,
+    regularized,
+)
+from torch_gguf.quantization.feedback import encode_band, encode_with_feedback
+from torch_gguf.quantization.refitting import coupling_of, refit
 
 each_format = pytest.mark.parametrize("format", [*filter(can_recode, FORMATS.values())], ids=lambda format: format.name)
 
@@ -39,8 +48,8 @@ def cost(error, curvature):
     return float((rows @ error @ curvature.columns @ error.T).trace() / curvature.columns.trace() / 2)
 
 
-def with_feedback(weight, format, curvature, refits=False):
-    return decoded(encode_with_feedback(weight.__getitem__, len(weight), format, curvature, refits), format)
+def with_feedback(weight, format, curvature):
+    return decoded(encode_with_feedback(weight.__getitem__, len(weight), format, curvature), format)
 
 
 @each_format
@@ -73,14 +82,27 @@ def test_feedback_lowers_the_cost_along_rows_and_then_between_them(format):
     assert along < 0.9 * plain and both < 0.95 * along
 
 
-@pytest.mark.parametrize("name", ["Q2_0", "Q4_0", "Q4_1", "Q2_K", "Q4_K", "IQ3_XXS", "IQ4_NL"])
-def test_refitting_lowers_the_cost_of_rows_and_raises_none(name):
-    width = 8 * FORMATS[name].block_size
-    weight, curvature = torch.randn(32, width), Curvature(correlated(width), torch.ones(32))
-    damped = regularized(curvature.columns, COLUMN_SHRINKAGE)
-    errors = (with_feedback(weight, FORMATS[name], curvature, refits) - weight for refits in (False, True))
-    before, after = ((error @ damped * error).sum(1) for error in errors)
-    assert after.sum() < 0.995 * before.sum() and (after <= 1.0001 * before).all()
+@pytest.mark.parametrize(
+    "name, count", [("Q2_0", 8), ("Q4_0", 19), ("Q4_1", 8), ("Q2_K", 8), ("Q4_K", 8), ("IQ3_XXS", 8), ("IQ4_NL", 19)]
+)
+def test_refitting_lowers_the_cost_of_rows_and_raises_none(name, count):
+    format, rounder = FORMATS[name], rounder_for(FORMATS[name], torch.device("cpu"))
+    width = format.block_size * count
+    weight, damped = torch.randn(32, width), regularized(correlated(width), COLUMN_SHRINKAGE)
+    columns = eliminate_in_runs(damped, rounder.run)
+    first, errors = encode_band(weight, format, rounder, columns)
+    second, errors = refit(weight, first, errors, format, coupling_of(damped.clone(), columns.costs_by_index()))
+    torch.testing.assert_close(errors, weight - decoded(second, format))
+    before, after = ((error @ damped * error).sum(1) for error in (weight - decoded(first, format), errors))
+    assert after.sum() < 0.98 * before.sum() and (after <= 1.0001 * before).all()
+
+
+def test_the_coupling_is_that_of_the_curvature_in_series_with_springs():
+    columns, costs = regularized(correlated(32), COLUMN_SHRINKAGE), torch.rand(32) + 0.5
+    softened = (columns.double().inverse() + (1 / (refitting._STIFFNESS * costs)).diag()).inverse().float()
+    _, shares, importance = coupling_of(columns.clone(), costs)
+    found = (shares + torch.eye(32)) * importance[:, None]
+    torch.testing.assert_close(found * columns.diagonal().median(), softened, rtol=1e-3, atol=1e-4)
 
 
 @pytest.mark.parametrize("sizes, run", [([1] * 16, 1), ([4] * 4, 4), ([1, 3, 12], 1)])
@@ -102,8 +124,7 @@ def test_chance_correlations_cost_little_and_a_huge_direction_is_still_cancelled
 
 @pytest.mark.parametrize("name", ["Q4_0", "Q2_K", "IQ2_XS"])
 @pytest.mark.parametrize("kind", ["zeros", "one token", "dead inputs", "huge", "tiny"])
-@pytest.mark.parametrize("refits", [False, True])
-def test_a_singular_curvature_gives_sound_weights(name, kind, refits):
+def test_a_singular_curvature_gives_sound_weights(name, kind):
     def singular(size):
         x = torch.randn(1 if kind == "one token" else 40, size) * {"zeros": 0, "tiny": 1e-15}.get(kind, 1)
         x[:, : size * 3 // 4] *= kind != "dead inputs"
@@ -112,7 +133,7 @@ def test_a_singular_curvature_gives_sound_weights(name, kind, refits):
 
     weight = torch.randn(32, 256)
     weight[3] = 0
-    ours = with_feedback(weight, FORMATS[name], Curvature(singular(256), singular(32)), refits)
+    ours = with_feedback(weight, FORMATS[name], Curvature(singular(256), singular(32)))
     assert (ours - weight).norm() < 2 * (tg.quantize(weight, name).dequantize() - weight).norm()
 
 

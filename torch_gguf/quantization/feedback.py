@@ -22,7 +22,7 @@ from torch_gguf.quantization.curvature import (
     regularized,
 )
 from torch_gguf.quantization.encoding import encode
-from torch_gguf.quantization.refitting import refit
+from torch_gguf.quantization.refitting import coupling_of, is_worth_refitting, refit
 
 _PANEL = 64  # columns whose errors reach the later ones in one matmul
 _BANDS = 4  # Ten gain 1% more, in twice the time.
@@ -31,25 +31,18 @@ _BAND_WEIGHTS = 2**22  # the most that are rounded at once, where rows do not de
 
 
 @torch.no_grad()
-def encode_with_feedback(
-    read: Callable[[Tensor], Tensor], rows: int, format: Format, curvature: Curvature, refits: bool = False
-) -> Tensor:
-    """Packs a matrix, of which `read` gives any rows as float32, on the curvature's device.
-
-    With `refits`, each band then goes through `refit`, which about doubles the time.
-    """
+def encode_with_feedback(read: Callable[[Tensor], Tensor], rows: int, format: Format, curvature: Curvature) -> Tensor:
+    """Packs a matrix, of which `read` gives any rows as float32, on the curvature's device."""
     device, width = curvature.columns.device, len(curvature.columns)
     rounder = rounder_for(format, device)
     damped = regularized(curvature.columns, COLUMN_SHRINKAGE)
     columns = eliminate_in_runs(damped, rounder.run)
-    for_refit = damped if refits else None
+    coupling = coupling_of(damped, columns.costs_by_index()) if is_worth_refitting(format) else None
     del damped  # 0.8 GB for an 8B model's widest matrix
 
     def fitted(values: Tensor) -> tuple[Tensor, Tensor]:
         blocks, errors = encode_band(values, format, rounder, columns)
-        if for_refit is not None:
-            refit(blocks, errors, format, for_refit)
-        return blocks, errors
+        return (blocks, errors) if coupling is None else refit(values, blocks, errors, format, coupling)
 
     blocks = torch.empty(rows, format.row_bytes(width), dtype=torch.uint8, device=device)
     if curvature.rows.dim() == 1:

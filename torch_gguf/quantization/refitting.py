@@ -1,8 +1,11 @@
-"""Block coordinate descent: encodes each block again, to make up for the errors of all others in its row.
+"""Coordinate descent: encodes each block again, scales and all, to make up for the other errors in its row.
 
-Error feedback moves values after their scales were fitted, and lets only later ones make up for earlier ones.
-The gain grows with the blocks in a row, and three gain almost nothing.
+Error feedback moves values after their scales were fitted, and lets only later ones make up for earlier ones. Plain
+descent from there soon stalls, so two things loosen it. The other errors count as uncertain, as in expectation
+propagation. And each is overstated by part of what its last rounding missed, as by the dual variable of ADMM.
 """
+
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -11,35 +14,61 @@ from torch_gguf import ops
 from torch_gguf.formats import Format
 from torch_gguf.quantization.encoding import encode
 
-_PASSES = 3  # The first gains 4% of the cost, and the next two 2% together.
+# The share that is overstated in each pass. Six passes save about 9% of the cost, and twice as many 1% more.
+_OVERSTATING = 0.3, 0.3, 0.2, 0.2, 0.1, 0.0
+_STIFFNESS = 6.0  # What it costs to move another value, over what its error costs. The optimum is flat.
+_STEPS = 8  # in a pass. The values of one step do not see each other move.
 _MOST_BITS = 7  # for each weight. Finer formats lose too little to repay the time.
 
 
-def refit(blocks: Tensor, errors: Tensor, format: Format, columns: Tensor) -> None:
-    """Lowers each row's cost, `error @ columns @ error`, by changing `blocks` and `errors` in place.
+class Coupling(NamedTuple):
+    """How the errors in a row act on each other."""
+
+    columns: Tensor  # a `regularized` curvature, by which a row's error costs `error @ columns @ error`
+    shares: Tensor  # Row `i` says how much of each other error is added to value `i`.
+    importance: Tensor  # of each value's distance from that sum
+
+    def row_costs(self, errors: Tensor) -> Tensor:
+        return (errors @ self.columns).mul_(errors).sum(1, keepdim=True)
+
+
+def is_worth_refitting(format: Format) -> bool:
+    return format.bits_per_weight <= _MOST_BITS
+
+
+def coupling_of(columns: Tensor, costs: Tensor) -> Coupling:
+    """Takes a `regularized` curvature, which it rescales in place, and its elimination's `costs_by_index`."""
+    typical = columns.diagonal().median()
+    springs, matrix = _STIFFNESS * costs / typical, columns.div_(typical).clone()
+    matrix.diagonal().add_(springs)
+    # Transposed, it has LAPACK's layout and is inverted in place. An 8B model's widest takes 0.8 GB.
+    torch.cholesky_inverse(torch.linalg.cholesky(matrix.T, out=matrix.T), out=matrix.T)
+    # With S the springs, the curvature in series with them is `S - S (columns + S)^-1 S`.
+    matrix.mul_(springs).mul_(-springs[:, None])
+    importance = matrix.diagonal() + springs
+    return Coupling(columns, matrix.div_(importance[:, None]).fill_diagonal_(0), importance)
+
+
+def refit(values: Tensor, blocks: Tensor, errors: Tensor, format: Format, coupling: Coupling) -> tuple[Tensor, Tensor]:
+    """Blocks for `values` in which no row costs more than in `blocks`, and their errors.
 
     Args:
+        values: `[rows, columns]`
         blocks: `[rows, row_bytes]`
-        errors: `[rows, columns]`, the wanted values less those that the blocks hold.
+        errors: `[rows, columns]`, the values less those that the blocks hold.
         format: that of the blocks.
-        columns: a `regularized` curvature.
+        coupling: of the columns.
     """
-    if format.bits_per_weight > _MOST_BITS:
-        return
-    size, typical = format.block_size, columns.diagonal().median()
-    within = columns.view(-1, size, len(columns) // size, size).diagonal(0, 0, 2).permute(2, 0, 1) / typical
-    # A batch's `inverse()` fails in MKL once `torch.set_num_threads` has been called.
-    inverses = torch.cholesky_inverse(torch.linalg.cholesky(within))
-    parts = blocks.split(format.block_bytes, 1), errors.split(size, 1), columns.split(size), within, inverses
-    for _ in range(_PASSES):
-        for block, error, with_all, own, inverse in zip(*parts, strict=True):
-            held, pull = _decoded(block, format), (errors @ with_all.T).div_(typical)
-            fitted = encode(torch.addmm(held, pull, inverse), format, own.diagonal())
-            change = held - _decoded(fitted, format)
-            is_better = torch.addmm(pull, change, own, beta=2).mul_(change).sum(1, keepdim=True) < 0
-            block.copy_(fitted.where(is_better, block))
-            error += change * is_better
-
-
-def _decoded(blocks: Tensor, format: Format) -> Tensor:
-    return ops.dequantize(blocks.contiguous(), format.name, torch.float32)
+    size = format.block_size * max(1, values.shape[1] // format.block_size // _STEPS)
+    fitted, left, stated = torch.empty_like(blocks), torch.empty_like(errors), errors.clone()
+    parts = [each.split(size, 1) for each in (values, left, stated)] + [fitted.split(format.row_bytes(size), 1)]
+    steps = list(zip(*parts, coupling.shares.split(size), coupling.importance.split(size), strict=True))
+    for overstating in _OVERSTATING:
+        for value, error, stated_error, block, shares, importance in steps:
+            aim = torch.addmm(value, stated, shares.T)
+            block.copy_(encoded := encode(aim, format, importance))
+            held = ops.dequantize(encoded, format.name, torch.float32)
+            torch.sub(value, held, out=error)
+            torch.add(error, aim.sub_(held), alpha=overstating, out=stated_error)
+    is_better = coupling.row_costs(left) < coupling.row_costs(errors)
+    return fitted.where(is_better, blocks), left.where(is_better, errors)

@@ -1,7 +1,7 @@
-"""Has each layer of a quantized model make up for the errors of all that comes before it.
+"""Has each matrix of a quantized model make up for the errors of all that comes before it.
 
-From the first layer to the last, each is fed the quantized model's hidden states and aims at the original's. Its last
-matrix takes the correction, a ridge regression of the remaining error on that matrix's inputs, and is quantized again.
+In the order in which they run, the matrices are fed the quantized model's inputs and aim at the original's outputs, as
+in GPTAQ and Qronos. Each is moved by a ridge regression of its error on its inputs, and is quantized again.
 """
 
 import contextlib
@@ -16,173 +16,253 @@ from torch import Tensor, nn
 from tqdm.auto import tqdm
 
 from torch_gguf import ops
-from torch_gguf.hf.calibration.fisher import add_square
-from torch_gguf.hf.calibration.layer_calls import Call, hidden_output, recording, run_up_to
-from torch_gguf.hf.calibration.matmul_hooks import Matrix, layers_of, matrices_of
+from torch_gguf.hf.calibration.layer_calls import Call, hidden_output, recording, run_up_to, stopping_at
+from torch_gguf.hf.calibration.matmul_hooks import Matrix, all_matrices_of, layers_of, matrices_of
+from torch_gguf.hf.calibration.regression import Sums, best_fit, sums_of
 from torch_gguf.hf.calibration.storage import load_tensors, save_tensors
 from torch_gguf.quantization.curvature import Curvature
 from torch_gguf.quantization.feedback import encode_with_feedback
 
-# The matrices whose output most models add to the hidden states. A layer's first of these takes the correction.
-_LAST_MATRICES = ("ffn_down", "ffn_down_shexp", "attn_output", "ssm_out")
+# The matrices whose output most models add to the hidden states, and which can thus take errors out of those.
+_WRITERS = ("ffn_down", "ffn_down_shexp", "attn_output", "ssm_out")
 _HELD_OUT = 12  # One chunk in so many only judges the corrections.
-_RIDGE_STEP = 2.5  # Each layer tries the last one's ridge, and that times and over this.
-_RIDGES = 0.01, 100.0  # the least and the most, as shares of the inputs' variances
 
-# Gives a matrix's values before they were quantized, and its curvature if it has one.
+# Gives a matrix's values before they were quantized, and a copy of its curvature if it has one.
 Originals = Callable[[str], tuple[Tensor, Curvature | None]]
 
 
-class _Step(NamedTuple):
-    """One layer of the quantized model, with what it is given and what it aims at for each chunk."""
+class _Layer(NamedTuple):
+    """One layer of a model, with what it is given for each chunk."""
 
     layers: list[nn.Module]
     calls: list[Call]
-    states: list[Tensor]
-    aim: Callable[[int], Tensor]
+    state: Callable[[int], Tensor]
 
     def output(self, chunk: int) -> Tensor:
-        return self.calls[chunk].run(self.layers, self.states[chunk])
+        return self.calls[chunk].run(self.layers, self.state(chunk))
+
+    def input_of(self, module: nn.Module, chunk: int) -> Tensor:
+        seen = list[Tensor]()
+        with stopping_at(module, seen.append):
+            self.output(chunk)
+        return _tokens(seen[0])
+
+
+class _Step(NamedTuple):
+    """A layer of the quantized model beside the original's."""
+
+    student: _Layer
+    teacher: _Layer
+    aim: Callable[[int], Tensor]  # the original's output
+    twins: dict[str, nn.Module]  # the original's module for a matrix
+    chunks: int
+
+    def held_out(self) -> range:
+        return range(math.ceil(self.chunks / _HELD_OUT))
 
     def error(self, chunk: int) -> tuple[Tensor, Tensor]:
         """Each token's error relative to its hidden state's norm, and that norm. A few tokens have huge ones."""
-        out = self.output(chunk).flatten(0, -2)
+        out = _tokens(self.student.output(chunk))
         aim = self.aim(chunk).to(out).view_as(out)
-        norms = aim.norm(dim=1, keepdim=True).clamp_min(1e-20)
-        return (aim - out) / norms, norms
+        return (aim - out) / (norms := _norms(aim)), norms
+
+    def loss(self, metric: Tensor) -> float:
+        errors = (self.error(chunk)[0] for chunk in self.held_out())
+        return sum(float((error @ metric).mul_(error).sum()) for error in errors)
+
+    def inputs(self, group: list[Matrix], chunk: int) -> tuple[Tensor, Tensor]:
+        """What the group is fed, and how much more the original's is."""
+        twin = next(self.twins[matrix.name] for matrix in group if matrix.name in self.twins)
+        x = self.student.input_of(group[0].module, chunk)
+        return x, self.teacher.input_of(twin, chunk).to(x) - x
 
 
-class _Regression(NamedTuple):
-    """Sums over tokens, of a matrix's input `x` and its layer's error `e`."""
-
-    inputs: Tensor  # x x^T
-    products: Tensor  # e x^T
-    loss: float  # what the errors cost
+class _Judge(NamedTuple):
+    last: Matrix  # of the layer's writers
+    metric: Tensor  # An error `e` in the layer's output costs `e @ metric @ e`.
 
 
 @torch.no_grad()
 def compensate(
     student: Any, teacher: Any, chunks: Tensor, names: Collection[str], originals: Originals, folder: Path
 ) -> float:
-    """Changes some of the matrices `names` in place, and returns the share of the layers in which that helped.
+    """Changes some of the matrices `names` in place, and returns the share of the layers whose last one that helped.
 
     It resumes from what an interrupted run left in `folder`.
     """
     folder.mkdir(exist_ok=True)
-    layers, states = layers_of(student), list[Tensor]()
-    matrices = _last_matrices(student, layers, names)
-    if not matrices:
+    layers, teachers, states = layers_of(student), layers_of(teacher), list[Tensor]()
+    matrices = [each for each in matrices_of(student) if each.name in names and each.attribute == "weight"]
+    if not any(map(_is_writer, matrices)):
         return 0.0
     calls = []
     for index, ids in enumerate(tqdm(chunks, desc="Recording", unit=" chunks", disable=None)):
-        calls.append(_record(teacher, ids, folder / f"outputs-{index}"))
+        calls.append(_record(teacher, ids, folder / f"states-{index}"))
         run_up_to(student, layers[calls[0][0].number], ids, states.append)
 
-    ridge, helped = 1.0, 0
+    twins = {each.name: each.module for each in all_matrices_of(teacher)}
+    ridges, helped = dict[str, int](), 0  # Each kind of matrix starts from the last layer's ridge.
     for place, own in enumerate(tqdm(list(zip(*calls, strict=True)), "Correcting", unit=" layers", disable=None)):
-        step = _Step(layers, list(own), states, functools.partial(_recorded, folder, str(place)))
-        if (matrix := matrices.pop(own[0].number, None)) and states[0].shape[:-1].numel() == chunks.shape[1]:
-            if not (kept := folder / matrix.name).exists():
-                save_tensors(kept, _corrected(step, matrix, *originals(matrix.name), ridge))
-            found = load_tensors(kept)
-            ridge, helped = float(found["ridge"]), helped + ("blocks" in found)
-            if "blocks" in found:
-                matrix.weight.blocks.copy_(found["blocks"])
+        before, after = (functools.partial(_recorded, folder, str(each)) for each in (place, place + 1))
+        pair = _Layer(layers, list(own), states.__getitem__), _Layer(teachers, list(own), before)
+        step = _Step(*pair, after, twins, len(chunks))
+        groups = _groups(step, matrices, chunks.shape[1])
+        helped += _correct_layer(step, groups, originals, ridges, folder)
+        corrected = {matrix.name for group in groups for matrix in group}  # Some models run a layer twice.
+        matrices = [matrix for matrix in matrices if matrix.name not in corrected]
         for index in range(len(chunks)):
-            states[index] = step.output(index).cpu()
-    for path in folder.glob("outputs-*"):
+            states[index] = step.student.output(index).cpu()
+    for path in folder.glob("states-*"):
         path.unlink()
     return helped / len(layers)
 
 
-def _last_matrices(model: Any, layers: list[nn.Module], names: Collection[str]) -> dict[int, Matrix]:
-    """The matrix that takes each layer's correction, by the layer's number."""
-    numbers = {module: number for number, layer in enumerate(layers) for module in layer.modules()}
-    usable = [
-        each for each in matrices_of(model) if each.name in names and each.module in numbers and each.rows is None
-    ]
-    return {
-        numbers[matrix.module]: matrix
-        for kind in reversed(_LAST_MATRICES)
-        for matrix in usable
-        if matrix.name.endswith(f".{kind}.weight")
-    }
-
-
 def _record(model: Any, ids: Tensor, path: Path) -> list[Call]:
-    """Saves each layer's output for a chunk, and returns the layers' calls."""
-    layers, outputs = layers_of(model), dict[str, Tensor]()
+    """Saves a chunk's hidden states before the first layer and after each, and returns the layers' calls."""
+    layers, outputs = layers_of(model), list[Tensor]()
 
     def keep(layer: nn.Module, args: Any, out: Any) -> None:
-        outputs[str(len(outputs))] = hidden_output(out).to("cpu", torch.bfloat16, copy=True)
+        outputs.append(hidden_output(out).to("cpu", torch.bfloat16, copy=True))
 
-    with contextlib.ExitStack() as hooks, recording(layers) as (calls, _):
+    with contextlib.ExitStack() as hooks, recording(layers) as (calls, inputs):
         for layer in layers:
             hooks.enter_context(layer.register_forward_hook(keep))
         model.base_model(ids[None].to(model.device), use_cache=False)
-    save_tensors(path, outputs)
+    save_tensors(path, {str(place): state for place, state in enumerate([inputs[0], *outputs])})
     return calls
 
 
 def _recorded(folder: Path, key: str, chunk: int) -> Tensor:
-    return load_tensors(folder / f"outputs-{chunk}", key)[key]
+    return load_tensors(folder / f"states-{chunk}", key)[key].float()
 
 
-def _corrected(
-    step: _Step, matrix: Matrix, original: Tensor, curvature: Curvature | None, ridge: float
-) -> dict[str, Tensor]:
-    """The best "ridge", and the matrix's new "blocks" if they lower the layer's error on the held-out chunks."""
-    blocks, format = matrix.weight.blocks, matrix.weight.format
-    if curvature is None or len(original) != step.states[0].shape[-1]:
+def _groups(step: _Step, matrices: list[Matrix], tokens: int) -> list[list[Matrix]]:
+    """The matrices that the layer applies once to each token, in that order. Those with one input form a group."""
+    uses = list[tuple[Matrix, Tensor]]()
+    with contextlib.ExitStack() as hooks:
+        for matrix in matrices:
+            hooks.enter_context(matrix.module.register_forward_pre_hook(lambda _, x, m=matrix: uses.append((m, x[0]))))
+        out = _tokens(step.student.output(0))
+    names, groups = [matrix.name for matrix, _ in uses], dict[Any, list[Matrix]]()
+    for matrix, x in uses:
+        is_plain = x.is_floating_point() and names.count(matrix.name) == 1 and len(out) == len(_tokens(x)) == tokens
+        fits = not _is_writer(matrix) or (matrix.rows is None and len(matrix.weight.blocks) == out.shape[1])
+        if is_plain and fits:
+            groups.setdefault(matrix.name if _is_writer(matrix) else id(x), []).append(matrix)
+    return [group for group in groups.values() if any(matrix.name in step.twins for matrix in group)]
+
+
+def _correct_layer(
+    step: _Step, groups: list[list[Matrix]], originals: Originals, ridges: dict[str, int], folder: Path
+) -> bool:
+    """Corrects each group in turn, and returns whether that helped in the last writer."""
+    last = next((group[0] for group in reversed(groups) if _is_writer(group[0])), None)
+    if last is None or (curvature := originals(last.name)[1]) is None:
+        return False
+    judge, changed = _Judge(last, _metric(curvature).to(last.weight.blocks.device)), set[str]()
+    del curvature
+    for group in groups:
+        if not (kept := folder / group[0].name).exists():
+            save_tensors(kept, _corrected(step, group, judge, originals, ridges.get(_kind(group[0]), 0)))
+        found = load_tensors(kept)
+        ridges[_kind(group[0])] = int(found["ridge"])
+        _set_blocks(group, found)
+        changed.update(found)
+    return last.name in changed
+
+
+def _corrected(step: _Step, group: list[Matrix], judge: _Judge, originals: Originals, ridge: int) -> dict[str, Tensor]:
+    """The best "ridge", and each matrix's new blocks if they lower the layer's error on the held-out chunks."""
+    device, is_writer, held_out = judge.metric.device, _is_writer(group[0]), step.held_out()
+    found = [originals(matrix.name) for matrix in group]
+    measured = [(values.to(device), curvature.to(device)) for values, curvature in found if curvature is not None]
+    if len(measured) < len(group):
         return {"ridge": torch.tensor(ridge)}
-    curvature, original = curvature.to(blocks.device), original.to(blocks.device)
-    metric = curvature.rows if curvature.rows.dim() == 2 else curvature.rows.diag()
-    held_out = range(math.ceil(len(step.states) / _HELD_OUT))
-    # The correction is to the original values, so the matrix's present rounding error is taken out of the sums.
-    rounding = ops.dequantize(blocks, format.name, torch.float32) - original
-    judged = _sums(step, matrix, held_out, rounding, metric)
-    fitted = _sums(step, matrix, range(len(held_out), len(step.states)), rounding, None)
-    if not (typical := fitted.inputs.diagonal().median()) > 0:
+
+    (first, its_curvature), rest = measured[0], range(len(held_out), step.chunks)
+    summed = _on_the_layer if group[0] is judge.last else _on_the_states if is_writer else _on_the_inputs
+    judged, fitted = summed(step, group, first, held_out), summed(step, group, first, rest)
+    fit, ridge = best_fit(fitted, judged, _metric(its_curvature) if is_writer else _input_metric(measured), ridge)
+    if fit is None or not (typical := fitted.inputs.diagonal().median()) > 0:
         return {"ridge": torch.tensor(ridge)}
-    shift, ridge = _best_shift(fitted, judged, metric, ridge)
 
-    weight = curvature.columns.diagonal().median() / typical  # These tokens count as much as the measured ones.
-    curvature = curvature._replace(columns=fitted.inputs.mul_(weight).add_(curvature.columns))
-    before = blocks.clone()
-    after = encode_with_feedback((original + shift).__getitem__, len(shift), format, curvature, refits=True)
-    blocks.copy_(after)
-    helps = sum(_loss(step.error(chunk)[0], metric) for chunk in held_out) < judged.loss
-    blocks.copy_(before)
-    return {"ridge": torch.tensor(ridge)} | ({"blocks": after} if helps else {})
-
-
-def _sums(step: _Step, matrix: Matrix, chunks: range, rounding: Tensor, metric: Tensor | None) -> _Regression:
-    inputs, products = rounding.new_zeros(2 * rounding.shape[1:]), torch.zeros_like(rounding)
-    seen, loss = list[Tensor](), 0.0
-    with matrix.module.register_forward_pre_hook(lambda module, args: seen.append(args[0].flatten(0, -2))):
-        for chunk in chunks:
-            seen.clear()
-            error, norms = step.error(chunk)
-            if len(seen) == 1 and len(seen[0]) == len(error):
-                add_square(inputs, x := seen[0] / norms)
-                products.addmm_(error.T, x)
-            loss += 0 if metric is None else _loss(error, metric)
-    inputs = inputs.tril_().add_(inputs.tril(-1).T)
-    return _Regression(inputs, products.addmm_(rounding, inputs), loss)
+    blocks = {}
+    for matrix, (values, curvature) in zip(group, measured, strict=True):
+        weight = curvature.columns.diagonal().median() / typical  # These tokens count as much as the measured ones.
+        curvature.columns.add_(fitted.inputs, alpha=float(weight))
+        aim = values + (fit if is_writer else values @ fit)
+        encoded = encode_with_feedback(aim.__getitem__, len(aim), matrix.weight.format, curvature)
+        blocks[matrix.name] = encoded if matrix.rows is None else encoded[matrix.rows.argsort()]
+    return {"ridge": torch.tensor(ridge)} | (blocks if _helps(step, group, blocks, judge.metric) else {})
 
 
-def _loss(error: Tensor, metric: Tensor) -> float:
-    return float((error @ metric).mul_(error).sum())
+def _on_the_inputs(step: _Step, group: list[Matrix], values: Tensor, chunks: range) -> Sums:
+    """Sums for a fit that brings a group's input nearer to the original's."""
+    pairs = (step.inputs(group, chunk) for chunk in chunks)
+    return sums_of((x / (norms := _norms(x + lack)), lack / norms) for x, lack in pairs)
 
 
-def _best_shift(fitted: _Regression, judged: _Regression, metric: Tensor, ridge: float) -> tuple[Tensor, float]:
-    """The change of the matrix that gains most on the `judged` tokens, which may be none, and its ridge."""
-    variances = (fitted.inputs.diagonal() + fitted.inputs.diagonal().median()) / 2
-    most, best = 0.0, (torch.zeros_like(fitted.products), ridge)
-    for each in (ridge / _RIDGE_STEP, ridge, ridge * _RIDGE_STEP):
-        factor, failed = torch.linalg.cholesky_ex(fitted.inputs + (each * variances).diag())
-        shift = torch.cholesky_solve(fitted.products.T, factor).T
-        gain = float((metric @ shift).mul_(2 * judged.products - shift @ judged.inputs).sum())
-        if not failed and _RIDGES[0] <= each <= _RIDGES[1] and gain > most:
-            most, best = gain, (shift, each)
-    return best
+def _on_the_states(step: _Step, group: list[Matrix], values: Tensor, chunks: range) -> Sums:
+    """Sums for a writer's change that makes up for its input, and for the hidden states that the layer was given."""
+
+    def sample(chunk: int) -> tuple[Tensor, Tensor]:
+        x, lack = step.inputs(group, chunk)
+        theirs, ours, aim = (_tokens(of(chunk)).to(x) for of in (step.teacher.state, step.student.state, step.aim))
+        return x / (norms := _norms(aim)), torch.addmm(theirs - ours, lack, values.T) / norms
+
+    return sums_of(map(sample, chunks))
+
+
+def _on_the_layer(step: _Step, group: list[Matrix], values: Tensor, chunks: range) -> Sums:
+    """Sums for a change of the last writer that makes up for the whole layer's error."""
+    (matrix,), seen = group, list[Tensor]()
+
+    def sample(chunk: int) -> tuple[Tensor, Tensor]:
+        error, norms = step.error(chunk)
+        return _tokens(seen.pop()) / norms, error
+
+    with matrix.module.register_forward_pre_hook(lambda module, args: seen.append(args[0])):
+        sums = sums_of(map(sample, chunks))
+    # The change is to the original values, so the matrix's present rounding error is taken out.
+    rounding = ops.dequantize(matrix.weight.blocks, matrix.weight.format.name, torch.float32) - values
+    sums.products.addmm_(rounding, sums.inputs)
+    return sums
+
+
+def _helps(step: _Step, group: list[Matrix], blocks: dict[str, Tensor], metric: Tensor) -> bool:
+    old, before = {matrix.name: matrix.weight.blocks.clone() for matrix in group}, step.loss(metric)
+    _set_blocks(group, blocks)
+    after = step.loss(metric)
+    _set_blocks(group, old)
+    return after < before
+
+
+def _set_blocks(group: list[Matrix], blocks: dict[str, Tensor]) -> None:
+    for matrix in group:
+        if matrix.name in blocks:
+            matrix.weight.blocks.copy_(blocks[matrix.name])
+
+
+def _metric(curvature: Curvature) -> Tensor:
+    return curvature.rows if curvature.rows.dim() == 2 else curvature.rows.diag()
+
+
+def _input_metric(group: list[tuple[Tensor, Curvature]]) -> Tensor:
+    """What an error in the input of these matrices costs."""
+    return torch.stack([values.T * curvature.row_weights() @ values for values, curvature in group]).sum(0)
+
+
+def _kind(matrix: Matrix) -> str:
+    return matrix.name.split(".")[-2]
+
+
+def _is_writer(matrix: Matrix) -> bool:
+    return _kind(matrix) in _WRITERS
+
+
+def _tokens(x: Tensor) -> Tensor:
+    return x.flatten(0, -2)
+
+
+def _norms(x: Tensor) -> Tensor:
+    return x.norm(dim=1, keepdim=True).clamp_min(1e-20)

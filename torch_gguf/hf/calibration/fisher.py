@@ -20,7 +20,6 @@ from torch_gguf.quantization.curvature import Curvature
 
 # Feedback between rows pays most in narrow outputs, and its sums grow with the square of the width.
 _WIDEST_OUTPUT = 6144
-_WIDENING = ".ffn_gate", ".ffn_up"  # It gains nothing in these, whose rows are active on different tokens.
 _MASSIVE = 10  # times the median norm
 _PANEL = 192  # rows of a symmetric product that are computed at once, each only up to the diagonal
 _SLICE = 2**19  # values of a vocabulary's width that are worked on at once, and so stay in the cache
@@ -192,7 +191,7 @@ def _for_sinks(roots: Tensor, lengths: Tensor, is_in_order: bool) -> Tensor:
 def has_row_feedback(name: str, rows: int) -> bool:
     """Whether the correlations between a matrix's rows are measured."""
     is_table = name in ("token_embd.weight", "output.weight")
-    return not is_table and rows <= _WIDEST_OUTPUT and not any(part in name for part in _WIDENING)
+    return not is_table and rows <= _WIDEST_OUTPUT
 
 
 def _zeros(matrix: Matrix, like: Tensor) -> Curvature:

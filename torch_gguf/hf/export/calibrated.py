@@ -164,11 +164,10 @@ class Calibration:
             return nearest(name, source, format)
         if self._recipe.effort == "quick" or not can_recode(format):
             return nearest(name, source, format, curvature.columns.diagonal(0, -2, -1).expand(*source.shape[:-2], -1))
-        effort = self._recipe.effort
         # The job knows the model only by its Q8_0 copy, in which two small updates look alike.
-        if (kept := self._in_job(f"{name}.{format.name}.{effort}.{_digest_of_rows(source)}")).exists():
+        if (kept := self._in_job(f"{name}.{format.name}.{_digest_of_rows(source)}")).exists():
             return load_tensors(kept)["blocks"]
-        save_tensors(kept, {"blocks": (blocks := _with_feedback(source, format, curvature, effort == "max"))})
+        save_tensors(kept, {"blocks": (blocks := _with_feedback(source, format, curvature))})
         return blocks
 
     def _refined(self, plan: Plan) -> Mapping[str, Source]:
@@ -217,14 +216,14 @@ def _format_of_copy(name: str, source: Source) -> Format | PlainType:
     return fitting if isinstance(fitting, Format) else source.format
 
 
-def _with_feedback(source: Source, format: Format, curvature: Curvature, refits: bool) -> Tensor:
+def _with_feedback(source: Source, format: Format, curvature: Curvature) -> Tensor:
     read, (*experts, rows, _) = row_reader(source), source.shape
     if curvature.columns.dim() == 2:
-        blocks = encode_with_feedback(read, source.shape[:-1].numel(), format, curvature, refits)
+        blocks = encode_with_feedback(read, source.shape[:-1].numel(), format, curvature)
     else:
         own = map(Curvature, curvature.columns, curvature.rows.view(-1, rows))
         readers = (lambda numbers, first=expert * rows: read(first + numbers) for expert in range(*experts))
         blocks = torch.cat(
-            [encode_with_feedback(each, rows, format, its, refits) for each, its in zip(readers, own, strict=True)]
+            [encode_with_feedback(each, rows, format, its) for each, its in zip(readers, own, strict=True)]
         )
     return blocks.view(*experts, rows, -1)
