@@ -77,7 +77,7 @@ def test_the_chunks_are_spread_over_a_long_text_and_tuning_gets_others(save):
     text = " ".join(map(str, range(9000)))
     excerpts = corpus.excerpts(model.config, tokenizer, text)
     first, second = (corpus.corpus(model, tokenizer, own, turn) for turn, own in enumerate(excerpts))
-    assert first.shape == second.shape == (20, 64) and len(torch.cat([first, second]).unique(dim=0)) == 40
+    assert (first.shape, second.shape) == ((20, 64), (60, 64)) and len(torch.cat([first, second]).unique(dim=0)) == 80
     places = [text.find(each) for each in tokenizer.batch_decode(first) if each in text]
     assert len(places) == 13 and max(places) > 0.9 * len(text)
 

@@ -14,19 +14,20 @@ from torch_gguf.hf.calibration.storage import load_tensors, save_tensors
 
 CONTEXT = 512
 _SAMPLE = 128  # tokens. Short samples are more varied than long ones, and faster, since more of them share a batch.
-_TOKENS_PER_WIDTH = 20  # The sums over inputs are matrices a few times as wide as the model, and need more samples.
+# For turn 0, on which the statistics are taken, and turn 1, which the highest effort adds. The sums over inputs are
+# matrices a few times as wide as the model, and need more samples than that.
+_TOKENS_PER_WIDTH = 20, 60
 _MOST_TOKENS = 2**15
 # Error feedback moves errors to wherever the chunks show no input. The model's own are of every kind, unlike a text.
 _SHARE_OF_TEXT = 2 / 3
 
 
-def token_count(config: Any) -> int:
-    return chunk_count(config) * _context(config)
+def token_count(config: Any, turn: int) -> int:
+    return chunk_count(config, turn) * _context(config)
 
 
-def chunk_count(config: Any) -> int:
-    """How many chunks the statistics are taken on. The highest effort takes as many others."""
-    return max(2, min(_TOKENS_PER_WIDTH * config.hidden_size, _MOST_TOKENS) // _context(config))
+def chunk_count(config: Any, turn: int) -> int:
+    return max(2, min(_TOKENS_PER_WIDTH[turn] * config.hidden_size, _MOST_TOKENS) // _context(config))
 
 
 def kept_corpus(statistics: Statistics, model: Any, tokenizer: Any, text: str | None, turn: int) -> Tensor:
@@ -49,17 +50,17 @@ def kept_corpus(statistics: Statistics, model: Any, tokenizer: Any, text: str | 
 
 def excerpts(config: Any, tokenizer: Any, text: str) -> list[list[list[int]]]:
     """A text's chunks for turns 0 and 1, which have none in common. Those of a long text are spread over it."""
-    chunks, wanted = chunks_of(tokenizer, text, _context(config)), round(chunk_count(config) * _SHARE_OF_TEXT)
-    if len(chunks) <= 2 * wanted:
-        return [chunks[:wanted], chunks[wanted:]]
-    spread = [chunks[index * (len(chunks) - 1) // (2 * wanted)] for index in range(2 * wanted)]
-    return [spread[::2], spread[1::2]]
+    left, turns = dict(enumerate(chunks_of(tokenizer, text, _context(config)))), []
+    for turn in (0, 1):
+        places, count = list(left), min(len(left), round(chunk_count(config, turn) * _SHARE_OF_TEXT))
+        turns.append([left.pop(places[index * len(places) // count]) for index in range(count)])
+    return turns
 
 
 def corpus(model: Any, tokenizer: Any, own: list[list[int]], turn: int) -> Tensor:
     """Returns `[chunks, context]` ids: a text's `own` chunks, filled up with the model's samples."""
     config = model.config.get_text_config()
-    count, context = chunk_count(config), _context(config)
+    count, context = chunk_count(config, turn), _context(config)
     chunks, length = [*own[:count], *[[]] * (count - len(own))], min(_SAMPLE, context)
     lacking = [math.ceil((context - len(chunk)) / length) for chunk in chunks]
     with torch.random.fork_rng():

@@ -23,10 +23,10 @@ from torch_gguf.quantization.presets import matrices_among
 _COARSE_BITS = 4  # for each weight. With more, tuning gains nothing over the layers' corrections.
 _LONG_SECONDS = 60
 # Work is counted in the float32 multiply-adds that would take as long. The figures fit SmolLM2 and distilgpt2 on AVX2.
-_MEASURING, _CORRECTING, _TUNING = 5.3, 9.3, 8.5  # for one weight and one token
+_MEASURING, _CORRECTING, _TUNING = 5.3, 7.5, 8.5  # for one weight and one token
 _SUMMING = 0.9  # for one entry of a curvature and one token
-_FACTORING = 3.0  # times the cube of a curvature's width
-_ROUNDING, _REFITTING = 9000, 9000  # for one weight
+_FACTORING = 4.0  # times the cube of a curvature's width
+_ENCODING, _FEEDING_BACK = 18_000, 9  # for one weight, and for each other weight in its row
 _PROGRAM_BYTES = 0.75e9  # torch, transformers and the allocator's slack
 _SAMPLING_BYTES = 0.4e9
 
@@ -62,28 +62,32 @@ def estimate(plan: Plan, config: Any, effort: str | None, size: int | None = Non
     entries = Counter[int | None]()  # of each layer's curvatures
     for name, own in widths.items():
         entries[generalize(name)[1]] += sum(width**2 for width in own)
-    tokens, widest = token_count(config), max((max(own) for own in widths.values()), default=0)
-    passes = tokens * _active_weights(plan, shapes)
+    tokens, fresh = token_count(config, 0), token_count(config, 1)
+    active, widest = _active_weights(plan, shapes), max((max(own) for own in widths.values()), default=0)
     states, logits = tokens * config.hidden_size, CONTEXT * config.vocab_size
     recorded = 2 * states * config.num_hidden_layers  # bytes, of all layers' hidden states
 
-    work = _ROUNDING * weights + _FACTORING * sum(width**3 for own in widths.values() for width in own)
+    rounding = sum(shape.numel() * (_ENCODING + _FEEDING_BACK * shape[-1]) for shape in shapes.values())
+    work = rounding = rounding + _FACTORING * sum(width**3 for own in widths.values() for width in own)
     memory, disk = 16.0 * widest**2, 1.07 * weights  # The disk holds a Q8_0 copy throughout,
     passing = 2.0 * result  # and this much at one time or another.
     if not is_measured:
-        work += _MEASURING * passes + _SUMMING * tokens * sum(
+        work += _MEASURING * tokens * active + _SUMMING * tokens * sum(
             width**2 for name, own in widths.items() for width in own[: 1 if len(shapes[name]) > 2 else 2]
         )
         memory = max(memory, _SAMPLING_BYTES, 8 * max(entries.values(), default=0) + 8 * states + 12 * logits)
         disk, passing = disk + 2 * entries.total(), max(passing, recorded)
     if effort == "max":
-        work += _REFITTING * weights
+        growth = 1 + fresh / tokens
         is_tuned = 8 * size < _COARSE_BITS * weights if size else is_coarse(plan)
-        work += (_CORRECTING + _TUNING * is_tuned) * passes + 4 * _FACTORING * config.num_hidden_layers * widest**3
-        memory = max(memory, _SAMPLING_BYTES, 8 * states + 28 * widest**2, (weights / 8 + 20 * logits) * is_tuned)
+        work += rounding + 3 * _FACTORING * config.num_hidden_layers * widest**3
+        work += (_CORRECTING * (tokens + fresh) + _TUNING * is_tuned * fresh) * active
+        memory = max(
+            memory, _SAMPLING_BYTES, 4 * growth * states + 28 * widest**2, (weights / 8 + 20 * logits) * is_tuned
+        )
         memory += result if is_tuned else result / 4
         passing = sum(stored_bytes(each.format, tuple(each.shape)) for each in plan.sources.values())
-        passing += 2.3 * result + max(result, 2 * recorded)
+        passing += 2.3 * result + max(result, growth * recorded)
     return Cost(work, _PROGRAM_BYTES + memory, disk + passing)
 
 
