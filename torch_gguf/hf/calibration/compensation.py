@@ -6,7 +6,6 @@ in GPTAQ and Qronos. Each is moved by a ridge regression of its error on its inp
 
 import contextlib
 import functools
-import math
 from collections.abc import Callable, Collection
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -15,66 +14,19 @@ import torch
 from torch import Tensor, nn
 from tqdm.auto import tqdm
 
-from torch_gguf import ops
-from torch_gguf.hf.calibration.layer_calls import Call, hidden_output, recording, run_up_to, stopping_at
+from torch_gguf.hf.calibration.layer_calls import Call, hidden_output, recording, run_up_to
+from torch_gguf.hf.calibration.layer_pair import Layer, LayerPair, by_token
 from torch_gguf.hf.calibration.matmul_hooks import Matrix, all_matrices_of, layers_of, matrices_of
-from torch_gguf.hf.calibration.regression import Sums, best_fit, sums_of
+from torch_gguf.hf.calibration.regression import best_fit
 from torch_gguf.hf.calibration.storage import load_tensors, save_tensors
 from torch_gguf.quantization.curvature import Curvature
 from torch_gguf.quantization.feedback import encode_with_feedback
 
-# The matrices whose output most models add to the hidden states, and which can thus take errors out of those.
+# Writers: the matrices whose output most models add to the hidden states. They can take errors out of those.
 _WRITERS = ("ffn_down", "ffn_down_shexp", "attn_output", "ssm_out")
-_HELD_OUT = 12  # One chunk in so many only judges the corrections.
 
 # Gives a matrix's values before they were quantized, and a copy of its curvature if it has one.
 Originals = Callable[[str], tuple[Tensor, Curvature | None]]
-
-
-class _Layer(NamedTuple):
-    """One layer of a model, with what it is given for each chunk."""
-
-    layers: list[nn.Module]
-    calls: list[Call]
-    state: Callable[[int], Tensor]
-
-    def output(self, chunk: int) -> Tensor:
-        return self.calls[chunk].run(self.layers, self.state(chunk))
-
-    def input_of(self, module: nn.Module, chunk: int) -> Tensor:
-        seen = list[Tensor]()
-        with stopping_at(module, seen.append):
-            self.output(chunk)
-        return _tokens(seen[0])
-
-
-class _Step(NamedTuple):
-    """A layer of the quantized model beside the original's."""
-
-    student: _Layer
-    teacher: _Layer
-    aim: Callable[[int], Tensor]  # the original's output
-    twins: dict[str, nn.Module]  # the original's module for a matrix
-    chunks: int
-
-    def held_out(self) -> range:
-        return range(math.ceil(self.chunks / _HELD_OUT))
-
-    def error(self, chunk: int) -> tuple[Tensor, Tensor]:
-        """Each token's error relative to its hidden state's norm, and that norm. A few tokens have huge ones."""
-        out = _tokens(self.student.output(chunk))
-        aim = self.aim(chunk).to(out).view_as(out)
-        return (aim - out) / (norms := _norms(aim)), norms
-
-    def loss(self, metric: Tensor) -> float:
-        errors = (self.error(chunk)[0] for chunk in self.held_out())
-        return sum(float((error @ metric).mul_(error).sum()) for error in errors)
-
-    def inputs(self, group: list[Matrix], chunk: int) -> tuple[Tensor, Tensor]:
-        """What the group is fed, and how much more the original's is."""
-        twin = next(self.twins[matrix.name] for matrix in group if matrix.name in self.twins)
-        x = self.student.input_of(group[0].module, chunk)
-        return x, self.teacher.input_of(twin, chunk).to(x) - x
 
 
 class _Judge(NamedTuple):
@@ -86,7 +38,7 @@ class _Judge(NamedTuple):
 def compensate(
     student: Any, teacher: Any, chunks: Tensor, names: Collection[str], originals: Originals, folder: Path
 ) -> float:
-    """Changes some of the matrices `names` in place, and returns the share of the layers whose last one that helped.
+    """Changes some of the matrices `names` in place, and returns the share of layers whose last writer changed.
 
     It resumes from what an interrupted run left in `folder`.
     """
@@ -104,14 +56,13 @@ def compensate(
     ridges, helped = dict[str, int](), 0  # Each kind of matrix starts from the last layer's ridge.
     for place, own in enumerate(tqdm(list(zip(*calls, strict=True)), "Correcting", unit=" layers", disable=None)):
         before, after = (functools.partial(_recorded, folder, str(each)) for each in (place, place + 1))
-        pair = _Layer(layers, list(own), states.__getitem__), _Layer(teachers, list(own), before)
-        step = _Step(*pair, after, twins, len(chunks))
-        groups = _groups(step, matrices, chunks.shape[1])
-        helped += _correct_layer(step, groups, originals, ridges, folder)
+        pair = LayerPair(Layer(layers, list(own), states.__getitem__), Layer(teachers, list(own), before), after, twins)
+        groups = _groups(pair, matrices, chunks.shape[1])
+        helped += _correct_layer(pair, groups, originals, ridges, folder)
         corrected = {matrix.name for group in groups for matrix in group}  # Some models run a layer twice.
         matrices = [matrix for matrix in matrices if matrix.name not in corrected]
         for index in range(len(chunks)):
-            states[index] = step.student.output(index).cpu()
+            states[index] = pair.student.output(index).cpu()
     for path in folder.glob("states-*"):
         path.unlink()
     return helped / len(layers)
@@ -136,26 +87,26 @@ def _recorded(folder: Path, key: str, chunk: int) -> Tensor:
     return load_tensors(folder / f"states-{chunk}", key)[key].float()
 
 
-def _groups(step: _Step, matrices: list[Matrix], tokens: int) -> list[list[Matrix]]:
+def _groups(pair: LayerPair, matrices: list[Matrix], tokens: int) -> list[list[Matrix]]:
     """The matrices that the layer applies once to each token, in that order. Those with one input form a group."""
     uses = list[tuple[Matrix, Tensor]]()
     with contextlib.ExitStack() as hooks:
         for matrix in matrices:
             hooks.enter_context(matrix.module.register_forward_pre_hook(lambda _, x, m=matrix: uses.append((m, x[0]))))
-        out = _tokens(step.student.output(0))
+        out = by_token(pair.student.output(0))
     names, groups = [matrix.name for matrix, _ in uses], dict[Any, list[Matrix]]()
     for matrix, x in uses:
-        is_plain = x.is_floating_point() and names.count(matrix.name) == 1 and len(out) == len(_tokens(x)) == tokens
+        is_plain = x.is_floating_point() and names.count(matrix.name) == 1 and len(out) == len(by_token(x)) == tokens
         fits = not _is_writer(matrix) or (matrix.rows is None and len(matrix.weight.blocks) == out.shape[1])
         if is_plain and fits:
             groups.setdefault(matrix.name if _is_writer(matrix) else id(x), []).append(matrix)
-    return [group for group in groups.values() if any(matrix.name in step.twins for matrix in group)]
+    return [group for group in groups.values() if any(matrix.name in pair.twins for matrix in group)]
 
 
 def _correct_layer(
-    step: _Step, groups: list[list[Matrix]], originals: Originals, ridges: dict[str, int], folder: Path
+    pair: LayerPair, groups: list[list[Matrix]], originals: Originals, ridges: dict[str, int], folder: Path
 ) -> bool:
-    """Corrects each group in turn, and returns whether that helped in the last writer."""
+    """Corrects each group in turn, and returns whether the last writer changed. `ridges` follows the search."""
     last = next((group[0] for group in reversed(groups) if _is_writer(group[0])), None)
     if last is None or (curvature := originals(last.name)[1]) is None:
         return False
@@ -163,7 +114,7 @@ def _correct_layer(
     del curvature
     for group in groups:
         if not (kept := folder / group[0].name).exists():
-            save_tensors(kept, _corrected(step, group, judge, originals, ridges.get(_kind(group[0]), 0)))
+            save_tensors(kept, _corrected(pair, group, judge, originals, ridges.get(_kind(group[0]), 0)))
         found = load_tensors(kept)
         ridges[_kind(group[0])] = int(found["ridge"])
         _set_blocks(group, found)
@@ -171,17 +122,19 @@ def _correct_layer(
     return last.name in changed
 
 
-def _corrected(step: _Step, group: list[Matrix], judge: _Judge, originals: Originals, ridge: int) -> dict[str, Tensor]:
+def _corrected(
+    pair: LayerPair, group: list[Matrix], judge: _Judge, originals: Originals, ridge: int
+) -> dict[str, Tensor]:
     """The best "ridge", and each matrix's new blocks if they lower the layer's error on the held-out chunks."""
-    device, is_writer, held_out = judge.metric.device, _is_writer(group[0]), step.held_out()
+    device, is_writer = judge.metric.device, _is_writer(group[0])
     found = [originals(matrix.name) for matrix in group]
     measured = [(values.to(device), curvature.to(device)) for values, curvature in found if curvature is not None]
     if len(measured) < len(group):
         return {"ridge": torch.tensor(ridge)}
 
-    (first, its_curvature), rest = measured[0], range(len(held_out), step.chunks)
-    summed = _on_the_layer if group[0] is judge.last else _on_the_states if is_writer else _on_the_inputs
-    judged, fitted = summed(step, group, first, held_out), summed(step, group, first, rest)
+    (first, its_curvature), is_last = measured[0], group[0] is judge.last
+    sums = pair.sums_for_output if is_last else pair.sums_for_states if is_writer else pair.sums_for_input
+    fitted, judged = (sums(group, first, chunks) for chunks in pair.split())
     fit, ridge = best_fit(fitted, judged, _metric(its_curvature) if is_writer else _input_metric(measured), ridge)
     if fit is None or not (typical := fitted.inputs.diagonal().median()) > 0:
         return {"ridge": torch.tensor(ridge)}
@@ -193,46 +146,13 @@ def _corrected(step: _Step, group: list[Matrix], judge: _Judge, originals: Origi
         aim = values + (fit if is_writer else values @ fit)
         encoded = encode_with_feedback(aim.__getitem__, len(aim), matrix.weight.format, curvature)
         blocks[matrix.name] = encoded if matrix.rows is None else encoded[matrix.rows.argsort()]
-    return {"ridge": torch.tensor(ridge)} | (blocks if _helps(step, group, blocks, judge.metric) else {})
+    return {"ridge": torch.tensor(ridge)} | (blocks if _helps(pair, group, blocks, judge.metric) else {})
 
 
-def _on_the_inputs(step: _Step, group: list[Matrix], values: Tensor, chunks: range) -> Sums:
-    """Sums for a fit that brings a group's input nearer to the original's."""
-    pairs = (step.inputs(group, chunk) for chunk in chunks)
-    return sums_of((x / (norms := _norms(x + lack)), lack / norms) for x, lack in pairs)
-
-
-def _on_the_states(step: _Step, group: list[Matrix], values: Tensor, chunks: range) -> Sums:
-    """Sums for a writer's change that makes up for its input, and for the hidden states that the layer was given."""
-
-    def sample(chunk: int) -> tuple[Tensor, Tensor]:
-        x, lack = step.inputs(group, chunk)
-        theirs, ours, aim = (_tokens(of(chunk)).to(x) for of in (step.teacher.state, step.student.state, step.aim))
-        return x / (norms := _norms(aim)), torch.addmm(theirs - ours, lack, values.T) / norms
-
-    return sums_of(map(sample, chunks))
-
-
-def _on_the_layer(step: _Step, group: list[Matrix], values: Tensor, chunks: range) -> Sums:
-    """Sums for a change of the last writer that makes up for the whole layer's error."""
-    (matrix,), seen = group, list[Tensor]()
-
-    def sample(chunk: int) -> tuple[Tensor, Tensor]:
-        error, norms = step.error(chunk)
-        return _tokens(seen.pop()) / norms, error
-
-    with matrix.module.register_forward_pre_hook(lambda module, args: seen.append(args[0])):
-        sums = sums_of(map(sample, chunks))
-    # The change is to the original values, so the matrix's present rounding error is taken out.
-    rounding = ops.dequantize(matrix.weight.blocks, matrix.weight.format.name, torch.float32) - values
-    sums.products.addmm_(rounding, sums.inputs)
-    return sums
-
-
-def _helps(step: _Step, group: list[Matrix], blocks: dict[str, Tensor], metric: Tensor) -> bool:
-    old, before = {matrix.name: matrix.weight.blocks.clone() for matrix in group}, step.loss(metric)
+def _helps(pair: LayerPair, group: list[Matrix], blocks: dict[str, Tensor], metric: Tensor) -> bool:
+    old, before = {matrix.name: matrix.weight.blocks.clone() for matrix in group}, pair.held_out_loss(metric)
     _set_blocks(group, blocks)
-    after = step.loss(metric)
+    after = pair.held_out_loss(metric)
     _set_blocks(group, old)
     return after < before
 
@@ -258,11 +178,3 @@ def _kind(matrix: Matrix) -> str:
 
 def _is_writer(matrix: Matrix) -> bool:
     return _kind(matrix) in _WRITERS
-
-
-def _tokens(x: Tensor) -> Tensor:
-    return x.flatten(0, -2)
-
-
-def _norms(x: Tensor) -> Tensor:
-    return x.norm(dim=1, keepdim=True).clamp_min(1e-20)

@@ -67,8 +67,8 @@ def estimate(plan: Plan, config: Any, effort: str | None, size: int | None = Non
     states, logits = tokens * config.hidden_size, CONTEXT * config.vocab_size
     recorded = 2 * states * config.num_hidden_layers  # bytes, of all layers' hidden states
 
-    rounding = sum(shape.numel() * (_ENCODING + _FEEDING_BACK * shape[-1]) for shape in shapes.values())
-    work = rounding = rounding + _FACTORING * sum(width**3 for own in widths.values() for width in own)
+    factoring = _FACTORING * sum(width**3 for own in widths.values() for width in own)
+    work = rounding = factoring + sum(each.numel() * (_ENCODING + _FEEDING_BACK * each[-1]) for each in shapes.values())
     memory, disk = 16.0 * widest**2, 1.07 * weights  # The disk holds a Q8_0 copy throughout,
     passing = 2.0 * result  # and this much at one time or another.
     if not is_measured:
