@@ -49,7 +49,7 @@ def save_model(
         calibration: a text like those that the model will see. "high", "max" and `size` add text that they
             sample from the model, and can do with only that.
         effort: "quick" rounds each block alone. "high" measures what each error costs, by gradients, and lets later
-            weights make up for earlier ones. "max" then has each layer make up for the errors before it, and below
+            weights make up for earlier ones. "max" then has each matrix make up for the errors before it, and below
             four bits tunes the scales too. Both take minutes to hours, say so first, need a causal model, and resume
             if they are interrupted. The default is "quick", or "high" if that would erase a fine-tuning of the file's
             weights.
