@@ -3,6 +3,8 @@
 Error feedback moves values after their scales were fitted, and lets only later ones make up for earlier ones. Plain
 descent from there soon stalls, so two things loosen it. The other errors count as uncertain, as in expectation
 propagation. And each is overstated by part of what its last rounding missed, as by the dual variable of ADMM.
+
+The gain grows with the blocks in a row, and two or three may gain nothing.
 """
 
 from typing import NamedTuple

@@ -159,7 +159,7 @@ def _is_all_stock(model: Any) -> bool:
 
 
 def _with_default_cache(config: Any, kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
-    """`generate`'s config and keywords. It warns if settings come in both."""
+    """Asks for the default cache in the config or in the keywords. `generate` warns if settings come in both."""
     if config is None or "cache_implementation" in kwargs:
         return config, kwargs | {"cache_implementation": "dynamic"}
     config = copy.copy(config)
