@@ -21,7 +21,8 @@ from torch_gguf.quantization.curvature import (
     regularized,
 )
 from torch_gguf.quantization.feedback import encode_band, encode_with_feedback
-from torch_gguf.quantization.refitting import coupling_of, refit
+from torch_gguf.quantization.polishing import polish
+from torch_gguf.quantization.refitting import Coupling, coupling_of, refit
 
 each_format = pytest.mark.parametrize("format", [*filter(can_recode, FORMATS.values())], ids=lambda format: format.name)
 
@@ -38,8 +39,8 @@ def decoded(blocks, format):
     return torch.from_numpy(gguf.dequantize(blocks.numpy(), gguf.GGMLQuantizationType[format.name]))
 
 
-def correlated(size):
-    samples = torch.randn(4 * size, size) * torch.linspace(0.2, 1, size) ** 4 @ torch.randn(size, size)
+def correlated(size, steepness=4):
+    samples = torch.randn(4 * size, size) * torch.linspace(0.2, 1, size) ** steepness @ torch.randn(size, size)
     return samples.T @ samples / len(samples)
 
 
@@ -48,8 +49,8 @@ def cost(error, curvature):
     return float((rows @ error @ curvature.columns @ error.T).trace() / curvature.columns.trace() / 2)
 
 
-def with_feedback(weight, format, curvature):
-    return decoded(encode_with_feedback(weight.__getitem__, len(weight), format, curvature), format)
+def with_feedback(weight, format, curvature, polishes=False):
+    return decoded(encode_with_feedback(weight.__getitem__, len(weight), format, curvature, polishes), format)
 
 
 @each_format
@@ -97,6 +98,21 @@ def test_refitting_lowers_the_cost_of_rows_and_raises_none(name, count):
     assert after.sum() < 0.98 * before.sum() and (after <= 1.0001 * before).all()
 
 
+@pytest.mark.parametrize("name, count", [("Q2_0", 16), ("Q4_0", 19), ("Q4_K", 6), ("IQ3_XXS", 6), ("IQ4_NL", 19)])
+def test_polishing_lowers_the_cost_of_a_matrix(name, count):
+    width = FORMATS[name].block_size * count
+    weight, curvature = torch.randn(100, width), Curvature(correlated(width, 0), correlated(100, 0))
+    before, after = (cost(with_feedback(weight, FORMATS[name], curvature, on) - weight, curvature) for on in (0, 1))
+    assert after < 0.97 * before
+
+
+def test_polishing_that_diverges_changes_nothing():
+    weight, format, size = torch.randn(5, 64), FORMATS["Q2_0"], 1e4
+    rows, columns = (Coupling(torch.eye(n), size * (1 - torch.eye(n)), torch.ones(n)) for n in weight.shape)
+    blocks = tg.quantize(weight, format).blocks
+    assert torch.equal(polish(weight, blocks, format, rows, columns), blocks)
+
+
 def test_the_coupling_is_that_of_the_curvature_in_series_with_springs():
     columns, costs = regularized(correlated(32), COLUMN_SHRINKAGE), torch.rand(32) + 0.5
     softened = (columns.double().inverse() + (1 / (refitting._STIFFNESS * costs)).diag()).inverse().float()
@@ -124,7 +140,8 @@ def test_chance_correlations_cost_little_and_a_huge_direction_is_still_cancelled
 
 @pytest.mark.parametrize("name", ["Q4_0", "Q2_K", "IQ2_XS"])
 @pytest.mark.parametrize("kind", ["zeros", "one token", "dead inputs", "huge", "tiny"])
-def test_a_singular_curvature_gives_sound_weights(name, kind):
+@pytest.mark.parametrize("polishes", [False, True])
+def test_a_singular_curvature_gives_sound_weights(name, kind, polishes):
     def singular(size):
         x = torch.randn(1 if kind == "one token" else 40, size) * {"zeros": 0, "tiny": 1e-15}.get(kind, 1)
         x[:, : size * 3 // 4] *= kind != "dead inputs"
@@ -133,7 +150,7 @@ def test_a_singular_curvature_gives_sound_weights(name, kind):
 
     weight = torch.randn(32, 256)
     weight[3] = 0
-    ours = with_feedback(weight, FORMATS[name], Curvature(singular(256), singular(32)))
+    ours = with_feedback(weight, FORMATS[name], Curvature(singular(256), singular(32)), polishes)
     assert (ours - weight).norm() < 2 * (tg.quantize(weight, name).dequantize() - weight).norm()
 
 

@@ -22,6 +22,7 @@ from torch_gguf.quantization.curvature import (
     regularized,
 )
 from torch_gguf.quantization.encoding import encode
+from torch_gguf.quantization.polishing import polish
 from torch_gguf.quantization.refitting import coupling_of, is_worth_refitting, refit
 
 _PANEL = 64  # columns whose errors reach the later ones in one matmul
@@ -31,8 +32,13 @@ _BAND_WEIGHTS = 2**22  # the most that are rounded at once, where rows do not de
 
 
 @torch.no_grad()
-def encode_with_feedback(read: Callable[[Tensor], Tensor], rows: int, format: Format, curvature: Curvature) -> Tensor:
-    """Packs a matrix, of which `read` gives any rows as float32, on the curvature's device."""
+def encode_with_feedback(
+    read: Callable[[Tensor], Tensor], rows: int, format: Format, curvature: Curvature, polishes: bool = False
+) -> Tensor:
+    """Packs a matrix, of which `read` gives any rows as float32, on the curvature's device.
+
+    If it `polishes`, and the curvature has the rows' correlations, it ends with the slow step of `polishing.py`.
+    """
     device, width = curvature.columns.device, len(curvature.columns)
     rounder = rounder_for(format, device)
     damped = regularized(curvature.columns, COLUMN_SHRINKAGE)
@@ -58,7 +64,10 @@ def encode_with_feedback(read: Callable[[Tensor], Tensor], rows: int, format: Fo
         aim = values + shift * room.nan_to_num().clamp(max=1)
         blocks[band], missed = fitted(aim)
         errors[start:end] = values - aim + missed
-    return blocks
+    if not polishes or coupling is None:
+        return blocks
+    across = coupling_of(regularized(curvature.rows, ROW_SHRINKAGE), bands.costs_by_index())
+    return polish(read(torch.arange(rows, device=device)), blocks, format, across, coupling)
 
 
 def eliminate_bands(rows: Tensor) -> Elimination:

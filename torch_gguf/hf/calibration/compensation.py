@@ -144,7 +144,7 @@ def _corrected(
         weight = curvature.columns.diagonal().median() / typical  # These tokens count as much as the measured ones.
         curvature.columns.add_(fitted.inputs, alpha=float(weight))
         aim = values + (fit if is_writer else values @ fit)
-        encoded = encode_with_feedback(aim.__getitem__, len(aim), matrix.weight.format, curvature)
+        encoded = encode_with_feedback(aim.__getitem__, len(aim), matrix.weight.format, curvature, polishes=True)
         blocks[matrix.name] = encoded if matrix.rows is None else encoded[matrix.rows.argsort()]
     return {"ridge": torch.tensor(ridge)} | (blocks if _helps(pair, group, blocks, judge.metric) else {})
 

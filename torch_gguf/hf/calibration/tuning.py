@@ -1,7 +1,8 @@
 """Distills the original into a quantized model, through what a file stores as floats: scales, norms and biases.
 
-The codes stay as they are, as in mlx-lm's DWQ. A row's scales change together, since a few thousand tokens tell a
-single block's gradient from noise far less well.
+The codes stay as they are, as in mlx-lm's DWQ, and a row's scales change together. Tens of thousands of tokens cannot
+tell a finer gradient from noise: learning each block's scale or the codes made SmolLM2-135M's Q2_0 worse, and even an
+unquantized update of rank 32 gained under 1%.
 """
 
 import functools
@@ -22,7 +23,8 @@ from torch_gguf.hf.calibration.matmul_hooks import Matrix, hooked_matmuls, layer
 from torch_gguf.hf.calibration.storage import load_tensors, save_tensors
 
 # Each step changes a value by about this share of itself at 4.5 bits for each weight, and twice that with a bit less.
-_RATE = 2e-3
+_RATE = 1e-3
+_WARM_UP = 4  # steps, in which Adam does not yet know a gradient's noise
 _BETAS = 0.8, 0.99
 _HELD_OUT = 16  # One chunk in so many only judges the result.
 _STEPS_PER_SAVE = 8
@@ -98,7 +100,7 @@ def tune(student: Any, teacher: Any, chunks: Tensor, state: Path) -> None:
         for step in tqdm(range(done, len(chunks)), "Tuning", len(chunks), unit=" chunks", initial=done, disable=None):
             for knob, rate, group in zip(knobs, rates, optimizer.param_groups, strict=True):
                 knob.write()
-                group["lr"] = rate * (1 - step / len(chunks))
+                group["lr"] = rate * min(1, (step + 1) / _WARM_UP) * (1 - step / len(chunks))
             _backpropagate(student, teacher, chunks[step])
             optimizer.step()
             optimizer.zero_grad(set_to_none=False)
