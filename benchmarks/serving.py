@@ -122,13 +122,13 @@ def clients(options: argparse.Namespace) -> None:
 @torch.no_grad()
 def widths(options: argparse.Namespace) -> None:
     runner = Runner(tg.from_pretrained(options.model), replays=True)
-    runner.read(row := runner.new_row(), list(range(100, 164)))
+    runner.prefill(row := runner.new_row(), list(range(100, 164)))
     batch, ratios = Batch(runner, [row]), {2: [], 4: [], 8: []}
 
     def step(width: int) -> float:
         batch.mark()
         elapsed = seconds(lambda: batch.step([[100] * width]))
-        batch.go_back(64)
+        batch.roll_back(64)
         return elapsed
 
     for _ in range(2 + 5 * options.runs):

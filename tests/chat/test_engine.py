@@ -100,7 +100,7 @@ class Knowing(Drafter):
     def __init__(self, ids):
         self.ids = [token + (index % 5 == 0) for index, token in enumerate(ids)]
 
-    def outlook(self, ids):
+    def forecast(self, ids):
         return len(ids), 0.95, None
 
     def draft(self, ids, count, batch):
@@ -110,7 +110,7 @@ class Knowing(Drafter):
 @pytest.mark.parametrize("family", DECODERS)
 def test_refused_drafts_leave_no_trace(models, family):
     model, prompt = models(family), some_ids(13)
-    if engine_for(model).runner.goes_on_singly:
+    if engine_for(model).runner.needs_single_tokens:
         with pytest.raises(ValueError, match="cannot check a draft"):
             runner_with_drafts(model, "", "ngram", "exact", replays=True)
         return

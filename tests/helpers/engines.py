@@ -14,8 +14,8 @@ from torch_gguf.hf.tokenizer.prompting import Prompt
 tokenizer = functools.cache(byte_level_tokenizer)
 
 
-def engine_for(model, replays=True, taps=False, **options):
-    return Engine(Runner(model, replays, taps), tokenizer(), **options)
+def engine_for(model, replays=True, returns_hidden=False, **options):
+    return Engine(Runner(model, replays, returns_hidden), tokenizer(), **options)
 
 
 def request(ids, tokens=8, turn_ends=(), **sampling):

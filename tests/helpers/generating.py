@@ -10,7 +10,7 @@ import torch_gguf as tg
 from helpers.families import FAMILIES
 from helpers.sampled_families import SAMPLED
 from helpers.support import relative_error
-from torch_gguf.hf.decoding.generation import left_alone
+from torch_gguf.hf.decoding.generation import without_loop_replay
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 
@@ -25,7 +25,8 @@ def generate(model, ids, tokens=8, **options):
     torch.manual_seed(0)
     options = {"attention_mask": torch.ones_like(ids), "input_ids": ids} | options
     options = {name: value.to(DEVICE) if torch.is_tensor(value) else value for name, value in options.items()}
-    with left_alone() if options.get("disable_compile") else contextlib.nullcontext():  # A reference replays nothing.
+    is_reference = options.get("disable_compile")  # which replays nothing
+    with without_loop_replay() if is_reference else contextlib.nullcontext():
         return model.generate(max_new_tokens=tokens, return_dict_in_generate=True, output_logits=True, **options)
 
 

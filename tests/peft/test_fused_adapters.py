@@ -15,7 +15,7 @@ from trl.trainer.utils import add_fused_lm_head
 import torch_gguf as tg
 from torch_gguf.backends import low_rank, native
 from torch_gguf.hf.decoding import generation
-from torch_gguf.hf.decoding.generation import left_alone
+from torch_gguf.hf.decoding.generation import without_loop_replay
 from torch_gguf.hf.decoding.loop import Loop
 
 pytestmark = [
@@ -106,7 +106,7 @@ def test_a_long_generation_copies_the_experts_factors_for_its_own_length(with_ex
     monkeypatch.setattr(low_rank, "on_a_copy", noted)
     add_fused_lm_head(model.get_base_model())
     for _ in range(2):
-        assert torch.equal(long_logits(model), left_alone()(long_logits)(model))
+        assert torch.equal(long_logits(model), without_loop_replay()(long_logits)(model))
         assert len(copies) == 2 * model.config.num_hidden_layers and not any(each() is not None for each in copies)
         copies.clear()
         negate_factors(model)
@@ -115,7 +115,7 @@ def test_a_long_generation_copies_the_experts_factors_for_its_own_length(with_ex
 def test_the_copies_outlast_a_cache_that_grows(with_expert_lora, monkeypatch):
     kept, on_a_copy, ids = [], low_rank.on_a_copy, random_ids(2, 230)
     monkeypatch.setattr(low_rank, "on_a_copy", lambda call, copies: kept.append(copies) or on_a_copy(call, copies))
-    expected = left_alone()(long_logits)(with_expert_lora, ids)
+    expected = without_loop_replay()(long_logits)(with_expert_lora, ids)
     assert torch.equal(long_logits(with_expert_lora, ids), expected)
     assert len(kept) == 2 * len(kept[0]) and kept[0] is kept[-1]
 
@@ -134,7 +134,7 @@ def test_a_write_to_the_experts_factors_is_seen_late_in_a_generation(with_expert
     if writer == "thread":  # which the loop knows nothing of
         monkeypatch.setattr(generation, "_CHECK_SECONDS", -1)
         monkeypatch.setattr(Loop, "_has_ended", lambda *args: [write(args[2]), has_ended(*args)][1])
-    expected = left_alone()(long_logits)(model, **settings)
+    expected = without_loop_replay()(long_logits)(model, **settings)
     negate_factors(model)
     assert torch.equal(long_logits(model, **settings), expected) and not torch.equal(expected, before)
 
@@ -151,7 +151,7 @@ def test_a_forward_under_trls_head_is_still_called(tmp_path):
 def test_a_replay_draws_the_dropout_of_eager_calls(tmp_path, updates):
     model, found = tuned(tg.from_pretrained(family_file(tmp_path, "llama")), lora_dropout=0.5).train(), []
     settings = {"max_new_tokens": 20, "output_logits": True, "return_dict_in_generate": True, "disable_compile": True}
-    for context in (left_alone, contextlib.nullcontext):
+    for context in (without_loop_replay, contextlib.nullcontext):
         torch.manual_seed(0)
         updates.clear()
         with context():

@@ -52,7 +52,10 @@ class Engine:
         drafting: Callable[[], Drafting] | None = None,
     ) -> None:
         self.runner, self._backend, self._drafting = runner, tokenizer.backend_tokenizer, drafting
-        self.parallel, self.prefixes = parallel if runner.can_batch else 1, None if runner.is_paired else prefixes
+        self.parallel, self.prefixes = (
+            parallel if runner.can_batch else 1,
+            None if runner.is_encoder_decoder else prefixes,
+        )
         ends = runner.model.generation_config.eos_token_id
         self.ends = frozenset([] if ends is None else [ends] if isinstance(ends, int) else ends)
         self._controls = {id for id, token in self._backend.get_added_tokens_decoder().items() if token.special}
@@ -76,7 +79,7 @@ class Engine:
         for name, tokens in (("the prompt", ids), ("logit_bias", request.sampling.logit_bias)):
             if tokens and not 0 <= min(tokens) <= max(tokens) < runner.vocabulary:
                 raise ValueError(f"{name} names a token that is not among the model's {runner.vocabulary:,}")
-        history, banned = [] if runner.is_paired else ids, runner.model.generation_config.suppress_tokens or ()
+        history, banned = [] if runner.is_encoder_decoder else ids, runner.model.generation_config.suppress_tokens or ()
         chooser = Chooser(request.sampling, history, runner.vocabulary, banned)
         text = TextStream(self._backend, history, self._controls.difference(request.shown), request.stops)
         limit = min(request.max_tokens or runner.context, runner.context - len(ids))
@@ -133,9 +136,9 @@ class Engine:
     def _start(self, job: Job) -> _Sequence:
         runner, prompt = self.runner, job.request.prompt
         job.times = [time.perf_counter()]
-        if runner.is_paired:
+        if runner.is_encoder_decoder:
             job.ids = [runner.model.generation_config.decoder_start_token_id]
-            return _Sequence(job, runner.start_paired(prompt.ids), [])
+            return _Sequence(job, runner.encode_prompt(prompt.ids), [])
         sequence = _Sequence(job, runner.new_row(), self._keys(prompt), self._drafting and self._drafting())
         if self.prefixes:
             self._resume(sequence, self.prefixes)
@@ -143,7 +146,7 @@ class Engine:
 
     def _resume(self, sequence: _Sequence, prefixes: PrefixCache) -> None:
         runner, job, length = self.runner, sequence.job, len(sequence.keys)
-        least = max(self._first_part(sequence), length * 4 // 5 * runner.goes_on_singly)
+        least = max(self._first_part(sequence), length * 4 // 5 * runner.needs_single_tokens)
         found = prefixes.find(
             sequence.keys, least, runner.context if length > runner.rope_switch else runner.rope_switch
         )
@@ -179,14 +182,14 @@ class Engine:
         if sequence.pauses[:1] == [row.length]:
             sequence.checkpoints[sequence.pauses.pop(0)] = _checkpoint(row)
         start, media = row.length, {}
-        end = min(len(job.ids) if runner.goes_on_singly else start + _CHUNK, len(job.ids), *sequence.pauses[:1])
+        end = min(len(job.ids) if runner.needs_single_tokens else start + _CHUNK, len(job.ids), *sequence.pauses[:1])
         if not start:
             end, media = max(end, self._first_part(sequence)), dict(job.request.prompt.media)
             media |= {name: each[:, :end] for name, each in media.items() if _is_per_token(name)}
         if start == len(job.ids):
             logits, hidden = sequence.checkpoints[start].logits, None
         else:
-            output = runner.read(row, job.ids[start:end], media)
+            output = runner.prefill(row, job.ids[start:end], media)
             logits, hidden = output.logits[0, -1], output.hidden
         if end == len(job.ids) and logits is not None:
             if self.prefixes and start < end:
@@ -232,7 +235,7 @@ class Engine:
 
     def _note(self, sequence: _Sequence, hidden: Tensor | None) -> None:
         if sequence.drafting and hidden is not None:
-            sequence.drafting.drafter.note(sequence.job.ids, hidden, sequence.row.length)
+            sequence.drafting.drafter.add_hidden_states(sequence.job.ids, hidden, sequence.row.length)
 
     def _retire(self, sequence: _Sequence) -> None:
         if sequence.drafting:
@@ -248,7 +251,7 @@ class Engine:
 
 def _checkpoint(row: Row, logits: Tensor | None = None) -> Checkpoint:
     is_needed = cache_rows.needs_checkpoints(row.cache)
-    return Checkpoint(cache_rows.frozen(row.cache, whole=False) if is_needed else None, logits)
+    return Checkpoint(cache_rows.snapshot(row.cache, whole=False) if is_needed else None, logits)
 
 
 def _is_per_token(name: str) -> bool:

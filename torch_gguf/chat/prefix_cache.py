@@ -101,7 +101,7 @@ class PrefixCache:
         self._entries = [entry for entry in self._entries if not is_covered(entry)]
         while len(self._entries) >= self._most_sequences or self.size + size > self.most_bytes:
             del self._entries[0]
-        self._entries.append(_Entry(own, replace(row, cache=cache_rows.frozen(row.cache)), checkpoints, size))
+        self._entries.append(_Entry(own, replace(row, cache=cache_rows.snapshot(row.cache)), checkpoints, size))
 
 
 def shared_length(a: np.ndarray, b: np.ndarray) -> int:

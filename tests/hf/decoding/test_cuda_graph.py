@@ -25,7 +25,7 @@ from helpers.models import random_ids
 
 import torch_gguf as tg
 from torch_gguf.hf.decoding import cuda_graph
-from torch_gguf.hf.decoding.generation import left_alone
+from torch_gguf.hf.decoding.generation import without_loop_replay
 from torch_gguf.hf.decoding.step import Step
 
 pytestmark = [
@@ -94,7 +94,7 @@ def test_the_step_that_ran_ahead_of_the_last_token_leaves_no_trace(tmp_path, mon
 
     def sampled(**more):
         torch.manual_seed(0)
-        with left_alone() if "disable_compile" in more else contextlib.nullcontext():
+        with without_loop_replay() if "disable_compile" in more else contextlib.nullcontext():
             return model.generate(ids, **options, **more)
 
     end = int(sampled(disable_compile=True).sequences[0, -3])

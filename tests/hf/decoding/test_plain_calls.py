@@ -15,7 +15,7 @@ from helpers.models import random_ids, tiny_file
 from torch.utils._python_dispatch import TorchDispatchMode
 from transformers.models.llama import modeling_llama
 
-from torch_gguf.hf.decoding.generation import left_alone
+from torch_gguf.hf.decoding.generation import without_loop_replay
 from torch_gguf.hf.decoding.step import Step
 
 pytestmark = pytest.mark.skipif(DEVICE != "cpu", reason="only the CPU replays plain calls")
@@ -47,7 +47,7 @@ def loop(model, ids=IDS, mask=None, before_step=lambda position, cache: None, **
 
 
 def eager_loop(*arguments, **options):
-    with left_alone():
+    with without_loop_replay():
         return loop(*arguments, **options)
 
 
@@ -72,7 +72,7 @@ def test_a_loop_is_replayed_to_the_same_bits(tmp_path, monkeypatch, family):
         assert_same_bits(loop(model, ids, mask), eager_loop(model, ids, mask))
     assert (len(replays) >= 10) == (family not in NOT_REPLAYED)
     options = {"attention_mask": padded, "max_new_tokens": 6, "output_logits": True, "return_dict_in_generate": True}
-    expected = left_alone()(model.generate)(ids, disable_compile=True, **options).logits
+    expected = without_loop_replay()(model.generate)(ids, disable_compile=True, **options).logits
     assert_same_bits(model.generate(ids, disable_compile=True, **options).logits, expected)
 
 
@@ -92,7 +92,7 @@ def test_disable_compile_gives_the_bits_of_eager_calls(model, eager_calls, has_a
         model = peft.get_peft_model(model, peft.LoraConfig(target_modules="all-linear", init_lora_weights=False)).eval()
     mask = torch.tensor([[1] * 14, [0] * 2 + [1] * 12])
     options = {"max_new_tokens": 24, "disable_compile": True, "output_logits": True, "return_dict_in_generate": True}
-    with left_alone():
+    with without_loop_replay():
         expected, in_eager = model.generate(IDS, attention_mask=mask, **options), len(eager_calls)
     assert_same_bits(model.generate(IDS, attention_mask=mask, **options).logits, expected.logits)
     assert len(eager_calls) - in_eager < in_eager / 2
@@ -100,7 +100,7 @@ def test_disable_compile_gives_the_bits_of_eager_calls(model, eager_calls, has_a
 
 def test_guidance_and_its_own_calls_are_replayed(model, eager_calls):
     options = {"max_new_tokens": 40, "min_new_tokens": 40, "guidance_scale": 2.0, "disable_compile": True}
-    expected, in_eager = left_alone()(model.generate)(IDS, **options), len(eager_calls)
+    expected, in_eager = without_loop_replay()(model.generate)(IDS, **options), len(eager_calls)
     assert torch.equal(model.generate(IDS, **options), expected)
     assert len(eager_calls) - in_eager < in_eager / 2
 
@@ -134,7 +134,7 @@ def test_a_mode_sees_every_step_with_disable_compile(model):
             model.generate(IDS, max_new_tokens=12, disable_compile=True)
         return counter.matmuls
 
-    assert matmuls() == left_alone()(matmuls)() > 12
+    assert matmuls() == without_loop_replay()(matmuls)() > 12
 
 
 CHANGES = {

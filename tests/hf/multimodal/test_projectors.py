@@ -18,7 +18,7 @@ from transformers.utils import is_torchvision_available
 
 import torch_gguf as tg
 from torch_gguf.cli import main
-from torch_gguf.hf.decoding.generation import left_alone
+from torch_gguf.hf.decoding.generation import without_loop_replay
 from torch_gguf.nn.assembled import dense
 
 pytestmark = pytest.mark.filterwarnings("error:.*(packed form|ignoring the key|not compiled|without a projector)")
@@ -65,7 +65,7 @@ def test_fused_layers_match_the_original(files, name, tmp_path):
 def test_compiled_generation_replays_the_steps_after_an_image(files, name, precision, eager_calls):
     model, inputs = tg.from_pretrained(files(name), mmproj=True, precision=precision), inputs_for(name, files(name))
     settings = {"max_new_tokens": 12, "min_new_tokens": 12, "output_logits": True, "return_dict_in_generate": True}
-    with left_alone():
+    with without_loop_replay():
         expected, calls = model.generate(**inputs, **settings, disable_compile=True), len(eager_calls)
     actual = tg.compile(model).generate(**inputs, **settings)
     assert torch.equal(actual.sequences, expected.sequences)

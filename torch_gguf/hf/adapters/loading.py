@@ -87,7 +87,7 @@ def _read_alpha(metadata: Mapping[str, Any], architecture: Architecture) -> floa
 
 
 def _read_pairs(tensors: Mapping[str, Tensor], alpha: float) -> dict[str, Factors]:
-    """The two factors of each update in a file. With llama.cpp's scale in `b`."""
+    """Reads the two factors of each update in a file, with llama.cpp's scale folded into `b`."""
     pairs = {}
     for tensor in tensors:
         name = re.sub(r"\.lora_[ab]$", "", tensor)

@@ -79,7 +79,7 @@ def architecture_to_save(model: Any, config: transformers.PreTrainedConfig | Non
 
 
 def architecture_of_config(config: transformers.PreTrainedConfig, class_name: str | None = None) -> Architecture:
-    """Where classes share a config, as T5 does with its encoder, the one that is named, or else the last."""
+    """Finds a config's architecture. Of classes that share a config, it takes the one that is named, or the last."""
     fitting = {
         each.model_class: each
         for each in ARCHITECTURES

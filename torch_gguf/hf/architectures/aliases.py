@@ -51,7 +51,10 @@ def _skip_padded_positions(settings: dict[str, Any]) -> None:
 
 
 def _roberta_modules(model: Any) -> dict[str, nn.Module]:
-    """RoBERTa counts positions from just after its padding token's id, and keeps its pooler in the classifier."""
+    """Rearranges RoBERTa's modules as BERT's.
+
+    RoBERTa counts positions from just after its padding token's id, and keeps its pooler in the classifier.
+    """
     embeddings = model.base_model.embeddings
     with align_module_device(embeddings.position_embeddings):  # It may be offloaded.
         table = embeddings.position_embeddings.weight.detach()[model.config.pad_token_id + 1 :]
@@ -202,7 +205,7 @@ def _twin(architecture: Architecture, config: Any, model: Any, modules: dict[str
 
 
 def _keys_for_images(config: Any, rope: dict[str, Any]) -> dict[str, Any]:
-    """What llama.cpp needs to join the text model with a projector. Takes it out of the parameters of `rope`."""
+    """The keys that llama.cpp needs to join the text model with a projector. It removes their sources from `rope`."""
     if not hasattr(config, "vision_config"):
         return {}
     rope.pop("mrope_interleaved", None)

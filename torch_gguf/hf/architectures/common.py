@@ -17,7 +17,7 @@ SHORTEST_CONTEXT = 256  # that llama.cpp makes
 
 
 class _PlausibleHeads(Setting):
-    """Catches what would make building the model slow, or fail far from the cause."""
+    """Refuses counts of attention heads that would make building the model slow, or fail far from the cause."""
 
     def read(self, file: Contents, config: Config) -> None:
         heads, size = config.num_attention_heads, head_size(config)
@@ -38,7 +38,7 @@ def window_hides(config: Config) -> bool:
 
 
 class _WindowAsContext(Setting):
-    """Where llama.cpp ignores a window, it is right only on texts that fit in it. So it is told of no longer ones."""
+    """Writes the sliding window as the context length, where llama.cpp ignores the window and errs beyond it."""
 
     def write(self, config: Config, file: Draft) -> None:
         if window_hides(config) and config.sliding_window >= SHORTEST_CONTEXT:
@@ -75,7 +75,7 @@ def layer_norm_epsilon(attribute: str) -> Key:
 
 @dataclass(frozen=True)
 class EitherEpsilon:
-    """The converter picks this key by the name of the checkpoint's attribute, which may mislead about the norm."""
+    """Reads a norm's epsilon under either key, and writes both. The converter's choice need not match the norm."""
 
     attribute: str
     _NAMES = ("attention.layer_norm_epsilon", "attention.layer_norm_rms_epsilon")
@@ -97,7 +97,7 @@ def windows(period: int, shift: int = 1) -> tuple[Key, LayerPattern]:
 
 
 def optional_windows(period: int, shift: int = 1) -> tuple[Key, LayerPattern]:
-    """For a family in which some models have no window in any layer."""
+    """Like `windows`, for a family in which some models have no window in any layer."""
     return OPTIONAL_WINDOW, sliding_layers(lambda c: period if c.sliding_window else 1, shift)
 
 
@@ -151,7 +151,7 @@ def decoder(*layer_tables: Table) -> dict[str, str | Layout]:
 
 
 def with_shifted_norms(table: Table) -> dict[str, str | Layout]:
-    """For a class whose norms multiply by one plus their weight. A file holds that sum."""
+    """Adapts a table to a class whose norms multiply by one plus their weight. A file holds that sum."""
     return {name: with_transform(entry, PLUS_ONE) if name.endswith("norm") else entry for name, entry in table.items()}
 
 
@@ -166,7 +166,7 @@ def beside_towers(table: Table) -> dict[str, str | Layout]:
 
 
 def text_alone(*towers: str) -> Callable[[Any], None]:
-    """The `adjust` of a family that has a head only in its class for images. It removes these parts of that."""
+    """Makes an `adjust` that removes these towers, for a family whose only class with a head is multimodal."""
 
     def remove(model: Any) -> None:
         for tower in towers:

@@ -94,7 +94,7 @@ class PartialRopeByLayerType(RopeByLayerType):
 
 
 class ProportionalRope:
-    """In layers without a window, the slowest frequencies stand still. A file gives them an enormous divisor."""
+    """RoPE whose slowest frequencies stand still in layers without a window. A file gives them a huge divisor."""
 
     _DIVISORS, _STILL, _SIZE = "rope_freqs.weight", 1e30, "attention.key_length"
 

@@ -144,5 +144,5 @@ def _as_layout(entry: str | Layout) -> Layout:
 
 
 def only_from_files(config: Config) -> bool:
-    """The `suits` of an architecture whose class has another that models are saved as."""
+    """A `suits` for an architecture that is loaded from files, but that no other model is saved as."""
     return False

@@ -1,1 +1,1 @@
-"""What is measured by running a model over text."""
+"""Runs a model over text: for importance, curvatures, corrections and tuning, and for perplexity and KL."""

@@ -53,12 +53,12 @@ class LayerPair(NamedTuple):
         return sum(float((error @ metric).mul_(error).sum()) for error in errors)
 
     def sums_for_input(self, group: list[Matrix], values: Tensor, chunks: range) -> Sums:
-        """For a map that brings the group's input nearer to the teacher's."""
+        """Sums for a linear map that brings the group's input nearer to the teacher's."""
         pairs = (self._inputs(group, chunk) for chunk in chunks)
         return sums_of((x / (norms := _norms(x + lack)), lack / norms) for x, lack in pairs)
 
     def sums_for_states(self, group: list[Matrix], values: Tensor, chunks: range) -> Sums:
-        """For a change of a matrix that makes up for its input, and for the hidden states that the layer was given."""
+        """Sums for a change of a matrix that cancels the errors in its input, and in the layer's input."""
 
         def sample(chunk: int) -> tuple[Tensor, Tensor]:
             x, lack = self._inputs(group, chunk)
@@ -68,7 +68,7 @@ class LayerPair(NamedTuple):
         return sums_of(map(sample, chunks))
 
     def sums_for_output(self, group: list[Matrix], values: Tensor, chunks: range) -> Sums:
-        """For a change of the last matrix that makes up for the whole layer's error."""
+        """Sums for a change of the layer's last matrix that cancels the whole layer's error."""
         (matrix,), seen = group, list[Tensor]()
 
         def sample(chunk: int) -> tuple[Tensor, Tensor]:

@@ -24,7 +24,7 @@ def names_in(path: Path) -> list[str]:
 
 
 def load_tensors(path: Path, *names: str) -> dict[str, Tensor]:
-    """Those of these names, or else all."""
+    """Reads the tensors with these names from a file, or all of them."""
     with _opened(path) as file:
         return {name: file.get_tensor(name) for name in names or file.keys()}
 

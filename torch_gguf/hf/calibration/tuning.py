@@ -149,7 +149,7 @@ def _save(optimizer: torch.optim.Adam, done: int, path: Path) -> None:
 
 
 def _restore(optimizer: torch.optim.Adam, path: Path) -> int:
-    """Returns the number of steps that are done."""
+    """Loads an interrupted run's state into the optimizer, and returns the number of steps that are done."""
     tensors = load_tensors(path) if path.exists() else {}
     done = int(tensors.pop("done", 0))
     for key, saved in tensors.items():

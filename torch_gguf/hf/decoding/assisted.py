@@ -1,4 +1,4 @@
-"""`generate` with drafts: `use_mtp`, `prompt_lookup_num_tokens` and `assistant_model`, on the replayed step."""
+"""Speculative decoding in `generate`: `use_mtp`, `prompt_lookup_num_tokens` and `assistant_model`."""
 
 import contextlib
 import sys
@@ -24,7 +24,7 @@ _OTHER_METHODS = "assistant_early_exit", "assistant_ensemble_weight", "speculati
 
 
 class Drafts:
-    """What a model keeps for drafting between generations.
+    """Keeps a model's runners and its prediction layer from one speculative generation to the next.
 
     Attributes:
         load_prediction_layer: takes the model. It is None unless that model's file has such a layer.
@@ -36,10 +36,10 @@ class Drafts:
         self._runners: dict[tuple[bool, bool], Runner] = {}
         self._layer: tuple[Any, Runner] | None = None
 
-    def runner(self, replays: bool, taps: bool = False) -> Runner:
-        if (replays, taps) not in self._runners:
-            self._runners[replays, taps] = Runner(self.model, replays, taps)
-        return self._runners[replays, taps]
+    def runner(self, replays: bool, returns_hidden: bool = False) -> Runner:
+        if (replays, returns_hidden) not in self._runners:
+            self._runners[replays, returns_hidden] = Runner(self.model, replays, returns_hidden)
+        return self._runners[replays, returns_hidden]
 
     def prediction_runner(self, replays: bool) -> Runner:
         if self.load_prediction_layer is None:
@@ -68,13 +68,13 @@ def decode_with_drafts(
     tokenizer: Any = None,
     **inputs: Any,
 ) -> Any:
-    """Takes the arguments of transformers' `_assisted_decoding`, and leaves the rare cases to that."""
+    """Runs speculative decoding in place of transformers' `_assisted_decoding`, which still takes the rare cases."""
     config, drafts = generation_config, twin._drafts
     replays = isinstance(vars(twin).get("forward"), Generation) and not config.disable_compile
     usual = input_ids, logits_processor, stopping_criteria, config, synced_gpus, streamer
     uses_layer = getattr(config, "use_mtp", False) and config.prompt_lookup_num_tokens is None
     layer = drafts.prediction_runner(replays) if uses_layer else None
-    if drafts.runner(replays).goes_on_singly:  # It would forget its state in checking a draft.
+    if drafts.runner(replays).needs_single_tokens:  # It would forget its state in checking a draft.
         return decode(twin, *usual, **inputs)
     is_other = assistant_tokenizer or any(getattr(config, name, None) for name in _OTHER_METHODS)
     if is_other or synced_gpus or not (replays or layer) or not _is_usual(drafts, input_ids, config, inputs):
@@ -91,7 +91,7 @@ def decode_with_drafts(
     else:
         drafter = drafter_for(drafts.model, assistant_model, _runner_of(assistant_model))()
         longest = assistant_model.generation_config.num_assistant_tokens
-    runner = drafts.runner(replays, taps=isinstance(drafter, PredictionDrafter | AssistantDrafter))
+    runner = drafts.runner(replays, returns_hidden=isinstance(drafter, PredictionDrafter | AssistantDrafter))
     loop = _DraftingLoop(twin, input_ids, logits_processor, stopping_criteria, config, streamer, inputs)
     with contextlib.closing(drafter):
         return loop.run_with(runner, Drafting(drafter, int(longest or WIDEST)))
@@ -104,6 +104,7 @@ def _runner_of(assistant: Any) -> Runner:
 
 
 def _is_usual(drafts: Drafts, ids: Tensor, config: Any, inputs: dict[str, Any]) -> bool:
+    """Whether our loop can take this call: one unpadded sequence, the default cache, and no hook on the model."""
     model, cache, mask = drafts.model, find_cache(inputs), inputs.get("attention_mask")
     others = [name for name, value in inputs.items() if value is not None and name not in _OF_STEPS]
     has_images = hasattr(model.config, "vision_config")
@@ -121,26 +122,29 @@ def _is_usual(drafts: Drafts, ids: Tensor, config: Any, inputs: dict[str, Any]) 
 
 
 class _DraftingLoop(Loop):
+    """The decoding loop with drafts. Each token still goes through the sampler, the criteria and the streamer."""
+
     def run_with(self, runner: Runner, drafting: Drafting) -> Any:
         self._ids: list[int] = self._prompt[0].tolist()
         model, keeper = runner.for_prompt()
-        row = Row(cache_rows.adopt(find_cache(self._inputs)), len(self._ids))
+        row = Row(cache_rows.make_buffered(find_cache(self._inputs)), len(self._ids))
         if (positions := self._inputs.get("position_ids")) is not None:
             row.offset = int(positions.flatten()[-1]) + 1 - row.length
-        self._goes_on_with(model._prefill(self._prompt, self._config, self._inputs).logits[0, -1])
-        cache_rows.adopt(row.cache)  # A prompt may add layers.
+        self._append_token(model._prefill(self._prompt, self._config, self._inputs).logits[0, -1])
+        cache_rows.make_buffered(row.cache)  # A prompt may add layers.
         if keeper:
-            drafting.drafter.note(self._ids, keeper.hidden, row.length)
+            drafting.drafter.add_hidden_states(self._ids, keeper.hidden, row.length)
         with contextlib.closing(Batch(runner, [row])) as batch:
             batch.calls_user = self._calls_user or bool(self.sampler.in_python)
             while not self._is_over:
                 room = int(min(self._stopping.max_length, sys.maxsize)) - len(self._ids)
-                drafting.step(batch, self._ids, self._goes_on_with, room)
+                drafting.step(batch, self._ids, self._append_token, room)
             if self._config.return_dict_in_generate or getattr(row.cache, "_is_user_defined", False):
                 batch.catch_up(self._ids)
         return self._result(len(self._ids))
 
-    def _goes_on_with(self, logits: Tensor) -> bool:
+    def _append_token(self, logits: Tensor) -> bool:
+        """Samples the next token from these logits, and returns whether the generation goes on."""
         self.sampler.prepare()
         self._choose(logits[None])
         self._ids += (tokens := self.sampler.read())

@@ -1,4 +1,4 @@
-"""Runs a model on sequences of their own lengths: each reads its prompt alone, and then they share replayed steps."""
+"""Continuous batching: each sequence is prefilled alone, and sequences of any lengths then share replayed steps."""
 
 import contextlib
 import inspect
@@ -12,7 +12,7 @@ from torch import Tensor
 from transformers import DynamicCache, EncoderDecoderCache
 
 from torch_gguf.hf.decoding import cache_rows
-from torch_gguf.hf.decoding.generation import Generation, left_alone, why_device_unsupported
+from torch_gguf.hf.decoding.generation import Generation, why_device_unsupported, without_loop_replay
 from torch_gguf.hf.decoding.hidden_states import HiddenStateKeeper, WithHiddenStates, with_hidden_states
 from torch_gguf.hf.decoding.recordings import IdleRecordings
 from torch_gguf.hf.fused.kv_cache import CACHE_NAMES, COMPRESSED_LAYERS, CONVOLVING_LAYERS, capacity_for
@@ -20,12 +20,12 @@ from torch_gguf.hf.fused.kv_cache import CACHE_NAMES, COMPRESSED_LAYERS, CONVOLV
 
 class Output(NamedTuple):
     logits: Tensor  # [rows, tokens, vocabulary]
-    hidden: Tensor | None  # [rows, tokens, width], if the runner taps them
+    hidden: Tensor | None  # [rows, tokens, width], if the runner returns them
 
 
 @dataclass
 class Row:
-    """What a model has read of one sequence."""
+    """One sequence's KV cache and position."""
 
     cache: Any
     length: int = 0
@@ -34,24 +34,24 @@ class Row:
 
 
 class Runner:
-    """A model, and the steps that have been recorded of it. Call it and its batches without gradients.
+    """Prefills sequences on a model, and keeps its recorded steps. Call it and its batches without gradients.
 
     Args:
         model: one that can generate, or that acts like one.
         replays: whether to record steps, where the device allows.
-        taps: whether to return the last hidden states too.
+        returns_hidden: whether to return the last hidden states too.
 
     Attributes:
         context: the most tokens in a sequence.
         rope_switch: the length beyond which Phi-3 rotates every key otherwise, so that all must be read again.
         can_batch: whether a row's logits are the same after padding.
-        goes_on_singly: whether a call of several tokens would forget the state, as in transformers' first Mamba.
+        needs_single_tokens: whether a call of several tokens would forget the state, as in transformers' first Mamba.
     """
 
-    def __init__(self, model: Any, replays: bool, taps: bool = False) -> None:
+    def __init__(self, model: Any, replays: bool, returns_hidden: bool = False) -> None:
         self.model, self.replays, self.idle = model, replays and not why_device_unsupported(model), IdleRecordings()
-        self.stepped: Any = WithHiddenStates(model) if taps else model
-        self.is_paired = bool(model.config.is_encoder_decoder)
+        self.stepped: Any = WithHiddenStates(model) if returns_hidden else model
+        self.is_encoder_decoder = bool(model.config.is_encoder_decoder)
         self._parameters = inspect.signature(model.forward).parameters
         self._cache_name = next(filter(CACHE_NAMES.__contains__, self._parameters), "past_key_values")
         config = model.config.get_text_config()
@@ -60,29 +60,29 @@ class Runner:
         rope = getattr(config, "rope_parameters", None) or {}
         is_long = rope.get("rope_type") == "longrope"
         self.rope_switch: int = rope["original_max_position_embeddings"] if is_long else sys.maxsize
-        layers = [] if self.is_paired else self.new_row().cache.layers
+        layers = [] if self.is_encoder_decoder else self.new_row().cache.layers
         counts_slots = any(isinstance(layer, COMPRESSED_LAYERS + CONVOLVING_LAYERS) for layer in layers)
         is_chunked = getattr(config, "attention_chunk_size", None)
-        self.can_batch = not (self.is_paired or is_long or counts_slots or is_chunked)
-        self.goes_on_singly = any(hasattr(module, "dt_proj") for module in model.modules())
+        self.can_batch = not (self.is_encoder_decoder or is_long or counts_slots or is_chunked)
+        self.needs_single_tokens = any(hasattr(module, "dt_proj") for module in model.modules())
 
     def new_row(self) -> Row:
-        return Row(cache_rows.adopt(DynamicCache(config=self.model.config)))
+        return Row(cache_rows.make_buffered(DynamicCache(config=self.model.config)))
 
-    def start_paired(self, prompt: list[int]) -> Row:
-        """Runs the encoder of a model that has one. Its decoder has yet to read the start token."""
+    def encode_prompt(self, prompt: list[int]) -> Row:
+        """Runs an encoder-decoder's encoder, and returns a row whose decoder has yet to read the start token."""
         encoded = self.model.get_encoder()(input_ids=torch.tensor([prompt], device=self.model.device))
         cache = EncoderDecoderCache(*(DynamicCache(config=self.model.config) for _ in range(2)))
         return Row(cache, inputs={"encoder_outputs": encoded})
 
     def for_prompt(self) -> tuple[Any, HiddenStateKeeper | None]:
-        """The model to call on a prompt, and what then keeps its hidden states, if the runner taps them."""
+        """Returns the model to call on a prompt, and the module that keeps its hidden states if those are wanted."""
         return (self.model, None) if self.stepped is self.model else with_hidden_states(self.model, self.stepped.path)
 
-    @left_alone()
-    def read(self, row: Row, ids: list[int], media: Mapping[str, Any] = {}, **inputs: Any) -> Output:
-        """Adds any number of tokens to a row, and gives the last one's logits. Only an empty row takes `media`."""
-        if self.goes_on_singly and row.length and len(ids) > 1:
+    @without_loop_replay()
+    def prefill(self, row: Row, ids: list[int], media: Mapping[str, Any] = {}, **inputs: Any) -> Output:
+        """Adds any number of tokens to a row, and returns the last one's logits. Only an empty row takes `media`."""
+        if self.needs_single_tokens and row.length and len(ids) > 1:
             with contextlib.closing(Batch(self, [row])) as batch:
                 return [batch.step([[token]]) for token in ids][-1]
         model, keeper = self.for_prompt()
@@ -98,13 +98,14 @@ class Runner:
         if media and (deltas := getattr(model.base_model, "rope_deltas", None)) is not None:
             row.offset, model.base_model.rope_deltas = int(deltas), None
         row.length += len(ids)
-        if not self.is_paired:
-            cache_rows.adopt(row.cache)  # A prompt may add layers.
+        if not self.is_encoder_decoder:
+            cache_rows.make_buffered(row.cache)  # A prompt may add layers.
         return Output(outputs.logits[:, -1:], keeper.hidden if keeper else outputs.get("hidden"))
 
     def arguments(self, cache: Any, rows: Sequence[Row], ids: list[list[int]]) -> dict[str, Any]:
+        """Builds the arguments of `forward` that add `ids` to these rows, with a mask if their lengths differ."""
         device, count = self.model.device, len(ids[0])
-        name = "decoder_input_ids" if self.is_paired else "input_ids"
+        name = "decoder_input_ids" if self.is_encoder_decoder else "input_ids"
         arguments = {name: torch.tensor(ids, device=device), self._cache_name: cache, "use_cache": True}
         if "position_ids" in self._parameters:
             starts = (row.length + row.offset for row in rows)
@@ -117,7 +118,7 @@ class Runner:
 
 
 class Batch:
-    """Rows that take their steps together, in one cache. The longest comes first. A single row keeps its own cache."""
+    """Decodes rows together, over one joined cache. The longest comes first, and a single row keeps its own cache."""
 
     def __init__(self, runner: Runner, rows: Sequence[Row]) -> None:
         self._runner, self.rows = runner, list(rows)
@@ -127,7 +128,9 @@ class Batch:
                 row.cache = None
         else:
             self.cache = rows[0].cache
-            for layer in cache_rows.filled_layers(self.cache) if runner.replays and not runner.is_paired else ():
+            for layer in (
+                cache_rows.filled_layers(self.cache) if runner.replays and not runner.is_encoder_decoder else ()
+            ):
                 keys: Any = layer.buffers[0].get()
                 layer.reserve(_capacity(keys.shape[2]) - keys.shape[2])
         self._recordings = runner.idle.borrow()
@@ -141,15 +144,15 @@ class Batch:
         self.calls_user = False  # whether a user's code, which may change the model, runs between steps
 
     def step(self, ids: list[list[int]], **inputs: Any) -> Output:
-        """Adds as many tokens to each row. The next step may overwrite the result."""
+        """Adds the same number of tokens to each row, and returns their logits, which the next step may overwrite."""
         count = len(ids[0])
         outputs = self._repeat(ids) if self._may_repeat and count == 1 else None
         if outputs is None:
             arguments = self._runner.arguments(self.cache, self.rows, ids) | inputs
-            if self._generation and len(self.rows) == 1 and not self._runner.is_paired:
+            if self._generation and len(self.rows) == 1 and not self._runner.is_encoder_decoder:
                 outputs = self._generation.replay_again(self.cache, arguments, self.calls_user)
         if outputs is None:
-            with left_alone():
+            with without_loop_replay():
                 outputs = (self._generation or self._runner.stepped)(**arguments)
         self._may_repeat = count == 1 and not inputs
         for row in self.rows:
@@ -169,22 +172,25 @@ class Batch:
         return step.outputs
 
     def catch_up(self, ids: list[int]) -> None:
-        """Reads all but the last of the only row's tokens. A refused draft leaves a recurrent model behind."""
+        """Feeds a batch of one row the tokens of `ids` that its cache lacks, except the last.
+
+        A recurrent model lacks some after a rejected draft.
+        """
         if behind := ids[self.rows[0].length : -1]:
             self.step([behind])
 
     def mark(self) -> None:
-        """Lets the only row `go_back` as far as its present length."""
+        """Saves the state of a batch of one row, so that `roll_back` can return as far as here."""
         self._mark = cache_rows.Mark(self.cache), self.rows[0].length
 
-    def go_back(self, length: int) -> None:
+    def roll_back(self, length: int) -> None:
         """Cuts the row to `length`. A recurrent state can return only to the mark, so the row may end up shorter."""
         (mark, start), row = self._mark, self.rows[0]
         row.length, self._may_repeat = start + mark.keep(length - start, row.length - start), False
         del self._mark
 
     def close(self) -> list[Row]:
-        """Ends the batch, and gives its rows with caches of their own."""
+        """Ends the batch, and returns its rows, each with a cache of its own."""
         self._runner.idle.give_back(self._recordings)
         if len(self.rows) == 1:
             return self.rows
@@ -192,5 +198,5 @@ class Batch:
 
 
 def _capacity(tokens: int) -> int:
-    """Room for an answer, in few distinct sizes, since each is recorded anew."""
+    """The slots to reserve for a prompt and its answer. There are few distinct sizes, since each is recorded anew."""
     return max(512, 1 << (tokens + 255).bit_length()) if tokens < 1792 else capacity_for(tokens + 256)

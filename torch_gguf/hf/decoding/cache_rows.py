@@ -1,4 +1,4 @@
-"""Joins the caches of single sequences into a batch, takes them out again, and brings them back to an earlier length.
+"""Joins the KV caches of single sequences into a batch, splits them again, and rolls them back.
 
 In a batch all rows end in the same slot, as left-padded prompts do. A layer's *states* are all that it holds besides
 keys and values, such as a recurrent layer's matrix. A step overwrites them, so going back takes a copy.
@@ -18,7 +18,7 @@ from torch_gguf.hf.fused.kv_cache import OWN_ATTRIBUTES, Buffer, BufferedLayer, 
 _COUNTER = "cumulative_length_linear"  # a recurrent layer's length, as a tensor
 
 
-def adopt(cache: Any) -> Any:
+def make_buffered(cache: Any) -> Any:
     """Makes a default cache's layers append in place, as every function here expects."""
     for index in range(len(cache.layers)):
         buffered(cache, index)
@@ -26,6 +26,7 @@ def adopt(cache: Any) -> Any:
 
 
 def filled_layers(cache: Any) -> list[BufferedLayer]:
+    """The layers that hold keys and values."""
     return [layer for layer in cache.layers if isinstance(layer, BufferedLayer) and layer.length]
 
 
@@ -34,64 +35,67 @@ def has_states(cache: Any) -> bool:
 
 
 def needs_checkpoints(cache: Any) -> bool:
-    """Whether it may forget something as it grows."""
+    """Whether a cache forgets as it grows, through a recurrent state or a sliding window."""
     return has_states(cache) or any(isinstance(layer, BufferedWindowLayer) for layer in cache.layers)
 
 
 def can_be_cut(cache: Any) -> bool:
-    """Whether the cache holds all that any shorter one would: it has no state, and no window has moved on."""
+    """Whether cutting a cache gives the cache of any prefix: it has no state, and no window has dropped a token."""
     windows = [layer for layer in cache.layers if isinstance(layer, BufferedWindowLayer)]
     return not has_states(cache) and all(layer.length < layer.sliding_window for layer in windows)
 
 
 def size_of(cache: Any) -> int:
-    """In bytes, without spare room."""
-    held = (tensor for layer in cache.layers for tensor in (*_tensors(_states(layer)), *_held(layer)))
+    """A cache's size in bytes, without its spare room."""
+    held = (tensor for layer in cache.layers for tensor in (*_tensors(_states(layer)), *_keys_and_values(layer)))
     return sum(tensor.nbytes for tensor in held)
 
 
 def join(caches: Sequence[Any], capacity: Callable[[int], int]) -> Any:
-    """One cache with a row for each of these, the longest of which comes first. `capacity` sizes its memory."""
+    """Stacks single rows' caches, the longest first, into one. `capacity` gives its slots for a number of tokens."""
     layers = []
     for parts in zip(*(cache.layers for cache in caches), strict=True):
         layer = _layer_like(parts[0], _map(_concatenated, *map(_states, parts)), ())
-        if _held(parts[0]):
-            layer.buffers = tuple(_padded(rows, capacity) for rows in zip(*map(_held, parts), strict=True))
+        if _keys_and_values(parts[0]):
+            layer.buffers = tuple(_padded(rows, capacity) for rows in zip(*map(_keys_and_values, parts), strict=True))
             layer.has_overflowed = any(part.has_overflowed for part in parts)
         layers.append(layer)
     return _cache_like(caches[0], layers)
 
 
 def take_row(cache: Any, index: int, length: int) -> Any:
-    """One row's cache. Its keys and values are views, until it grows."""
+    """Returns the cache of one row of a batch. Its keys and values are views, until it grows."""
     layers = []
     for layer in cache.layers:
         states = _map(lambda each: (each[index : index + 1] if each.dim() else each).clone(), _states(layer))
-        held = [each[index : index + 1, :, max(each.shape[2] - length, 0) :] for each in _held(layer)]
+        held = [each[index : index + 1, :, max(each.shape[2] - length, 0) :] for each in _keys_and_values(layer)]
         layers.append(_layer_like(layer, _at_length(states, length) if held or _COUNTER in states else states, held))
     return _cache_like(cache, layers)
 
 
-def frozen(cache: Any, whole: bool = True) -> Any:
-    """A compact copy. Unless it is `whole`, it lacks the keys and values that a longer cache would still hold."""
+def snapshot(cache: Any, whole: bool = True) -> Any:
+    """Copies a cache without its spare room.
+
+    Unless `whole`, the copy omits the keys and values that a later snapshot of the same sequence would still hold.
+    """
     layers = []
     for layer in cache.layers:
-        held = _held(layer) if whole or isinstance(layer, BufferedWindowLayer) else ()
+        held = _keys_and_values(layer) if whole or isinstance(layer, BufferedWindowLayer) else ()
         layers.append(_layer_like(layer, _map(Tensor.clone, _states(layer)), [each.clone() for each in held]))
     return _cache_like(cache, layers)
 
 
 def resume(saved: Any, earlier: Any, length: int) -> Any:
-    """A cache of the first `length` tokens, which leaves both frozen ones as they are.
+    """Builds a cache of a sequence's first `length` tokens from two snapshots, which stay as they are.
 
     Args:
-        saved: a whole one, of that many tokens or more.
+        saved: a whole snapshot, of that many tokens or more.
         earlier: one of just that many, or `saved` if that `can_be_cut`.
     """
     layers = []
     for last, layer in zip(saved.layers, earlier.layers, strict=True):
         states = _map(Tensor.clone, _states(layer))
-        held = [each[:, :, :length] for each in _held(layer) or _held(last)]
+        held = [each[:, :, :length] for each in _keys_and_values(layer) or _keys_and_values(last)]
         layers.append(twin := _layer_like(layer, _at_length(states, length) if held else states, held))
         if held:
             twin.has_overflowed = last.has_overflowed
@@ -99,7 +103,7 @@ def resume(saved: Any, earlier: Any, length: int) -> Any:
 
 
 class Mark:
-    """A point to which a cache can return, once."""
+    """Saves a cache's states before a draft, so that the draft's tokens can be taken back, once."""
 
     def __init__(self, cache: Any) -> None:
         self._layers = filled_layers(cache)
@@ -108,7 +112,7 @@ class Mark:
             layer.keeps_past = True
 
     def keep(self, wanted: int, added: int) -> int:
-        """Keeps the `wanted` first of the tokens that were `added` since. Returns how many it could: those or none."""
+        """Rolls back to the first `wanted` of the `added` tokens. Returns how many it kept: those, or none."""
         kept = 0 if self._saved and wanted < added else wanted
         for layer in self._layers:
             layer.take_back(added - kept)
@@ -118,7 +122,7 @@ class Mark:
 
 
 def _has_states(layer: Any) -> bool:
-    """A layer that borrows another's keys has only a placeholder, which holds nothing."""
+    """Whether a layer holds more than keys and values. The placeholder of one that shares another's keys does not."""
     is_plain = type(layer) in (BufferedLayer, BufferedWindowLayer)
     return not is_plain and any(isinstance(value, Tensor | dict) for value in vars(layer).values())
 
@@ -127,14 +131,14 @@ def _states(layer: Any) -> dict[str, Any]:
     return {name: value for name, value in vars(layer).items() if name not in OWN_ATTRIBUTES}
 
 
-def _held(layer: Any) -> list[Tensor]:
-    """The keys and the values, if it has any."""
+def _keys_and_values(layer: Any) -> list[Tensor]:
+    """A layer's keys and values, or an empty list."""
     found = [buffer.get() for buffer in layer.buffers] if isinstance(layer, BufferedLayer) else []
     return [each for each in found if each is not None and each.dim() == 4]
 
 
 def _map(function: Callable[..., Tensor], first: Any, *others: Any) -> Any:
-    """Calls `function` on the tensors in alike places of nested dictionaries. Other values are the first one's."""
+    """Applies `function` to the matching tensors of nested dictionaries. Other values are taken from the first."""
     if isinstance(first, dict):
         return {name: _map(function, value, *(other[name] for other in others)) for name, value in first.items()}
     return function(first, *others) if isinstance(first, Tensor) else first
@@ -149,7 +153,7 @@ def _tensors(states: dict[Any, Any]) -> Iterator[Tensor]:
 
 
 def _restore(states: dict[Any, Any], saved: dict[Any, Any]) -> None:
-    """In place, since a recorded step points at these tensors."""
+    """Copies saved states back in place, since a recorded step points at these tensors."""
     for name, value in saved.items():
         if isinstance(value, dict):
             _restore(states[name], value)
@@ -170,6 +174,7 @@ def _concatenated(*rows: Tensor) -> Tensor:
 
 
 def _padded(rows: Sequence[Tensor], capacity: Callable[[int], int]) -> Buffer:
+    """Stacks the rows' keys or values into one buffer, padded on the left."""
     _, heads, end, size = rows[0].shape
     dtype = functools.reduce(torch.promote_types, (row.dtype for row in rows))
     buffer = Buffer(None)

@@ -11,7 +11,7 @@ from torch import nn
 from transformers import DynamicCache, EncoderDecoderCache, PreTrainedModel
 
 from torch_gguf.hf.decoding.assisted import Drafts, decode_with_drafts
-from torch_gguf.hf.decoding.generation import Generation, left_alone, why_device_unsupported
+from torch_gguf.hf.decoding.generation import Generation, why_device_unsupported, without_loop_replay
 from torch_gguf.hf.decoding.loop import decode
 from torch_gguf.hf.decoding.plain_calls import replay_plain_calls, replays_plain_calls
 from torch_gguf.hf.decoding.recordings import IdleRecordings, Recordings
@@ -58,8 +58,8 @@ def compile(model: Model) -> Model:
         raise TypeError(f"compile takes a transformers model that can generate, not a {type(model).__name__}")
     if inner.device.type == "mps":  # Its steps run eagerly, on the fused Metal kernels.
         return model
-    if obstacle := why_device_unsupported(inner):
-        raise ValueError(f"cannot compile this model's decoding: {obstacle}")
+    if reason := why_device_unsupported(inner):
+        raise ValueError(f"cannot compile this model's decoding: {reason}")
     if isinstance(generate := vars(inner).setdefault("generate", CompiledGenerate(inner)), CompiledGenerate):
         generate.warns = generate.replays = True
     else:
@@ -68,6 +68,7 @@ def compile(model: Model) -> Model:
 
 
 def replay_by_default(model: Any, is_fused: bool) -> None:
+    """Gives a loaded model the fast `generate`, which falls back in silence. A fused one also replays plain loops."""
     vars(model)["generate"] = CompiledGenerate(model, warns=False)
     if is_fused:
         replay_plain_calls(model)
@@ -100,19 +101,22 @@ class CompiledGenerate(PickledByKey):
         if implementation == "static" and self.replays and cache is None and not is_seen and _is_all_stock(model):
             implementation, generation_config, kwargs = None, *_with_default_cache(generation_config, kwargs)
         with contextlib.ExitStack() as stack:
-            if obstacle := why_device_unsupported(model) or _why_unsupported(implementation, cache):
+            if reason := why_device_unsupported(model) or _why_unsupported(implementation, cache):
                 twin = twin if uses_layer else model
-                stack.enter_context(left_alone())
+                stack.enter_context(without_loop_replay())
             elif self.replays and (not is_disabled or replays_plain_calls(model)):
                 idle = self._idle_same_bits if is_disabled else self._idle  # TRL disables it for every rollout.
                 stack.callback(idle.give_back, recordings := idle.borrow())
-                obstacle = self._replace_forward(twin, recordings, self.warns and not is_disabled)
-            if obstacle and self.warns and not is_disabled:
-                warnings.warn(f"this generation is not compiled: {obstacle}", stacklevel=2)
+                reason = self._replace_forward(twin, recordings, self.warns and not is_disabled)
+            if reason and self.warns and not is_disabled:
+                warnings.warn(f"this generation is not compiled: {reason}", stacklevel=2)
             return generate(twin, inputs, generation_config, *args, **kwargs)
 
     def _replace_forward(self, twin: Any, recordings: Recordings, warns: bool) -> str | None:
-        """Replays the whole model, or else its base model under a forward of the user's. Returns why it cannot."""
+        """Makes the twin replay its steps, or only its base model's if its `forward` is foreign.
+
+        Returns the reason if neither can be replayed.
+        """
         model, base = self.model, self.model.base_model
         if not (runs_on_static_cache(model) or source_file_of(model).metadata):
             return "transformers does not say that its class can run over a static cache"
@@ -129,7 +133,7 @@ class CompiledGenerate(PickledByKey):
 
     @property
     def __wrapped__(self) -> Any:
-        """For `inspect.signature`."""
+        """The stock `generate`, whose signature `inspect.signature` then reports."""
         return partial(type(self.model).generate, self.model)
 
     def __getstate__(self) -> dict[str, Any]:
@@ -155,7 +159,7 @@ def _is_all_stock(model: Any) -> bool:
     if why_device_unsupported(model) or has_hooks(model, besides=OverflowGuard) or is_compiled_in_place(model):
         return False
     survey = Survey(model)
-    return not (survey.obstacle or survey.foreign)
+    return not (survey.why_unsupported or survey.foreign)
 
 
 def _with_default_cache(config: Any, kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:

@@ -19,7 +19,7 @@ def is_graphed(device: torch.device) -> bool:
 
 
 class Pool:
-    """The memory that a series of graphs allocates while they run. They run in turn, and leave nothing in it.
+    """A memory pool for CUDA graphs that run in turn, and leave nothing in it.
 
     torch's pool lives as long as one of its graphs does, so this keeps the newest.
     """
@@ -29,7 +29,7 @@ class Pool:
 
 
 class Graphed:
-    """Calls `run` once as it is, which compiles its kernels, and from then on through a graph.
+    """Calls `run` eagerly once, which compiles its kernels, and from then on through a CUDA graph.
 
     If a capture fails twice, as for lack of memory, it goes on without a graph.
     """
@@ -62,13 +62,13 @@ class Graphed:
 
 @functools.cache
 def _capture_stream(device: torch.device) -> torch.cuda.Stream:
-    """torch deals streams out of one small pool for each priority, and other threads mostly draw from the default."""
+    """The stream to capture on. It has a high priority, since other threads share the default priority's streams."""
     return torch.cuda.Stream(device, priority=-1)
 
 
 @contextlib.contextmanager
 def _capture(graph: torch.cuda.CUDAGraph, device: torch.device, pool: Any) -> Iterator[None]:
-    """Like `torch.cuda.graph`, which would also wait for the whole device and empty every thread's allocator cache."""
+    """Captures a graph. `torch.cuda.graph` would also wait for the whole device and empty the allocator's cache."""
     with _capturing, torch.cuda.device(device), torch.cuda.stream(_capture_stream(device)):
         # A capture in torch 2.11 claims the default generator's state, and other threads could then not sample.
         generator = torch.cuda.default_generators[torch.cuda.current_device()]

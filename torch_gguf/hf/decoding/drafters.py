@@ -14,7 +14,7 @@ _CHUNK = 512  # tokens that a drafter reads at once
 
 
 class NgramDrafter(Drafter):
-    """Finds the text's last `size` tokens earlier in it, and guesses that it goes on as it did there."""
+    """Prompt lookup: finds the text's last `size` tokens earlier in it, and drafts the tokens that followed there."""
 
     widths, token_cost = (WIDEST,), 0.0  # A second width would not repay its recording.
     _CHANCES = ((20, 0.9), (12, 0.65), (6, 0.55), (0, 0.3))  # by the least length of the match
@@ -24,7 +24,7 @@ class NgramDrafter(Drafter):
         self._ends: dict[tuple[int, ...], int] = {}  # where each n-gram ended last
         self._indexed = self._distance = 0
 
-    def outlook(self, ids: list[int]) -> tuple[Hashable, float, int | None] | None:
+    def forecast(self, ids: list[int]) -> tuple[Hashable, float, int | None] | None:
         size = self._size
         for end in range(max(self._indexed, size), len(ids)):
             self._ends[tuple(ids[end - size : end])] = end
@@ -41,13 +41,13 @@ class NgramDrafter(Drafter):
 
 
 def _matched(ids: list[int], distance: int) -> int:
-    """How many of the last tokens, up to 20, equal those that are `distance` earlier."""
+    """Counts how many of the last tokens, up to 20, equal those that are `distance` earlier."""
     most = min(20, len(ids) - distance) if distance else 0
     return next((i for i in range(most) if ids[-1 - i] != ids[-1 - i - distance]), most)
 
 
 class ModelDrafter(Drafter):
-    """A smaller model with the same tokens decodes greedily. Its tokens from `vocabulary` on are never drafted."""
+    """Drafts greedily with a smaller model that has the same tokens. It never drafts an id from `vocabulary` on."""
 
     def __init__(self, runner: Runner, vocabulary: int) -> None:
         self._runner, self._vocabulary = runner, vocabulary
@@ -61,14 +61,14 @@ class ModelDrafter(Drafter):
         if self._batch and self._guessed:
             start = row.length - len(self._guessed)
             pairs = list(zip(self._guessed, ids[start:-1], strict=False))
-            self._batch.go_back(start + next((i for i, (a, b) in enumerate(pairs) if a != b), len(pairs)))
+            self._batch.roll_back(start + next((i for i, (a, b) in enumerate(pairs) if a != b), len(pairs)))
         unread = [min(token, runner.vocabulary - 1) for token in ids[row.length :]]
         if self._batch and len(unread) <= WIDEST:
             output = self._batch.step([unread])
         else:
             self.close()
             for first in range(0, len(unread), _CHUNK):
-                output = runner.read(row, unread[first : first + _CHUNK])
+                output = runner.prefill(row, unread[first : first + _CHUNK])
             self._batch = Batch(runner, [row])
         draft = [_likeliest(output, self._vocabulary)]
         if count > 1:
@@ -85,7 +85,7 @@ class ModelDrafter(Drafter):
 
 
 class PredictionDrafter(Drafter):
-    """A prediction layer takes a token's hidden state and the next token, and guesses the one after that."""
+    """Drafts with a multi-token-prediction layer, from the model's hidden states."""
 
     def __init__(self, runner: Runner) -> None:
         self._runner, self._row = runner, runner.new_row()
@@ -93,7 +93,7 @@ class PredictionDrafter(Drafter):
         self._unread: list[Tensor] = []  # hidden states, which end before the token at `_end`
         self._end = 0
 
-    def note(self, ids: list[int], hidden: Tensor, end: int) -> None:
+    def add_hidden_states(self, ids: list[int], hidden: Tensor, end: int) -> None:
         if not self._end:  # The model may have begun from a saved prefix, which this layer goes without.
             self._end = end - hidden.shape[1]
             self._row.offset = self._end + 1
@@ -103,8 +103,8 @@ class PredictionDrafter(Drafter):
             self._unread.append(hidden[:, self._end - end :].clone())
             self._end = end
 
-    def outlook(self, ids: list[int]) -> tuple[Hashable, float, int | None] | None:
-        return super().outlook(ids) if self._unread else None
+    def forecast(self, ids: list[int]) -> tuple[Hashable, float, int | None] | None:
+        return super().forecast(ids) if self._unread else None
 
     def _catch_up(self, ids: list[int]) -> Output:
         hidden, self._unread = torch.cat(self._unread, 1), []
@@ -112,7 +112,7 @@ class PredictionDrafter(Drafter):
         if self._batch and len(tokens) <= WIDEST:
             return self._batch.step([tokens], hidden=hidden)
         self.close()
-        return self._runner.read(self._row, tokens, hidden=hidden)
+        return self._runner.prefill(self._row, tokens, hidden=hidden)
 
     def draft(self, ids: list[int], count: int, batch: Batch) -> list[int]:
         output = self._catch_up(ids)
@@ -123,7 +123,7 @@ class PredictionDrafter(Drafter):
             assert output.hidden is not None
             output = own.step([draft[-1:]], hidden=output.hidden[:, -1:])
             draft.append(_likeliest(output))
-        own.go_back(length)  # Those tokens come again, with the model's own hidden states.
+        own.roll_back(length)  # Those tokens come again, with the model's own hidden states.
         return draft
 
     def close(self) -> None:
@@ -133,7 +133,7 @@ class PredictionDrafter(Drafter):
 
 
 class AssistantDrafter(Drafter):
-    """Gemma 4's assistant has no cache. It attends to the model's last keys and values of each kind."""
+    """Drafts with Gemma 4's assistant, which has no cache and attends to the model's own keys and values."""
 
     def __init__(self, assistant: Any, model: Any) -> None:
         self._assistant, self._embedding = assistant, model.get_input_embeddings()
@@ -142,10 +142,10 @@ class AssistantDrafter(Drafter):
         self._sources = {kind: index for index, kind in enumerate(kinds)}
         self._hidden: Any = None
 
-    def outlook(self, ids: list[int]) -> tuple[Hashable, float, int | None] | None:
-        return None if self._hidden is None else super().outlook(ids)
+    def forecast(self, ids: list[int]) -> tuple[Hashable, float, int | None] | None:
+        return None if self._hidden is None else super().forecast(ids)
 
-    def note(self, ids: list[int], hidden: Tensor, end: int) -> None:
+    def add_hidden_states(self, ids: list[int], hidden: Tensor, end: int) -> None:
         self._hidden = hidden[:, -1:].clone()
 
     def draft(self, ids: list[int], count: int, batch: Batch) -> list[int]:
@@ -163,7 +163,7 @@ class AssistantDrafter(Drafter):
 
 
 def drafter_for(model: Any, other: Any, runner: Runner) -> Callable[[], Drafter]:
-    """What makes a drafter of another model, which has this runner."""
+    """Returns a factory of drafters that run the model `other`, through its `runner`, to draft for `model`."""
     config = model.config.get_text_config()
     if not is_gemma_assistant(other):
         return functools.partial(ModelDrafter, runner, config.vocab_size)

@@ -22,7 +22,7 @@ _RETRY_STEPS = 32  # after which a drafter that was stopped is tried again
 
 
 class Drafter:
-    """Guesses how one sequence goes on.
+    """The base class of drafters, each of which guesses the next tokens of one sequence.
 
     Attributes:
         widths: of the steps that check its drafts. Each is recorded once.
@@ -32,22 +32,27 @@ class Drafter:
     widths: tuple[int, ...] = (2, 3, 4, 6, WIDEST)
     token_cost = 0.1
 
-    def note(self, ids: list[int], hidden: Tensor, end: int) -> None:
-        """Takes the model's hidden states of the tokens before `ids[end]`, as `[1, tokens, width]`."""
+    def add_hidden_states(self, ids: list[int], hidden: Tensor, end: int) -> None:
+        """Receives the model's hidden states of the tokens before `ids[end]`, as `[1, tokens, width]`."""
 
-    def outlook(self, ids: list[int]) -> tuple[Hashable, float, int | None] | None:
-        """The kind of guess that it has, how often those are right as a rule, and its first token if that is free."""
+    def forecast(self, ids: list[int]) -> tuple[Hashable, float, int | None] | None:
+        """Describes the next draft without making it, or returns None if there would be none.
+
+        Returns:
+            A key under which its acceptance is tracked, the usual rate of acceptance, and its first token if that
+            costs nothing to know.
+        """
         return "any", 0.8, None
 
     def draft(self, ids: list[int], count: int, batch: Batch) -> list[int]:
         raise NotImplementedError
 
     def close(self) -> None:
-        """Comes after the last draft."""
+        """Releases what the drafter holds, after its last draft."""
 
 
 class Drafting:
-    """Decodes one sequence, with drafts as long as pay best.
+    """Decodes one sequence with drafts, and chooses the length of each by how often earlier ones were accepted.
 
     Args:
         drafter: for this sequence.
@@ -67,7 +72,7 @@ class Drafting:
         self._seconds: dict[Hashable, deque[float]] = defaultdict(lambda: deque(maxlen=9))
 
     def step(self, batch: Batch, ids: list[int], choose: Callable[[Tensor], bool], room: int) -> None:
-        """Adds one token or more to a batch's only row.
+        """Drafts, checks the draft in one step, and adds the accepted tokens to a batch of one row.
 
         Args:
             ids: the whole sequence, whose last tokens the row has not read.
@@ -75,8 +80,8 @@ class Drafting:
             room: the most tokens that may be added.
         """
         start, known = batch.rows[0].length, len(ids)
-        unread, outlook = ids[start:], self.drafter.outlook(ids)
-        count = self._best_length(self._chances.setdefault(*outlook[:2]), len(unread), batch) if outlook else 0
+        unread, forecast = ids[start:], self.drafter.forecast(ids)
+        count = self._best_length(self._chances.setdefault(*forecast[:2]), len(unread), batch) if forecast else 0
         began = time.perf_counter()
         draft = self.drafter.draft(ids, count, batch) if 0 < count < room else []
         if draft:
@@ -90,19 +95,19 @@ class Drafting:
                     break
         finally:
             if draft:
-                batch.go_back(len(ids) - 1)
+                batch.roll_back(len(ids) - 1)
         self._seconds[len(unread) + len(draft)].append(time.perf_counter() - began)
         if hidden is not None:
-            self.drafter.note(ids, hidden[:, : len(ids) - 1 - start], len(ids) - 1)
+            self.drafter.add_hidden_states(ids, hidden[:, : len(ids) - 1 - start], len(ids) - 1)
         self.drafted, self.accepted = self.drafted + len(draft), self.accepted + len(ids) - 1 - known
         self._steps_without = 0 if draft else self._steps_without + 1
-        if outlook:
-            kind, _, free_guess = outlook
+        if forecast:
+            kind, _, free_guess = forecast
             for guess, token in zip(draft or ([] if free_guess is None else [free_guess]), ids[known:], strict=False):
                 self._chances[kind] += ((guess == token) - self._chances[kind]) / _MEMORY
 
     def _best_length(self, chance: float, unread: int, batch: Batch) -> int:
-        """The length of draft that gives the most tokens in a second, if each is right by this `chance`."""
+        """The draft length that gives the most tokens in a second, if each is accepted with this `chance`."""
         lengths = [width - unread for width in self._widths if 0 < width - unread <= self._longest]
         if not lengths or (self._is_timed and len(self._seconds[1]) < 4):
             return 0
@@ -123,7 +128,10 @@ class Drafting:
         return best if rate(best) > _LEAST_GAIN * rate(0) else 0
 
     def _cost(self, what: Hashable, guess: float) -> float:
-        """In steps of one token. The first calls of each width record it, and say nothing of the later ones."""
+        """The measured time of a step or a drafted token, in steps of one token, or else `guess`.
+
+        The first calls of each width record it, so several are needed.
+        """
         if not self._is_timed or len(self._seconds[what]) < 7:
             return guess
         return statistics.median(self._seconds[what]) / statistics.median_low(self._seconds[1])

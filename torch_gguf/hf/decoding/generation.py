@@ -30,17 +30,17 @@ _QUIET_STEPS = 16  # with no code of the user's between them, after which a copy
 _MOST_RESHAPES = 2  # in a row
 _CALLS_PER_CHANGE, _FREE_CHANGES = 16, 6  # A recording costs several eager steps, so the model must not change oftener.
 
-is_left_alone = contextvars.ContextVar("is_left_alone", default=False)
+is_loop_replay_off = contextvars.ContextVar("is_loop_replay_off", default=False)
 
 
 @contextlib.contextmanager
-def left_alone() -> Iterator[None]:
-    """Meanwhile a base model's `forward` is the stock one, and does not replay plain calls."""
-    token = is_left_alone.set(True)
+def without_loop_replay() -> Iterator[None]:
+    """A context in which a base model runs its stock `forward`, without the replay of `plain_calls.py`."""
+    token = is_loop_replay_off.set(True)
     try:
         yield
     finally:
-        is_left_alone.reset(token)
+        is_loop_replay_off.reset(token)
 
 
 def why_device_unsupported(model: Any) -> str | None:
@@ -52,7 +52,7 @@ def why_device_unsupported(model: Any) -> str | None:
 
 
 class _WeightCopies:
-    """Weights in a faster order. They are kept only while nothing may have written to the originals."""
+    """Keeps copies of weights in a layout that is faster to read, while nothing can have changed the originals."""
 
     def __init__(self) -> None:
         self._copies: Copies = {}
@@ -64,7 +64,7 @@ class _WeightCopies:
         return self._copies if self._quiet_steps > _QUIET_STEPS else None
 
     def check(self, writes: int | None) -> None:
-        """Takes the count of writes to the model's tensors, or None if they cannot be counted."""
+        """Drops the copies if the count of writes to the model's tensors has changed, or is None for unknown."""
         if writes is None or writes != self._writes:
             self._copies, self._quiet_steps, self._writes = {}, 0, writes
 
@@ -96,7 +96,7 @@ class Generation:
         self._next_check = 0.0
         self._is_eager = self._has_changed = False
 
-    @left_alone()
+    @without_loop_replay()
     def __call__(self, *args: Any, **arguments: Any) -> Any:
         ids, self._last = arguments.get(f"{self._prefix}input_ids"), None
         kept, self._by_width = self._by_width, {}  # An eager call may replace the cache's tensors.
@@ -106,8 +106,8 @@ class Generation:
                     return output
                 if last_layer.can_shorten(self._model, arguments) and not self._current_survey().foreign:
                     return type(self._model).forward(last_layer.shortened(self._model), **arguments)
-            except Unrecordable as obstacle:
-                self._give_up(str(obstacle))
+            except Unrecordable as reason:
+                self._give_up(str(reason))
         with widened(self._model):
             return self._model.forward(*args, **arguments)
 
@@ -118,7 +118,7 @@ class Generation:
 
     @property
     def has_states(self) -> bool:
-        """Whether a step overwrites part of the cache, so that it cannot be taken back."""
+        """Whether a step overwrites part of the cache, as a recurrent layer does, and so cannot be taken back."""
         return bool(self._view and self._view.states)
 
     def replay_next(
@@ -146,14 +146,18 @@ class Generation:
         return step
 
     def replay_again(self, cache: Any, arguments: dict[str, Any], may_have_changed: bool) -> dict[str, Tensor] | None:
-        """A shortcut for a call that differs from an earlier one only in its tensors' values and the cache's length.
+        """Replays an earlier call of this width on new input values, without the checks of a call of `forward`.
 
         Returns its outputs, which the next replay overwrites, or None if `forward` has to be called.
         """
         view, count = self._view, arguments["input_ids"].shape[1]
         step, self._last = self._by_width.get(count), None
         if not (
-            step and view and view.cache is cache and view.follow(count) and self._still_fits(step, may_have_changed)
+            step
+            and view
+            and view.cache is cache
+            and view.prepare_again(count)
+            and self._still_fits(step, may_have_changed)
         ):
             return None
         try:
@@ -166,29 +170,35 @@ class Generation:
         return step.outputs
 
     def _still_fits(self, step: Step, may_have_changed: bool) -> bool:
+        """Whether the model and the cache are unchanged. Unless a user's code has run, it checks only now and then."""
         assert self._view is not None and self._survey is not None
         if (calls_user := may_have_changed or step.runs_python) or time.monotonic() > self._next_check:
-            if not (self._view.is_as_left() and self._survey.is_current() and step.reads_the_same(self._survey)):
+            if not (self._view.is_untouched() and self._survey.is_current() and step.reads_the_same(self._survey)):
                 return False
             self._next_check = time.monotonic() + _CHECK_SECONDS
             self._copies.check(None if calls_user else self._survey.count_writes())  # Another thread may write.
         return True
 
     def commit(self) -> None:
+        """Adds the token of the last `replay_next` to the cache's length."""
         assert self._view is not None
         self._view.advance()
 
     def _check_retry(self, error: Exception) -> None:
-        """An eager step moves the layer whose keys overflowed to float32, if this step has changed nothing yet."""
+        """Raises if a step whose keys overflowed float16 has already changed a state or run a user's code.
+
+        Otherwise the caller repeats the step eagerly, which moves that layer's cache to float32.
+        """
         if isinstance(error, OverflowError) and (self.has_states or (self._survey and self._survey.foreign)):
             raise NotFiniteError(f'{error}; load the model with precision="exact" or dtype=torch.bfloat16') from None
 
-    def _give_up(self, obstacle: str) -> None:
+    def _give_up(self, reason: str) -> None:
         self._is_eager = True
         if self._warns:
-            warnings.warn(f"this generation is not compiled: {obstacle}", stacklevel=1)
+            warnings.warn(f"this generation is not compiled: {reason}", stacklevel=1)
 
     def _current_survey(self) -> Survey:
+        """Returns an up-to-date survey of the model, and drops the recordings that no longer fit it."""
         self._calls += 1
         self._has_changed = self._survey is not None and not self._survey.is_current()
         if self._survey is None or self._has_changed:
@@ -198,12 +208,15 @@ class Generation:
                 self._recordings.description, self._recordings.steps = self._survey.description, {}
         if self._changes > _FREE_CHANGES + self._calls // _CALLS_PER_CHANGE:
             raise Unrecordable("the model or its cache keeps changing")
-        if self._survey.obstacle:
-            raise Unrecordable(self._survey.obstacle)
+        if self._survey.why_unsupported:
+            raise Unrecordable(self._survey.why_unsupported)
         return self._survey
 
     def _replay(self, arguments: dict[str, Any], ids: Tensor, by_width: dict[int, Step]) -> Any:
-        """The output of the call, or None if it is to run as it is. `by_width` has the steps that fitted so far."""
+        """Replays a call, or records it if it is new. Returns None if it must run eagerly.
+
+        `by_width` holds the steps that have fitted the cache so far, by their counts of tokens.
+        """
         cache_name = next((name for name in CACHE_NAMES if arguments.get(name) is not None), None)
         if cache_name is None:
             raise Unrecordable("it uses no cache")
@@ -242,8 +255,8 @@ class Generation:
         if list(map(id, view.tensors)) != list(map(id, self._tensors)):  # The cache has outgrown its memory.
             self._recordings.release(but=step)
             self._tensors, by_width = view.tensors, {}
-        if step and step.obstacle:
-            raise Unrecordable(step.obstacle)
+        if step and step.why_unsupported:
+            raise Unrecordable(step.why_unsupported)
         try:
             if step:
                 step.attach(survey, view)
@@ -259,22 +272,22 @@ class Generation:
             return None
         view.advance()
         self._next_check = 0.0
-        self._last = step if count == 1 and not step.obstacle else None
-        if not step.obstacle:
+        self._last = step if count == 1 and not step.why_unsupported else None
+        if not step.why_unsupported:
             self._by_width = (by_width if survey is earlier else {}) | {count: step}
         return output
 
     def _adopt(self, key: Hashable, step: Step, survey: Survey, view: StaticView) -> None:
-        """Keeps a new recording. A step may first have to grow the cache's states to their fixed size."""
+        """Keeps a new recording, unless its step had to grow the cache's states to their final size."""
         self._reshapes = self._reshapes + 1 if step.has_reshaped_cache else 0
         if 0 < self._reshapes <= _MOST_RESHAPES:
             return
         self._recordings.keep(key, step)
         self._recordings.has_states = self.has_states
-        self._give_up(step.obstacle) if step.obstacle else step.attach(survey, view)
+        self._give_up(step.why_unsupported) if step.why_unsupported else step.attach(survey, view)
 
     def _with_fixed_mask(self, arguments: dict[str, Any], ids: Tensor, view: StaticView) -> dict[str, Any] | None:
-        """The arguments with a padding mask as wide as the cache's memory. The causal mask hides the unwritten part."""
+        """Widens the padding mask to the cache's capacity, or returns None. The causal mask hides the empty slots."""
         name = f"{self._prefix}attention_mask"
         mask, (batch, count), width = arguments.get(name), ids.shape, view.mask_width
         if mask is None:
@@ -285,6 +298,7 @@ class Generation:
 
 
 def _as_key(leaf: Any) -> Hashable:
+    """The part of an argument that a recording depends on: a tensor's shape and dtype, or a plain value."""
     if isinstance(leaf, Tensor):
         return leaf.shape, leaf.dtype
     if not isinstance(leaf, bool | int | float | str | None):

@@ -1,4 +1,4 @@
-"""A model that also returns the hidden states from which its drafts are made. No hook is set on it."""
+"""Makes a model also return its last hidden states, which some drafters need, without a hook on it."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -19,7 +19,7 @@ class OutputWithHidden(ModelOutput):
 
 
 class HiddenStateKeeper(nn.Module):
-    """Takes the place of a decoder's last module, and keeps a norm's output or a mixer's input."""
+    """Wraps a decoder's last module, and keeps the hidden states: a norm's output, or a mixer's input."""
 
     def __init__(self, module: nn.Module, keeps_input: bool) -> None:
         super().__init__()
@@ -38,13 +38,13 @@ def last_module_path(model: Any) -> str:
 
 
 def with_hidden_states(model: Any, path: str) -> tuple[Any, HiddenStateKeeper]:
-    """A twin of the model, and the keeper in it."""
+    """Returns a twin of the model whose module at `path` is wrapped in a `HiddenStateKeeper`, and that keeper."""
     keeper = HiddenStateKeeper(model.get_submodule(path), path.endswith(MIXER))
     return with_replaced(model, {path: keeper}), keeper
 
 
 class WithHiddenStates(nn.Module):
-    """Gives a model's logits and hidden states in one result, so that one recording makes both."""
+    """Wraps a model so that one call, and so one recording, returns its logits and its last hidden states."""
 
     def __init__(self, model: Any) -> None:
         super().__init__()

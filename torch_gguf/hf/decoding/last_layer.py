@@ -1,4 +1,4 @@
-"""Spares a prompt most of the last layer's MLP, whose result only the last token's logits need."""
+"""Speeds up a prompt by running the last layer's MLP on the last tokens alone, when only the last logits are needed."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -40,7 +40,7 @@ def can_shorten(model: Any, arguments: Mapping[str, Any]) -> bool:
 
 
 def shortened(model: Any) -> Any:
-    """A twin for such a call. No user's code may run in it, which would see the tokens that it leaves out."""
+    """Returns a twin whose last MLP skips the early tokens. It must hold no user's code, which would see the gap."""
     layers = model.base_model.layers
     path = f"{model.base_model_prefix}.layers.{len(layers) - 1}.mlp"
     return with_replaced(model, {path: _OnLastTokens(layers[-1].mlp)})

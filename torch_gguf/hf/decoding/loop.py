@@ -34,7 +34,7 @@ def decode(
     streamer: Any = None,
     **model_kwargs: Any,
 ) -> Any:
-    """Takes the arguments of transformers' `_sample`, and leaves the rare cases to that."""
+    """Runs greedy or sampled decoding in place of transformers' `_sample`, which still takes the rare cases."""
     config, stock = generation_config, super(type(model), model)._sample  # type: ignore[misc]
     for processor in logits_processor:
         if type(processor) is _GUIDANCE and processor.model is model:  # Its calls have a cache of their own,
@@ -77,6 +77,8 @@ class _Stopping:
 
 
 class Loop:
+    """One generation: prefills the prompt, and then replays steps and samples until a criterion stops it."""
+
     def __init__(
         self, model: Any, prompt: Tensor, processors: Any, criteria: Any, config: Any, streamer: Any, inputs: Any
     ) -> None:
@@ -118,14 +120,14 @@ class Loop:
                 self._call_forward()
 
     def _has_ended(self, tokens: list[int], length: int) -> bool:
-        """Passes on each row's last token."""
+        """Hands each row's newest token to the criteria and the streamer, and returns whether all rows have ended."""
         is_over = self._stopping.is_over(tokens, length, self)
         if self._streamer is not None:
             self._streamer.put(torch.tensor(tokens, device="cpu"))
         return is_over
 
     def _can_be_dropped(self) -> bool:
-        """Whether a step after the last token would leave no trace."""
+        """Whether a step that runs ahead, and proves to be past the end, would leave no trace that the caller sees."""
         if self._generation is None or self._generation.runs_python:
             return False
         is_seen = self._config.return_dict_in_generate or getattr(find_cache(self._inputs), "_is_user_defined", False)
@@ -153,6 +155,7 @@ class Loop:
         self._skipped += 1
 
     def _call_forward(self) -> None:
+        """Makes the next token by an ordinary call of the model, with the inputs that transformers prepares."""
         model = self._model
         for _ in range(self._skipped):
             self._update_inputs({})
@@ -194,14 +197,14 @@ class Loop:
 
 
 def _is_plain(streamer: Any) -> bool:
-    """Whether a streamer runs no code of the user's."""
+    """Whether a streamer is absent or stock, and so cannot change the model between steps."""
     is_text = type(streamer) in (transformers.TextStreamer, transformers.TextIteratorStreamer)
     is_stock = is_text and code_of(type(streamer), "put").is_stock and "put" not in vars(streamer)
     return streamer is None or (is_stock and "on_finalized_text" not in vars(streamer))
 
 
 def _repeatable_generation(model: Any) -> Generation | None:
-    """The model's `Generation`, if each token's inputs are the last one's with the positions moved on."""
+    """Returns the model's `Generation` if each step's inputs are the last one's, one position on. Otherwise None."""
     for name in _INPUT_METHODS:
         methods = [vars(kind)[name] for kind in type(model).__mro__ if name in vars(kind)]
         if name in vars(model) or any(package_of(method) != "transformers" for method in methods):

@@ -1,4 +1,4 @@
-"""How a tape repeats one of torch's operators on the memory of its first result."""
+"""Turns a recorded torch operator into a call that writes to the same buffers on each replay."""
 
 import functools
 from collections.abc import Callable
@@ -13,14 +13,14 @@ from torch_gguf.internals.of_torch import TO_COPY, schema_of, tree_leaves
 
 
 def entries_for(func: Any, target: Tensor, *others: Any) -> list[Any]:
-    """A tape's entries for an operator that works in place, which is not run now."""
+    """Returns the tape's entries for an in-place operator, on our kernels where possible, without running it."""
     has_kernels = is_native(target.new_empty(0, dtype=torch.float32))
     calls = as_kernels(func, (target, *others), {}, target) if has_kernels else None
     return [functools.partial(func, target, *others)] if calls is None else list(calls)
 
 
-def into(func: Any, args: Any, kwargs: dict[str, Any], outputs: list[Tensor]) -> Callable[[], Any]:
-    """A call of `func` that leaves its results in `outputs`."""
+def writing_into(func: Any, args: Any, kwargs: dict[str, Any], outputs: list[Tensor]) -> Callable[[], Any]:
+    """Returns a callable that runs `func` and leaves its results in `outputs`."""
     if schema_of(func).is_mutable:
         return functools.partial(func, *args, **kwargs)
     if func in (TO_COPY, torch.ops.aten.clone.default):  # Their own variants would copy twice.
@@ -34,6 +34,8 @@ def into(func: Any, args: Any, kwargs: dict[str, Any], outputs: list[Tensor]) ->
 
 @functools.cache
 def _out_variant(func: Any) -> Any:
+    """The overload of an operator that takes `out=` tensors, if it has one."""
+
     def inputs(op: Any) -> list[tuple[str, str]]:
         return [(argument.name, str(argument.type)) for argument in schema_of(op).arguments if not argument.is_out]
 

@@ -10,7 +10,7 @@ MERGED_ENTRIES = 2  # So many become one, so a buffer that the first reads must 
 
 
 def merge_launches(entries: list[Any]) -> list[Any]:
-    """The entries of an attached tape, with the same results."""
+    """Returns an attached tape's entries with neighbouring launches merged. The results are the same."""
     merged: list[Any] = []
     for entry in entries:
         merge = _MERGES.get(_kernel_name(entry))

@@ -14,7 +14,12 @@ from torch import Tensor
 from transformers import DynamicCache
 from transformers.cache_utils import CacheLayerMixin
 
-from torch_gguf.hf.decoding.generation import Generation, is_left_alone, left_alone, why_device_unsupported
+from torch_gguf.hf.decoding.generation import (
+    Generation,
+    is_loop_replay_off,
+    why_device_unsupported,
+    without_loop_replay,
+)
 from torch_gguf.hf.decoding.recordings import IdleRecordings, Recordings
 from torch_gguf.hf.fused.kv_cache import find_cache
 from torch_gguf.internals.of_torch import without_dispatch_modes, without_torch_functions
@@ -35,7 +40,9 @@ def replay_plain_calls(model: Any) -> None:
 def replays_plain_calls(model: Any) -> bool:
     """Whether a loop over the model's `forward` would be replayed here."""
     base = model.base_model
-    return hasattr(base, "_loops") and base.device.type == "cpu" and not (is_left_alone.get() or dispatch.is_needed())
+    return (
+        hasattr(base, "_loops") and base.device.type == "cpu" and not (is_loop_replay_off.get() or dispatch.is_needed())
+    )
 
 
 @functools.cache
@@ -43,7 +50,7 @@ def _replaying_class(stock: Any) -> type:
     def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
         if torch.compiler.is_compiling() or not _is_a_step(self, args, kwargs):
             return stock.forward(self, *args, **kwargs)
-        with left_alone():
+        with without_loop_replay():
             if not self._loops:
                 vars(self)["_loops"] = _Loops()
             return self._loops.step(self, kwargs | {"input_ids": args[0]} if args else kwargs)
@@ -55,7 +62,8 @@ def _replaying_class(stock: Any) -> type:
 
 
 def _is_a_step(base: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
-    if is_left_alone.get() or torch.is_grad_enabled() or len(args) > 1:
+    """Whether a call adds one token to a default cache, without gradients, and so may be replayed."""
+    if is_loop_replay_off.get() or torch.is_grad_enabled() or len(args) > 1:
         return False
     ids, cache, mask = args[0] if args else kwargs.get("input_ids"), find_cache(kwargs), kwargs.get("attention_mask")
     if type(cache) is not DynamicCache or type(ids) is not Tensor or ids.shape[1:] != (1,) or not len(ids):
@@ -71,7 +79,7 @@ def _length(cache: Any) -> int:
 
 
 class _Loop:
-    """The calls on one cache, which this does not keep alive."""
+    """Counts the calls on one cache, and holds their recordings. It does not keep the cache alive."""
 
     def __init__(self, base: Any, cache: "weakref.ref[Any]") -> None:
         self.base, self.cache, self.calls = base, cache, 0
@@ -79,7 +87,7 @@ class _Loop:
 
 
 class _Loops:
-    """A model's latest loops. A loop is taken out while it runs, so threads need no lock."""
+    """Follows a model's latest decoding loops. A loop is taken out while it runs, so threads need no lock."""
 
     def __init__(self) -> None:
         self._by_cache: dict[int, _Loop] = {}
@@ -116,5 +124,5 @@ def _reduce(base: Any, protocol: int) -> tuple[Any, ...]:
 
 
 def _blank(stock: type) -> Any:
-    """A base model that is being unpickled."""
+    """Makes the empty base model that unpickling then fills."""
     return object.__new__(_replaying_class(stock))

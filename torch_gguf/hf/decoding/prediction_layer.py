@@ -13,7 +13,7 @@ from torch_gguf.ops.layers import rms_norm
 
 
 class PredictionLayer(nn.Module):
-    """Takes each token's hidden state and the token after it, and gives the logits of the token after the last.
+    """Predicts two tokens ahead, from each token's hidden state and the token after it.
 
     Args:
         model: of the family's class, with this one layer.
@@ -55,7 +55,7 @@ class PredictionLayer(nn.Module):
 
 
 class _OnInput(nn.Module):
-    """Calls a layer on `x`, whatever it is given."""
+    """Wraps a layer so that it takes `x` in place of the hidden states that the model passes."""
 
     def __init__(self, layer: nn.Module, x: Tensor) -> None:
         super().__init__()

@@ -1,4 +1,4 @@
-"""Writes down the operators and kernels that a step calls, while the step runs as usual."""
+"""Records the operators and kernels that a step calls, while the step runs as usual."""
 
 import contextlib
 import functools
@@ -34,16 +34,16 @@ _READERS = {Tensor.tolist, Tensor.numpy, Tensor.__array__}  # which the dispatch
 
 
 class Unrecordable(Exception):
-    """A step cannot be replayed. The message says why."""
+    """Raised where a step cannot be replayed. The message says why."""
 
 
 class OtherBranch(Exception):
-    """A replay has stopped before it changed anything, since the step would now run other code."""
+    """Raised by a replay, before it changes anything, if the step's Python code would now take another branch."""
 
 
 @dataclass
 class Branch:
-    """An entry that checks a flag on which the step's Python code branched."""
+    """A tape's entry that checks that a flag, on which the step's Python code branched, still has its value."""
 
     flag: Tensor
     value: bool
@@ -55,7 +55,7 @@ class Branch:
 
 @dataclass(eq=False)
 class Buffer:
-    """One storage that the step used, and the numbers of the first and the last entry that did."""
+    """A storage that the step used, with the indices of the first and the last entry that used it."""
 
     storage: UntypedStorage | None  # None for a temporary, which the step allocated and may free as usual
     nbytes: int
@@ -65,7 +65,7 @@ class Buffer:
 
 
 class View(NamedTuple):
-    """A tensor that entries hold. It has no memory until a tape points it at a buffer."""
+    """A tensor in a tape's entries. It has no memory until the tape points it at its buffer."""
 
     tensor: Tensor
     buffer: Buffer
@@ -73,7 +73,9 @@ class View(NamedTuple):
 
 
 class Recorder(TorchDispatchMode):
-    """Never stops the step. If that does something which a replay could not repeat, `obstacle` says what.
+    """A dispatch mode that lists a step's kernels and operators as entries for a tape.
+
+    It never stops the step. If that does something which a replay could not repeat, `why_unsupported` says what.
 
     Attributes:
         entries: calls of our kernels, as tuples, and other callables.
@@ -87,7 +89,7 @@ class Recorder(TorchDispatchMode):
         self.temporaries: list[Buffer] = []
         self.views: dict[Any, View] = {}
         self.round_trips: list[tuple[int, int, Buffer, Buffer]] = []
-        self.obstacle: str | None = None
+        self.why_unsupported: str | None = None
         self._backend = kernels_for(torch.empty(0, dtype=torch.float32, device=device))
         self._cache = {tensor.untyped_storage() for tensor in cache}
         self._buffers = weakref.WeakKeyDictionary[UntypedStorage, Buffer]()
@@ -117,12 +119,12 @@ class Recorder(TorchDispatchMode):
         self._active.enter_context(_NoReading(self.refuse))
         self._active.enter_context(self)
 
-    def refuse(self, obstacle: str) -> None:
-        self.obstacle = self.obstacle or obstacle
+    def refuse(self, reason: str) -> None:
+        self.why_unsupported = self.why_unsupported or reason
 
     def _add_kernel(self, call: extension.Call) -> None:
         with without_dispatch_modes(), without_torch_functions():
-            self.entries.append(self.frozen(call))
+            self.entries.append(self.for_tape(call))
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
@@ -135,12 +137,16 @@ class Recorder(TorchDispatchMode):
                 return parts(*args, **kwargs)
         token = extension.listener.set(None)  # whatever the operator calls is part of it
         try:
-            return func(*args, **kwargs) if _is_view(func) or self.obstacle else self._run_operator(func, args, kwargs)
+            return (
+                func(*args, **kwargs)
+                if _is_view(func) or self.why_unsupported
+                else self._run_operator(func, args, kwargs)
+            )
         finally:
             extension.listener.reset(token)
 
     def _run_operator(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-        """The kernels of the replay also make this run's values, so that every call gives the same bits."""
+        """Runs and records one operator. It uses the replay's kernels, so the first call has the bits of later ones."""
         is_native, in_place = self._backend == "native", schema_of(func).is_mutable
         calls = self._as_kernels(func, args, kwargs, args[0]) if is_native and in_place else None
         result = func(*args, **kwargs) if calls is None else args[0]
@@ -152,9 +158,9 @@ class Recorder(TorchDispatchMode):
             and len(args) == 1
             and self._may_branch
         ):
-            self.entries.append(Branch(self.frozen(args[0]), result))
-        elif obstacle := _why_unsupported(func, args, outputs):
-            self.refuse(obstacle)
+            self.entries.append(Branch(self.for_tape(args[0]), result))
+        elif reason := _why_unsupported(func, args, outputs):
+            self.refuse(reason)
         elif func.overloadpacket in _ALLOCATIONS:
             self.add_temporaries(outputs)
         else:
@@ -164,14 +170,14 @@ class Recorder(TorchDispatchMode):
             self._note_round_trip(func, args, result)
             for call in calls or ():
                 extension.run(*call)
-                self.entries.append(self.frozen(call))
+                self.entries.append(self.for_tape(call))
             if calls is None:
-                named = dict(zip(kwargs, self.frozen(list(kwargs.values())), strict=True))
-                self.entries.append(lowering.into(func, self.frozen(args), named, self.frozen(outputs)))
+                named = dict(zip(kwargs, self.for_tape(list(kwargs.values())), strict=True))
+                self.entries.append(lowering.writing_into(func, self.for_tape(args), named, self.for_tape(outputs)))
         return result
 
     def _note_round_trip(self, func: Any, args: Any, result: Any) -> None:
-        """Recurrent layers clone their state, update the clone and copy it back, which a replay can do in place."""
+        """Notices a recurrent state that is cloned, updated and copied back, which a replay can update in place."""
         if func not in (aten.clone.default, aten.copy_.default) or args[0].untyped_storage() not in self._cache:
             return
         state, other = args[0], result if func is aten.clone.default else args[1]
@@ -196,10 +202,10 @@ class Recorder(TorchDispatchMode):
             self._may_branch &= storage not in self._cache
         return buffer
 
-    def frozen(self, value: Any) -> Any:
+    def for_tape(self, value: Any) -> Any:
         """Copies an argument for the tape, with new views of its tensors, since the step may reshape its own."""
         if type(value) in (list, tuple):
-            return type(value)(map(self.frozen, value))
+            return type(value)(map(self.for_tape, value))
         if not isinstance(value, Tensor):
             return value
         buffer, geometry = self.buffer_of(value), (value.storage_offset(), value.shape, value.stride())
@@ -211,6 +217,8 @@ class Recorder(TorchDispatchMode):
 
 
 class _NoReading(TorchFunctionMode):
+    """Notices where a step reads a tensor's values into Python, which a replay could not repeat."""
+
     def __init__(self, refuse: Callable[[str], None]) -> None:
         self._refuse = refuse
 
@@ -222,7 +230,7 @@ class _NoReading(TorchFunctionMode):
 
 @functools.cache
 def _decomposition(func: Any) -> Callable[..., Any] | None:
-    """Inference mode leaves operators such as `reshape` whole."""
+    """Returns a function that splits a composite operator such as `reshape`, which inference mode leaves whole."""
     return func.decompose if func.has_kernel_for_dispatch_key(DispatchKey.CompositeImplicitAutograd) else None
 
 

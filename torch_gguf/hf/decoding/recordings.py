@@ -12,7 +12,7 @@ _KEPT_STEPS, _KEPT_RECORDINGS = 16, 4  # each step holds its own temporaries
 
 
 class Recordings:
-    """The recorded steps of a model, for as long as it fits their description.
+    """A model's recorded steps, which are valid while its `Survey` has the same `description`.
 
     With `same_bits`, a step is recorded only where its replays give an eager step's very bits.
     """
@@ -36,7 +36,7 @@ class Recordings:
 
 
 class IdleRecordings:
-    """The recordings that no generation is using. Each running one has its own, so threads need no lock."""
+    """A pool of `Recordings`. Each running generation borrows its own, so threads need no lock."""
 
     def __init__(self, same_bits: bool = False) -> None:
         self._same_bits = same_bits

@@ -49,7 +49,7 @@ def is_stock_call(thing: Any) -> bool:
 
 
 def split_processors(processors: Sequence[Any]) -> tuple[list[Any], dict[str, Any]]:
-    """The first processors, which must run in Python, and the rules that do the work of the others."""
+    """Splits logits processors into the first ones, which must run in Python, and our rules for the rest."""
     left, rules, order = list(processors), dict[str, Any](), list(Rules._fields)
     while left and type(left[-1]) in _RULES and is_stock_call(left[-1]):
         name, read = _RULES[type(left[-1])]
@@ -64,7 +64,7 @@ def split_processors(processors: Sequence[Any]) -> tuple[list[Any], dict[str, An
 
 
 class Sampler:
-    """Appends tokens on the device, and lets the host read them later.
+    """Samples and appends tokens on the device, and lets the host read them later.
 
     Args:
         prompt: `[batch, tokens]`, on the device of the logits.
@@ -98,7 +98,7 @@ class Sampler:
         return torch.tensor(values, dtype=torch.int64, device=self._device) if values else None
 
     def prepare(self) -> None:
-        """Comes before each token."""
+        """Gets ready for the next token: grows the buffer, rereads changed processors and draws random numbers."""
         versions: Any = [dict_version(vars(each)) if type(each) in _RULES else id(each) for each in self._processors]
         if self.length == self.state.sequences.shape[1]:
             self.state = self.state._replace(sequences=F.pad(self.state.sequences, (0, _GROWTH), value=-1))
@@ -120,11 +120,12 @@ class Sampler:
             self._drawn_until += _DRAWN_AT_ONCE
 
     def append(self, scores: Tensor) -> None:
+        """Samples a token for each row from these scores, and appends it."""
         as_call(self.call_on(scores.to(self._device)))()
         self.note_appended()
 
     def note_appended(self) -> None:
-        """Comes after an entry from `call_on` has been run or queued."""
+        """Starts a new token on its way to the host. Call it after an entry from `call_on` has been run or queued."""
         if self._host is not None:
             self._arriving.append((self._host[:, self.length], None))
         else:
@@ -134,7 +135,7 @@ class Sampler:
         self.length += 1
 
     def read(self) -> list[int]:
-        """Waits for the oldest tokens that have not been read.
+        """Returns the oldest unread token of each row, and waits for the device if need be.
 
         Raises:
             NotFiniteError: if the logits allowed no choice.

@@ -18,15 +18,15 @@ _PLAIN = bool | int | float | str | None | torch.dtype | torch.device
 
 
 @dataclass
-class Scene:
-    """What the segments of a step work on during one generation."""
+class SegmentContext:
+    """The foreign modules and the cache that a step's segments use in the present generation."""
 
     modules: Mapping[str, nn.Module] | None = None  # by their paths
     view: StaticView | None = None
 
 
 def with_replaced(module: nn.Module, replacements: Mapping[str, nn.Module]) -> Any:
-    """A twin of `module` with other modules at these paths."""
+    """Returns a twin of `module` that has other modules at these paths."""
     if not replacements or "" in replacements:
         return replacements.get("", module)
     inside: dict[str, dict[str, nn.Module]] = {}
@@ -43,13 +43,15 @@ class Placeholder(nn.Module):
     `on_read` is told the path and the name of each attribute that stock code reads.
     """
 
-    def __init__(self, path: str, scene: Scene, recorder: Recorder, on_read: Callable[[str, str], None]) -> None:
+    def __init__(
+        self, path: str, context: SegmentContext, recorder: Recorder, on_read: Callable[[str, str], None]
+    ) -> None:
         super().__init__()
-        vars(self).update(_path=path, _scene=scene, _recorder=recorder, _on_read=on_read)
+        vars(self).update(_path=path, _context=context, _recorder=recorder, _on_read=on_read)
 
     def __getattr__(self, name: str) -> Any:
         own = vars(self)
-        value = getattr(own["_scene"].modules[own["_path"]], name)
+        value = getattr(own["_context"].modules[own["_path"]], name)
         if isinstance(value, _PLAIN | Tensor):
             own["_on_read"](own["_path"], name)
         else:
@@ -59,19 +61,19 @@ class Placeholder(nn.Module):
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         with self._recorder.paused():
             try:
-                segment = Segment(self._path, self._scene, args, kwargs)
-            except Unrecordable as obstacle:
-                self._recorder.refuse(str(obstacle))
-                return self._scene.modules[self._path](*args, **kwargs)
+                segment = Segment(self._path, self._context, args, kwargs)
+            except Unrecordable as reason:
+                self._recorder.refuse(str(reason))
+                return self._context.modules[self._path](*args, **kwargs)
             return segment.record(self._recorder)
 
 
 class Segment:
-    """One call of a foreign module, as an entry of a tape."""
+    """A tape's entry that calls one foreign module as Python, on copies of its inputs."""
 
-    def __init__(self, path: str, scene: Scene, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        assert scene.modules is not None and scene.view is not None
-        self._path, self._scene, view = path, scene, scene.view
+    def __init__(self, path: str, context: SegmentContext, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        assert context.modules is not None and context.view is not None
+        self._path, self._context, view = path, context, context.view
         self._written = view.written()
         self._leaves, self._structure = tree_flatten((args, kwargs))
         self._cache_places = [index for index, leaf in enumerate(self._leaves) if leaf is view.cache]
@@ -82,7 +84,7 @@ class Segment:
         if has_dict or would_see_slots or not all(map(self._can_pass, self._leaves)):
             raise Unrecordable(f"its {path} has a hook or other code, and takes more than tensors")
 
-        own = [getattr(module, "layer_idx", None) for module in scene.modules[path].modules()]
+        own = [getattr(module, "layer_idx", None) for module in context.modules[path].modules()]
         masks = [value for name, value in kwargs.items() if "mask" in name]
         masks += args[1:] if any(index is not None for index in own) else ()
         self._masks = {
@@ -92,8 +94,8 @@ class Segment:
         }
 
     def _can_pass(self, leaf: Any) -> bool:
-        assert self._scene.view is not None
-        return not self._scene.view.holds(leaf) if type(leaf) is Tensor else isinstance(leaf, _PLAIN)
+        assert self._context.view is not None
+        return not self._context.view.holds(leaf) if type(leaf) is Tensor else isinstance(leaf, _PLAIN)
 
     def record(self, recorder: Recorder) -> Any:
         """Makes the call, adds it to the tape, and returns its result in new memory."""
@@ -103,7 +105,7 @@ class Segment:
             return structure.unflatten(results)
         results = [leaf.detach().clone() if isinstance(leaf, Tensor) else leaf for leaf in results]
         recorder.add_temporaries([leaf for leaf in results if isinstance(leaf, Tensor)])
-        self._leaves, self._results = recorder.frozen(self._leaves), recorder.frozen(results)
+        self._leaves, self._results = recorder.for_tape(self._leaves), recorder.for_tape(results)
         self._buffers: list[Buffer | None] = [
             recorder.buffer_of(leaf) if isinstance(leaf, Tensor) else None for leaf in results
         ]
@@ -124,17 +126,17 @@ class Segment:
             )
 
     def _call(self) -> Any:
-        modules, view = self._scene.modules, self._scene.view
+        modules, view = self._context.modules, self._context.view
         assert modules is not None and view is not None
         sources = list(self._leaves)
         for index, layer in self._masks.items():
-            sources[index] = view.true_mask(sources[index], layer)
+            sources[index] = view.cut_mask(sources[index], layer)
         with torch.inference_mode(False):  # so that they count their versions
             given = [leaf.detach().clone() if isinstance(leaf, Tensor) else leaf for leaf in sources]
         for index in self._cache_places:
             given[index] = view.cache
         args, kwargs = self._structure.unflatten(given)
-        with view.growing(self._written):
+        with view.as_dynamic(self._written):
             result = modules[self._path](*args, **kwargs)
         for source, copy in zip(sources, given, strict=True):
             if isinstance(copy, Tensor) and write_count(copy):
@@ -143,7 +145,7 @@ class Segment:
 
 
 def _deliver(result: Any, target: Any, is_read: bool) -> bool:
-    """Copies a result to where the tape expects it. False if it does not fit."""
+    """Copies a module's result to the tape's buffer for it. Returns False if it has another shape or kind."""
     if not is_read:
         return True
     if not isinstance(target, Tensor):

@@ -1,4 +1,4 @@
-"""A growing cache, seen for one step as tensors of fixed shapes."""
+"""Presents transformers' growing cache as tensors of fixed shapes, which a recorded step needs."""
 
 import contextlib
 import operator
@@ -31,7 +31,10 @@ _END, _MEMORY = operator.attrgetter("end"), operator.attrgetter("memory")
 
 
 class StaticView:
-    """The keys and values of a default cache, and its other states, such as those of recurrent layers."""
+    """Gives recorded steps fixed memory for a default cache's keys, values and recurrent states.
+
+    For each step, call `prepare`, run or replay the step, and then call `advance`.
+    """
 
     def __init__(self, cache: Any) -> None:
         is_pair = type(cache) is EncoderDecoderCache
@@ -42,15 +45,15 @@ class StaticView:
             raise Unrecordable(_PATCHED)
         self._references = weakref.ref(cache), weakref.ref(own)  # A loop's view lasts for as long as its cache.
         self.layers: list[BufferedLayer] = []
-        self._others = [*cache.cross_attention_cache.layers] if is_pair else []
+        self._stateful = [*cache.cross_attention_cache.layers] if is_pair else []
         for index, layer in enumerate(own.layers):
             if upgraded := buffered(own, index):
                 self.layers.append(upgraded)
-                self._others += [upgraded] if isinstance(upgraded, COMPRESSED_LAYERS + CONVOLVING_LAYERS) else []
+                self._stateful += [upgraded] if isinstance(upgraded, COMPRESSED_LAYERS + CONVOLVING_LAYERS) else []
             elif isinstance(layer, CacheLayerMixin):
                 raise Unrecordable(f"its cache has a {type(layer).__name__}")
             else:
-                self._others.append(layer)
+                self._stateful.append(layer)
         self.states: list[Tensor] = []
 
     @property
@@ -63,31 +66,31 @@ class StaticView:
 
     @property
     def is_compressed(self) -> bool:
-        """Whether the model's masks have other widths than its layers' memory, so that `true_mask` cannot cut them."""
+        """Whether some layer compresses its keys, so that `cut_mask` cannot cut the model's masks to fit."""
         return any(isinstance(layer, COMPRESSED_LAYERS) for layer in self.layers)
 
     @property
     def has_slot_biases(self) -> bool:
-        """Whether the model hands its modules a bias for each slot, which `true_mask` would not know to cut."""
+        """Whether the model passes its modules a bias for each slot of the cache, which `cut_mask` does not cut."""
         return any(isinstance(layer, CONVOLVING_LAYERS) for layer in self.layers)
 
     @property
     def is_fused(self) -> bool:
-        """Whether in the last step our attention alone read the keys and values."""
+        """Whether only our attention kernel read the keys and values in the last step."""
         return not self.is_compressed and all(layer.is_fused for layer in self.layers if layer.length)
 
     @property
     def is_empty(self) -> bool:
-        """Whether the model has yet to fill the cache, which takes other code than a step."""
+        """Whether the cache is still empty. The first call runs other code than a step, so it is not recorded."""
         if self.layers:
             return not self.layers[0].length
-        return not any(all(getattr(layer, "has_previous_state", {0: False}).values()) for layer in self._others)
+        return not any(all(getattr(layer, "has_previous_state", {0: False}).values()) for layer in self._stateful)
 
     def prepare(self, count: int) -> Hashable:
-        """Makes room for `count` tokens, and lists the `tensors` that a step may use. Returns all that it relies on."""
+        """Makes room for `count` tokens, and lists the cache's `tensors`. Returns a key for the matching recording."""
         if not self._is_stock():
             raise Unrecordable(_PATCHED)
-        if any(getattr(layer, "record_past", False) for layer in self._others):
+        if any(getattr(layer, "record_past", False) for layer in self._stateful):
             raise Unrecordable("speculative decoding keeps a growing history of its recurrent states")
         self.filled = [layer for layer in self.layers if layer.length]  # a layer may borrow another's keys
         description, ends = [], dict[int, int]()
@@ -99,7 +102,7 @@ class StaticView:
         self._count, self._ends = count, list(ends)
         self._buffers = [buffer for layer in self.filled for buffer in layer.buffers]
         self.keep_states_in_place()
-        self._places = self._walk_others()[1]
+        self._places = self._walk_states()[1]
         self.states = [holder[name] for holder, name in self._places]
         self.tensors: list[Tensor] = [*map(_MEMORY, self._buffers), *self.states]
         self._room = min((buffer.memory.shape[2] - buffer.end for buffer in self._buffers), default=sys.maxsize)
@@ -107,7 +110,7 @@ class StaticView:
         return tuple(description), self.describe_states()
 
     def _reserve(self, count: int) -> None:
-        """Layers of one kind share a mask, so each position must have the same slot in all of them."""
+        """Makes room in each layer. Layers of one kind share a mask, so a position gets the same slot in all."""
         kinds = defaultdict(list)
         for layer in self.filled:
             layer.reserve(count)
@@ -120,7 +123,7 @@ class StaticView:
                     raise Unrecordable("the layers of its cache differ in length")
 
     def advance(self) -> None:
-        """Ends a step. Layers that Python has updated are there already."""
+        """Adds the step's tokens to each layer's length, except in layers that Python has updated itself."""
         self._advance(range(len(self.filled)))
         self._left_at, self._room = list(map(_END, self._buffers)), self._room - self._count
 
@@ -130,13 +133,13 @@ class StaticView:
                 self.filled[index].advance(self._count)
 
     def _has_grown(self, index: int) -> bool:
-        """Whether a filled layer holds this step's tokens. One that has moved to new memory does."""
+        """Whether a filled layer already holds this step's tokens. One that has moved to new memory does."""
         keys = self._buffers[2 * index]
         return keys.end != self._left_at[2 * index] or keys.memory is not self.tensors[2 * index]
 
-    def follow(self, count: int) -> bool:
-        """Prepares for `count` tokens, after tokens were only added or taken back. False if the memory will not do."""
-        if not (all(map(operator.is_, map(_MEMORY, self._buffers), self.tensors)) and self.has_its_states()):
+    def prepare_again(self, count: int) -> bool:
+        """A quick `prepare`, after tokens were only added or taken back. Returns False if the memory will not do."""
+        if not (all(map(operator.is_, map(_MEMORY, self._buffers), self.tensors)) and self.has_same_states()):
             return False
         self._left_at, self._count = list(map(_END, self._buffers)), count
         self._ends = list(dict.fromkeys(self._left_at))
@@ -144,31 +147,32 @@ class StaticView:
         return self.has_room()
 
     def has_room(self) -> bool:
-        """For the same step again."""
+        """Whether the memory has room for another step of the same width."""
         return self._room >= self._count
 
-    def is_as_left(self) -> bool:
+    def is_untouched(self) -> bool:
         """Whether nobody has touched the cache since `advance`."""
         return (
             list(map(_END, self._buffers)) == self._left_at
             and all(map(operator.is_, map(_MEMORY, self._buffers), self.tensors))
-            and self.has_its_states()
+            and self.has_same_states()
             and self._is_stock()
         )
 
     def _is_stock(self) -> bool:
-        kinds = set(map(type, self._others))
+        kinds = set(map(type, self._stateful))
         return is_stock_cache(self._own) and all(code_of(kind, *_STATE_METHODS).is_stock for kind in kinds)
 
-    def has_its_states(self) -> bool:
+    def has_same_states(self) -> bool:
+        """Whether the layers still hold the very state tensors that `prepare` listed."""
         return all(holder.get(name) is state for (holder, name), state in zip(self._places, self.states, strict=True))
 
     def describe_states(self) -> Hashable:
-        return self._walk_others()[0]
+        return self._walk_states()[0]
 
-    def _walk_others(self) -> tuple[Hashable, list[tuple[dict[Any, Any], Any]]]:
-        """A description of the layers that hold no growing keys, and where each of their tensors is kept."""
-        description, places, holders = [], [], [vars(layer) for layer in self._others]
+    def _walk_states(self) -> tuple[Hashable, list[tuple[dict[Any, Any], Any]]]:
+        """Describes the layers' states, and lists the dictionary and the key under which each tensor is kept."""
+        description, places, holders = [], [], [vars(layer) for layer in self._stateful]
         for holder in holders:
             for name, value in holder.items():
                 if name in _OF_KEYS:
@@ -183,27 +187,27 @@ class StaticView:
         return tuple(description), places
 
     def keep_states_in_place(self) -> None:
-        """Beam search and some layers replace a state with a new tensor. Its values go to the old one instead."""
-        places = self._walk_others()[1]
+        """Copies each state that beam search or a layer has replaced into the old tensor, and puts that back."""
+        places = self._walk_states()[1]
         for (holder, name), old in zip(places, self.states, strict=True) if len(places) == len(self.states) else ():
             if (new := holder[name]) is not old and _geometry(new) == _geometry(old):
                 holder[name] = old.copy_(new)
 
     @property
     def mask_width(self) -> int:
-        """How many positions the memory of the longest layer reaches."""
+        """The width of a mask that covers every slot of the longest layer."""
         return max((layer.first_position + layer.buffers[0].memory.shape[2] for layer in self.filled), default=0)
 
     def positions(self, count: int) -> Tensor:
-        """The length before and after this step, and then the slots that each group of layers writes."""
+        """Returns the length before and after this step, followed by the slots that each group of layers writes."""
         length = self.filled[0].length if self.filled else 0
         return torch.tensor(
             [length, length + count, *(end + i for end in self._ends for i in range(count))], device="cpu"
         )
 
     @contextlib.contextmanager
-    def fixed(self, positions: Tensor) -> Iterator[None]:
-        """Meanwhile the layers act as a static cache that is at `positions`."""
+    def as_static(self, positions: Tensor) -> Iterator[None]:
+        """A context in which the layers act as a static cache, and write at `positions`."""
         slots = dict(zip(self._ends, positions[2:].chunk(len(self._ends) or 1), strict=False))
         for layer in self.layers:  # the empty ones too, or the cache would not count as static
             layer.cursor = Cursor(slots.get(layer.buffers[0].end, positions[:0]), positions[0], positions[1])
@@ -214,13 +218,13 @@ class StaticView:
                 layer.cursor = None
 
     def written(self) -> list[int]:
-        """Which of the filled layers the step that is being recorded has updated so far."""
+        """The indices of the filled layers that the step being recorded has updated so far."""
         cursors = (layer.cursor for layer in self.filled)
         return [index for index, at in enumerate(cursors) if at and at.length_before is at.length_after]
 
     @contextlib.contextmanager
-    def growing(self, written: Iterable[int]) -> Iterator[None]:
-        """Meanwhile the cache is as an eager step would have it, after it updated the `written` layers."""
+    def as_dynamic(self, written: Iterable[int]) -> Iterator[None]:
+        """A context in which a foreign module sees an ordinary cache, whose `written` layers hold the new tokens."""
         cursors = [(layer, layer.cursor) for layer in self.layers if layer.cursor]
         for layer, _ in cursors:
             layer.cursor = None
@@ -241,7 +245,7 @@ class StaticView:
         return is_mask and any(mask.shape[-1] == buffer.memory.shape[2] for buffer in self._buffers)
 
     def layer_for_mask(self, mask: Tensor, indices: Sequence[int | None]) -> int:
-        """Which of the filled layers a mask is for, in a module that has these of the cache's layers."""
+        """Finds the filled layer that a mask belongs to, given the `layer_idx` of each part of the module."""
         own = [layer for index, layer in enumerate(self._own.layers) if index in indices]
         is_recurrent = own and not any(layer in self.layers for layer in own)  # and so takes any mask
         for index, layer in enumerate(self.filled):
@@ -249,8 +253,8 @@ class StaticView:
                 return index
         raise Unrecordable("a module with a hook or other code attends to the keys of another layer")
 
-    def true_mask(self, mask: Tensor, index: int) -> Tensor:
-        """The columns of a fixed mask for the keys that a filled layer would return in this step."""
+    def cut_mask(self, mask: Tensor, index: int) -> Tensor:
+        """Cuts a fixed mask to the keys that a filled layer would return in an eager step."""
         layer = self.filled[index]
         return mask[..., layer.first_visible(layer.buffers[0]) : self._left_at[2 * index] + self._count]
 

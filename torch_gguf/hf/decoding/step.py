@@ -11,7 +11,7 @@ from torch_gguf.backends.low_rank import Copies
 from torch_gguf.hf.decoding import lowering
 from torch_gguf.hf.decoding.cuda_graph import Pool
 from torch_gguf.hf.decoding.recorder import Recorder
-from torch_gguf.hf.decoding.segments import Placeholder, Scene, Segment, with_replaced
+from torch_gguf.hf.decoding.segments import Placeholder, Segment, SegmentContext, with_replaced
 from torch_gguf.hf.decoding.static_cache import StaticView
 from torch_gguf.hf.decoding.survey import Survey, describe_leaf
 from torch_gguf.hf.decoding.tape import Program, Tape
@@ -42,40 +42,40 @@ class Step:
             ]
         self._arguments, self._positions = structure.unflatten(self._leaves)
         self._cache_name, self._device, self._pool = cache_name, device, pool
-        self._scene = Scene()
+        self._context = SegmentContext()
         self._reads: dict[tuple[str, str], Any] = {}  # what stock code took from foreign modules
         self._outside: list[UntypedStorage] = []
         self._addresses: list[int] = []
         self._plain: Program | None = None
         self._next: Program | None = None
         self._next_made_for: tuple[Any, ...] = ()
-        self.obstacle: str | None = None
+        self.why_unsupported: str | None = None
 
     def record(self, model: Any, survey: Survey, view: StaticView, same_bits: bool) -> Any:
-        """Runs the call and returns its output. Afterwards `obstacle` says whether it can be replayed."""
+        """Runs and records the call, and returns its output. It sets `why_unsupported` if it cannot be replayed."""
 
         def note_read(path: str, name: str) -> None:
             self._reads[path, name] = describe_leaf(getattr(survey.foreign[path], name))
 
         recorder, before = Recorder(self._device, view.tensors, same_bits), view.describe_states()
-        self._scene.modules, self._scene.view = survey.foreign, view
-        holders = {path: Placeholder(path, self._scene, recorder, note_read) for path in survey.foreign}
-        with view.fixed(self._positions), recorder.recording():
+        self._context.modules, self._context.view = survey.foreign, view
+        holders = {path: Placeholder(path, self._context, recorder, note_read) for path in survey.foreign}
+        with view.as_static(self._positions), recorder.recording():
             twin = with_replaced(model, holders)
             output = type(model).forward(twin, **self._arguments, **{self._cache_name: view.cache})
             view.keep_states_in_place()
         fields = {name: value for name, value in output.items() if value is not view.cache}
-        self.has_reshaped_cache = view.describe_states() != before or not view.has_its_states()
+        self.has_reshaped_cache = view.describe_states() != before or not view.has_same_states()
         if self.has_reshaped_cache:
             recorder.refuse("its forward replaces the cache's tensors instead of writing to them")
         # A module that runs as Python would hand its hidden states to transformers, and not to the tape.
         tuples = () if survey.foreign else _HIDDEN_STATES
         if others := [name for name, value in fields.items() if not (isinstance(value, Tensor) or name in tuples)]:
             recorder.refuse(f"it returns {others[0].replace('_', ' ')}")
-        self.obstacle = recorder.obstacle
-        if not self.obstacle:
+        self.why_unsupported = recorder.why_unsupported
+        if not self.why_unsupported:
             self._kind, self._cache_fields = type(output), [name for name in output if name not in fields]
-            self._fields = {name: recorder.frozen(value) for name, value in fields.items()}
+            self._fields = {name: recorder.for_tape(value) for name, value in fields.items()}
             self._segments = [entry for entry in recorder.entries if isinstance(entry, Segment)]
             for segment in self._segments:
                 segment.finish()
@@ -88,6 +88,7 @@ class Step:
         return [*survey.storages, *(tensor.untyped_storage() for tensor in (*tensors, *view.tensors))]
 
     def reads_the_same(self, survey: Survey) -> bool:
+        """Whether the attributes that stock code read from foreign modules still have their recorded values."""
         modules, reads = survey.foreign, self._reads.items()
         return all(describe_leaf(getattr(modules[path], name, None)) == found for (path, name), found in reads)
 
@@ -97,36 +98,36 @@ class Step:
 
     @property
     def logits(self) -> Tensor:
-        """The last token's, which the next replay overwrites."""
+        """The last token's logits, which the next replay overwrites."""
         return self._fields["logits"][:, -1]
 
     @property
     def outputs(self) -> dict[str, Tensor]:
-        """By their names in the forward's result. The next replay overwrites them."""
+        """The fields of the forward's result, by name. The next replay overwrites them."""
         return self._fields
 
     def attach(self, survey: Survey, view: StaticView) -> None:
-        """Prepares to run on this cache. Memory can also move under a tensor, as with `share_memory_`."""
-        self._scene.modules, self._scene.view = survey.foreign, view
+        """Points the tape at this model's and this cache's memory, if that has moved, as it does in `share_memory_`."""
+        self._context.modules, self._context.view = survey.foreign, view
         outside = self._memory_of(survey, view)
         addresses = list(map(UntypedStorage.data_ptr, outside))
         if addresses != self._addresses or not all(map(operator.is_, outside, self._outside)):
             self._tape.attach(outside)
-            self._rest_on(outside, addresses)
+            self._set_memory(outside, addresses)
 
     def release(self) -> None:
-        """Lets go of the model and the cache."""
-        self._scene.modules = self._scene.view = None
+        """Drops the references to the model and the cache, so that an idle recording keeps neither alive."""
+        self._context.modules = self._context.view = None
         if self._outside:
             self._tape.release()
-            self._rest_on([], [])
+            self._set_memory([], [])
 
-    def _rest_on(self, outside: list[UntypedStorage], addresses: list[int]) -> None:
+    def _set_memory(self, outside: list[UntypedStorage], addresses: list[int]) -> None:
         self._outside, self._addresses = outside, addresses
         self._plain, self._next, self._next_made_for = None, None, ()
 
     def replay(self, leaves: Sequence[Any], cache: Any) -> Any:
-        """The output for these inputs, in memory of its own."""
+        """Replays the step on these flattened inputs, and returns a copy of its output."""
         for buffer, leaf in zip(self._leaves, leaves, strict=True):
             if isinstance(buffer, Tensor):
                 buffer.copy_(leaf, non_blocking=not buffer.is_cpu)  # The positions come from the host.
@@ -135,7 +136,7 @@ class Step:
         return self._kind(**fields, **dict.fromkeys(self._cache_fields, cache))
 
     def replay_on(self, arguments: dict[str, Any], positions: Tensor) -> None:
-        """Replays the last call with these tensors in place of its own."""
+        """Replays the step with new values for these arguments. The result is in `outputs`."""
         for name, value in arguments.items():
             if isinstance(value, Tensor):
                 self._arguments[name].copy_(value)
@@ -151,9 +152,12 @@ class Step:
     ) -> None:
         """Replays the last call one position later, on these ids.
 
-        `finish` takes the logits, and gives an entry for the tape's end. It is asked again only when it is replaced.
-        `prefix` starts the names of the decoder's arguments. `copies` may keep weights in a faster order, and must
-        be given up once anything may have written to the weights.
+        Args:
+            ids: a tensor that holds the next token of each row.
+            finish: takes the logits, and returns an entry for the tape's end, such as the sampler's. It is called
+                again only when it is replaced.
+            prefix: what the names of the decoder's arguments start with.
+            copies: may keep weights in a faster layout. Pass None once anything may have written to the weights.
         """
         copies = copies if self._tape.gains_by_copies else None
         if not (self._next and all(map(operator.is_, self._next_made_for, (ids, finish, copies)))):
@@ -167,5 +171,5 @@ class Step:
 
 
 def _copied(field: Any) -> Any:
-    """Hidden states are a tuple, with None for the layers that were not asked for."""
+    """Clones an output. Hidden states are a tuple, with None for the layers that were not asked for."""
     return tuple(map(_copied, field)) if isinstance(field, tuple) else None if field is None else field.clone()

@@ -32,7 +32,10 @@ _ATTENTIONS = (None, "sdpa", "eager")
 
 
 def code_of_module(kind: type) -> Code:
-    """What calling a module runs. A parent may call its child's other methods too, but not a whole model's."""
+    """Collects the code that calling a module may run.
+
+    That includes a transformers module's other methods, which its parent may call, but not a whole model's.
+    """
     if issubclass(kind, PreTrainedModel):
         return code_of(kind, "__call__", "forward", "__getattr__")
     own = [base for base in kind.__mro__ if base.__module__.startswith("transformers.models.")]
@@ -41,18 +44,20 @@ def code_of_module(kind: type) -> Code:
 
 
 class Survey:
-    """A model as it is now. It holds the model's parts, so only its `description` is kept between generations.
+    """Inspects a model's modules, tensors and settings, and can tell quickly whether any has changed since.
+
+    It refers to the model's parts, so only its `description` is kept between generations.
 
     Attributes:
         foreign: by their paths, the outermost modules that have a hook or code that is not stock.
-        obstacle: why no step of this model can be replayed, or None.
+        why_unsupported: why no step of this model can be replayed, or None.
         description: equal for two surveys if a recording made under one serves the other. It keeps nothing alive.
         storages: the memory of the stock modules' tensors, in an order that equal descriptions share.
     """
 
     def __init__(self, model: Any) -> None:
         self.foreign: dict[str, nn.Module] = {}
-        self.obstacle = "a hook is registered for every module" if has_global_hooks() else None
+        self.why_unsupported = "a hook is registered for every module" if has_global_hooks() else None
         self.storages: list[UntypedStorage] = []
         self._device = model.device
         self._dicts: list[dict[Any, Any]] = []
@@ -63,7 +68,7 @@ class Survey:
         self._configs: set[int] = set()
         self._settings = self._current_settings()
         if not self._has_stock_code(model) or has_own_forward(model):
-            self.obstacle = "its own forward is not transformers'"
+            self.why_unsupported = "its own forward is not transformers'"
         self.description = self._settings, self._describe_module(model, "")
 
         bindings = {(id(each[0]), each[1]): each for code in self._codes.values() for each in code.bindings}
@@ -81,7 +86,7 @@ class Survey:
         )
 
     def count_writes(self) -> int:
-        """Grows when a tensor is written in place, except through its `data`."""
+        """Counts the in-place writes to the model's tensors, except those made through `data`."""
         return sum(write_count(tensor) for tensor in self._tensors if not tensor.is_inference())
 
     def _current_marks(self) -> list[Any]:
@@ -95,7 +100,7 @@ class Survey:
         return autocast, stream, has_global_hooks(), selection.forced_backend(), tuple(selection.faults)
 
     def _code_of(self, kind: type) -> Code:
-        """From now on `is_current` watches it."""
+        """Returns a class's code, and has `is_current` watch it."""
         return self._codes.get(kind) or self._codes.setdefault(kind, code_of_module(kind))
 
     def _has_stock_code(self, module: nn.Module) -> bool:
@@ -113,7 +118,7 @@ class Survey:
         if path and (is_hooked(module) or not self._has_stock_code(module) or any(map(_is_foreign_value, others))):
             self.foreign[path[1:]] = module
             if isinstance(module, PreTrainedModel | nn.ModuleList | nn.ModuleDict):
-                self.obstacle = f"its {path[1:]} has a hook, or code that is not transformers'"
+                self.why_unsupported = f"its {path[1:]} has a hook, or code that is not transformers'"
             return weakref.ref(module)
         self._dicts += filter(None, (own, children, own_parameters(module), own_buffers(module)))
         self._typed.append(module)
@@ -126,7 +131,7 @@ class Survey:
         return weakref.ref(module), self._code_of(type(module)), attributes, inner
 
     def _describe(self, value: Any) -> Any:
-        """An attribute's value as plain data, with weak references. From now on `is_current` watches it."""
+        """Turns an attribute's value into comparable data with weak references, and has `is_current` watch it."""
         if type(value) in _PLAIN:
             return value
         if isinstance(value, GGUFTensor):
@@ -146,10 +151,10 @@ class Survey:
         if isinstance(value, PreTrainedConfig) and id(value) not in self._configs:
             self._configs.add(id(value))
             if attention_of(value) not in _ATTENTIONS:
-                self.obstacle = f"its attention is {attention_of(value)}, and not sdpa or eager"
+                self.why_unsupported = f"its attention is {attention_of(value)}, and not sdpa or eager"
             return self._describe(vars(value))
         if isinstance(value, nn.Module) and is_hooked(value):  # such as the helpers that `kernelize` replaces
-            self.obstacle = f"its {type(value).__name__} has a hook, or code that is not transformers'"
+            self.why_unsupported = f"its {type(value).__name__} has a hook, or code that is not transformers'"
         return _Identity(value)
 
 
@@ -160,7 +165,7 @@ def _is_foreign_value(value: Any) -> bool:
 
 
 def describe_leaf(value: Any) -> Any:
-    """A plain value as it is, and a tensor by its memory and its geometry."""
+    """Returns a comparable stand-in for a value: a tensor's memory and geometry, or else the value itself."""
     if isinstance(value, GGUFTensor):
         return describe_leaf(value.blocks), value._encoding
     if isinstance(value, Tensor):
@@ -169,7 +174,7 @@ def describe_leaf(value: Any) -> Any:
 
 
 class _Identity:
-    """Equal to another of the same object. It holds only those few objects that take no weak reference."""
+    """Compares a value by identity. It keeps the value alive only if that takes no weak reference."""
 
     def __init__(self, value: Any) -> None:
         is_weak = type(value).__weakrefoffset__ and not isinstance(value, Tensor)  # `swap_tensors` allows none

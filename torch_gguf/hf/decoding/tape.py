@@ -26,7 +26,7 @@ _KEPT = type(extension.kernels.keep()) if extension.unavailable_reason is None e
 
 @dataclass
 class Program:
-    """A tape that is ready to run."""
+    """The calls that replay a tape. Calling it runs them."""
 
     calls: list[Callable[[], Any]]
     entries: list[Any]  # of whose tensors C++ keeps only the addresses
@@ -36,7 +36,9 @@ class Program:
 
 
 class Tape:
-    """Owns the step's temporaries and constants. It holds the weights and the cache only while it is attached.
+    """The recorded calls of a step, with their temporaries and constants.
+
+    It refers to the weights and the cache only between `attach` and `release`.
 
     Args:
         recorder: one that has finished.
@@ -68,7 +70,7 @@ class Tape:
         return bool(self._interleaved)
 
     def attach(self, outside: Sequence[UntypedStorage]) -> None:
-        """Prepares to run on this memory, which is laid out as the recorded one was."""
+        """Points the tape at the weights and the cache, which must be laid out as the recorded ones were."""
         for tensor, place, geometry in self._borrowed:
             tensor.set_(outside[place], *geometry)
         self._linked = _join_kernels(merge_launches(self._entries))
@@ -83,7 +85,7 @@ class Tape:
     def program(
         self, pool: cuda_graph.Pool, before: Sequence[Any] = (), after: Sequence[Any] = (), copies: Copies | None = None
     ) -> Program:
-        """Replays the step between these other entries, until the tape is attached again.
+        """Returns a program that runs `before`, the step and `after`. It is valid until the tape is attached again.
 
         With `copies` it reads some weights from there, after adding those that are missing.
         """
@@ -130,6 +132,8 @@ def _without_autocast(device: str, calls: list[Callable[[], Any]]) -> None:
 
 
 def _join_kernels(entries: list[Any]) -> list[Any]:
+    """Joins each run of native kernels into one call into C++."""
+
     def is_native(entry: Any) -> bool:
         return isinstance(entry[0], str) if isinstance(entry, tuple) else isinstance(entry, _KEPT)
 
@@ -141,7 +145,7 @@ def _join_kernels(entries: list[Any]) -> list[Any]:
 
 
 def _share_memory(buffers: list[Buffer]) -> dict[Buffer, UntypedStorage]:
-    """Gives each temporary the memory of an earlier one of its size that is no longer read, so that it stays cached."""
+    """Allocates the temporaries. Each reuses the memory of a dead one of its size, which is likely still cached."""
     found: dict[Buffer, UntypedStorage] = {}
     idle_from: dict[Any, list[tuple[int, int, UntypedStorage]]] = defaultdict(list)
     for number, buffer in enumerate(buffers):

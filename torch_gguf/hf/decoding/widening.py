@@ -19,7 +19,7 @@ from torch_gguf.tensor.half_precision import NAMES
 
 
 def widened(model: Any) -> contextlib.AbstractContextManager[Any]:
-    """A context for a call of `model`. It does nothing to a packed model, whose fused layers would yield to a mode."""
+    """Returns the context for a call of `model`. It is empty for a packed model, where a mode would turn fusion off."""
     is_dense = not hasattr(model.config, "quantization_config")
     helps = is_dense and model.device.type == "cpu" and is_slow_on_cpu(model.dtype)
     return _Widening() if helps else contextlib.nullcontext()

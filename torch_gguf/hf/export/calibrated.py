@@ -153,7 +153,7 @@ class Calibration:
         return kept_corpus(statistics, model, tokenizer, self._recipe.calibration, turn)
 
     def curvature(self, name: str) -> Curvature | None:
-        """None for a tensor that no module multiplies by as the file holds it, or that never ran."""
+        """A tensor's measured curvature. None if no module multiplies by it as the file holds it, or it never ran."""
         shape, found = self._unchanged.sources[name].shape, self._statistics.get(name)
         return found.to(self._device) if found and len(found.rows) <= shape[:-1].numel() else None
 

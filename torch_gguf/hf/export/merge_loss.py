@@ -90,7 +90,10 @@ def _sampled_rows(base: Source, tuned: Source, is_sparse: bool) -> tuple[Tensor,
 
 
 def _against_the_merge(model: Any, plan: Plan) -> Iterator[_Sample]:
-    """For a model that was pickled, or packed by `quantize_`. With no file's names, widths tell the matrices apart."""
+    """Samples the tuned rows of a model that was pickled, or packed by `quantize_`, and so has no tensor names.
+
+    Its matrices are told apart by their widths.
+    """
     planned = {(plan.formats[name], plan.sources[name].shape[-1]) for name in plan.changed()}
     for weight in merged_weights(model):
         base, tuned = weight.sampled_rows()

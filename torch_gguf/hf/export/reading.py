@@ -46,7 +46,7 @@ class Input(NamedTuple):
 
 
 def read_model(model: PreTrainedModel, tokenizer: Any) -> Input:
-    """A model in memory. It may be saved over its own GGUF file, but not over its checkpoint."""
+    """Reads a model in memory. It may be saved over its own GGUF file, but not over its checkpoint."""
     if not isinstance(model, PreTrainedModel) or any(hasattr(module, "base_layer") for module in model.modules()):
         raise TypeError("save_model takes a transformers model with no adapter; call merge_and_unload() on a PeftModel")
     files = files_of(Path(model.name_or_path)) if model.name_or_path else []
@@ -59,7 +59,7 @@ def read_model(model: PreTrainedModel, tokenizer: Any) -> Input:
 
 
 def read_source(source: str, lora: Path | None, others: Sequence[Path], scratch: Path) -> Input:
-    """What `torch-gguf convert` was given. `others` are the files that its options name."""
+    """Reads the checkpoint or file given to `torch-gguf convert`. `others` are the files that its options name."""
     adapter = None
     if lora is not None:
         from torch_gguf.hf.adapters.applying import open_adapter  # PEFT is optional.

@@ -23,7 +23,7 @@ Converter = Callable[[str, Source, Format | PlainType], Tensor]
 
 
 class Plan(NamedTuple):
-    """A file, all but its tensors' bytes."""
+    """Describes a file to be written: its metadata, and each tensor's source and format."""
 
     metadata: dict[str, Any]
     sources: Mapping[str, Source]

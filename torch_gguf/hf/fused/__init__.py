@@ -22,6 +22,7 @@ _RECIPES = [recipe.fused_forward for recipe in (norm, mlp, rotation, attention, 
 
 
 def fuse(model: nn.Module) -> None:
+    """Switches a model's loss, and each module that has a fused form, to our operators, in place."""
     loss.fuse_loss(model)
     for module in model.modules():
         stock: Any = type(module)

@@ -1,4 +1,4 @@
-"""BLOOM's attention, which has its arithmetic in its `forward`, on the fused operator. ALiBi joins the mask."""
+"""Runs BLOOM's attention, which has its arithmetic in its `forward`, on the fused operator. ALiBi joins the mask."""
 
 import inspect
 from collections.abc import Callable

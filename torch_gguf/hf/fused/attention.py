@@ -1,4 +1,4 @@
-"""Attention modules: their own forward, over the fused rotation and attention and a 16-bit KV cache."""
+"""Runs an attention module's own `forward` on the fused RoPE and attention, with a 16-bit KV cache."""
 
 from collections.abc import Callable
 from functools import partial
@@ -55,6 +55,7 @@ def fused_forward(stock: Any, code: Code) -> Any:
 
 
 def _as_caller(module: Any, x: Tensor, options: dict[str, Any], absorbs: bool) -> Caller:
+    """Says who will read the keys and values that the cache returns in this call, which decides their dtype."""
     if not _is_replaceable(module, options):
         return Caller.UNKNOWN
     if own_children(module).keys().isdisjoint(_PLAIN_KEYS) or "relative_position_bias" in own_children(module):
@@ -73,7 +74,10 @@ class _Functions:
 
 
 def _is_replaceable(module: Any, options: dict[str, Any]) -> bool:
-    """Eager attention is replaced only where it is the default for lack of another, and nobody reads its weights."""
+    """Whether our kernel may replace the module's attention function.
+
+    Eager attention is replaced only where it is the default for lack of another, and nobody reads its weights.
+    """
     config = module.config
     if attention_of(config) == "sdpa":
         return ALL_ATTENTION_FUNCTIONS["sdpa"] is sdpa_attention_forward
@@ -97,6 +101,7 @@ def _attend(
     attention_mask: Any,
     **options: Any,
 ) -> tuple[Tensor, Tensor | None]:
+    """An attention function for transformers: our kernel where it applies, and otherwise `stock`."""
     mask, latents = attention_mask, key.latents if type(key) is type(value) is Unexpanded else None
     if not latents:
         key, value = (each.expanded() if type(each) is Unexpanded else each for each in (key, value))

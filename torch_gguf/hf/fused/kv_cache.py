@@ -45,7 +45,7 @@ def _is_stock_update() -> bool:
 
 
 def buffered(cache: Any, index: int | None) -> "BufferedLayer | None":
-    """One of the cache's layers as a `BufferedLayer`, if it is of a default kind."""
+    """Turns one of a default cache's layers into a `BufferedLayer`, in place. Returns it, or None for other kinds."""
     if index is None or not is_stock_cache(cache):
         return None
     while cache.layer_class_to_replicate and len(cache.layers) <= index:
@@ -58,13 +58,13 @@ def buffered(cache: Any, index: int | None) -> "BufferedLayer | None":
 
 
 def capacity_for(tokens: int) -> int:
-    """At least `tokens`, in few distinct sizes, since each size of a cache is recorded anew."""
+    """Rounds a count of tokens up to one of a few sizes, since a step is recorded anew for each size of cache."""
     step = max(256, 1 << max(tokens.bit_length() - 3, 0))
     return -(-tokens // step) * step
 
 
 class Buffer:
-    """Keys or values: `memory[:, :, start:end]`, unless another tensor has been `assigned` since.
+    """Holds one layer's keys or values, as `memory[:, :, start:end]` or as a tensor that was `assigned` to it.
 
     A caller may hold the slots before `lent_until`, so they are never written again.
     """
@@ -78,11 +78,12 @@ class Buffer:
         return self.assigned if self.memory is None else self.memory[:, :, self.start : self.end]
 
     def lend(self) -> Tensor | None:
+        """Returns the contents to a caller who may keep them."""
         self.lent_until = max(self.lent_until, self.end)
         return self.get()
 
     def set(self, tensor: Tensor | None) -> None:
-        """Cropping assigns a run of the memory, which need not be copied."""
+        """Replaces the contents. A slice of the same memory, as `crop` assigns, is kept without a copy."""
         if tensor is not None and (memory := self.memory) is not None and _shares_memory(tensor, memory):
             start, rest = divmod(tensor.storage_offset(), memory.shape[3])
             run = memory[:, :, start : start + tensor.shape[2]] if tensor.dim() == 4 else None
@@ -99,6 +100,7 @@ class Buffer:
             self.move(count, like, dtype, least)
 
     def move(self, count: int, like: Tensor | None, dtype: torch.dtype | None, least: int) -> None:
+        """Copies the contents to new memory, with room for `count` more tokens."""
         held = self.get()
         length = held.shape[2] if held is not None and held.dim() == 4 else 0
         source: Any = held if length else like
@@ -113,6 +115,8 @@ class Buffer:
 
 
 class Caller(enum.Enum):
+    """Who calls a cache layer's `update`, which decides whether it may reuse its memory and keep float16."""
+
     UNKNOWN = enum.auto()  # It may keep what it gets.
     INDIRECT = enum.auto()  # It keeps nothing, but other code than the fused attention reads what it gets.
     FUSED = enum.auto()
@@ -120,7 +124,7 @@ class Caller(enum.Enum):
 
 
 class Cursor(NamedTuple):
-    """Where a recorded step writes, as tensors, so that the recording holds no position of its own."""
+    """The positions at which a recorded step writes. They are tensors, so that a replay can change them."""
 
     slots: Tensor
     length_before: Tensor
@@ -128,6 +132,8 @@ class Cursor(NamedTuple):
 
 
 class BufferedLayer(DynamicLayer):
+    """A layer of the KV cache that appends to preallocated memory."""
+
     buffers: tuple[Buffer, Buffer]
     next_caller = Caller.UNKNOWN  # of `update`, which the fused attention sets beforehand
     is_fused = False  # whether the last update went straight to the fused attention
@@ -184,7 +190,7 @@ class BufferedLayer(DynamicLayer):
         return results[0], results[1]
 
     def reserve(self, count: int, moves: bool = False) -> None:
-        """Makes room for `count` more tokens in a layer that holds some. If it `moves`, that is in new memory."""
+        """Makes room for `count` more tokens in a layer that holds some. With `moves`, always in new memory."""
         for buffer in self.buffers:
             (buffer.move if moves else buffer.reserve)(count, None, None, self._least_capacity())
 
@@ -234,7 +240,7 @@ class BufferedLayer(DynamicLayer):
 
 
 class BufferedWindowLayer(BufferedLayer, DynamicSlidingWindowLayer):
-    """Old tokens are dropped only when the memory is full, so that the others seldom move."""
+    """A sliding-window layer that drops old tokens only when its memory is full, so that the others seldom move."""
 
     @property
     def length(self) -> int:
@@ -270,7 +276,7 @@ def _shares_memory(a: Tensor, b: Tensor) -> bool:
 
 
 def _buffered_kind(stock: Any) -> type:
-    """For a layer that has other states too, which only its own `reorder_cache` moves."""
+    """Makes the buffered subclass of a layer that also has other states, which only its own `reorder_cache` moves."""
     ours = BufferedWindowLayer if issubclass(stock, DynamicSlidingWindowLayer) else BufferedLayer
     return type(f"Buffered{stock.__name__}", (ours, stock), {"reorder_cache": stock.reorder_cache})
 

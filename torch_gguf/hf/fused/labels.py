@@ -38,6 +38,7 @@ _calls = _Calls()
 
 
 def watch(model: Any) -> None:
+    """Hooks a model so that a call with labels computes its loss in chunks, without all its logits at once."""
     fuse_loss(model)
     if _has_our_loss(model):
         model.register_forward_pre_hook(BeforeLabels(), with_kwargs=True)
@@ -55,6 +56,8 @@ def _has_our_loss(model: Any) -> bool:
 
 
 class BeforeLabels(PickledByKey):
+    """A forward pre-hook that makes the head defer its logits, if the call has labels."""
+
     waits_for_labels = True
 
     def __call__(self, model: Any, args: Any, kwargs: dict[str, Any]) -> None:
@@ -71,6 +74,8 @@ class BeforeLabels(PickledByKey):
 
 
 class AfterLabels(PickledByKey):
+    """A forward hook that undoes `BeforeLabels`."""
+
     waits_for_labels = True
 
     def __call__(self, model: Any, *ignored: Any) -> None:
@@ -113,7 +118,7 @@ def _deferring(head: nn.Module) -> Iterator[None]:
 
 
 def _deferred(layer: Any, hidden: Tensor) -> Logits | None:
-    """None if the logits are small, or the layer is more than a matrix with LoRA."""
+    """Returns the head's output as deferred `Logits`. None if that is small, or the head is no matrix with LoRA."""
     base = getattr(layer, "base_layer", layer)
     assembled = _frozen_forward(base)
     if not assembled and type(base).forward not in (QuantLinear.forward, nn.Linear.forward):
@@ -141,7 +146,7 @@ def _deferred(layer: Any, hidden: Tensor) -> Logits | None:
 
 
 def _frozen_forward(layer: Any) -> Step | None:
-    """The `forward` of a frozen layer that is more than one packed tensor, such as a scaled or a rotated one."""
+    """Returns the `forward` of a frozen layer that is more than one packed tensor, such as a rotated one, or None."""
     if not isinstance(layer, AssembledLinear):
         return None
     is_whole = all(type(each) in (nn.Parameter, GGUFTensor, VisitingTensor) for each in layer.parameters())
@@ -151,7 +156,7 @@ def _frozen_forward(layer: Any) -> Step | None:
 
 
 def _as_it_is_now(weight: Tensor) -> Tensor:
-    """The logits may be read after an optimizer has changed the weight, or FSDP has freed it."""
+    """Snapshots a weight, since the logits may be read after an optimizer has changed it, or FSDP has freed it."""
     if isinstance(weight, GGUFTensor):
         return weight.clone() if sharding.is_gathered(weight.blocks) else weight.detach()
     return weight.clone() if weight.requires_grad or _has_ranks() else weight.detach()

@@ -42,7 +42,7 @@ def is_latent(stock: Any) -> bool:
 
 
 def absorbing(module: Any, x: Tensor) -> Any:
-    """A shallow copy of the module whose `expand_kv` gives `Unexpanded` keys and values. None if it cannot help."""
+    """Returns a shallow copy of the module whose `expand_kv` defers the expansion, or None if that would not help."""
     if x.shape[1] > _MOST_TOKENS or not is_native(x) or "expand_kv" in vars(module) or has_global_hooks():
         return None
     if not (matrices := _matrices_by_head(module)):
@@ -58,7 +58,7 @@ def absorbing(module: Any, x: Tensor) -> Any:
 
 
 class Latents:
-    """One call's cached tokens, with the matrices that would expand them.
+    """The cached latents of one call, with the matrices that would expand them to keys and values.
 
     Args:
         latent: `[batch, 1, tokens, rank]`.
@@ -79,18 +79,19 @@ class Latents:
         return self._module.expand_kv(self._latent, self._shared)
 
     def absorb(self, query: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        """The queries, keys and values of an attention with one key head, whose result `project` takes."""
+        """Projects the queries into the latent space, and returns them with the keys and values to attend to there."""
         by_token, size = query.transpose(1, 2), self._to_keys.shape[1]
         absorbed = torch.cat([_by_head(by_token[..., :size], self._to_keys.mT), by_token[..., size:]], -1)
         keys = _side_by_side(self._latent, self._shared)
         return absorbed.transpose(1, 2), keys, keys[..., : self._latent.shape[-1]]
 
     def project(self, attended: Tensor) -> Tensor:
+        """Turns attention's result in the latent space into each head's values."""
         return _by_head(attended, self._to_values)
 
 
 class Unexpanded:
-    """Keys or values that are still latents, for our attention. Any other use but of `shape` expands them."""
+    """Stands for keys or values that are still latents. Any use but by our attention, or of `shape`, expands them."""
 
     def __init__(self, latents: Latents, index: int) -> None:
         self.latents, self._index, self.shape = latents, index, latents.shapes[index]
@@ -111,7 +112,7 @@ class Unexpanded:
 
 
 def _side_by_side(latent: Tensor, shared: Tensor) -> Tensor:
-    """Joins the two along their last dimension, and rounds float32 to float16 in the same pass, as attention would."""
+    """Concatenates the latents and the shared keys. float32 is rounded to float16 on the way, as attention would."""
     if latent.dtype == torch.float32 and shared.numel() and not dispatch.is_needed(latent, shared):
         widths = [latent.shape[-1], shared.shape[-1]]
         halves = latent.new_empty((*latent.shape[:-1], sum(widths)), dtype=torch.float16)
@@ -122,7 +123,7 @@ def _side_by_side(latent: Tensor, shared: Tensor) -> Tensor:
 
 
 def _by_head(x: Tensor, matrices: Tensor) -> Tensor:
-    """`out[b, t, h] = matrices[h] @ x[b, t, h]`."""
+    """Multiplies each head by its own matrix: `out[b, t, h] = matrices[h] @ x[b, t, h]`."""
     rows = x.flatten(0, 1)
     if isinstance(matrices, GGUFTensor) and not matrices._encoding.transposed:
         heads = torch.arange(len(matrices), device=x.device).expand(len(rows), -1)
@@ -132,7 +133,7 @@ def _by_head(x: Tensor, matrices: Tensor) -> Tensor:
 
 
 def _matrices_by_head(module: Any) -> tuple[Tensor, Tensor] | None:
-    """The weight of `kv_b_proj` as `Latents` takes it, if nobody would see a call of that layer."""
+    """Splits `kv_b_proj` into each head's key and value matrices. None if a hook or an adapter needs its call."""
     layer, sizes = module.kv_b_proj, [module.qk_nope_head_dim, module.v_head_dim]
     if not all(map(_is_unwatched, layer.modules())) or layer.bias is not None:
         return None
@@ -149,7 +150,7 @@ def _matrices_by_head(module: Any) -> tuple[Tensor, Tensor] | None:
 
 
 def _from_two_tensors(layer: AssembledLinear, heads: int, key_size: int) -> tuple[Tensor, Tensor] | None:
-    """The matrices by head, for a file with `attn_k_b` and `attn_v_b`. It holds the keys' transposed."""
+    """Finds each head's matrices in a file's `attn_k_b`, which is transposed, and `attn_v_b`."""
     if len(layer.parts) != 2 or layer.columns is not None or any(part.weight_scale is not None for part in layer.parts):
         return None
     keys, values = (part.weight for part in layer.parts)

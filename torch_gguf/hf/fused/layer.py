@@ -1,4 +1,4 @@
-"""Whole layers of a model: what holds for all the modules in one while it trains."""
+"""Wraps a decoder layer for training: turns needless autocast off, and cuts a long batch into pieces."""
 
 import contextlib
 import threading
@@ -69,13 +69,13 @@ def _has_one_dtype(layer: nn.Module, x: Tensor) -> bool:
 
 
 def with_adapters(module: Any, x: Tensor) -> Any:
-    """A module of a layer as it runs best: itself, or a twin with fused adapters."""
+    """Returns a shallow copy of the module with fused LoRA layers where that is safe, and otherwise the module."""
     may_fuse = not torch.compiler.is_compiling() and adapted_children(module) and is_native(x)
     return with_fused_adapters(module) if may_fuse and is_unseen_inside(module) else module
 
 
 def is_unseen_inside(module: nn.Module) -> bool:
-    """`has_only_stock_parts`, which is known already inside a layer that has."""
+    """A quick `has_only_stock_parts`, which skips the check inside a layer that has passed it."""
     return allocation.scope.is_private or has_only_stock_parts(module)
 
 

@@ -36,12 +36,12 @@ def is_known_layer(stock: type) -> bool:
 
 
 def is_long(stock: type, x: Tensor) -> bool:
-    """Whether a layer of this class would gain by pieces."""
+    """Whether a batch is long enough to run in pieces, in a layer of a family that allows it."""
     return x.dim() == 3 and x.shape[0] * x.shape[1] > 2 * TOKENS and is_known_layer(stock)
 
 
 def in_pieces(stock: Any, run: Callable[..., Any], *args: Any, **kwargs: Any) -> Tensor | None:
-    """`run(*args, **kwargs)`, which is the forward of a `stock` layer. None if this call cannot be cut."""
+    """Computes `run(*args, **kwargs)`, the forward of a `stock` layer, piece by piece. None if it cannot be cut."""
     arguments = dict(zip(list(inspect.signature(stock.forward).parameters)[1:], args, strict=False)) | kwargs
     x = arguments.pop("hidden_states")
     (batch, length, _), outputs = x.shape, []
@@ -67,7 +67,7 @@ def in_pieces(stock: Any, run: Callable[..., Any], *args: Any, **kwargs: Any) ->
 
 
 class _Sequence:
-    """Pieces that follow each other in the same rows."""
+    """Runs the consecutive pieces of some rows, each under its own checkpoint."""
 
     def __init__(self, pieces: list[Callable[[], Tensor]]) -> None:
         self._pieces = pieces
@@ -92,7 +92,10 @@ class _Sequence:
         return out
 
     def _repeat(self, index: int) -> Tensor:
-        """The backward pass goes from the last piece to the first. The last finds all pasts, and each drops one."""
+        """Recomputes a piece for the backward pass, which goes from the last piece to the first.
+
+        The last piece recomputes the `Past` of all earlier ones, and each piece then drops one.
+        """
         for earlier in range(len(self._pasts), index):
             with self._conditions[earlier].restored(), torch.no_grad(), Past(self._pasts, stops_early=True) as past:
                 self._pieces[earlier]()

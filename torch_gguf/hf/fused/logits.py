@@ -1,4 +1,4 @@
-"""Logits that are never whole: a loss computes them for a few tokens at a time, in both directions."""
+"""Deferred logits, which a loss computes for a few tokens at a time, in the forward and the backward pass."""
 
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -40,7 +40,7 @@ class Head(NamedTuple):
         return [*self.inputs, *self.weights, self.bias]
 
     def save(self, ctx: Any) -> None:
-        """For an autograd function's backward pass, after which autograd frees the tensors."""
+        """Saves the head in an autograd function's `ctx`, so that its tensors are freed after the backward pass."""
         ctx.head = self._replace(inputs=(), weights=self.weights[:1])
         ctx.save_for_backward(*self.inputs, *self.weights[1:])
 
@@ -64,7 +64,7 @@ class Head(NamedTuple):
         return out
 
     def chunks(self, tokens: Tensor | None = None) -> Sequence[Tensor]:
-        """The indices of these tokens, or of all, in runs whose logits are small."""
+        """Splits the indices of these tokens, or of all, into runs whose logits are small."""
         hidden = self.inputs[0]
         tokens = torch.arange(len(hidden), device=hidden.device) if tokens is None else tokens.to(hidden.device)
         return tokens.split(tokens_in_chunk(hidden, len(self.weights[0]))) if len(tokens) else ()
@@ -75,7 +75,7 @@ class Head(NamedTuple):
 
     @allocation.recycling()
     def pull_back(self, seed: Seed, tokens: Tensor | None = None) -> list[Tensor | None]:
-        """The gradient of each of `tensors`, where only the logits of these tokens have one."""
+        """Backpropagates through the head in chunks, for these tokens or all. Returns the gradients of `tensors`."""
         totals = [torch.zeros_like(each, dtype=_wide(each)) if _is_trained(each) else None for each in self.tensors()]
         trained = [index for index, total in enumerate(totals) if total is not None]
         is_differentiable = torch.is_grad_enabled()
@@ -105,7 +105,7 @@ def _wide(tensor: Tensor) -> torch.dtype:
 
 
 class Logits(Deferred):
-    """What a head returns to a model that was given labels. Scales, soft caps and casts keep it deferred."""
+    """A head's output that is computed only if it is read. Scales, soft caps and casts keep it deferred."""
 
     head: Head
 
@@ -143,12 +143,14 @@ def _acts_on_each_token(func: Any, settings: list[Any]) -> bool:
 
 
 class LogitsGradient(Deferred):
-    """What a loss passes back to `Logits`. Unless somebody reads it, the head takes `of_head()` instead."""
+    """The deferred gradient of `Logits`. Unless somebody reads it, the head takes `of_head()` instead."""
 
     of_head: Callable[[], list[Tensor | None]]
 
 
 class _Projecting(torch.autograd.Function):
+    """Links deferred logits to the head's tensors in autograd's graph."""
+
     @staticmethod
     def forward(ctx: Any, head: Head, leading: Sequence[int], sample: Tensor, *tensors: Any) -> Logits:
         head.save(ctx)

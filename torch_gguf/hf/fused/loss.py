@@ -57,7 +57,7 @@ class CausalLoss(PickledByKey):
 
 
 class ChunkedLoss:
-    """Each token's cross-entropy under a head, a chunk at a time. Tokens that are `ignored` cost nothing.
+    """Computes each token's cross-entropy from a head, a chunk at a time. Tokens that are `ignored` cost nothing.
 
     Under a frozen head, a token's loss depends on its own hidden state alone. So with `is_trained` that gradient is
     taken while the chunk's logits are at hand, and the backward pass only scales it.
@@ -94,7 +94,7 @@ class ChunkedLoss:
         self.losses = losses
 
     def gradients(self, head: Head, grad: Tensor) -> list[Tensor | None]:
-        """Those of the head's tensors, from that of the losses."""
+        """Returns the gradients of the head's tensors, given that of the losses."""
         if self._to_hidden is None or torch.is_grad_enabled():
             return head.pull_back(
                 lambda tokens, logits: (self._of_chunk(tokens, logits), grad[tokens.to(grad.device)]), self._tokens
@@ -107,7 +107,7 @@ class ChunkedLoss:
 
 
 class _InChunks(torch.autograd.Function):
-    """The loss follows the logits in autograd's graph, so hooks on them and other losses of them work as ever."""
+    """The chunked loss as an autograd function of the logits, so that hooks and other losses on them still work."""
 
     @staticmethod
     def forward(ctx: Any, logits: Logits, targets: Tensor, ignored: int, is_grad_enabled: bool) -> Tensor:

@@ -31,13 +31,14 @@ def _finished(out: Tensor, x: Tensor, skip: Tensor | None, gate: Tensor | None) 
 def _step(
     scan: Scan, state: Tensor, x: Tensor, dt: Tensor, a: Tensor, b: Tensor, c: Tensor, d: Any, **given: Any
 ) -> Any:
-    """Mamba gives each channel its own step and rates, so here each is a head."""
+    """Mamba's scan for one token. Each channel has its own step and rates, so the kernel takes it as a head."""
     steps = _steps(dt, given.get("dt_bias"), given.get("dt_softplus", False))
     out = scan(x[:, None, :, None], steps[:, None], a, b[:, None, None], c[:, None, None], state[:, :, None])
     return _finished(out[:, 0, :, 0], x, d, given.get("z")).to(x.dtype)
 
 
 def _prompt(scan: Scan, x: Tensor, dt: Tensor, a: Tensor, b: Tensor, c: Tensor, **given: Any) -> Any:
+    """Mamba's scan over many tokens."""
     steps = _steps(dt.mT, given.get("delta_bias"), given.get("delta_softplus", False))
     state, gate = x.new_zeros((len(x), *a.shape), dtype=torch.float32), given.get("z")
     out = scan(x.mT[..., None], steps, a, b.mT[:, :, None], c.mT[:, :, None], state[:, :, None])
@@ -48,7 +49,7 @@ def _prompt(scan: Scan, x: Tensor, dt: Tensor, a: Tensor, b: Tensor, c: Tensor, 
 def _step_2(
     scan: Scan, state: Tensor, x: Tensor, dt: Tensor, a: Tensor, b: Tensor, c: Tensor, d: Any, **given: Any
 ) -> Any:
-    """Mamba-2's come expanded from one for each head."""
+    """Mamba-2's scan for one token. None unless its steps and rates are expanded from one for each head."""
     bias = given.get("dt_bias")
     if any(each is not None and each.stride()[dim:] != (0,) * -dim for each, dim in ((dt, -1), (a, -2), (bias, -1))):
         return None
@@ -58,6 +59,7 @@ def _step_2(
 
 
 def _prompt_2(scan: Scan, x: Tensor, dt: Tensor, a: Tensor, b: Tensor, c: Tensor, **given: Any) -> Any:
+    """Mamba-2's scan over many tokens."""
     steps = _steps(dt, given.get("dt_bias"), given.get("dt_softplus", False))
     steps, skip, first = steps.clamp(*given.get("dt_limit", (0, None))), given.get("D"), given.get("initial_states")
     shape = len(x), *x.shape[2:], b.shape[-1]

@@ -1,4 +1,4 @@
-"""Gated MLPs: gate and up in one call, and the activation with its product in another."""
+"""Fuses gated MLPs: gate and up in one call, and the activation with its product in another."""
 
 from typing import Any
 
@@ -48,7 +48,7 @@ def _project_apart(self: Any, x: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def _in_one_call(self: Any, x: Tensor, activation: str) -> Tensor | None:
-    """Gate, up and their product without a call of either layer, if nobody would see that call."""
+    """Computes `activation(gate(x)) * up(x)` in one kernel. None if a hook or an adapter needs either layer's call."""
     if torch.compiler.is_compiling() or not code_of(QuantLinear, "forward", "__call__").is_stock:
         return None
     layers = own_children(self).get("gate_proj"), own_children(self).get("up_proj")
@@ -57,7 +57,7 @@ def _in_one_call(self: Any, x: Tensor, activation: str) -> Tensor | None:
 
 
 def _in_pieces(self: Any, x: Tensor) -> Tensor | None:
-    """In a checkpointed layer, an MLP over many tokens keeps only its input. None where that does not apply."""
+    """Runs a checkpointed layer's MLP over many tokens so that it saves only its input. None where that is no use."""
     if torch.compiler.is_compiling() or not layer.current.is_checkpointed:
         return None
     tokens, width = x.shape[:-1].numel(), getattr(self.down_proj, "in_features", 1)
@@ -83,7 +83,7 @@ def _known_activations(*kinds: type) -> dict[type, tuple[str, Code]]:
 
 
 def _kernel_for(activation: nn.Module, known: dict[type, tuple[str, Code]]) -> str | None:
-    """The kernel's name for an activation, if nobody would see that it is not called."""
+    """The name of the kernel for an activation module. None if it is unknown, patched or hooked."""
     name, own = known.get(type(activation), (None, None))
     is_seen = own is None or not own.is_unchanged() or is_hooked(activation) or has_global_hooks()
     return None if is_seen else name

@@ -1,4 +1,4 @@
-"""RMS norms, plain and gated."""
+"""Fuses RMS norms, plain and gated."""
 
 import copy
 import itertools
@@ -40,7 +40,10 @@ def _in_groups(kernels: Any, x: Tensor, weight: Tensor, epsilon: float, offset: 
 
 
 def _forward(stock: Any, code: Code, epsilon: str, offset: float, inputs: int, has_variant: bool) -> Any:
-    """The variant of a plain norm is one in groups, and that of a gated norm has a sigmoid."""
+    """Builds the fused `forward` of a norm with one input, or of a gated one with two.
+
+    `has_variant` says that a plain norm's class can also work in groups, or that a gated one's can use a sigmoid.
+    """
 
     def forward(self: Any, *args: Tensor, **kwargs: Any) -> Tensor:
         if kwargs or len(args) != inputs or not code.is_unchanged() or not fits_kernels(x := args[0]):

@@ -1,4 +1,4 @@
-"""What a piece of a long sequence needs of the tokens before it. It is a KV cache that gradients pass through."""
+"""A KV cache that gradients pass through, by which a piece of a long sequence sees the tokens before it."""
 
 import threading
 from collections.abc import Sequence
@@ -11,15 +11,15 @@ ATTENTION, CONVOLUTION, DELTA_RULE = "attention", "convolution", "delta rule"
 
 
 class NeedsWhole(Exception):
-    """A layer cannot run in pieces, as when its tokens see later ones."""
+    """Raised where a layer cannot run in pieces, as when its tokens see later ones."""
 
 
 class _Complete(Exception):
-    """A piece has left all that later ones need."""
+    """Ends a piece early, once it has computed all that later pieces need."""
 
 
 class Past:
-    """While this is entered, the operators that mix tokens read it, and put in `left` what later pieces need.
+    """A context in which attention and recurrences continue from earlier pieces, and save their own state in `left`.
 
     Args:
         earlier: those of the pieces before this one.
@@ -39,7 +39,7 @@ class Past:
         return kind is _Complete
 
     def attention(self, key: Tensor, value: Tensor, mask: Tensor | None) -> tuple[Any, ...]:
-        """All keys and values so far, and the mask over them. Without a mask, attention is causal."""
+        """Returns all keys and values so far, and the mask over them. Without a mask, attention is causal."""
         self._leave_last(ATTENTION, (key, value))
         if not self._before:
             return key, value, mask
@@ -50,7 +50,7 @@ class Past:
         return keys, values, mask
 
     def convolution(self, convolve: Any, x: Tensor, weight: Tensor, *args: Any, **options: Any) -> Tensor:
-        """transformers' `causal_conv1d_fn`, which is given as `convolve`."""
+        """Calls `convolve`, transformers' `causal_conv1d_fn`, with the last piece's final inputs before `x`."""
         # Channels lie next to each other, and stay so.
         joined = torch.cat([self._before[-1][CONVOLUTION], x.mT], 1) if self._before else x.mT
         self.left[CONVOLUTION] = joined[:, max(joined.shape[1] - weight.shape[-1] + 1, 0) :].clone()
@@ -58,7 +58,7 @@ class Past:
         return out.mT[:, -x.shape[-1] :].mT if self._before else out
 
     def delta_rule(self, delta_rule: Any, *args: Tensor, **options: Any) -> tuple[Tensor, None]:
-        """transformers' `torch_chunk_gated_delta_rule`, which is given as `delta_rule`."""
+        """Calls `delta_rule`, transformers' `torch_chunk_gated_delta_rule`, from the last piece's state."""
         state = self._before[-1][DELTA_RULE] if self._before else None
         out, state = delta_rule(*args, **options | {"initial_state": state, "output_final_state": True})
         self._leave_last(DELTA_RULE, state)

@@ -1,4 +1,4 @@
-"""Trying a stock class or function on a small input, to learn what it computes."""
+"""Runs a stock class or function on a small input, to confirm that it computes what one of our operators does."""
 
 from collections.abc import Callable
 from typing import Any
@@ -8,12 +8,12 @@ from torch import Tensor, nn
 
 
 def sample(*shape: int, seed: int = 1) -> Tensor:
-    """Irregular values up to 30, which would show a clamp. They leave the random generator alone."""
+    """Makes a test input without the random generator. Its values reach 30, and so would show a clamp."""
     return 30 * torch.arange(1, torch.Size(shape).numel() + 1, dtype=torch.float32).square().mul(seed).sin().view(shape)
 
 
 def stand_in(stock: type[nn.Module], **attributes: Any) -> Any:
-    """An instance with only these attributes, so that a forward which depends on any other fails."""
+    """Makes an instance with only these attributes, so that a `forward` which depends on any other fails."""
     module = object.__new__(stock)
     nn.Module.__init__(module)
     vars(module).update(attributes)

@@ -1,4 +1,4 @@
-"""Running a stock function's own code with some helpers or attributes replaced. Nothing is patched."""
+"""Copies a stock function or module with some helpers or attributes replaced, so that nothing needs a patch."""
 
 import inspect
 import types
@@ -16,14 +16,14 @@ def twin_of(module: Any, kind: type | None = None, **attributes: Any) -> Any:
 
 
 def plain(helper: Any) -> Any:
-    """A helper without the wrappers with which transformers and the `kernels` package offer other implementations."""
+    """Unwraps a helper that transformers or the `kernels` package has wrapped to offer other implementations."""
     if isinstance(helper, nn.Module):
         helper = inspect.getclosurevars(type(helper).forward).nonlocals.get("func", helper)
     return inspect.unwrap(helper) if isinstance(helper, types.FunctionType) else helper
 
 
 def globals_used(function: Any) -> dict[str, Any]:
-    """What a function takes from its module, also through other functions there, by name."""
+    """The globals that a function uses, by name, including those used by the helpers in its module."""
     inner = inspect.unwrap(function)
     return {name: inner.__globals__[name] for name in _names(inner, set())}
 

@@ -1,4 +1,4 @@
-"""Recurrent modules: their own forward, over the fused convolution, delta rule and selective scan."""
+"""Runs a recurrent module's own `forward` on the fused convolution, delta rule and selective scan."""
 
 from functools import partial
 from typing import Any
@@ -118,7 +118,7 @@ def _in_a_piece(name: str, helper: Any, *args: Any, **options: Any) -> Any:
 
 
 def _convolution_sample() -> tuple[Tensor, Tensor, Tensor]:
-    """An input, a weight and a bias. In float32 they would start oneDNN, which takes 7 MB."""
+    """A probe's input, weight and bias. They are float64, since float32 would start oneDNN, which takes 7 MB."""
     return sample(2, 3, 5).double(), sample(3, 4, seed=2).double(), sample(3, seed=3).double()
 
 

@@ -1,4 +1,4 @@
-"""Blocks of experts: their own forward, over a router whose adapter leaves it unchanged."""
+"""Runs a block of experts with fused adapters, so that LoRA on its router leaves the router's weight unchanged."""
 
 import inspect
 from typing import Any

@@ -36,7 +36,7 @@ def _entropy(logits: Tensor, targets: Tensor) -> Tensor:
 
 
 def _is_top(logits: Tensor, targets: Tensor) -> Tensor:
-    """On the CPU `argmax` is many times slower than `amax`, so it only settles ties."""
+    """Whether each target is its row's likeliest token. `argmax` is slow on the CPU, so it runs only if one may be."""
     is_largest = logits.gather(1, targets[:, None])[:, 0] >= logits.amax(1)
     return is_largest if logits.is_cpu and not is_largest.any() else logits.argmax(1) == targets
 
@@ -62,7 +62,10 @@ def has_own_forward(model: Any) -> bool:
 
 @contextlib.contextmanager
 def on_our_kernels(layer: Step | None) -> Iterator[None]:
-    """Replaces TRL's function meanwhile. `layer` is the head's `forward`, if its weight is not one packed tensor."""
+    """A context in which TRL's chunked loss is ours.
+
+    `layer` is the head's `forward`, if its weight is not one packed tensor.
+    """
     module = sys.modules.get(MODULE)
     stock = getattr(module, NAME, None)
     if not (isinstance(stock, type) and _is_known(stock)):  # Another thread's call may have the name.

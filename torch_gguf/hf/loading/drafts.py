@@ -27,9 +27,9 @@ def runner_with_drafts(
         draft: "auto", "none", "ngram", "mtp", or the source of a smaller model, an assistant or prediction layers.
     """
     plain = Runner(model, replays)
-    if draft == "none" or (draft == "auto" and (plain.is_paired or plain.goes_on_singly)):
+    if draft == "none" or (draft == "auto" and (plain.is_encoder_decoder or plain.needs_single_tokens)):
         return plain, None
-    if plain.is_paired or plain.goes_on_singly:
+    if plain.is_encoder_decoder or plain.needs_single_tokens:
         raise ValueError(f"{type(model).__name__} cannot check a draft; leave --draft out")
     drafts = getattr(model.generate, "drafts", None)
     has_layer = drafts is not None and drafts.load_prediction_layer is not None

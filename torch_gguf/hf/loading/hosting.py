@@ -31,7 +31,7 @@ def cuda_device(place: Any) -> torch.device | None:
 
 
 def make_room(model: Any, budgets: dict[Any, Any]) -> tuple[dict[Any, Any], list[str]]:
-    """For a model that does not fit the GPUs: their budgets less working room, and the experts that stay in the map."""
+    """If a model does not fit the GPUs, returns their budgets less working room, and the experts to leave mapped."""
     gpus = [place for place in budgets if cuda_device(place)]
     available, needed = sum(budgets[gpu] for gpu in gpus), _size(model)
     parts = [module for module in model.modules() if type(module).__name__ in unsplittable_classes(model)]

@@ -13,14 +13,17 @@ _CACHED_BYTES = 2  # Keys and values are held in 16 bits.
 
 
 def weight_bytes(preview: Preview) -> int:
-    """Packed weights as they are, and the others in the model's dtype. A rotated head counts with its embedding."""
+    """The bytes of a model's weights: packed ones as they are, and the others in the model's dtype.
+
+    A rotated head counts with its embedding.
+    """
     description, state = preview
     tied = "lm_head." if description.rotation.is_tied else ()
     return sum(_bytes_in(description.dtype, each) for name, each in state.items() if not name.startswith(tied))
 
 
 def cache_bytes(preview: Preview, tokens: int) -> int:
-    """The keys and values of one sequence. Recurrent states, which do not grow, are left out."""
+    """The bytes of one sequence's KV cache. Recurrent states, which do not grow, are left out."""
     description = preview.description
     config = description.config.get_text_config()
     tensors = plan(description.architecture, description.config, description.tensors).wanted
@@ -40,7 +43,7 @@ def _bytes_in(dtype: torch.dtype, tensor: Tensor) -> int:
 
 
 def _cached_values(tensors: dict[str, Tensor], prefix: str, config: Any) -> int:
-    """For each token, in one layer. A layer that shares another's keys has no projection of its own."""
+    """The values that one layer caches for each token. One that shares another's keys has no projection for them."""
     latent, keys, values, fused = (
         len(tensors.get(f"{prefix}attn_{stem}.weight", ())) for stem in ("kv_a_mqa", "k", "v", "qkv")
     )

@@ -29,7 +29,7 @@ Call = Callable[[], Any]
 
 
 def compiling_kernels(description: Description, request: LoadRequest) -> contextlib.AbstractContextManager[None]:
-    """A context for `build`. It does nothing unless the model is to be packed, and run on Triton's kernels."""
+    """A context for `build`, in which Triton compiles a packed GPU model's kernels. Other models get an empty one."""
     gpus = gpus_in(request.device_map)
     if not gpus or request.dequantize or request.precision != "fast":
         return contextlib.nullcontext()
@@ -99,7 +99,7 @@ def _distinct_blocks(description: Description) -> dict[Any, dict[str, Layer]]:
 
 
 def _attention_call(description: Description, config: Any) -> Iterator[Call]:
-    """For a replayed step, if the model's attention is the plain kind. Most prompts go to torch's FlashAttention."""
+    """Lists a replayed step's attention call, if it is of the plain kind. Most prompts go to torch's FlashAttention."""
     is_plain = "blk.0.attn_sinks.weight" not in description.tensors and not getattr(config, "attn_logit_softcapping", 0)
     heads, key_heads = (getattr(config, f"num_{kind}_heads", None) for kind in ("attention", "key_value"))
     keys = description.tensors.get("blk.0.attn_k.weight")

@@ -101,7 +101,7 @@ class NoVideos(PickledByKey, PushToHubMixin):
         self._settings = {"video_processor_type": name, **settings}
 
     def to_dict(self) -> dict[str, Any]:
-        """What a processor saves of it."""
+        """The settings that a processor saves for this placeholder."""
         return self._settings
 
     def __call__(self, *args: Any, **kwargs: Any) -> None:

@@ -64,7 +64,7 @@ def with_sampling(metadata: Mapping[str, Any], config: GenerationConfig) -> dict
 
 
 def _keys_of(config: GenerationConfig) -> dict[str, Any]:
-    """None stands for a setting that is unset."""
+    """A generation config's sampling settings as a file's keys. None stands for a setting that is unset."""
     values = {key: getattr(config, attribute, None) for key, attribute in _ATTRIBUTES.items()}
     keys: dict[str, Any] = {PREFIX + key: None if value is None else float(value) for key, value in values.items()}
     if values["top_k"] is not None:

@@ -1,4 +1,4 @@
-"""What sentence-transformers keeps beside a model, in keys of our own, which llama.cpp passes over.
+"""Keeps a sentence-transformers model's extra settings in keys of our own, which llama.cpp ignores.
 
 | Key, after `sentence_transformers.` | Holds |
 |---|---|
@@ -44,7 +44,7 @@ def write_setup(setup: Setup) -> dict[str, Any]:
 
 
 def read_setup(metadata: Mapping[str, Any]) -> Setup | None:
-    """None for a file that records none, such as another converter's."""
+    """Reads those settings from a file's keys. None for a file that has none, such as another converter's."""
     if "model" not in (keys := Settings(metadata, _PREFIX)):
         return None
     model, transformer = (_parsed(keys, key, keys.get(key, str)) for key in ("model", "transformer"))

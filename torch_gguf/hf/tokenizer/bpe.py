@@ -45,7 +45,7 @@ def by_words(vocabulary: Vocabulary) -> Tokenizer:
 
 
 def _mmbert(vocabulary: Vocabulary) -> Tokenizer:
-    """Each space starts a word, and so does each line."""
+    """Builds mmBERT's tokenizer, in which each space and each line starts a word."""
     tokenizer = _with_byte_fallback(vocabulary, _listed_merges(vocabulary), prefix=False)
     tokenizer.pre_tokenizer = pre_tokenizers.Metaspace(SPACE, prepend_scheme="always")
     tokenizer.add_tokens([token for token in vocabulary.ids if not token.strip("\n")])

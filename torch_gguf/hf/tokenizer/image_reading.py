@@ -52,7 +52,7 @@ def _flattened(image: Any) -> Any:
 
 
 def _in_8_bits(values: np.ndarray) -> np.ndarray:
-    """32-bit values have no set range, so they get the narrowest usual one that holds them, or else their own."""
+    """Scales pixels to 8 bits. 32-bit ones get the narrowest usual range that holds them, or else their own."""
     usual = (65535,) if values.itemsize == 2 else (1, 255, 65535)
     values = np.nan_to_num(values.astype(np.float64), posinf=0, neginf=0)
     low, high = min(values.min(), 0), values.max()
@@ -75,7 +75,7 @@ def reading_images(stock: type) -> type:
 
 
 def _opened(source: str) -> str | io.BytesIO:
-    """What transformers takes for an image's name: a link, a path, or its bytes in base64."""
+    """Resolves an image's name, as transformers would, for Pillow: a link, a path, or its bytes in base64."""
     if source.startswith(("http://", "https://")):
         return io.BytesIO(image_utils.httpx.get(source, follow_redirects=True, timeout=None).raise_for_status().content)
     if os.path.isfile(source):

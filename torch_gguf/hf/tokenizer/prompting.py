@@ -42,7 +42,7 @@ class Prompter:
         self.process.close()
 
     def message(self, prompt: str, system: str | None, raw: bool, images: Images | None = None) -> Prompt:
-        """Through the chat template, unless there is none or the prompt is to stay `raw`."""
+        """Makes the prompt for one user's message, through the chat template unless there is none or it is `raw`."""
         if self.tokenizer.chat_template and not raw:
             messages = [{"role": "system", "content": system}] if system is not None else []
             messages.append({"role": "user", "content": prompt})

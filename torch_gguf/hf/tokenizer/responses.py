@@ -8,7 +8,7 @@ from packaging.version import Version
 
 
 def require_response_parser() -> None:
-    """An older one passes over parts of our templates, and would give arguments the wrong types."""
+    """Raises if transformers is too old for our response templates, and would give arguments the wrong types."""
     if Version(transformers.__version__).release < (5, 27):
         raise ImportError(f"transformers is {transformers.__version__}, and its response parser needs 5.27")
 

@@ -45,7 +45,7 @@ def _gpt4(number: str, letters: str = r"\p{L}", spaces: str = _SPACES) -> str:
 
 
 def _cased_words(ending: str = "", skipped: str = "") -> str:
-    """Starts a new word at a capital of any script, as the originals do. llama.cpp knows only ASCII's."""
+    """A pattern that starts a word at a capital of any script, as the originals do. llama.cpp knows only ASCII's."""
     upper, lower = (rf"[\p{{L}}\p{{M}}&&[^{other}{skipped}]]" for other in (r"\p{Ll}", r"\p{Lu}\p{Lt}"))
     return f"{_LEAD}{upper}*{lower}+{ending}|{_LEAD}{upper}+{lower}*{ending}"
 

@@ -23,7 +23,7 @@ class TemplateProcess:
         self._child: Any = None
 
     def __call__(self, *arguments: Any) -> Any:
-        """Raises `ValueError` if the template fails or passes a limit."""
+        """Renders the template in the child. Raises `ValueError` if it fails or passes a limit."""
         try:
             self.start()
             self._pipe.send(arguments)

@@ -13,7 +13,7 @@ from torch_gguf.hf.architectures.dialects.translation import Translation
 
 
 def translate(metadata: Mapping[str, Any], tensors: Mapping[str, Tensor]) -> tuple[dict[str, Any], dict[str, Tensor]]:
-    """No tensor is copied. A caller who wants only the tokenizer may pass none."""
+    """Returns a file's keys and tensors in today's names, without copying a tensor. A tokenizer needs no tensors."""
     file = Translation(metadata, tensors)
     ollama.translate(file)
     llama_cpp.translate(file)

@@ -55,7 +55,10 @@ def _name_split(file: Translation) -> None:
 
 
 def _settle_yarn(file: Translation) -> None:
-    """YaRN lengthens each rotation by a standard factor. One key should multiply that, and the other replace it."""
+    """Repairs YaRN's two `attn_factor` keys, which converters have confused.
+
+    YaRN lengthens each rotation by a standard factor. One key should multiply that, and the other replace it.
+    """
     keys = file.settings
     if keys.optional("rope.scaling.type", str) != "yarn":
         return

@@ -77,7 +77,7 @@ def _head_size(file: Translation) -> None:
 
 
 def _no_space_for_gemma(file: Translation) -> None:
-    """Without this key, readers put a space before a text, as Llama 2 has it and no Gemma does."""
+    """Adds the key that keeps readers from putting a space before a text, which Llama 2 wants and no Gemma does."""
     tokens = file.get(_TOKENS)
     has_its_tokens = isinstance(tokens, list) and tokens[:4] == ["<pad>", "<eos>", "<bos>", "<unk>"]
     if (has_its_tokens or file.architecture.startswith("gemma")) and file.get("tokenizer.ggml.model") == "llama":
@@ -128,7 +128,7 @@ def _gemma3(file: Translation) -> None:
 
 
 def _gemma3n(file: Translation) -> None:
-    """Its tokens for single bytes may be typed as text, which llama.cpp would print by their spelling."""
+    """Retypes Gemma 3n's byte tokens where they are marked as text, which llama.cpp would print by their spelling."""
     tokens, types = file.get(_TOKENS), file.get(_TYPES)
     if isinstance(tokens, list) and isinstance(types, list) and len(tokens) == len(types):
         is_byte = re.compile(r"<0x[0-9A-F]{2}>").fullmatch
@@ -163,7 +163,7 @@ def _gated_delta_networks(file: Translation) -> None:
 
 
 def _glm_flash(file: Translation) -> None:
-    """Its keys for the real heads and for the latent one have changed places."""
+    """Swaps back GLM Flash's keys for the real heads and for the latent one, and names its pre-tokenizer."""
     size, rank, rotated = (
         file.settings.positive(key, int)
         for key in ("attention.key_length", "attention.kv_lora_rank", "rope.dimension_count")

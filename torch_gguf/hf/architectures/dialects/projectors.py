@@ -42,7 +42,7 @@ def translate_projector(
 
 
 def _unswap_mlps(file: Translation) -> None:
-    """Early files have `ffn_up` and `ffn_down` under each other's names, which the shapes give away."""
+    """Swaps `ffn_up` and `ffn_down` in the early files that have them the wrong way round, as the shapes show."""
     down, width = file.tensors.get("v.blk.0.ffn_down.weight"), file.get(".vision.embedding_length")
     if down is not None and down.shape[1:] == (width,) and len(down) != width:
         _rename(file, {r"^(v\..*)ffn_up": r"\1ffn_was_up", r"^(v\..*)ffn_down": r"\1ffn_up", "ffn_was_up": "ffn_down"})

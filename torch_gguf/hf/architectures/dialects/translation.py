@@ -10,7 +10,7 @@ from torch_gguf.hf.architectures.settings import Settings
 
 
 class Translation:
-    """A key that starts with a dot is the architecture's own."""
+    """Edits a copy of a file's keys and tensors. A key that starts with a dot takes the architecture's prefix."""
 
     def __init__(self, metadata: Mapping[str, Any], tensors: Mapping[str, Tensor]) -> None:
         self.metadata, self.tensors = dict(metadata), dict(tensors)
@@ -68,7 +68,7 @@ class Translation:
         self.tensors = {name: tensor for name, tensor in self.tensors.items() if not re.fullmatch(pattern, name)}
 
     def rows(self, name: str) -> int | None:
-        """Of a matrix, or of each one in a stack."""
+        """The number of rows in a matrix, or in each one of a stack. None if there is no such matrix."""
         tensor = self.tensors.get(name)
         return tensor.shape[-2] if tensor is not None and tensor.dim() > 1 else None
 

@@ -30,7 +30,7 @@ AS_CONVOLUTION = Recoded(lambda stored: stored.permute(0, 2, 3, 1).flatten(1), _
 
 
 def size_of(name: str, dim: int = 0) -> Callable[[Contents, Config], int]:
-    """For `Revealed`: one size of a tensor."""
+    """Makes a rule for `Revealed` that reads one dimension of a tensor."""
 
     def read(file: Contents, config: Config) -> int:
         if name not in file.tensors or not -file.tensors[name].dim() <= dim < file.tensors[name].dim():
