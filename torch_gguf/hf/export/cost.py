@@ -81,6 +81,8 @@ def estimate(plan: Plan, config: Any, effort: str | None, size: int | None = Non
         growth = 1 + fresh / tokens
         is_tuned = 8 * size < _COARSE_BITS * weights if size else is_coarse(plan)
         work += rounding + 3 * _FACTORING * config.num_hidden_layers * widest**3
+        polished = (each for name, each in shapes.items() if len(each) == 2 and has_row_feedback(name, each[0]))
+        work += sum(each.numel() * (_ENCODING + _FEEDING_BACK * sum(each)) for each in polished)
         work += (_CORRECTING * (tokens + fresh) + _TUNING * is_tuned * fresh) * active
         memory = max(
             memory, _SAMPLING_BYTES, 4 * growth * states + 28 * widest**2, (weights / 8 + 20 * logits) * is_tuned
