@@ -25,6 +25,7 @@ PARTS = {
     "k_quants": 0.45,
     "small": 0.3,
     "experts": 0.4,
+    "families": 0.4,
     "formats": 0.4,
     "tests": 1.0,
 }

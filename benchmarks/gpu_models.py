@@ -1,4 +1,4 @@
-"""Llama-shaped files with random weights, loaded as a user would load them, and what they are timed at."""
+"""Files of popular shapes with random weights, loaded as a user would load them, and what they are timed at."""
 
 import atexit
 import functools
@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
+import transformers
 from gpu_timing import DEVICE, TINY, random_blocks
 from torch import Tensor, nn
 
@@ -36,6 +37,20 @@ class Shape(NamedTuple):
 LLAMA_2_7B = Shape(64, 256, 2, heads=2, layers=1) if TINY else Shape(32000, 11008, 32)
 LLAMA_3_8B = Shape(64, 256, 1, heads=2, layers=1) if TINY else Shape(128256, 14336, 8)
 LLAMA_3_1B = LLAMA_3_8B if TINY else Shape(128256, 8192, 8, layers=16, head_size=64)
+
+# Each family's type in transformers, its sizes in the order of `SIZES`, and its other settings.
+SIZES = "vocab_size", "hidden_size", "intermediate_size", "num_hidden_layers"
+SIZES += "num_attention_heads", "num_key_value_heads", "head_dim"
+MROPE = {"rope_type": "default", "rope_theta": 1e7, "mrope_section": [11, 11, 10]}
+FAMILIES = {
+    "Qwen3-0.6B": ("qwen3", (151936, 1024, 3072, 28, 16, 8, 128), {}),
+    "Qwen3.5-0.8B": (
+        "qwen3_5_text",
+        (248320, 1024, 3584, 24, 8, 2, 256),
+        {"linear_num_value_heads": 16, "rope_parameters": MROPE},
+    ),
+    "Gemma 3 1B": ("gemma3_text", (262144, 1152, 6912, 26, 4, 1, 256), {"sliding_window": 512}),
+}
 
 Mix = Callable[[str, int], str]  # a matrix's format, by its stem and its layer
 
@@ -76,6 +91,15 @@ def write(path: Path, shape: Shape, mix: Mix) -> None:
     metadata = {"general.architecture": "llama", "tokenizer.ggml.model": "none"}
     metadata |= {f"llama.{key}": value for key, value in settings.items()}
     tg.save_file({f"{stem}.weight": tensor for stem, tensor in tensors.items()}, path, metadata)
+
+
+def write_family(path: Path, name: str) -> None:
+    """Quantizes a newly initialized model to Q4_K_M."""
+    kind, sizes, settings = FAMILIES[name]
+    settings = dict(zip(SIZES, sizes, strict=True), **settings, max_position_embeddings=32768, tie_word_embeddings=True)
+    with torch.device(DEVICE):
+        model = transformers.AutoModelForCausalLM.from_config(transformers.AutoConfig.for_model(kind, **settings))
+    tg.save_model(model, path, preset="Q4_K_M")
 
 
 def _now() -> float:

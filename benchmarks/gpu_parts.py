@@ -96,6 +96,12 @@ def experts() -> Rows:
         yield from whole_model("A quarter of Qwen3-30B-A3B", models.load(path)[0], path)
 
 
+def families() -> Rows:
+    for name in () if TINY else models.FAMILIES:
+        path = models.new_file(partial(models.write_family, name=name))
+        yield from whole_model(f"{name} Q4_K_M", models.load(path)[0], path)
+
+
 def lora() -> Rows:
     def step(is_dense: bool) -> Figures:
         model, _ = models.load(models.llama_file(models.LLAMA_2_7B, models.q4_0))
