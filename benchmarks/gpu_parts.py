@@ -31,6 +31,7 @@ TOKENS = (2, 16) if TINY else (2, 4, 8, 16, 32, 64, 128, 512)
 TESTS = ["backends/test_gpu_kernels.py", "backends/test_gpu_layers.py", "hf/test_on_gpu.py"]
 TESTS += ["backends/test_gpu_proving.py", "backends/test_gpu_sampling.py", "hf/decoding/test_loop.py"]
 TESTS += ["backends/test_sampling.py", "hf/decoding/test_cuda_graph.py", "hf/loading/test_gpu_placement.py"]
+TESTS += ["backends/test_gpu_chains.py", "hf/decoding/test_prompts.py"]
 
 Figures = tuple[str, str]  # ours, and what to set beside it
 Rows = Iterator[tuple[str, Callable[[], Figures]]]

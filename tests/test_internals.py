@@ -110,10 +110,7 @@ def test_writes_below_the_dispatcher_count_only_on_request():
     assert seen == unseen + 1 and not of_torch.is_below_autograd()
 
 
-def test_an_assertion_and_an_allocation():
-    of_torch.assert_on_device(torch.tensor(True), "fine")
-    with pytest.raises(RuntimeError, match="the cause"):
-        of_torch.assert_on_device(torch.tensor(False), "the cause")
+def test_a_direct_allocation():
     made = of_torch.direct_allocator(torch.device("cpu"))((2, 3), (1, 2), torch.int8)
     assert (made.shape, made.stride(), made.dtype) == ((2, 3), (1, 2), torch.int8)
     assert torch.cpu.get_capabilities().get("amx_tile") or not of_torch.may_use_amx()

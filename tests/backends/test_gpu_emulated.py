@@ -12,8 +12,8 @@ from helpers import metal
 pytestmark = pytest.mark.slow
 
 TESTS = Path(__file__).parents[1]
-KERNELS, LAYERS, PROVING, SAMPLING = (
-    f"backends/test_gpu_{name}.py" for name in ("kernels", "layers", "proving", "sampling")
+KERNELS, LAYERS, PROVING, SAMPLING, CHAINS = (
+    f"backends/test_gpu_{name}.py" for name in ("kernels", "layers", "proving", "sampling", "chains")
 )
 MODELS = "hf/test_on_gpu.py"
 
@@ -24,6 +24,7 @@ SAMPLES = {
     "interpreter, every format": ("interpreter", [KERNELS], "decode_bit", 1),
     "interpreter, kernels": ("interpreter", [KERNELS, LAYERS], "not (decode_bit or one_launch or chunks_of)", 11),
     "sm_89, sampling and small batches": ("sm_89", [KERNELS, SAMPLING], "small_batch or same_draws and not equal", 7),
+    "sm_90, chains": ("sm_90", [CHAINS], "not float32", 1),
     "interpreter, models": ("interpreter", [PROVING, MODELS], "not (goes_on or a_prompt or adapter or qwen3_5)", 7),
 }
 
@@ -51,7 +52,7 @@ def test_every_case(emulator, file):
 
 
 @pytest.mark.exhaustive
-@pytest.mark.parametrize("file", [KERNELS, LAYERS, SAMPLING])
+@pytest.mark.parametrize("file", [KERNELS, LAYERS, SAMPLING, CHAINS])
 @pytest.mark.parametrize("card", ["sm_75", "sm_89", "sm_90"])
 def test_every_format_and_operator_as_ptx(card, file):
     """`test_ptx.py` has the sample."""

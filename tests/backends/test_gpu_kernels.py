@@ -307,6 +307,8 @@ def test_a_kernel_reports_an_id_that_is_out_of_range(wrong):
         backend.gather(stack[0], ids[0], format, x.dtype)
     with pytest.raises(Exception, match=r"out of range|device-side assertion"):
         backend.experts(x, stack, ids, format, False)
+    with pytest.raises(Exception, match=r"out of range|device-side assertion"):
+        backend.experts(x.repeat(9, 1, 1), stack, ids.repeat(9, 1), format, False)
 
 
 @needs_gpu

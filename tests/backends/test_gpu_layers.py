@@ -70,6 +70,24 @@ def test_gated(dtype, shape, activation):
     check("gated", *(4 * torch.randn(shape, dtype=dtype)).chunk(2, -1), activation, gradients=2)
 
 
+@gpu.needs_triton
+@each_dtype
+@pytest.mark.parametrize("shape", [(1, 8, 2048), (5, 3, 700)], ids=str)
+def test_mix(dtype, shape):
+    check("mix", torch.randn(shape).to(dtype), torch.rand(shape[1::-1]).T)
+
+
+@gpu.needs_triton
+@pytest.mark.parametrize(("slots", "experts"), [(1, 1), (70, 9), (5000, 3)])
+def test_slots_are_sorted_by_their_experts(slots, experts):
+    from torch_gguf.backends.triton.slots import sorted_slots
+
+    ids = torch.randint(experts, (slots,)).bitwise_and(-2).to(DEVICE)  # so that some experts have none
+    order, bounds = sorted_slots(ids, experts)
+    assert torch.equal(order, ids.argsort(stable=True))
+    assert bounds.tolist() == [int((ids < expert).sum()) for expert in range(experts + 1)]
+
+
 @pytest.mark.parametrize("activation", ["silu", "gelu_tanh"])
 def test_a_gate_at_the_extremes(activation):
     gate = torch.tensor([-1e30, -200, 0, 200, 1e30, torch.inf, torch.nan])

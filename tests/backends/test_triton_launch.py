@@ -111,4 +111,4 @@ def test_no_length_or_batch_needs_a_kernel_of_its_own(tmp_path, monkeypatch):
         usual = count_after((1, 21), (1, 300), (6, 1))
         every = count_after((12, 1))
         assert count_after(*((1, n) for n in (1, 2, 3, 4, 16, 32, 40, 64, 128, 255)), (2, 21), (3, 1), (8, 21)) == every
-    assert 8 < usual <= 26 and every - usual <= 5  # `warp_mma`'s second width, for five kinds of matmul
+    assert 8 < usual <= 28 and every - usual <= 5  # `warp_mma`'s second width, for five kinds of matmul

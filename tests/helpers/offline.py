@@ -75,7 +75,7 @@ def listening(launches):
 @contextlib.contextmanager
 def compiling_for(name, current_stream=lambda device: 0):
     """Yields a list that collects each launch. Kernels are compiled as usual, and stop short of the driver."""
-    nothing_to_prove = mock.patch.object(proving, "_passes", lambda *arguments: True)
+    nothing_to_prove = mock.patch.object(proving, "passes", lambda *arguments: True)
     with driving(name, CARDS[name][0], current_stream), nothing_to_prove, listening([]) as launches:
         yield launches
 

@@ -13,6 +13,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from torch_gguf.backends import extension, sampling
 from torch_gguf.hf.decoding import cuda_graph, lowering, recorder
+from torch_gguf.hf.fused import rotation
 from torch_gguf.ops import matmul
 
 
@@ -103,9 +104,11 @@ def install(monkeypatch):
 
     monkeypatch.setattr(cuda_graph, "_GRAPHED_DEVICES", {"cpu"})
     monkeypatch.setattr(torch._C, "_cuda_clearCublasWorkspaces", mock.Mock(), raising=False)
-    for module in (recorder, lowering):  # A GPU's tape keeps torch's operators, and samples with them.
-        monkeypatch.setattr(module, "as_kernels", lambda *arguments: None)
-    monkeypatch.setattr(sampling, "is_native", lambda tensor: False)
+    if os.environ.get("TORCH_GGUF_BACKEND") != "triton":  # Without Triton, a GPU's tape keeps torch's operators.
+        for module in (recorder, lowering):
+            monkeypatch.setattr(module, "as_kernels", lambda *arguments: None)
+    for module in (sampling, rotation):
+        monkeypatch.setattr(module, "is_native", lambda tensor: False)
     for name in ("device", "stream"):
         monkeypatch.setattr(torch.cuda, name, contextlib.nullcontext)
     for name in ("Stream", "current_device", "default_generators"):

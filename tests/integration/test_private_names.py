@@ -17,7 +17,7 @@ import torch_gguf
 ROOT = Path(torch_gguf.__file__).parent
 NAMES = {
     "internals/of_torch.py": """
-        _C _DisableTorchDispatch _SetExcludeDispatchKeyGuard _are_functorch_transforms_active _assert_async
+        _C _DisableTorchDispatch _SetExcludeDispatchKeyGuard _are_functorch_transforms_active
         _backward_hooks _backward_pre_hooks _buffers _c10d_functional _compiled_call_impl _cuda_clearCublasWorkspaces
         _current_level _ddp_params_and_buffers_to_ignore _dispatch_tls_is_dispatch_key_excluded
         _dispatch_tls_local_include_set _dynamo _empty_strided_cpu _empty_strided_cuda _forward_hooks _forward_pre_hooks

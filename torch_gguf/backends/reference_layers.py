@@ -105,6 +105,11 @@ def store(caches: Sequence[Tensor], states: Sequence[Tensor], slots: Tensor | No
         cache.copy_(new) if slots is None else cache.index_copy_(2, slots, new.to(cache.dtype))
 
 
+def mix(outputs: Tensor, weights: Tensor) -> Tensor:
+    """The sum of `outputs[tokens, slots, width]` over the slots, times `weights[tokens, slots]`."""
+    return (outputs * weights.unsqueeze(2)).sum(1)
+
+
 def cross_entropy(logits: Tensor, labels: Tensor, ignored: int) -> Tensor:
     """The loss of each row of `[tokens, classes]`, in float32 or wider. It is zero where the label is `ignored`."""
     return F.cross_entropy(_wide(logits), labels, ignore_index=ignored, reduction="none")

@@ -20,6 +20,7 @@ from torch_gguf.ops import describe_backend
 
 # What model cards commonly ask for.
 SAMPLED = {"do_sample": True, "temperature": 0.7, "top_k": 20, "top_p": 0.8, "min_p": 0.05, "repetition_penalty": 1.05}
+_GPU_WARM_UPS = 4  # A prompt runs eagerly, is recorded, is replayed, and is then captured as a graph.
 _PROBE_BYTES = 1 << 29  # more than any cache holds
 
 
@@ -92,8 +93,9 @@ def take_turns(test: Test, ours: Sequence[Callable[[], float]], peer: Peer | Non
 
 
 def measure(model: Any, test: Test, peer: Peer | None, runs: int) -> dict[str, Any]:
-    """A test's figures, after a first run that compiles and records."""
-    generate(model, test)
+    """A test's figures, after runs that compile and record."""
+    for _ in range(_GPU_WARM_UPS if model.device.type == "cuda" else 1):
+        generate(model, test)
     return take_turns(test, [partial(rate, model, test)], peer, runs)[0]
 
 

@@ -62,11 +62,6 @@ def counting_writes() -> Any:
     return torch._C._SetExcludeDispatchKeyGuard(DispatchKey.ADInplaceOrView, False)
 
 
-def assert_on_device(condition: Tensor, message: str) -> None:
-    """Fails unless a tensor of one element is true, without waiting for its GPU."""
-    torch._assert_async(condition, message)
-
-
 def direct_allocator(device: torch.device) -> Callable[[tuple[int, ...], tuple[int, ...], torch.dtype], Tensor]:
     """`torch.empty_strided` on the current device, past the parser and the dispatcher. It takes a third of the time."""
     guards: Any = torch._C._dynamo.guards

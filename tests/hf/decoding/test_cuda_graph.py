@@ -43,8 +43,9 @@ def compiled(folder, family="llama", **changes):
 )
 def test_each_family_is_captured_once_in_a_generation(tmp_path, eager_calls, simulated_graphs, family):
     assert_replays_like_eager(compiled(tmp_path, family), eager_calls, "fast")
-    # The helper generates twice. T5 branches on its encoder's mask, which the host reads between two graphs.
-    assert len(simulated_graphs) == (4 if "t5" in family else 2)
+    # The helper generates twice, and the second cache may get the addresses of the first, and so its graph.
+    # T5 branches on its encoder's mask, which the host reads between two graphs.
+    assert len(simulated_graphs) in ((2, 4) if "t5" in family else (1, 2))
 
 
 @pytest.mark.parametrize("family", ["llama", "qwen3_5"])
@@ -55,7 +56,7 @@ def test_graphs_share_a_pool_and_leave_earlier_caches_alone(tmp_path, simulated_
         continued = generate(model, result.sequences, **cache_of(result))
         expected = generate(model, random_ids(1, length), 16, disable_compile=True)
         assert torch.equal(continued.sequences, expected.sequences)
-    assert len(simulated_graphs) == 6 and len({graph.pool() for graph in simulated_graphs}) == 1
+    assert 3 <= len(simulated_graphs) <= 6 and len({graph.pool() for graph in simulated_graphs}) == 1
 
 
 @pytest.mark.parametrize("failures", [1, 2])

@@ -60,7 +60,7 @@ def test_a_generation_finds_its_costly_kernels_compiled(tmp_path, monkeypatch, c
 
     compiled.clear()
     monkeypatch.setenv("TORCH_GGUF_BACKEND", "triton")
-    model.generate(random_ids(1, 21), max_new_tokens=3)
+    model.generate(random_ids(1, 64), max_new_tokens=3)  # to which a GPU pads a short message
     assert compiled and not [name for name, _ in compiled if name in COSTLY]
 
 

@@ -2,6 +2,7 @@
 
 The masks, angles, routers and scales of all families are made of these few. Each rule takes the operator's result, and
 then its arguments. It returns None for a case that the kernels lack, and torch then runs that one.
+A GPU runs some of the same calls, as the links of `triton.layers.chain`.
 """
 
 import functools
@@ -30,7 +31,7 @@ def as_kernels(func: Any, args: Sequence[Any], kwargs: dict[str, Any], result: A
     inputs = [each for value in (*args, *kwargs.values()) for each in (value if type(value) is list else (value,))]
     tensors = [each for each in (*outputs, *inputs) if isinstance(each, Tensor)]
     rule = _rule_for(func, frozenset(x.dtype for x in tensors))
-    if rule is None or not all(x.is_cpu and not (x.is_neg() or x.is_conj()) for x in tensors):
+    if rule is None or not all(x.device == outputs[0].device and not (x.is_neg() or x.is_conj()) for x in tensors):
         return None
     if not outputs[0].numel():
         return []

@@ -15,8 +15,8 @@ _CURVES = "exp", "sigmoid", "silu", "gelu_tanh", "tanh", "gelu", "softplus", "lo
 _UNARY = *_CURVES, "cos", "sin", "floor", "abs", "sign"
 _BINARY = "add", "sub", "mul", "div", "pow", "minimum", "maximum", "eq", "ne", "lt", "le", "logical_and", "logical_or"
 _OF_INTEGERS = "floor_divide", "remainder", "bitwise_xor"
-_POINTWISE = {name: code for code, name in enumerate((*_UNARY, "copy", *_BINARY, *_OF_INTEGERS, "where"))}
-_INEXACT = {_POINTWISE[name] for name in (*_CURVES, "pow")}  # An eager step rounds cosines and sines correctly too.
+POINTWISE = {name: code for code, name in enumerate((*_UNARY, "copy", *_BINARY, *_OF_INTEGERS, "where"))}
+_INEXACT = {POINTWISE[name] for name in (*_CURVES, "pow")}  # An eager step rounds cosines and sines correctly too.
 
 
 def is_exact(call: Call) -> bool:
@@ -25,24 +25,25 @@ def is_exact(call: Call) -> bool:
 
 
 def pointwise(name: str, out: Tensor, *inputs: Any) -> list[Call]:
-    tensors = [out, *(x if isinstance(x, Tensor) else _scalar(name, x, inputs) for x in inputs)]
+    tensors = [out, *(x if isinstance(x, Tensor) else _scalar(name, x, inputs, out.device) for x in inputs)]
     if any(x.dim() > 4 for x in tensors) or (out.dim() and out.numel() > out.shape[-1]):
         sizes, strides = merged(out.shape, [x.expand(out.shape).stride() for x in tensors], 4)
         tensors = [x.as_strided(sizes, steps) for x, steps in zip(tensors, strides, strict=True)]
-    return [("pointwise", tensors[0], _POINTWISE[name], *tensors[1:])]
+    return [("pointwise", tensors[0], POINTWISE[name], *tensors[1:])]
 
 
-def _scalar(name: str, value: float, beside: Sequence[Any]) -> Tensor:
+def _scalar(name: str, value: float, beside: Sequence[Any], device: torch.device) -> Tensor:
     """torch rounds a scalar to a 16-bit tensor's dtype, except as a factor."""
     dtypes = [x.dtype for x in beside if isinstance(x, Tensor) and x.is_floating_point() and name not in ("mul", "div")]
     dtype = dtypes[0] if dtypes else torch.float32 if isinstance(value, float) else torch.int64
-    return _constant(repr(value), value, dtype)
+    return _constant(repr(value), value, dtype, device)
 
 
 @functools.lru_cache(1024)
-def _constant(spelling: str, value: float, dtype: torch.dtype) -> Tensor:
+def _constant(spelling: str, value: float, dtype: torch.dtype, device: torch.device) -> Tensor:
     """The spelling tells zeros of either sign apart."""
-    return torch.tensor(value, dtype=torch.float64 if isinstance(value, float) else None, device="cpu").to(dtype)
+    exact = torch.tensor(value, dtype=torch.float64 if isinstance(value, float) else None, device="cpu")
+    return exact.to(device, dtype)
 
 
 def _plain(name: str, swaps: bool = False) -> Callable[..., Calls]:

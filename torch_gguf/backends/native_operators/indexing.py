@@ -53,7 +53,7 @@ def _pick(out: Tensor, matrix: Tensor, rows: Tensor, columns: Tensor) -> list[Ca
 def _joined(x: Tensor, indices: Sequence[Any]) -> tuple[Tensor, Tensor, list[Call]]:
     """`x` with its first two dimensions as one, the index into that, and the calls that make it from theirs."""
     require(len(indices) == 2 and all(each is not None for each in indices) and x.is_contiguous())
-    places = torch.arange(x.shape[0] * x.shape[1], device="cpu").view(x.shape[:2])
+    places = torch.arange(x.shape[0] * x.shape[1], device=x.device).view(x.shape[:2])
     index = places.new_empty(torch.broadcast_shapes(*(each.shape for each in indices)))
     return x.flatten(0, 1), index, _pick(index, places, *indices)
 
@@ -71,7 +71,7 @@ def _index(out: Tensor, x: Tensor, indices: Sequence[Tensor | None]) -> Calls:
 
 def _flip(out: Tensor, x: Tensor, dims: Sequence[int]) -> Calls:
     require(len(dims) == 1 and x.dim())
-    return _select(out, x, dims[0], torch.arange(x.shape[dims[0]] - 1, -1, -1, device="cpu"))
+    return _select(out, x, dims[0], torch.arange(x.shape[dims[0]] - 1, -1, -1, device=x.device))
 
 
 def _index_put(out: Tensor, x: Tensor, indices: Sequence[Any], values: Tensor, accumulate: bool = False) -> Calls:

@@ -101,7 +101,7 @@ def matmul(out: Tensor, a: Tensor, b: Tensor, bias: Tensor | None = None) -> lis
         out, a, b = (x if x.dim() == 3 else x[None] for x in (out, a, b))
         return weighted_sum(out, b[:, None], a)
     if a.dim() == 3:
-        ids = torch.arange(len(a), device="cpu").repeat_interleave(a.shape[1])
+        ids = torch.arange(len(a), device=a.device).repeat_interleave(a.shape[1])
         return [("dense_linear", out.flatten(0, 1), a.flatten(0, 1), b.mT, None, ids)]
     require(bias is None or (bias.shape == out.shape[1:] and bias.is_contiguous()))
     return [("dense_linear", out, a, b.T, bias, None)]

@@ -96,7 +96,7 @@ def _guarded(backend: str, function: Function, proof: Proof, fallback: Operation
         if backend not in selection.faults:
             try:
                 result = function(*arguments)
-                if not _thread.has_new_kernel or _passes(proof, result, arguments):
+                if not _thread.has_new_kernel or passes(proof, result, arguments):
                     return result
                 fault = "differs from the reference"
             except CompileError as error:
@@ -145,7 +145,8 @@ def _nothing(*arguments: Any) -> None:
     pass
 
 
-def _passes(proof: Proof, result: Any, arguments: tuple[Any, ...]) -> bool:
+def passes(proof: Proof, result: Any, arguments: tuple[Any, ...]) -> bool:
+    """Runs a proof of the last launch, unseen by recordings."""
     _thread.has_new_kernel = False
     if torch.cuda.is_available() and torch.cuda.is_current_stream_capturing():  # No value can be read now.
         return True

@@ -15,8 +15,8 @@ from torch_gguf.backends import Layer
 from torch_gguf.backends.triton.card import Card, card_of
 from torch_gguf.backends.triton.floats import dot, narrow
 from torch_gguf.backends.triton.launch import Launch, allocator, cdiv, next_power_of_2
+from torch_gguf.backends.triton.slots import sorted_slots
 from torch_gguf.backends.triton.unpacker import decode_tile, table_on, unpacker_for
-from torch_gguf.internals.of_torch import assert_on_device
 
 WAVES = 4  # the programs for each multiprocessor, up to which sums are split
 
@@ -172,17 +172,8 @@ class Plan:
     def __call__(
         self, x: Tensor, blocks: tuple[Tensor, ...], biases: tuple[Tensor | None, ...], ids: Tensor | None
     ) -> tuple[Tensor, ...]:
-        out, routing = self._new_out(), (None, None) if ids is None else _sorted_slots(ids, len(blocks[0]))
+        out, routing = self._new_out(), (None, None) if ids is None else sorted_slots(ids, len(blocks[0]))
         self._launch(x, blocks[0], self._table, biases[0], *routing, out, parts := self._new_parts())
         if self._sum_splits:
             self._sum_splits(parts, out)
         return (out,)
-
-
-def _sorted_slots(ids: Tensor, experts: int) -> tuple[Tensor, Tensor]:
-    """The slots in the order of their experts, and where each expert's begin."""
-    choices, order = ids.view(-1).sort(stable=True)
-    bounds = torch.searchsorted(choices, torch.arange(experts + 1, device=ids.device))
-    # An assertion inside the kernel would cost it registers that it has not got.
-    assert_on_device(bounds[-1] - bounds[0] == len(order), "expert index out of range")
-    return order, bounds

@@ -38,6 +38,10 @@ class Graphed:
         self._run, self._device, self._pool = run, device, pool
         self._calls, self._graph = 0, None
 
+    @property
+    def is_captured(self) -> bool:
+        return self._graph is not None
+
     def __call__(self) -> None:
         self._calls += 1
         if self._calls == 2:

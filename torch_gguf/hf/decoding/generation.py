@@ -14,7 +14,7 @@ from torch import Tensor
 
 from torch_gguf.backends.low_rank import Copies
 from torch_gguf.errors import NotFiniteError
-from torch_gguf.hf.decoding import last_layer
+from torch_gguf.hf.decoding import cuda_graph, last_layer, prompts
 from torch_gguf.hf.decoding.recorder import OtherBranch, Unrecordable
 from torch_gguf.hf.decoding.recordings import Recordings
 from torch_gguf.hf.decoding.static_cache import StaticView
@@ -70,7 +70,7 @@ class _WeightCopies:
 
 
 class Generation:
-    """Replaces a model's `forward` during `generate`: replays short calls, and passes prompts to the model.
+    """Replaces a model's `forward` during `generate`: replays short calls, and passes long ones to the model.
 
     Args:
         model: the module whose forward is replaced.
@@ -83,6 +83,7 @@ class Generation:
         self.__wrapped__ = model.forward  # `generate` reads its signature
         self._model, self._recordings, self._warns = model, recordings, warns
         self._gets_prompts = gets_prompts
+        self._pads_prompts = gets_prompts and not recordings.same_bits and cuda_graph.is_graphed(model.device)
         self._prefix = "decoder_" if model.config.is_encoder_decoder else ""
         self._takes_mask = f"{self._prefix}attention_mask" in inspect.signature(model.forward).parameters
         self._survey: Survey | None = None
@@ -102,6 +103,8 @@ class Generation:
         kept, self._by_width = self._by_width, {}  # An eager call may replace the cache's tensors.
         if not (self._is_eager or args or ids is None or torch.is_grad_enabled()):
             try:
+                if self._pads_prompts and (output := self._read_prompt(arguments, ids)) is not None:
+                    return output
                 if ids.shape[1] <= _MOST_TOKENS and (output := self._replay(arguments, ids, kept)) is not None:
                     return output
                 if last_layer.can_shorten(self._model, arguments) and not self._current_survey().foreign:
@@ -203,14 +206,25 @@ class Generation:
         self._has_changed = self._survey is not None and not self._survey.is_current()
         if self._survey is None or self._has_changed:
             self._changes += self._has_changed
-            self._survey, self._copies = Survey(self._model), _WeightCopies()
-            if self._survey.description != self._recordings.description:
-                self._recordings.description, self._recordings.steps = self._survey.description, {}
+            self._survey, self._copies = self._recordings.survey_of(self._model), _WeightCopies()
         if self._changes > _FREE_CHANGES + self._calls // _CALLS_PER_CHANGE:
             raise Unrecordable("the model or its cache keeps changing")
         if self._survey.why_unsupported:
             raise Unrecordable(self._survey.why_unsupported)
         return self._survey
+
+    def _read_prompt(self, arguments: dict[str, Any], ids: Tensor) -> Any:
+        """Runs a generation's first call as a padded prompt. Returns None if it cannot be one."""
+        self._pads_prompts = False
+        cache_name = next((name for name in CACHE_NAMES if arguments.get(name) is not None), None)
+        if cache_name is None or not (view := StaticView(arguments[cache_name])).takes_padding:
+            return None
+        inputs = prompts.padded_inputs(self._model, arguments)
+        if inputs is None or (survey := self._current_survey()).foreign:
+            return None
+        windows = tuple(getattr(layer, "sliding_window", None) for layer in view.layers)
+        prompt = self._recordings.prompt((cache_name, windows, *map(_as_key, inputs.values())), cache_name)
+        return prompt(self._model, survey, view, inputs, ids.shape[1])
 
     def _replay(self, arguments: dict[str, Any], ids: Tensor, by_width: dict[int, Step]) -> Any:
         """Replays a call, or records it if it is new. Returns None if it must run eagerly.
@@ -265,7 +279,7 @@ class Generation:
                 self._changes += count == 1 and not self._has_changed  # The cache may keep changing too.
                 step = Step(inputs, cache_name, self._model.device, self._recordings.pool)
                 output = step.record(self._model, survey, view, self._recordings.same_bits)
-                self._adopt(key, step, survey, view)
+                self._adopt(key, step)
         except (OtherBranch, OverflowError) as error:
             self._check_retry(error)
             self._recordings.steps.pop(key, None)
@@ -277,14 +291,15 @@ class Generation:
             self._by_width = (by_width if survey is earlier else {}) | {count: step}
         return output
 
-    def _adopt(self, key: Hashable, step: Step, survey: Survey, view: StaticView) -> None:
+    def _adopt(self, key: Hashable, step: Step) -> None:
         """Keeps a new recording, unless its step had to grow the cache's states to their final size."""
         self._reshapes = self._reshapes + 1 if step.has_reshaped_cache else 0
         if 0 < self._reshapes <= _MOST_RESHAPES:
             return
         self._recordings.keep(key, step)
         self._recordings.has_states = self.has_states
-        self._give_up(step.why_unsupported) if step.why_unsupported else step.attach(survey, view)
+        if step.why_unsupported:
+            self._give_up(step.why_unsupported)
 
     def _with_fixed_mask(self, arguments: dict[str, Any], ids: Tensor, view: StaticView) -> dict[str, Any] | None:
         """Widens the padding mask to the cache's capacity, or returns None. The causal mask hides the empty slots."""

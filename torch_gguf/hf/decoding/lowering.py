@@ -2,14 +2,28 @@
 
 import functools
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from torch_gguf.backends.extension import Call
 from torch_gguf.backends.native_operators import as_kernels
 from torch_gguf.backends.selection import is_native
 from torch_gguf.internals.of_torch import TO_COPY, schema_of, tree_leaves
+
+
+@dataclass
+class Chainable:
+    """A tape's entry that calls one of torch's operators, unless a chain of the equivalent `calls` takes its place."""
+
+    in_torch: Callable[[], Any]
+    outputs: list[Tensor]
+    calls: list[Call]
+
+    def __call__(self) -> None:
+        self.in_torch()
 
 
 def entries_for(func: Any, target: Tensor, *others: Any) -> list[Any]:

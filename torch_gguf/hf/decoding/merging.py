@@ -6,11 +6,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from torch_gguf.hf.decoding.lowering import Chainable
+
 MERGED_ENTRIES = 2  # So many become one, so a buffer that the first reads must outlast the others.
 
 
 def merge_launches(entries: list[Any]) -> list[Any]:
-    """Returns an attached tape's entries with neighbouring launches merged. The results are the same."""
+    """Returns an attached tape's entries with neighbouring launches merged. Only chains may change the last bits."""
     merged: list[Any] = []
     for entry in entries:
         merge = _MERGES.get(_kernel_name(entry))
@@ -18,7 +20,11 @@ def merge_launches(entries: list[Any]) -> list[Any]:
             merged[-1] = both
         else:
             merged.append(entry)
-    return merged
+    if not any(isinstance(entry, Chainable) for entry in merged):
+        return merged
+    from torch_gguf.hf.decoding.chaining import join_chains  # which imports Triton
+
+    return join_chains(merged)
 
 
 def _kernel_name(entry: Any) -> str:
@@ -36,6 +42,7 @@ def _layout(x: Tensor) -> tuple[Any, ...]:
 def _add_and_normalize(addition: Any, norm: tuple[Any, ...]) -> Any:
     from torch_gguf.backends.triton.layers import add_and_normalize
 
+    addition = addition.in_torch if isinstance(addition, Chainable) else addition
     if getattr(addition, "func", None) is not torch.ops.aten.add.out or addition.keywords.keys() != {"out"}:
         return None
     total, (_, out, _, x, _, *settings) = addition.keywords["out"], norm

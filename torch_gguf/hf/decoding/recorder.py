@@ -30,6 +30,7 @@ from torch_gguf.ops.library import KERNELS
 
 aten = torch.ops.aten
 _ALLOCATIONS = {aten.empty, aten.empty_like, aten.empty_strided, aten.new_empty, aten.new_empty_strided}
+_MOST_CHAINED = 1 << 16  # elements. For more, a launch costs little beside the work.
 _READERS = {Tensor.tolist, Tensor.numpy, Tensor.__array__}  # which the dispatcher does not see
 
 
@@ -77,12 +78,18 @@ class Recorder(TorchDispatchMode):
 
     It never stops the step. If that does something which a replay could not repeat, `why_unsupported` says what.
 
+    Args:
+        device: the model's.
+        cache: the tensors that the step updates.
+        same_bits: whether a replay must give an eager call's very bits.
+        may_chain: whether a GPU's replays may run small operators on other kernels than this call does.
+
     Attributes:
         entries: calls of our kernels, as tuples, and other callables.
         round_trips: each clone of a cache's tensor that was copied back: the two entries, the clone and the original.
     """
 
-    def __init__(self, device: torch.device, cache: Sequence[Tensor], same_bits: bool) -> None:
+    def __init__(self, device: torch.device, cache: Sequence[Tensor], same_bits: bool, may_chain: bool = False) -> None:
         super().__init__()
         self._as_kernels = as_exact_kernels if same_bits else as_kernels
         self.entries: list[Any] = []
@@ -91,6 +98,7 @@ class Recorder(TorchDispatchMode):
         self.round_trips: list[tuple[int, int, Buffer, Buffer]] = []
         self.why_unsupported: str | None = None
         self._backend = kernels_for(torch.empty(0, dtype=torch.float32, device=device))
+        self.chains = may_chain and self._backend == "triton" and not same_bits
         self._cache = {tensor.untyped_storage() for tensor in cache}
         self._buffers = weakref.WeakKeyDictionary[UntypedStorage, Buffer]()
         self._clones: dict[tuple[Buffer, Buffer], int] = {}
@@ -172,9 +180,16 @@ class Recorder(TorchDispatchMode):
                 extension.run(*call)
                 self.entries.append(self.for_tape(call))
             if calls is None:
-                named = dict(zip(kwargs, self.for_tape(list(kwargs.values())), strict=True))
-                self.entries.append(lowering.writing_into(func, self.for_tape(args), named, self.for_tape(outputs)))
+                self.entries.append(self._in_torch(func, args, kwargs, result, outputs))
         return result
+
+    def _in_torch(self, func: Any, args: Any, kwargs: dict[str, Any], result: Any, outputs: list[Tensor]) -> Any:
+        """Returns the entry for an operator that torch has run."""
+        named, targets = dict(zip(kwargs, self.for_tape(list(kwargs.values())), strict=True)), self.for_tape(outputs)
+        entry = lowering.writing_into(func, self.for_tape(args), named, targets)
+        is_small = self.chains and outputs and outputs[0].numel() <= _MOST_CHAINED
+        calls = as_kernels(func, args, kwargs, result) if is_small else None
+        return lowering.Chainable(entry, targets, self.for_tape(calls)) if calls else entry
 
     def _note_round_trip(self, func: Any, args: Any, result: Any) -> None:
         """Notices a recurrent state that is cloned, updated and copied back, which a replay can update in place."""

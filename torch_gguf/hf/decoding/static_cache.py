@@ -19,7 +19,7 @@ from torch_gguf.hf.fused.kv_cache import (
     OWN_ATTRIBUTES,
     BufferedLayer,
     Cursor,
-    buffered,
+    as_buffered,
     is_stock_cache,
 )
 from torch_gguf.hf.fused.stock import code_of
@@ -46,8 +46,8 @@ class StaticView:
         self._references = weakref.ref(cache), weakref.ref(own)  # A loop's view lasts for as long as its cache.
         self.layers: list[BufferedLayer] = []
         self._stateful = [*cache.cross_attention_cache.layers] if is_pair else []
-        for index, layer in enumerate(own.layers):
-            if upgraded := buffered(own, index):
+        for layer in own.layers:
+            if upgraded := as_buffered(layer):
                 self.layers.append(upgraded)
                 self._stateful += [upgraded] if isinstance(upgraded, COMPRESSED_LAYERS + CONVOLVING_LAYERS) else []
             elif isinstance(layer, CacheLayerMixin):
@@ -85,6 +85,11 @@ class StaticView:
         if self.layers:
             return not self.layers[0].length
         return not any(all(getattr(layer, "has_previous_state", {0: False}).values()) for layer in self._stateful)
+
+    @property
+    def takes_padding(self) -> bool:
+        """Whether the cache is unused, and could forget a prompt's last tokens. A recurrent state could not."""
+        return bool(self.layers) and not self._stateful and not any(layer.is_initialized for layer in self.layers)
 
     def prepare(self, count: int) -> Hashable:
         """Makes room for `count` tokens, and lists the cache's `tensors`. Returns a key for the matching recording."""

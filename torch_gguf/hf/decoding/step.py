@@ -44,9 +44,7 @@ class Step:
         self._cache_name, self._device, self._pool = cache_name, device, pool
         self._context = SegmentContext()
         self._reads: dict[tuple[str, str], Any] = {}  # what stock code took from foreign modules
-        self._outside: list[UntypedStorage] = []
-        self._addresses: list[int] = []
-        self._plain: Program | None = None
+        self._tape: Any = None
         self._next: Program | None = None
         self._next_made_for: tuple[Any, ...] = ()
         self.why_unsupported: str | None = None
@@ -57,7 +55,10 @@ class Step:
         def note_read(path: str, name: str) -> None:
             self._reads[path, name] = describe_leaf(getattr(survey.foreign[path], name))
 
-        recorder, before = Recorder(self._device, view.tensors, same_bits), view.describe_states()
+        # Other shapes would each compile their own chains. A user's code must not run twice, as a chained step does.
+        ids = self._arguments.get("decoder_input_ids", self._arguments.get("input_ids"))
+        recorder = Recorder(self._device, view.tensors, same_bits, may_chain=ids.numel() == 1 and not survey.foreign)
+        before, states = view.describe_states(), [state.clone() for state in view.states if recorder.chains]
         self._context.modules, self._context.view = survey.foreign, view
         holders = {path: Placeholder(path, self._context, recorder, note_read) for path in survey.foreign}
         with view.as_static(self._positions), recorder.recording():
@@ -79,7 +80,12 @@ class Step:
             self._segments = [entry for entry in recorder.entries if isinstance(entry, Segment)]
             for segment in self._segments:
                 segment.finish()
-            self._tape = Tape(recorder, self._memory_of(survey, view), self._device)
+            self._tape = Tape(recorder, self._memory_of(survey, view), self._device, self._pool)
+            self.attach(survey, view)
+            if recorder.chains:  # Once more from the same state, so that this call has the bits of later ones.
+                for state, values in zip(view.states, states, strict=True):
+                    state.copy_(values)
+                return self.replay(self._leaves, view.cache)
         return output
 
     def _memory_of(self, survey: Survey, view: StaticView) -> list[UntypedStorage]:
@@ -109,29 +115,22 @@ class Step:
     def attach(self, survey: Survey, view: StaticView) -> None:
         """Points the tape at this model's and this cache's memory, if that has moved, as it does in `share_memory_`."""
         self._context.modules, self._context.view = survey.foreign, view
-        outside = self._memory_of(survey, view)
-        addresses = list(map(UntypedStorage.data_ptr, outside))
-        if addresses != self._addresses or not all(map(operator.is_, outside, self._outside)):
-            self._tape.attach(outside)
-            self._set_memory(outside, addresses)
+        if self._tape.attach(self._memory_of(survey, view)):
+            self._next, self._next_made_for = None, ()
 
     def release(self) -> None:
         """Drops the references to the model and the cache, so that an idle recording keeps neither alive."""
         self._context.modules = self._context.view = None
-        if self._outside:
+        self._next, self._next_made_for = None, ()
+        if self._tape:
             self._tape.release()
-            self._set_memory([], [])
-
-    def _set_memory(self, outside: list[UntypedStorage], addresses: list[int]) -> None:
-        self._outside, self._addresses = outside, addresses
-        self._plain, self._next, self._next_made_for = None, None, ()
 
     def replay(self, leaves: Sequence[Any], cache: Any) -> Any:
         """Replays the step on these flattened inputs, and returns a copy of its output."""
         for buffer, leaf in zip(self._leaves, leaves, strict=True):
             if isinstance(buffer, Tensor):
                 buffer.copy_(leaf, non_blocking=not buffer.is_cpu)  # The positions come from the host.
-        self._run()
+        self._tape.run()
         fields = {name: _copied(value) for name, value in self._fields.items()}
         return self._kind(**fields, **dict.fromkeys(self._cache_fields, cache))
 
@@ -141,11 +140,7 @@ class Step:
             if isinstance(value, Tensor):
                 self._arguments[name].copy_(value)
         self._positions.copy_(positions, non_blocking=not self._positions.is_cpu)
-        self._run()
-
-    def _run(self) -> None:
-        self._plain = self._plain or self._tape.program(self._pool)
-        self._plain()
+        self._tape.run()
 
     def replay_next(
         self, ids: Tensor, finish: Callable[[Tensor], Any] | None, prefix: str, copies: Copies | None
@@ -165,7 +160,7 @@ class Step:
             for counter in (self._positions, self._arguments.get(f"{prefix}position_ids")):
                 before += [] if counter is None else lowering.entries_for(aten.add_.Tensor, counter, 1)
             after = [finish(self.logits)] if finish else []
-            self._next = self._tape.program(self._pool, before, after, copies)
+            self._next = self._tape.between(before, after, copies)
             self._next_made_for = ids, finish, copies
         self._next()
 

@@ -1,5 +1,6 @@
 """Finds which of a model's modules run a user's code, and what a recording of its step relies on."""
 
+import copy
 import operator
 import weakref
 from itertools import repeat
@@ -11,7 +12,8 @@ from torch.utils.hooks import RemovableHandle
 from transformers import PreTrainedConfig, PreTrainedModel
 
 from torch_gguf.backends import selection
-from torch_gguf.hf.fused.hooks import is_hooked
+from torch_gguf.hf.decoding.routes import Routes
+from torch_gguf.hf.fused.hooks import has_hooks, is_hooked
 from torch_gguf.hf.fused.stock import Code, code_of, package_of
 from torch_gguf.hf.fused.trl_head import has_own_forward
 from torch_gguf.internals.of_torch import (
@@ -46,7 +48,7 @@ def code_of_module(kind: type) -> Code:
 class Survey:
     """Inspects a model's modules, tensors and settings, and can tell quickly whether any has changed since.
 
-    It refers to the model's parts, so only its `description` is kept between generations.
+    It refers to the model's parts, so only its `description` and `as_idle` are kept between generations.
 
     Attributes:
         foreign: by their paths, the outermost modules that have a hook or code that is not stock.
@@ -59,12 +61,12 @@ class Survey:
         self.foreign: dict[str, nn.Module] = {}
         self.why_unsupported = "a hook is registered for every module" if has_global_hooks() else None
         self.storages: list[UntypedStorage] = []
-        self._device = model.device
+        self._model, self._device = model, model.device
         self._dicts: list[dict[Any, Any]] = []
         self._collections: list[Any] = []
         self._tensors: list[Tensor] = []
         self._typed: list[Any] = []
-        self._codes: dict[type, Code] = {}
+        self._codes: dict[Any, Code] = {}  # of classes, and by their ids of the functions that modules hold
         self._configs: set[int] = set()
         self._settings = self._current_settings()
         if not self._has_stock_code(model) or has_own_forward(model):
@@ -84,6 +86,10 @@ class Survey:
             and all(map(operator.is_, map(getattr, self._holders, self._names, repeat(None)), self._values))
             and self._collections == self._copies
         )
+
+    def as_idle(self) -> "IdleSurvey | None":
+        """Returns what is worth keeping for the next generation, if anything."""
+        return None if self.foreign or self.why_unsupported or not self.is_current() else IdleSurvey(self)
 
     def count_writes(self) -> int:
         """Counts the in-place writes to the model's tensors, except those made through `data`."""
@@ -110,12 +116,19 @@ class Survey:
         is_hidden = code.kernel_packages - replaced or kind.__module__.startswith("transformers.integrations.")
         return code.is_stock and not is_hidden
 
+    def _is_foreign(self, value: Any) -> bool:
+        if isinstance(value, Tensor):  # A subclass sees every operator.
+            return package_of(value) not in ("torch", "torch_gguf", "transformers")
+        if not callable(value):
+            return False
+        return not (self._codes.get(id(value)) or self._codes.setdefault(id(value), Code(value))).is_stock
+
     def _describe_module(self, module: nn.Module, path: str) -> Any:
         own, children = vars(module), own_children(module)
         attributes = {name: own[name] for name in own.keys() - _BOOKKEEPING}
         tensors = own_parameters(module) | own_buffers(module)
         others = [value for value in (*attributes.values(), *tensors.values()) if type(value) not in _KNOWN]
-        if path and (is_hooked(module) or not self._has_stock_code(module) or any(map(_is_foreign_value, others))):
+        if path and (is_hooked(module) or not self._has_stock_code(module) or any(map(self._is_foreign, others))):
             self.foreign[path[1:]] = module
             if isinstance(module, PreTrainedModel | nn.ModuleList | nn.ModuleDict):
                 self.why_unsupported = f"its {path[1:]} has a hook, or code that is not transformers'"
@@ -153,15 +166,43 @@ class Survey:
             if attention_of(value) not in _ATTENTIONS:
                 self.why_unsupported = f"its attention is {attention_of(value)}, and not sdpa or eager"
             return self._describe(vars(value))
-        if isinstance(value, nn.Module) and is_hooked(value):  # such as the helpers that `kernelize` replaces
-            self.why_unsupported = f"its {type(value).__name__} has a hook, or code that is not transformers'"
+        if isinstance(value, nn.Module):  # such as the helpers that `kernelize` replaces
+            self._dicts.append(vars(value))
+            self._typed.append(value)
+            if is_hooked(value):
+                self.why_unsupported = f"its {type(value).__name__} has a hook, or code that is not transformers'"
         return _Identity(value)
 
 
-def _is_foreign_value(value: Any) -> bool:
-    if isinstance(value, Tensor):  # A subclass sees every operator.
-        return package_of(value) not in ("torch", "torch_gguf", "transformers")
-    return callable(value) and not Code(value).is_stock
+class IdleSurvey:
+    """A survey that keeps none of the model alive. Resuming it takes a fifth of the time of a new one."""
+
+    _PARTS = "_dicts", "_collections", "_tensors", "_typed"
+
+    def __init__(self, survey: Survey) -> None:
+        parts = [getattr(survey, name) for name in self._PARTS]
+        self._routes, self._outline = Routes(survey._model, parts), _outline(survey)
+        self._rest = copy.copy(survey)
+        vars(self._rest).update(dict.fromkeys((*self._PARTS, "_model", "_codes", "storages")))
+
+    def resume(self, model: Any) -> Survey | None:
+        """Returns the survey if it still holds for `model`."""
+        survey = copy.copy(self._rest)
+        try:
+            vars(survey).update(zip(self._PARTS, self._routes.follow(model), strict=True), _model=model)
+            if not (survey.is_current() and _outline(survey) == self._outline):
+                return None
+        except (AttributeError, LookupError, TypeError):  # A route leads nowhere, or to another kind of thing.
+            return None
+        survey.storages = list(map(Tensor.untyped_storage, survey._tensors))
+        return survey
+
+
+def _outline(survey: Survey) -> list[Any]:
+    """What `is_current` leaves out for speed: the tensors' geometry, members of a new kind, and hooks without an id."""
+    modules, members = survey._typed, (own_children, own_parameters, own_buffers)
+    counts = [sum(map(len, map(own, modules))) for own in members]
+    return [*counts, *map(has_hooks, modules[1:]), *map(describe_leaf, survey._tensors)]
 
 
 def describe_leaf(value: Any) -> Any:

@@ -50,7 +50,11 @@ def buffered(cache: Any, index: int | None) -> "BufferedLayer | None":
         return None
     while cache.layer_class_to_replicate and len(cache.layers) <= index:
         cache.layers.append(cache.layer_class_to_replicate())
-    layer: Any = cache.layers[index] if index < len(cache.layers) else None
+    return as_buffered(cache.layers[index]) if index < len(cache.layers) else None
+
+
+def as_buffered(layer: Any) -> "BufferedLayer | None":
+    """`buffered`, for a layer of a cache that is known to be stock."""
     if kind := _BUFFERED.get(type(layer)):
         layer.buffers = Buffer(vars(layer).pop("keys")), Buffer(vars(layer).pop("values"))
         layer.__class__ = kind
@@ -188,6 +192,12 @@ class BufferedLayer(DynamicLayer):
             keys.lent_until = values.lent_until = keys.end + count
         self.advance(count)
         return results[0], results[1]
+
+    def start_in(self, keys: Tensor, values: Tensor, like: Tensor) -> None:
+        """Gives an unused layer this zeroed memory. `like` has the dtype and the device of the states to come."""
+        self.lazy_initialization(like, like)
+        for buffer, memory in zip(self.buffers, (keys, values), strict=True):
+            buffer.memory, buffer.assigned = memory, None
 
     def reserve(self, count: int, moves: bool = False) -> None:
         """Makes room for `count` more tokens in a layer that holds some. With `moves`, always in new memory."""

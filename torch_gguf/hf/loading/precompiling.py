@@ -19,7 +19,7 @@ from torch_gguf.hf.loading.dtype import gpus_in
 from torch_gguf.hf.loading.request import LoadRequest
 from torch_gguf.tensor import GGUFTensor
 
-_PROMPT = 32  # tokens, as in a first chat message. Far shorter and far longer ones take other kernels.
+_PROMPT = 64  # tokens, as in a padded first chat message. Far shorter and far longer ones take other kernels.
 _CACHED = 256  # keys
 _SHARING = "attn_q", "attn_k", "attn_v"
 _GATED = "ffn_gate", "ffn_up"
@@ -73,7 +73,7 @@ def first_calls(description: Description) -> Iterator[Call]:
             gate, up = map(layers.pop, _GATED)
             yield partial(backend.gated_linear, inputs(gate, 1, 1), gate, up, activation)
         yield from (multiplied(stem, layer, 1) for stem, layer in layers.items())
-    yield from _attention_call(description, config)
+    yield from _attention_calls(description, config)
     for layers in blocks.values():
         yield from (multiplied(stem, layer, _PROMPT) for stem, layer in layers.items())
 
@@ -98,8 +98,8 @@ def _distinct_blocks(description: Description) -> dict[Any, dict[str, Layer]]:
     }
 
 
-def _attention_call(description: Description, config: Any) -> Iterator[Call]:
-    """Lists a replayed step's attention call, if it is of the plain kind. Most prompts go to torch's FlashAttention."""
+def _attention_calls(description: Description, config: Any) -> Iterator[Call]:
+    """Lists the attention of a replayed step and of a prompt, if it is of the plain kind."""
     is_plain = "blk.0.attn_sinks.weight" not in description.tensors and not getattr(config, "attn_logit_softcapping", 0)
     heads, key_heads = (getattr(config, f"num_{kind}_heads", None) for kind in ("attention", "key_value"))
     keys = description.tensors.get("blk.0.attn_k.weight")
@@ -110,3 +110,5 @@ def _attention_call(description: Description, config: Any) -> Iterator[Call]:
     cache = torch.empty(1, key_heads, _CACHED, size, dtype=cached, device="meta")
     query, mask = cache.new_empty(1, heads, 1, size, dtype=dtype), cache.new_empty(1, 1, 1, _CACHED, dtype=torch.bool)
     yield partial(attention, query, cache, cache, mask, None, 1.0, 0.0, False)
+    query, cache = query.new_empty(1, heads, _PROMPT, size), cache[:, :, :_PROMPT]
+    yield partial(attention, query, cache, cache, None, None, 1.0, 0.0, True)

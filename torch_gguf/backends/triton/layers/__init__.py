@@ -12,6 +12,7 @@ from torch_gguf.backends.triton.layers import (
     half_gemv,
     kv_cache,
     loss,
+    mixing,
     norm,
     recurrence,
     recurrence_backward,
@@ -26,6 +27,7 @@ rms_norm = _proven(norm.rms_norm)
 rms_norm_backward = _proven(norm.rms_norm_backward)
 gated = _proven(gating.gated)
 gated_backward = _proven(gating.gated_backward)
+mix = _proven(mixing.mix)
 rotate = _proven(rotation.rotate)
 rotate_each = _proven(rotation.rotate_each)
 rotate_backward = _proven(rotation.rotate_backward)

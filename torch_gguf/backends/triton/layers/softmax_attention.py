@@ -23,6 +23,7 @@ from torch_gguf.backends.triton.overlap import wait_for_inputs
 from torch_gguf.internals.of_torch import without_dispatch_modes
 
 FEW_QUERIES = 32
+MANY_QUERIES = 1024  # in a batch. So many hide the time that torch may take to plan for each new length.
 LEAST_SHARE, MOST_SPLITS = 64, 32
 JOINED_SPLITS, JOINED_VALUES = tl.constexpr(8), tl.constexpr(512)  # at a time
 
@@ -257,13 +258,14 @@ def _launch(
 
 
 def _suits_torch(query: Tensor, key: Tensor, value: Tensor, is_plain: bool, causal: bool) -> bool:
-    """Whether to leave a prompt to torch: to its FlashAttention, or to cuBLAS where ours would use no tensor cores.
-
-    A few queries over a long cache stay, since ours splits the keys. A causal prompt has no more keys than queries.
-    """
+    """Whether to leave a prompt to torch: a long one to its FlashAttention, or any where ours has no tensor cores."""
     is_long = query.shape[2] > FEW_QUERIES
-    is_prompt = is_long or (causal and query.shape[2] > 1)
-    if is_plain and is_prompt and has_flash_attention(query, key, value, None, causal):
+    if (
+        is_plain
+        and is_long
+        and len(query) * query.shape[2] > MANY_QUERIES
+        and has_flash_attention(query, key, value, None, causal)
+    ):
         return True
     return is_long and not _suits_tensor_cores(
         card_of(query.device), query.dtype, max(query.shape[-1], value.shape[-1])
