@@ -158,7 +158,7 @@ class AssembledLinear(Assembled, nn.Linear):  # type: ignore[override]
 
 
 def held_weight(layer: Any) -> Tensor:
-    """The tensor by whose identity a head and an embedding are tied."""
+    """Returns a layer's stored tensor. A head and an embedding are tied if theirs is the same object."""
     return layer.parts[0].weight if isinstance(layer, Assembled) else layer.weight
 
 
@@ -188,7 +188,7 @@ def summarize_weight(module: nn.Module, name: str) -> str:
 
 
 def scaled_matmul(x: Tensor, weight: Tensor, scale_bits: Tensor | None, ids: Tensor | None = None) -> Tensor:
-    """A matmul times its per-tensor scale: with a matrix, or with the experts `ids` of a stack."""
+    """Multiplies by a matrix, or by the experts `ids` of a stack, and then by the per-tensor scale."""
     if scale_bits is None:
         return F.linear(x, weight) if ids is None else expert_linear(x, weight, ids)
     scale, dtype = scale_bits.view(torch.float32), autocast(x).dtype
@@ -199,7 +199,7 @@ def scaled_matmul(x: Tensor, weight: Tensor, scale_bits: Tensor | None, ids: Ten
 
 
 def dense(weight: Tensor, scale: Tensor | None, dtype: torch.dtype) -> Tensor:
-    """The values of a packed or plain tensor, times its one scale or one for each expert, rounded once to `dtype`."""
+    """Dequantizes a tensor and applies its scale, or each expert's. The result is rounded once to `dtype`."""
     weight = weight.to(dtype if scale is None else torch.promote_types(dtype, torch.float32))
     values = weight.dequantize() if isinstance(weight, GGUFTensor) else weight
     return values if scale is None else (values * scale.view(-1, *[1] * (weight.dim() - 1))).to(dtype)

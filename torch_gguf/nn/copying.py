@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 
 def shallow_tree(model: Any, convert: Callable[[Tensor], Tensor] = lambda tensor: tensor) -> Any:
-    """A copy of each module in `model`, with each parameter and buffer passed through `convert`."""
+    """Copies each module in `model`, and passes each parameter and buffer through `convert`."""
     copies: dict[int, nn.Module] = {}
 
     def copied(value: Any) -> Any:

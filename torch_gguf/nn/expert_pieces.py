@@ -14,7 +14,7 @@ Experts = Callable[[Tensor, Tensor, Sequence[Tensor]], Tensor]
 
 
 def mix_in_pieces(experts: Experts, x: Tensor, ids: Tensor, weights: Tensor, factors: Sequence[Tensor]) -> Tensor:
-    """The sum of each token's experts' outputs, times their `weights`."""
+    """Sums each token's experts' outputs, times their `weights`, a few experts at a time."""
     slots, rows = ids.shape[1], rows_in_piece(x, x.shape[1])
     runs = _runs_of_experts(ids.flatten(), rows)
 
@@ -25,7 +25,7 @@ def mix_in_pieces(experts: Experts, x: Tensor, ids: Tensor, weights: Tensor, fac
         return outputs_of(choices, inputs, factors) * weights.reshape(-1, 1)[choices]
 
     def whole(x: Tensor, weights: Tensor, *factors: Tensor) -> Tensor:
-        """Each token's outputs are summed in the order of its slots, which gives the bits of inference."""
+        """Runs all pieces, and sums each token's outputs in slot order, which gives the bits of inference."""
         outputs = x.new_empty(0)
         for choices in runs:
             found = outputs_of(choices, x.index_select(0, choices // slots), factors)
@@ -42,7 +42,7 @@ def mix_in_pieces(experts: Experts, x: Tensor, ids: Tensor, weights: Tensor, fac
 
 
 def _runs_of_experts(ids: Tensor, length: int) -> Sequence[Tensor]:
-    """The indices of `ids`, sorted by expert, in runs of about `length`.
+    """Sorts the indices of `ids` by expert, and splits them into runs of about `length`.
 
     On the CPU a run ends with an expert, whose matmul is then that of inference. A GPU would have to be waited for.
     """

@@ -11,7 +11,7 @@ from torch_gguf.ops.dispatch import is_traced, is_transformed
 
 
 def mixed(outputs: Tensor, weights: Tensor) -> Tensor:
-    """`reference_layers.mix`, on a kernel where there is one."""
+    """Sums each token's expert outputs times the router's weights, on a kernel where there is one."""
     is_plain = not (is_traced() or is_transformed()) and outputs.numel() and _are_plain(outputs, weights)
     kernels = kernels_for(outputs) if is_plain and weights.shape == outputs.shape[:2] else None
     if kernels == "triton" and not outputs.is_meta:

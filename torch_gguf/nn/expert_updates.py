@@ -28,7 +28,7 @@ class Update(NamedTuple):
     matmul: Callable[[Tensor, Tensor, Tensor], Tensor] = expert_linear
 
     def prepared_for(self, x: Tensor, ids: Tensor) -> "Update":
-        """The same update, in the form that is fastest for a call. Every piece of that call then gets the same bits."""
+        """Converts the update to its fastest form for one call, whose pieces then all get the same bits."""
         is_plain = type(x) is Tensor and all(type(each) in (Tensor, nn.Parameter) for each in (self.a, self.b))
         if is_traced() or is_transformed() or not (is_plain and is_native(x) and self.a.is_cpu):
             return self
@@ -39,13 +39,13 @@ class Update(NamedTuple):
 
 
 def terms(updates: Sequence[Update], parameter: str, x: Tensor, ids: Tensor) -> list[Tensor]:
-    """What the updates of one parameter add to its product with `x`."""
+    """Computes what each update of one parameter adds to its product with `x`."""
     own = [update for update in updates if update.parameter == parameter]
     return [matmul(matmul(x.to(a.dtype), a, ids) * scale, b, ids).to(x.dtype) for _, scale, a, b, matmul in own]
 
 
 def _by_expert_in_memory(stack: Tensor) -> Tensor:
-    """PEFT interleaves the experts' values. torch transposes in blocks only in two dimensions."""
+    """Makes each expert's values contiguous. PEFT interleaves them, and torch copies faster in 2-D."""
     return stack.flatten(1).contiguous().view(stack.shape)
 
 

@@ -110,7 +110,7 @@ class PackedExperts(PickledByKey, nn.Module):
         return is_ours and not is_hooked and not any(weight.requires_grad for weight in self.parameters())
 
     def inner(self, hidden_states: Tensor, ids: Tensor, updates: Sequence[Update] = ()) -> Tensor:
-        """The input of `down_proj`, for each token and each of its experts."""
+        """Computes the input of `down_proj`, for each token and each of its experts."""
         x = hidden_states.unsqueeze(1)
         runs = [self._project(stack, x, ids) for stack in self._stacks(self.first)]
         if self.first == "up_proj":  # Nemotron's have no gate.
@@ -150,7 +150,7 @@ class PackedExperts(PickledByKey, nn.Module):
         return torch.cat(runs, 1) if self.is_concatenated else torch.stack(runs, 2).flatten(1, 2)
 
     def _halves(self, joined: Tensor, dim: int) -> Sequence[Tensor]:
-        """Gate and up, from the stock class's order."""
+        """Splits the stock class's joined tensor into gate and up."""
         dim %= joined.dim()
         return joined.chunk(2, dim) if self.is_concatenated else joined.unflatten(dim, (-1, 2)).unbind(dim + 1)
 
@@ -160,7 +160,7 @@ class PackedExperts(PickledByKey, nn.Module):
 
 
 class ScaledInputExperts(PackedExperts):
-    """Llama 4's. They are given each token once for every expert, scaled by the router, and so mostly as zeros."""
+    """Llama 4's experts. They get each token once for every expert, scaled by the router, so mostly as zeros."""
 
     def __init__(self, stock: Any, stacks: Mapping[str, Stack], chosen: int) -> None:
         super().__init__(stock, stacks)
@@ -178,7 +178,7 @@ def holds_inputs_first(experts: nn.Module) -> bool:
 
 
 def routed_rows(x: Tensor, experts: int, chosen: int) -> tuple[Tensor, Tensor, Tensor]:
-    """Of each expert's copy of every token, the rows that are not zero: their places, values and experts."""
+    """Finds the nonzero rows among each expert's copy of the tokens: their places, values and experts."""
     ids = x.abs().amax(1).view(experts, -1).topk(chosen, 0).indices
     places = (ids * ids.shape[1] + torch.arange(ids.shape[1], device=x.device)).flatten()
     return places, x.index_select(0, places), ids.reshape(-1, 1)

@@ -40,7 +40,10 @@ def is_worth_recomputing(x: Tensor, rows: int, width: int, shared: Sequence[Tens
 
 
 def recomputed(whole: Block, pieces: Sequence[Piece], x: Tensor, *shared: Tensor) -> Tensor:
-    """`whole(x, *shared)`, which is the sum of the pieces, and draws the same random numbers as they do in turn."""
+    """Runs `whole(x, *shared)`, and recomputes it piece by piece in the backward pass.
+
+    `whole` must be the sum of the pieces, and draw the same random numbers as they do in turn.
+    """
     return _Recomputing.apply(whole, pieces, saved_early(x, *shared), x, *shared)
 
 
@@ -93,7 +96,7 @@ class _Recomputing(torch.autograd.Function):
 
 
 class Conditions:
-    """What a block's result depends on, besides its inputs."""
+    """The state that a block's result depends on besides its inputs, saved so that it can run again."""
 
     def __init__(self, device: torch.device) -> None:
         self._device, self._has_autocast = device, torch.amp.is_autocast_available(device.type)

@@ -38,7 +38,7 @@ class Hadamard(PickledByKey, nn.Module):
         return call_hadamard(x, None if bits is None else bits.view(torch.float32).to(x.device), self.block, inverse)
 
     def restored(self, module: nn.Module, name: str) -> Tensor:
-        """The true values of a module's rotated weight, rounded once to its dtype."""
+        """Undoes the rotation of a module's weight. The values are rounded once to its dtype."""
         dtype = getattr(module, name).dtype
         wide = held_values(module, name, torch.promote_types(dtype, torch.float32))
         return Hadamard.forward(self, wide, inverse=True).to(dtype)

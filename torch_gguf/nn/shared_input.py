@@ -69,7 +69,7 @@ class SharedInput:
 
 
 def shared_result(layer: nn.Module, x: Tensor) -> Tensor | None:
-    """The layer's output, if it is one of a group that can run together. A rotated layer's lacks its bias."""
+    """Returns the layer's output from its group's joint call, if it has one. A rotated layer's lacks its bias."""
     if torch.compiler.is_compiling() or (group := _current.group) is None:
         return None
     return group._result_of(layer, x)
@@ -83,14 +83,14 @@ def shared_rotation(hadamard: nn.Module, x: Tensor) -> Tensor:
 
 
 def operands(layer: Any) -> Operands | None:
-    """The blocks, bias and format of a layer that is no more than the fast kernel. A hook might change its input."""
+    """Returns the blocks, bias and format of a layer that only calls the fast kernel, and has no hook."""
     if not isinstance(layer, nn.Linear) or _is_hooked(layer):
         return None
     return _of_weight(own_parameters(layer).get("weight"), layer.bias)
 
 
 def _rotated_operands(layer: Any) -> Operands | None:
-    """The same for the product with the rotated input."""
+    """Returns the `operands` of a rotated layer's matmul, which takes the rotated input."""
     if "hadamard" not in own_children(layer) or _holds_hook(layer):
         return None
     part, *others = own_children(layer)["parts"]

@@ -22,7 +22,7 @@ class ScaledRows(ScaledMatrix):
 
 
 class Fp8Rows(PickledByKey, nn.Module):
-    """The same for FP8. It is held as bytes, which no cast of the model widens, beside the value of each byte."""
+    """Looks up the rows of an FP8 matrix. It is held as bytes, which no cast of the model widens."""
 
     weight: Tensor
     levels: Tensor

@@ -21,7 +21,7 @@ class Factors(NamedTuple):
 
 
 def lora_layers(model: nn.Module) -> Iterator[tuple[str, Any]]:
-    """Each of PEFT's layers, with the name that the parameter under it has in the plain model."""
+    """Yields each of PEFT's layers, with the name that the parameter under it has in the plain model."""
     for path, layer in model.named_modules():
         if isinstance(layer, lora.LoraLayer):
             yield f"{path.replace('.base_layer', '')}.{getattr(layer, 'parameter_name', 'weight')}", layer
@@ -46,7 +46,7 @@ def plain_adapters(layer: Any) -> list[str] | None:
 
 
 def update_terms(layer: Any, x: Tensor) -> list[tuple[Tensor, Tensor]] | None:
-    """What such a layer adds to its base layer's output, as `inner @ weight.T` for each adapter."""
+    """Returns what a LoRA layer adds to its base layer's output: `inner, weight` for each `inner @ weight.T`."""
     if (names := plain_adapters(layer)) is None:
         return None
     terms = []

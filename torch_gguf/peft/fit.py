@@ -8,7 +8,7 @@ PREFIX = "base_model.model."  # of every name that PEFT saves
 
 
 def misfit(model: nn.Module, adapter: str, report: Any) -> str | None:
-    """Why the adapter of this name was not loaded whole, by the `report` of its loading. None if it was."""
+    """Says why an adapter was not loaded whole, by the `report` of its loading. None if it was."""
     import peft  # which is optional
 
     state, missing = model.state_dict(keep_vars=True), set(report.missing_keys)

@@ -32,12 +32,12 @@ class MergedWeight(NamedTuple):
         return held_format(self.encoding.format)
 
     def values(self) -> Tensor:
-        """With the blocks along the last dimension."""
+        """Returns the merged weight, with the dimension of the blocks last."""
         weight = self.module.get_parameter(self.name).detach()
         return weight.mT if self.encoding.transposed else weight
 
     def sampled_rows(self) -> tuple[Tensor, Tensor]:
-        """Some rows before and after the merge, in float32. None, if those from before are not known."""
+        """Samples rows before and after the merge, in float32. Both are empty if the earlier ones are unknown."""
         values = self.values()
         if (kept := vars(self.module).get("_base_rows", {}).get(self.name)) is None:
             return (none := torch.empty(0, values.shape[-1])), none

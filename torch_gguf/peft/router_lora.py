@@ -17,7 +17,7 @@ from torch_gguf.tensor.deferred import Deferred
 
 
 def adapted_matrix(layer: Any) -> Tensor | None:
-    """The dense matrix under a wrapper of a parameter, plus its updates. None for any other layer, or with none."""
+    """Adds a `ParamWrapper`'s updates to its dense matrix. None for any other layer, or with no update."""
     if type(layer) is not lora.ParamWrapper or layer.disable_adapters or layer.merged:
         return None
     names, matrix = [name for name in layer.active_adapters if name in layer.lora_A], layer.get_param()
@@ -38,7 +38,7 @@ def adapted_matrix(layer: Any) -> Tensor | None:
 
 
 class _AdaptedMatrix(Deferred):
-    """`F.linear` applies its matrix and its updates one by one. Any other function gets their sum."""
+    """A matrix plus its LoRA updates. `F.linear` applies them one by one, and others get their sum."""
 
     matrix: Tensor
     updates: list[tuple[float, Tensor, Tensor]]

@@ -20,7 +20,7 @@ _HIGHEST_RANK = 128  # of an adapter's factors, which a GPU copies faster than i
 
 
 def autocast(x: Tensor) -> Tensor:
-    """`x` in the dtype that a matmul with it has."""
+    """Casts `x` to the dtype that autocast would give a matmul with it."""
     if is_autocast(x) and x.dtype != torch.float64 and x.is_floating_point():
         return x.to(torch.get_autocast_dtype(x.device.type))
     return x
@@ -64,7 +64,7 @@ def expert_linear(x: Tensor, stack: Tensor, ids: Tensor) -> Tensor:
 
 
 def _decoded(weight: GGUFTensor, dtype: torch.dtype) -> Tensor:
-    """The values for one operation that has no packed kernel. Autograd is above this, and saves only `weight`."""
+    """Dequantizes for one operation with no packed kernel. Autograd is above this, and saves only `weight`."""
     blocks, encoding = weight.blocks, weight._encoding._replace(dtype=dtype)
     if in_backward_pass():
         # A compiler that saw the backward pass repeat the forward's call would keep the first result instead.

@@ -44,12 +44,12 @@ def _is_along_folded_rows(w: Any, dim: int) -> bool:
 
 
 def _in_bytes(w: GGUFTensor, columns: Sequence[int]) -> list[int] | None:
-    """Counts of columns as counts of bytes, if they are all whole blocks."""
+    """Converts counts of columns to counts of bytes, if they are all whole blocks."""
     return None if any(count % w.format.block_size for count in columns) else list(map(w.format.row_bytes, columns))
 
 
 def _between_blocks(w: GGUFTensor, dim: int, counts: Sequence[int]) -> list[int] | None:
-    """Counts along the dimension that blocks run through as counts along `w.blocks`, if none of them cuts a block."""
+    """Converts counts along the blocked dimension to counts along `w.blocks`, if none cuts a block."""
     if _is_along_folded_rows(w, dim):
         rows = rows_to_fill_blocks(w.format, w._encoding.folded)
         return None if any(count % rows for count in counts) else [count // rows for count in counts]
@@ -77,7 +77,7 @@ def _copy(
 
 @implements(Tensor.to)
 def _copy_on_request(func: Any, w: Any, *args: Any, **kwargs: Any) -> Any:
-    """A cast shares its blocks, unless the caller asks for a copy."""
+    """Copies the blocks in a cast if the caller asks for a copy. Otherwise a cast shares them."""
     flags = [flag for flag in args if isinstance(flag, bool)]  # `non_blocking` and `copy`
     if not (isinstance(w, GGUFTensor) and kwargs.get("copy", flags[1:] == [True])):
         return NotImplemented

@@ -38,7 +38,7 @@ def implements(*operations: Any) -> Callable[[Handler], Handler]:
 
 
 class Encoding(NamedTuple):
-    """All that a `GGUFTensor` is, besides its bytes."""
+    """Describes how a `GGUFTensor` reads its bytes."""
 
     format: str
     dtype: torch.dtype
@@ -183,7 +183,7 @@ class GGUFTensor(NoAddress):
     def fsdp_pre_all_gather(
         self, mesh: Any, shape: torch.Size, strides: Any, module: Any, policy: Any
     ) -> tuple[tuple[Tensor], torch.Size]:
-        """FSDP2 gathers the packed bytes."""
+        """Gives FSDP2 the packed bytes to gather."""
         return (sharding.outgoing(self.blocks, shape, mesh.size()),), shape
 
     def fsdp_post_all_gather(

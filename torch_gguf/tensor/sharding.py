@@ -5,7 +5,7 @@ from torch import Tensor
 
 
 def outgoing(blocks: Tensor, shape: torch.Size, ranks: int) -> Tensor:
-    """One rank's share of a weight whose values have `shape`."""
+    """Returns the bytes that one rank sends of a weight whose values have `shape`."""
     if not shape[0] % ranks:
         return blocks
     # FSDP2 insists that a padded share has the shape of its values. Two bytes for each value hold any format.

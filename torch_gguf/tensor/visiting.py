@@ -24,8 +24,9 @@ _LOOKUPS = aten.embedding.default, aten.index_select.default, aten.index.Tensor
 
 
 class VisitingTensor(GGUFTensor):
-    """Its `device` is the GPU, so PEFT puts adapters there and trainers leave it alone. Its `blocks` are on the CPU.
+    """A packed weight whose `blocks` are on the CPU, but whose `device` is the GPU.
 
+    PEFT therefore puts adapters on the GPU, and trainers leave the weight alone.
     A matmul of few tokens runs on the CPU. For more, the bytes visit the GPU, and again in the backward pass.
     """
 

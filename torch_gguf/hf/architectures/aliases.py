@@ -1,4 +1,4 @@
-"""Classes that compute what one of ours does under another name, and are saved as that one."""
+"""Model classes that compute what a supported one does under another name, and are saved as that one."""
 
 import copy
 from collections.abc import Callable
@@ -138,7 +138,10 @@ def _architecture_of(alias: _Alias) -> Architecture:
 
 
 def as_saved(model: Any) -> tuple[Architecture, Any]:
-    """A model's architecture, and a model of that one's class. It shares the modules, and is not meant to run."""
+    """Returns a model's architecture, and the model rearranged as that one's class.
+
+    The result shares the model's modules. It is for saving, and not meant to run.
+    """
     if projector_of_config(model.config) and _is_always_whole(model):
         architecture, twin = architecture_to_save(model), shallow_tree(model)
         architecture.adjust(twin)  # which takes the towers away
@@ -178,7 +181,7 @@ def as_saved(model: Any) -> tuple[Architecture, Any]:
 
 
 def _in_class_with_head(architecture: Architecture, model: Any) -> Any:
-    """A base model such as `Qwen3Model` inside the class that files describe, but still without a head."""
+    """Wraps a base model such as `Qwen3Model` in its causal class, which files describe. It gets no head."""
     after_pooling = {name: module for name, module in model.named_children() if name in projections.NAMES}
     inner = with_children(model, {name: module for name, module in model.named_children() if name not in after_pooling})
     modules = {model.base_model_prefix: inner, **after_pooling}
@@ -205,7 +208,7 @@ def _twin(architecture: Architecture, config: Any, model: Any, modules: dict[str
 
 
 def _keys_for_images(config: Any, rope: dict[str, Any]) -> dict[str, Any]:
-    """The keys that llama.cpp needs to join the text model with a projector. It removes their sources from `rope`."""
+    """Takes out of `rope` the keys that llama.cpp needs to join the text model with a projector."""
     if not hasattr(config, "vision_config"):
         return {}
     rope.pop("mrope_interleaved", None)

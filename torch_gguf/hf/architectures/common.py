@@ -92,7 +92,7 @@ def sliding_layers(period: object, shift: int = 1) -> LayerPattern:
 
 
 def windows(period: int, shift: int = 1) -> tuple[Key, LayerPattern]:
-    """A sliding window in all layers but one of every `period`, unless the file says which."""
+    """Returns the settings for a sliding window, by default in all layers but one of every `period`."""
     return WINDOW, sliding_layers(period, shift)
 
 
@@ -138,7 +138,7 @@ def experts(path: str, router: str) -> Table:
 
 
 def decoder(*layer_tables: Table) -> dict[str, str | Layout]:
-    """The names in a Llama-like class. The tables add to those of its layers, or replace them."""
+    """Returns the table of a Llama-like class. `layer_tables` add to the entries of its layers, or replace them."""
     layer = {
         **ATTENTION,
         "post_attention_layernorm": "ffn_norm",
@@ -156,12 +156,12 @@ def with_shifted_norms(table: Table) -> dict[str, str | Layout]:
 
 
 def headless(table: Table) -> dict[str, str | Layout]:
-    """A decoder's names in the class that has no head."""
+    """Adapts a decoder's table to the base class, which has no head."""
     return {name.removeprefix("model."): entry for name, entry in table.items() if name != "lm_head"}
 
 
 def beside_towers(table: Table) -> dict[str, str | Layout]:
-    """A decoder's names in the class for images."""
+    """Adapts a decoder's table to the multimodal class, which holds it as `language_model`."""
     return {name.replace("model.", "model.language_model.", 1): entry for name, entry in table.items()}
 
 

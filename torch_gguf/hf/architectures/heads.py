@@ -11,7 +11,7 @@ QUERY_HEADS, KV_HEADS = "attention.head_count", "attention.head_count_kv"
 
 
 def one_size(file: Contents, key: str, sizes: list[int]) -> int:
-    """The size that some layers share, where zero stands for a layer without that part."""
+    """Returns the size that all layers share, ignoring zeros. Raises if they differ."""
     if len(set(sizes) - {0}) > 1 or min(sizes) < 0:
         raise file.error(key, "differs between layers of one kind, which transformers cannot express")
     return max(sizes)
@@ -20,7 +20,7 @@ def one_size(file: Contents, key: str, sizes: list[int]) -> int:
 def by_layer_type(
     file: Contents, key: str, config: Config, kinds: tuple[str, str] = (FULL, SLIDING)
 ) -> tuple[int, int]:
-    """A key's count for the layers without a window, and for those with one. It is zero where there are none."""
+    """Returns a key's value in layers with full attention, and in those with a window. Zero if there are none."""
     counts = list(zip(file.per_layer(key, config.num_hidden_layers), config.layer_types, strict=True))
     full, sliding = (one_size(file, key, [count * (of == kind) for count, of in counts]) for kind in kinds)
     if not all(0 < count < 2**16 for count, _ in counts):

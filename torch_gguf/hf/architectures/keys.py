@@ -1,4 +1,4 @@
-"""The ways in which a file records a config. Each is a `Setting`, which reads its part and writes it back."""
+"""The ways in which a file records a config. Each `Setting` reads one part of the config, and writes it back."""
 
 import math
 from collections.abc import Callable, Mapping
@@ -134,7 +134,7 @@ class Implied:
 
 @dataclass(frozen=True)
 class Idle:
-    """A key that has no effect on this architecture, whatever it holds. llama.cpp may still want it written."""
+    """A key that this architecture ignores when it is read. llama.cpp may still need it written."""
 
     name: str
     rule: Any = None
@@ -167,7 +167,7 @@ class Fixed:
 
 
 class Revealed(Setting):
-    """Attributes that only the tensors show: by the presence of the one named, or through a function."""
+    """Attributes that are inferred from the tensors: by whether the named one exists, or through a function."""
 
     def __init__(self, **signs: str | Callable[[Contents, Config], Any]) -> None:
         self.signs = signs

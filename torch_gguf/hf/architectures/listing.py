@@ -11,7 +11,7 @@ from torch_gguf.hf.architectures.table import Architecture, generalize
 
 
 def listed_tensors(architecture: Architecture, metadata: Mapping[str, Any], layers: int) -> dict[str, Tensor]:
-    """The listed parameters, as if the file had a tensor for each."""
+    """Turns the parameters that a file lists in its metadata into tensors of one element."""
     keys = Settings(metadata, "")
     return {
         pattern.format(layer): torch.tensor([value])
@@ -23,7 +23,7 @@ def listed_tensors(architecture: Architecture, metadata: Mapping[str, Any], laye
 def take_listed(
     architecture: Architecture, weights: dict[str, Any], read: Callable[[Any], Tensor]
 ) -> dict[str, list[float]]:
-    """The keys that list parameters. Takes those out of `weights`, which are in the order of their layers."""
+    """Moves the listed parameters out of `weights`, which are in layer order, and returns them as metadata."""
     keys: dict[str, list[float]] = {}
     for name in list(weights):
         if key := architecture.listed.get(generalize(name)[0]):

@@ -45,7 +45,7 @@ def one_layer_config(architecture: Architecture, config: PreTrainedConfig, has_e
 
 
 def one_layer_architecture(architecture: Architecture, layer: int) -> Architecture:
-    """The table by which that model's layer takes the tensors of the file's `layer`."""
+    """Returns the table that gives such a one-layer model the tensors of the file's `layer`."""
 
     def moved(entry: str | Layout) -> Layout:
         layout = stored_as(entry) if isinstance(entry, str) else entry

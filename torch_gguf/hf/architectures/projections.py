@@ -15,7 +15,7 @@ TENSORS = tuple(f"{name}.{part}" for name in NAMES for part in ("weight", "bias"
 
 
 def attach(model: Any, tensors: Mapping[str, Tensor], dequantize: bool = False) -> None:
-    """Makes them attributes of the model, whose forward does not call them."""
+    """Adds the projections to the model as attributes. Its `forward` does not call them."""
     width = model.config.get_text_config().hidden_size
     for name in NAMES:
         if (weight := tensors.get(f"{name}.weight")) is None:
@@ -35,6 +35,6 @@ def attach(model: Any, tensors: Mapping[str, Tensor], dequantize: bool = False) 
 
 
 def keys_of(tensors: Mapping[str, Tensor]) -> dict[str, int]:
-    """The keys that give llama.cpp their shapes, without the architecture's prefix."""
+    """Returns the keys that tell llama.cpp the projections' shapes, without the architecture's prefix."""
     shapes = {name: tensors[f"{name}.weight"].shape for name in NAMES if f"{name}.weight" in tensors}
     return {f"{name}_feat_{side}": shape[i] for name, shape in shapes.items() for i, side in enumerate(("out", "in"))}

@@ -21,7 +21,7 @@ _ONE_EXPERT = re.compile(r"(?P<stem>blk\.\d+\.ffn_(gate|up|down))\.(?P<expert>\d
 
 
 def fused_parts(name: str) -> list[str]:
-    """The tensors that this one may stand for."""
+    """Returns the names of the tensors that a fused one replaces, such as Q, K and V for `attn_qkv`."""
     *layer, stem, suffix = name.split(".") if "." in name else ("", name)
     return [".".join([*layer, part, suffix]) for part in _FUSED.get(stem, ())]
 

@@ -57,7 +57,7 @@ def read_rope(settings: Settings, tensors: Mapping[str, Tensor], head_dim: int, 
 
 
 def write_rope(parameters: Mapping[str, Any], head_dim: int, context: int) -> tuple[dict[str, Any], dict[str, Tensor]]:
-    """RoPE's parameters as a file holds them. The keys, without the architecture's prefix, and the tensors."""
+    """Converts `rope_parameters` to a file's keys, without the architecture's prefix, and its tensors."""
     kind, theta = parameters["rope_type"], float(parameters["rope_theta"])
     keys: dict[str, Any] = {"rope.freq_base": theta}
     divisors = {}
@@ -104,7 +104,7 @@ def _read_yarn(settings: Settings, factor: float, original: int, gain: float) ->
 
 
 def yarn_gain(factor: float, strength: float = 1.0) -> float:
-    """How much YaRN lengthens a rotation by default."""
+    """Returns YaRN's default attention factor."""
     return 1 + 0.1 * strength * math.log(max(factor, 1))
 
 
@@ -134,7 +134,7 @@ def _llama3_divisors(parameters: Mapping[str, Any], wavelengths: np.ndarray) -> 
 
 
 def _fit_llama3(divisors: np.ndarray, theta: float) -> dict[str, Any] | None:
-    """The Llama 3 parameters behind `divisors`, if there are any. They spare longrope's check on every forward."""
+    """Recovers Llama 3's scaling from `divisors`, if they fit it. longrope would add a check to every forward."""
     wavelengths, factor = _wavelengths(theta, 2 * len(divisors)), divisors.max()
     blended = (divisors > 1) & (divisors < factor)
     if theta <= 1 or not 1 < factor < math.inf:

@@ -77,7 +77,7 @@ class RopeByLayerType(Rope):
 
 @dataclass(frozen=True)
 class PartialRopeByLayerType(RopeByLayerType):
-    """Each kind of layer also rotates its own share of a head."""
+    """The same, where each kind of layer also has its own partial rotary factor."""
 
     partial: bool = True
 
@@ -94,7 +94,7 @@ class PartialRopeByLayerType(RopeByLayerType):
 
 
 class ProportionalRope:
-    """RoPE whose slowest frequencies stand still in layers without a window. A file gives them a huge divisor."""
+    """RoPE that omits its lowest frequencies in layers without a window. A file gives them a huge divisor."""
 
     _DIVISORS, _STILL, _SIZE = "rope_freqs.weight", 1e30, "attention.key_length"
 

@@ -22,12 +22,12 @@ MIXTURE = {**gated_mlp("mlp.shared_experts", "_shexp"), "mlp.gate.e_score_correc
 
 
 def routed_scale(attribute: str = "routed_scaling_factor") -> Key:
-    """The factor on the sum of the chosen experts."""
+    """Returns the setting for the factor that scales the sum of the chosen experts."""
     return Key("expert_weights_scale", attribute, float, 1.0)
 
 
 def sigmoid_router(normalized: Setting, scale: str = "routed_scaling_factor") -> tuple[Setting, ...]:
-    """DeepSeek V3's weighing of the chosen experts: a sigmoid, perhaps `normalized`, times the attribute `scale`."""
+    """Returns the settings of DeepSeek V3's router: a sigmoid, perhaps `normalized`, times `scale`."""
     return BY_SIGMOID, normalized, routed_scale(scale)
 
 
@@ -83,7 +83,7 @@ class _GroupsThatMatter(Setting):
 
 
 def expert_groups(count: object = 1, used: object = 1) -> tuple[Key, Key, _GroupsThatMatter]:
-    """The groups that experts are chosen from. The arguments are the rules for a file without the keys."""
+    """Returns the settings for choosing experts by groups. The arguments are the defaults for absent keys."""
     return (
         Key("expert_group_count", "n_group", default=count),
         Key("expert_group_used_count", "topk_group", default=used),

@@ -120,7 +120,7 @@ class Contents(Settings):
         return self.tensors[name].shape[:-1].numel() if name in self.tensors else default
 
     def take(self, names: Iterable[str]) -> dict[str, Tensor]:
-        """Those of the tensors that are there. They hold settings, and no weights."""
+        """Removes and returns those of the named tensors that exist. They hold settings, and not weights."""
         return {name: self.tensors.pop(name) for name in names if name in self.tensors}
 
     def by_layer(self, prefix: str) -> dict[int, list[str]]:

@@ -61,7 +61,7 @@ Table = Mapping[str, str | Layout]
 
 
 def in_layers(table: Table, path: str = "model.layers", prefix: str = "blk") -> dict[str, str | Layout]:
-    """The entries of one layer, for all of them. In a name, `{}` stands for the number of a layer."""
+    """Extends one layer's table to all layers. In a name, `{}` stands for the number of a layer."""
     return {
         f"{path}.{{}}.{name}": _as_layout(entry).renamed(lambda stem: f"{prefix}.{{}}.{stem}")
         for name, entry in table.items()
@@ -102,7 +102,7 @@ class Architecture:
     since: str = "5.17"  # the oldest supported transformers that has the class as this table describes it
 
     def locate(self, parameter: str, present: Collection[str] = ()) -> Layout:
-        """The layout of a parameter, with whole names. Of several, the one whose tensors are `present`."""
+        """Finds how a file holds a parameter. Of several layouts, it takes the one whose tensors are `present`."""
         is_named = parameter.rpartition(".")[0] in self.modules  # with its number, rather than with `{}`
         pattern, layer = (parameter, None) if is_named else generalize(parameter)
         module, _, attribute = pattern.rpartition(".")
@@ -120,7 +120,7 @@ class Architecture:
 
 
 def marked(architecture: Architecture, form: str, **changes: Any) -> Architecture:
-    """A form of our own, which a key that llama.cpp ignores tells from the others of its name."""
+    """Makes a variant of an architecture, which its files mark with a key that llama.cpp ignores."""
     changed = replace(architecture, **changes)
     return replace(
         changed,
@@ -144,5 +144,5 @@ def _as_layout(entry: str | Layout) -> Layout:
 
 
 def only_from_files(config: Config) -> bool:
-    """A `suits` for an architecture that is loaded from files, but that no other model is saved as."""
+    """Matches no config. It is the `suits` of an architecture that only loaded models are saved as."""
     return False

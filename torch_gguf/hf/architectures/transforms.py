@@ -36,7 +36,7 @@ class Reordered:
 
 
 def ungrouped(rows: Tensor, groups: int, sizes: Sequence[int]) -> Tensor:
-    """From groups that each hold some rows of every kind, to all the rows of one kind after all those of another."""
+    """Reorders rows from groups that each mix the kinds, such as Q, K and V, to one kind after another."""
     return torch.cat([kind.flatten() for kind in rows.view(groups, -1).split(list(sizes), 1)])
 
 
@@ -92,7 +92,7 @@ class Indices:
 
 
 def scaled(factor: float | Sequence[Sequence[float]]) -> Recoded:
-    """A tensor that the file holds times a number, or times a column with one for each row."""
+    """Makes the transform for a tensor that the file holds times a number, or times one for each row."""
 
     def beside(tensor: Tensor) -> Tensor:
         return torch.as_tensor(factor, device=tensor.device)
@@ -115,11 +115,11 @@ class Cut:
     dim: int = 0
 
     def runs(self, tensors: Sequence[Tensor]) -> Sequence[Tensor]:
-        """The file's tensors as runs of the parameter, packed if they were."""
+        """Shapes the file's tensors as slices of the parameter. Packed ones stay packed."""
         return tensors
 
     def restore(self, index: int, shape: torch.Size, run: Tensor) -> Tensor:
-        """One of the `runs` as the file's tensor again."""
+        """Turns one of the `runs` back into the file's tensor."""
         return run.view(shape)
 
     def to_file(self, tensor: Tensor, config: Config) -> Sequence[Tensor]:

@@ -24,7 +24,7 @@ _GROWTH = 3  # The share that is kept grows about as this power of the gain.
 
 
 def keeping_the_tuning(plan: Plan, bases: Mapping[str, Source], calibration: Calibration) -> Plan:
-    """The plan, with the updates over `bases` enlarged as far as their rounding needs. Raises if no gain will do."""
+    """Scales up the plan's updates over `bases` until they survive rounding. Raises if no gain will do."""
     shares = {1.0: _share_kept(plan, plan, bases, calibration)}
     if shares[1.0] >= _ENOUGH:
         return plan
@@ -63,7 +63,7 @@ def _with_gain(tuned: Source, base: Source, gain: float) -> Tensor:
 
 @torch.no_grad()
 def _share_kept(plan: Plan, tried: Plan, bases: Mapping[str, Source], calibration: Calibration) -> float:
-    """The projection of what rounding `tried` changes onto the update in `plan`, in the metric of the predictions."""
+    """Measures how much of the update in `plan` is left after rounding `tried`, by its effect on predictions."""
     kept = whole = 0.0
     for name in tqdm(bases, desc="Rounding", unit=" tensors", disable=None):
         if curvature := calibration.curvature(name):
@@ -77,7 +77,7 @@ def _share_kept(plan: Plan, tried: Plan, bases: Mapping[str, Source], calibratio
 
 
 def _effect(update: Tensor, curvature: Curvature) -> Tensor:
-    """The Fisher information times an update, for the rows that the model uses."""
+    """Multiplies an update by the Fisher information, for the rows that the model uses."""
     columns, rows = curvature
     effect = (update @ columns).flatten(0, -2)[: len(rows)] / curvature.row_weights().sum().clamp_min(1e-30)
     return rows @ effect if rows.dim() == 2 else rows[:, None] * effect

@@ -1,4 +1,4 @@
-"""The efforts that use gradients: the steps from a model to its file, each of which an interrupted run keeps."""
+"""Runs the efforts that use gradients, from a model to its file. An interrupted run keeps its finished steps."""
 
 import contextlib
 import functools
@@ -87,7 +87,7 @@ class Calibration:
         return self._job and (self._recipe.statistics or self._jobs)
 
     def choose(self, plan: Plan, free: list[str]) -> dict[str, Format | PlainType]:
-        """The formats of the `free` tensors that give the least KL, if the whole file is to fit the recipe's size."""
+        """Chooses the formats of the `free` tensors that give the least KL within the recipe's size."""
         assert self._recipe.size
         options = {}
         for name in tqdm(free, desc="Choosing", unit=" tensors", disable=None):
@@ -111,7 +111,7 @@ class Calibration:
         return plan._replace(formats=formats)
 
     def _losses(self, plan: Plan, name: str, formats: list[Format]) -> list[float] | None:
-        """The KL that a tensor would add in each format. None if it was not measured."""
+        """Estimates the KL that a tensor would add in each format. None if it was not measured."""
         if not (curvature := self.curvature(name)):
             return None
         read = row_reader(plan.sources[name])
@@ -171,7 +171,7 @@ class Calibration:
         return blocks
 
     def _refined(self, plan: Plan) -> Mapping[str, Source]:
-        """The tensors at the highest effort: rounded, corrected layer by layer, and tuned where that pays."""
+        """Runs the highest effort: rounds the tensors, corrects them layer by layer, and tunes them if that pays."""
         paths = [self._scratch / f"{name}.gguf" for name in ("student", "teacher")]
         plan.write(paths[0], "Rounding", self.convert)
         copy = open_in_float32(self._scratch / "copy.gguf", self._device)

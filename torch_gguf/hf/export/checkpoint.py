@@ -107,7 +107,7 @@ def open_checkpoint(source: str, scratch: Path) -> Checkpoint:
 
 @_unreported()
 def load_original(source: str, device: str) -> tuple[PreTrainedModel, PreTrainedTokenizerFast]:
-    """A causal checkpoint as transformers runs it in float32, and its tokenizer."""
+    """Loads a causal checkpoint in float32 with stock transformers, and its tokenizer."""
     config, tensors = read_config(source), stored_tensors(source)
     if quantization := take_quantization(source, config, tensors):
         config.quantization_config = quantization

@@ -46,7 +46,7 @@ def image_settings(source: str) -> dict[str, Any]:
 
 
 def files_of(folder: Path) -> list[Path]:
-    """The files of a checkpoint or an adapter in this folder. A GGUF file among them is an earlier output."""
+    """Lists the files of a checkpoint or an adapter. A GGUF file is left out, as it is an earlier output."""
     if not any((folder / name).is_file() for name in ("config.json", "adapter_config.json")):
         return []
     paths = (path for pattern in ("*", "*/*") for path in folder.glob(pattern) if path.is_file())
@@ -62,7 +62,7 @@ def _starts_with(path: Path, magic: bytes) -> bool:
 
 
 def stored_tensors(source: str) -> dict[str, Stored]:
-    """The tensors of a checkpoint. Shards come before a single file, which saving them does not delete."""
+    """Lists a checkpoint's tensors. Shards win over a single file, since saving them leaves that in place."""
     named = (read_settings(source, "config.json") or {}).get("transformers_weights")
     for single in [named.removesuffix(_INDEX)] if named else _WEIGHT_FILES:
         places = (read_settings(source, single + _INDEX) or {}).get("weight_map", {})

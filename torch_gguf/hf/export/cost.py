@@ -55,7 +55,7 @@ def is_coarse(plan: Plan) -> bool:
 
 
 def estimate(plan: Plan, config: Any, effort: str | None, size: int | None = None, is_measured: bool = False) -> Cost:
-    """The cost of writing `plan`, or a file of `size` bytes. `is_measured` says that the statistics exist already."""
+    """Estimates the cost of writing `plan`, or a file of `size` bytes. With `is_measured`, statistics exist."""
     shapes = {name: plan.sources[name].shape for name in matrices_among(plan.shapes())}
     weights, result = sum(shape.numel() for shape in shapes.values()), size or plan.size()
     widths = {name: _curvature_widths(name, shape) for name, shape in shapes.items()}

@@ -16,7 +16,7 @@ _ACCEPT = 'effort="quick" (--effort quick)'
 
 
 def with_effort(recipe: Recipe, model: Any, plan: Plan) -> Recipe:
-    """The recipe with an effort. Raises if none was named, and none keeps the tuning in the formats of `plan`."""
+    """Gives the recipe an effort if it names none. Raises if none keeps the tuning in the plan's formats."""
     if recipe.effort not in (None, "quick"):  # Those keep an update's effect, rather than each of its values.
         return recipe
     if recipe.size:  # The formats are not chosen yet, and may well be the base's.

@@ -22,7 +22,7 @@ class Encoded(NamedTuple):
 
 
 def fit_size(export: Export, calibration: Calibration) -> Export:
-    """The export with a format for every matrix."""
+    """Chooses a format for each matrix that has none yet, so that the file has the requested size."""
     if not export.undecided:
         return export
     return with_formats(export, calibration.choose(export.text, export.undecided))

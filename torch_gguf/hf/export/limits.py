@@ -71,7 +71,7 @@ _YARN = {"rope.scaling.yarn_beta_fast": 32.0, "rope.scaling.yarn_beta_slow": 1.0
 
 
 def obstacles(name: str, file: Contents) -> Iterator[str]:
-    """What keeps llama.cpp from running a file of this architecture as its model. Each completes "it ..."."""
+    """Yields the reasons why llama.cpp would not run this file as its model. Each completes "it ..."."""
     yield from _tensors(name, file)
     yield from _keys(name, file)
     for names, check in CHECKS:
@@ -80,7 +80,7 @@ def obstacles(name: str, file: Contents) -> Iterator[str]:
 
 
 def toy_shape(name: str, file: Contents) -> str | None:
-    """What stops llama.cpp at once, in a shape that only a test's random model has. It completes "llama.cpp ..."."""
+    """Says why llama.cpp would abort on a shape that only a test's model has. It completes "llama.cpp ..."."""
     widths = file.get("embedding_length_per_layer_input", int, 256), file.rows("blk.0.laurel_l.weight", 64)
     if name == "gemma3n" and widths != (256, 64):
         return "needs per-layer inputs of 256 values, and a laurel_rank of 64"

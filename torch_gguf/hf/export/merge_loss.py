@@ -34,7 +34,7 @@ class _Sample(NamedTuple):
 
 @torch.no_grad()
 def merge_loss(model: Any, plan: Plan, kind: type[Format | PlainType]) -> float:
-    """The share of the update that is lost in the tensors with a `kind` of format, on average over the tuned ones.
+    """Estimates the mean share of the update that is lost in tuned tensors with a `kind` of format.
 
     It is a lower bound, by two standard errors of the sample.
     """
@@ -58,7 +58,7 @@ def formats_of_base(model: Any, plan: Plan) -> Mapping[str, Format | PlainType]:
 
 
 def bases_of(model: Any, plan: Plan) -> dict[str, Source]:
-    """What the model's file holds for each dense matrix that the plan rounds. It may have other rows, if tokens."""
+    """Finds the source file's tensor for each dense matrix that the plan rounds. An embedding may have grown."""
     source_file, bases = source_file_of(model), {}
     for name, source in plan.sources.items():
         was = "token_embd.weight" if name == "output.weight" and name not in source_file.tensors else name  # once tied
@@ -76,7 +76,7 @@ def _against_the_file(model: Any, plan: Plan) -> Iterator[_Sample]:
 
 
 def _sampled_rows(base: Source, tuned: Source, is_sparse: bool) -> tuple[Tensor, Tensor]:
-    """If the update `is_sparse`, as that of a few tokens is, the rows are taken from those that changed."""
+    """Samples the same rows of both matrices: if the update `is_sparse`, from among those that changed."""
     read_base, read_tuned = row_reader(base), row_reader(tuned)
 
     def read(rows: Tensor) -> tuple[Tensor, Tensor]:

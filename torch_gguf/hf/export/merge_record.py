@@ -35,7 +35,7 @@ def fragile_tensors(model: Any, plan: Plan, formats: Mapping[str, Format | Plain
 
 
 def with_fragile_tensors(plan: Plan, listed: list[str]) -> Plan:
-    """The plan, with that list in its metadata in place of any older one."""
+    """Records the result of `fragile_tensors` in the plan's metadata, in place of any older list."""
     others = {key: value for key, value in plan.metadata.items() if key != _FRAGILE_KEY}
     return plan._replace(metadata=plan.metadata | {_FRAGILE_KEY: listed} if listed else others)
 

@@ -41,7 +41,7 @@ def file_contents(
     tokenizer: PreTrainedTokenizerFast | None,
     rotate: bool | None = None,
 ) -> tuple[dict[str, Any], dict[str, Source]]:
-    """The metadata, and `weights` together with the tensors that go with that metadata."""
+    """Returns the new file's metadata, and `weights` plus the tensors that hold settings, such as RoPE's."""
     source_file, weights = source_file_of(model), dict(weights)
     listed = take_listed(architecture, weights, lambda source: source.read())
     if architecture.name in NEED_A_HEAD and "output.weight" not in weights:
@@ -76,7 +76,7 @@ def with_file_type(
     preset: str | None,
     of_preset: Formats | None,
 ) -> dict[str, Any]:
-    """The metadata, with the type of the preset or of the model's file while that still describes most weights."""
+    """Sets `general.file_type` to the preset's or the source file's, if that describes most weights."""
 
     def commonest(formats: Formats) -> str:
         weights: Counter[str] = Counter()

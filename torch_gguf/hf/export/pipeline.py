@@ -48,7 +48,7 @@ def export_model(read: Reader, path: Path, recipe: Recipe) -> Written:
 
 @torch.inference_mode(False)
 def preview_export(read: Reader, path: Path, recipe: Recipe) -> Preview:
-    """What `export_model` would write."""
+    """Describes what `export_model` would write, without writing it."""
     check_target(path)
     with temporaries_for(path) as temporaries:
         export = plan_export(read(scratch := temporaries.folder()), path, recipe)

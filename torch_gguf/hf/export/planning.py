@@ -46,7 +46,7 @@ class Export(NamedTuple):
     must_keep_tuning: bool  # since the effort was chosen for that
 
     def cost(self) -> Cost | None:
-        """What calibrating will take. None if the model is not going to be measured."""
+        """Estimates what calibrating will take. None if the model is not going to be measured."""
         recipe = self.recipe
         if not (recipe.uses_gradients and (self.text.changed() or self.undecided or recipe.statistics)):
             return None
@@ -95,7 +95,7 @@ def plan_export(given: Input, path: Path, recipe: Recipe) -> Export:
 
 
 def with_formats(export: Export, formats: Mapping[str, Format | PlainType]) -> Export:
-    """The export, once the `formats` of its undecided matrices are known."""
+    """Completes an export with the `formats` of its undecided matrices."""
     pinned = {**export.text.formats, **formats}
     text = _in_formats(export.unchanged, as_saved(export.input.model)[1], export.recipe, pinned)
     return export._replace(text=text, undecided=[])
@@ -112,7 +112,7 @@ def warn_of_requantizing(plan: Plan) -> None:
 
 
 def _own_format(source: Source) -> Format | PlainType:
-    """What a tensor is written in if nothing else is asked for. A 16-bit one stays so when its basis changes."""
+    """Returns a tensor's format if no other is asked for. A 16-bit one stays so when it is rotated."""
     return source.former if isinstance(source.former, PlainType) else source.format
 
 

@@ -32,13 +32,13 @@ def projector_path(model: Path) -> Path:
 
 
 def with_projector_keys(text: dict[str, Any], config: Any) -> dict[str, Any]:
-    """A text model's metadata, with what llama.cpp needs there to join it with the towers that `config` has."""
+    """Adds to a text model's metadata what llama.cpp needs to join it with the towers of `config`."""
     keys = table.text_keys(config) if (table := projector_of_config(config)) else {}
     return text | {f"{text['general.architecture']}.{key}": value for key, value in keys.items()}
 
 
 def plan_projector(model: Any, text: Mapping[str, Any], recipe: Recipe, images: Mapping[str, Any]) -> Plan | None:
-    """The projector for a text model with the metadata `text`, if there are towers that a file can hold.
+    """Plans the projector for a text model with the metadata `text`. None without supported towers.
 
     `images` are the settings of the image processor, as far as they are known.
     """
@@ -85,7 +85,7 @@ def _plan(table: Projector, model: Any, text: Mapping[str, Any], recipe: Recipe,
 
 
 def _format(matrix: Source, recipe: Recipe) -> Format | PlainType:
-    """F16 where the text model is quantized, since towers are small and suffer even at eight bits."""
+    """Chooses a tower matrix's format: F16 beside a quantized text model, as towers suffer even at eight bits."""
     if name := recipe.projector_format or (not recipe.size and recipe.preset in PLAIN_TYPES and recipe.preset):
         format = TYPES[name]
         return TYPES["F16"] if isinstance(format, Format) and matrix.shape[-1] % format.block_size else format
@@ -104,7 +104,7 @@ def _types(table: Projector, config: Any) -> dict[str, Any]:
 
 
 def _image_keys(table: Projector, images: Mapping[str, Any], source_file: SourceFile) -> dict[str, Any]:
-    """The image processor's settings, over those of the file that the model came from, over the family's."""
+    """Returns the preprocessing keys: from the image processor, else the source file, else the family."""
     mean, deviation = table.preprocessing.colors
     keys: dict[str, Any] = {"vision.image_mean": mean, "vision.image_std": deviation}
     size = dict(images.get("size") or {}) | {new: images[old] for old, new in PIXEL_LIMITS.items() if images.get(old)}

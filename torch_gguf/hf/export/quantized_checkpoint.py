@@ -132,7 +132,7 @@ class _Files:
         self.shapes: dict[str, tuple[int, ...]] = {}  # of what each reader gives
 
     def reader(self, name: str) -> Callable[[], Tensor] | None:
-        """A function that reads a parameter's values, or None if the checkpoint lacks it."""
+        """Makes a function that reads a parameter's values. None if the checkpoint lacks it."""
         if f"{name}_blocks" in self.stored:
             self.unread -= {f"{name}_blocks", f"{name}_scales"}
             *count, rows, blocks, _ = self.stored[f"{name}_blocks"][0].shape
@@ -163,7 +163,7 @@ class _Files:
             return file.get_tensor(key)
 
     def _tile_of(self, name: str, scale: str | None) -> list[int]:
-        """The extent, in each dimension, of the weights that share one scale. The last tile may overhang."""
+        """Returns the shape of the tile of weights that share one scale. The last tile may overhang."""
         weight = self.stored[name][0]
         if scale is None:
             if weight.dtype.startswith("F8"):

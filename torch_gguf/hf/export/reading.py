@@ -41,7 +41,7 @@ class Input(NamedTuple):
 
     @property
     def with_towers(self) -> PreTrainedModel:
-        """An adapter that leaves the towers alone is merged into the text model only."""
+        """Returns the model that has the towers. That is the base, if an adapter was merged into text alone."""
         return self.model if self.base is None or projector_of_config(self.model.config) else self.base
 
 
@@ -89,7 +89,7 @@ def _read_gguf(source: str) -> Input:
 
 
 def _newer_tokenizer(source: str, folder: Path, metadata: Mapping[str, Any]) -> PreTrainedTokenizerFast | None:
-    """The tokenizer that a trainer saved beside the file, if the file has none or lacks tokens that were added."""
+    """Loads the tokenizer that a trainer saved beside the file, if the file has none or lacks added tokens."""
     tokens = metadata.get("tokenizer.ggml.tokens")
     if not (folder / "tokenizer.json").is_file() or (tokens and not Path(source).is_dir()):
         return None
@@ -129,7 +129,7 @@ def _with_adapter(given: Input, source: str, adapter: "Adapter", scratch: Path) 
 
 
 def _with_projector(given: Input, source: str) -> Input:
-    """A GGUF model with its towers, if their file is at hand."""
+    """Loads a GGUF model again with its towers, if their file is at hand."""
     with contextlib.suppress(FileNotFoundError, GGUFError):
         files = [*given.files, *_shards(open_projector(LoadRequest(source, mmproj=True))[0].path)]
         return given._replace(model=load(LoadRequest(source, mmproj=True)).model, files=files)

@@ -26,7 +26,7 @@ _LARGEST_BLOCK = 1024  # the values of one Triton program, and what the CPU kern
 def with_rotation(
     metadata: dict[str, Any], sources: Mapping[str, Source], source_file: SourceFile, rotate: bool | None
 ) -> tuple[dict[str, Any], dict[str, Source]]:
-    """A file's keys and tensors: rotated, not rotated, or with None as in the model's own file."""
+    """Rotates a file's tensors or undoes that, and updates its keys. With None, follows the source file."""
     own = rotation_of(source_file)
     chosen = Rotation() if rotate is False else new_rotation(metadata, sources) if rotate and not own.names else own
     bases = chosen.bases(sources)
@@ -45,7 +45,7 @@ def with_rotation(
 def rebased_importance(
     importance: Mapping[str, Tensor], sources: Mapping[str, Source], source_file: SourceFile
 ) -> dict[str, Tensor]:
-    """An importance that was measured in the basis of the model's file, in that of `sources`.
+    """Converts an importance from the basis of the model's file to that of `sources`.
 
     Each column of a block takes an equal share of every other's input, so all that carries over is the block's mean.
     """
@@ -64,7 +64,7 @@ def _block_means(values: Tensor, block: int) -> Tensor:
 
 
 def new_rotation(metadata: Mapping[str, Any], sources: Mapping[str, Source | Tensor]) -> Rotation:
-    """Every matrix that llama.cpp can take rotated, in the largest blocks that fit them all."""
+    """Plans to rotate every matrix for which llama.cpp allows it, in the largest blocks that fit them all."""
     if (architecture := metadata["general.architecture"]) not in rotation.ARCHITECTURES:
         raise ValueError(
             f"llama.cpp refuses a rotated {architecture} file, and runs only {', '.join(rotation.ARCHITECTURES)} so; "
@@ -85,6 +85,6 @@ def new_rotation(metadata: Mapping[str, Any], sources: Mapping[str, Source | Ten
 
 
 def _signs(width: int) -> tuple[int, ...]:
-    """Random, and the same in every run, so that a calibration can resume."""
+    """Draws random signs. They are the same in every run, so that a calibration can resume."""
     bits = torch.randint(2, (width,), generator=torch.Generator().manual_seed(width), device="cpu")
     return tuple((2 * bits - 1).tolist())

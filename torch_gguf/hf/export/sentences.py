@@ -53,7 +53,7 @@ def add_sentence_setup(model: Any, source: str, tokenizer: Any) -> None:
 
 
 def _listed(source: str) -> list[tuple[str, str]]:
-    """The kind and the folder of each module."""
+    """Lists the kind and the folder of each module in `modules.json`."""
     return [(each["type"].rpartition(".")[2], each["path"]) for each in read_settings(source, "modules.json") or ()]
 
 

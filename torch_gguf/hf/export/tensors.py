@@ -48,7 +48,7 @@ def unchanged(tensor: Tensor, scales: Mapping[str, Tensor] | None = None) -> Sou
 
 
 def sources_of(architecture: Architecture, model: Any) -> dict[str, Source]:
-    """Every weight of the model, under the names of the architecture's table."""
+    """Collects every weight of the model, under its name in a GGUF file."""
     source_file, state = source_file_of(model), State(model)
     config, present = model.config, source_file.names - {"output.weight"}
     skeleton, layouts, wanted, removed = plan(
@@ -68,7 +68,7 @@ def sources_of(architecture: Architecture, model: Any) -> dict[str, Source]:
 
 
 def _head_for(embedding: Source, wanted: Mapping[str, Tensor], source_file: SourceFile) -> dict[str, Source]:
-    """The head for a base model: its file's own, or else a copy of the embedding and a zero bias, where required."""
+    """Gives a base model a head: its file's own, or if one is required the embedding with a zero bias."""
     if "output.weight" in source_file.tensors and source_file.tensors["output.weight"].shape == embedding.shape:
         return {
             name: original(name, source_file)
@@ -82,7 +82,7 @@ def _head_for(embedding: Source, wanted: Mapping[str, Tensor], source_file: Sour
 def take_sources(
     state: State, layouts: Mapping[str, Layout], wanted: Mapping[str, Tensor], source_file: SourceFile
 ) -> dict[str, Source]:
-    """The tensors that hold the parameters in `layouts`."""
+    """Takes the parameters in `layouts` out of `state`, as the file's tensors."""
     sources: dict[str, Source] = {}
     bases, config = rotation_of(source_file).bases(wanted), state.model.config.get_text_config()
     for parameter, layout in layouts.items():
@@ -117,7 +117,7 @@ def fuse_as(sources: dict[str, Source], source_file: SourceFile) -> dict[str, So
 
 
 def leftovers(sources: Mapping[str, Source], source_file: SourceFile) -> dict[str, Source]:
-    """The file's tensors that are no weights of the model, such as RoPE's divisors and prediction layers."""
+    """Collects the source file's tensors that the model lacks, such as RoPE's divisors and prediction layers."""
     left = {}
     for name in source_file.tensors:
         is_written = name in sources or any(part in sources for part in fused_parts(name))
@@ -153,7 +153,7 @@ def _true_values(source: Source) -> Tensor:
 
 
 def rebased(source: Source, basis: Basis | None) -> Source:
-    """The tensor in a rotated basis, or with None in the true one. Unless it is there already, it becomes float32."""
+    """Moves a tensor to a rotated basis, or with None to the true one. If it moves, it becomes float32."""
     if source.basis == basis:
         return source
 
@@ -190,7 +190,7 @@ def _of_experts(state: State, path: str, name: str, source_file: SourceFile, bas
 
 
 def _of_rotated(state: State, path: str, layout: Layout, bases: Mapping[str, Basis]) -> dict[str, Source]:
-    """The parts of a rotated layer. A single one has its rows in the model's order, and its columns as stored."""
+    """Takes the parts of a rotated layer. A single one has the model's order of rows, and stored columns."""
     sources, config = {}, state.model.config.get_text_config()
     transforms = tuple(filter(reorders_rows, layout.transforms)) if len(layout.names) == 1 else ()
     for index, name in enumerate(layout.names):

@@ -92,7 +92,7 @@ def nearest(name: str, source: Source, format: Format | PlainType, importance: T
 
 
 def row_reader(source: Source) -> Callable[[Tensor], Tensor]:
-    """A function from row numbers to those rows as float32, on the numbers' device. A stack's rows count on."""
+    """Makes a function that reads rows by number, as float32 on the numbers' device. A stack is one matrix."""
     tensor, scale = source.read(), source.scales.get("scale")
     matrix = tensor.flatten(0, -2)
 
@@ -105,5 +105,5 @@ def row_reader(source: Source) -> Callable[[Tensor], Tensor]:
 
 
 def all_rows(source: Source) -> Tensor:
-    """The whole tensor as float32, on the CPU."""
+    """Reads the whole tensor as float32, on the CPU."""
     return row_reader(source)(torch.arange(source.shape[:-1].numel())).view(source.shape)

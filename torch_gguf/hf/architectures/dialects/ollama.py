@@ -85,7 +85,7 @@ def _no_space_for_gemma(file: Translation) -> None:
 
 
 def _for_images(file: Translation) -> None:
-    """What Qwen's text model knows of images: which of RoPE's angles turn with each axis, and DeepStack's layers."""
+    """Adds the keys that Qwen's text model needs for images: multimodal RoPE's sections, and DeepStack's layers."""
     keys = file.settings
     width, heads = keys.optional("embedding_length", int), keys.optional("attention.head_count", int)
     if width and heads and file.get(".rope.dimension_sections") is None:

@@ -33,7 +33,7 @@ def holds_towers(tensors: Mapping[str, Any]) -> bool:
 def translate_projector(
     metadata: Mapping[str, Any], tensors: Mapping[str, Tensor]
 ) -> tuple[dict[str, Any], dict[str, Tensor]]:
-    """A projector, or the one in a blob, as llama.cpp's converter writes it today."""
+    """Translates a projector, or the one inside an Ollama blob, to what llama.cpp's converter writes today."""
     file = Translation(metadata, tensors)
     if not is_projector(metadata):
         _take_from_blob(file)

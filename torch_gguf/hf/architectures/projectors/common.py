@@ -54,7 +54,7 @@ def vision_tower(layers: str = "num_hidden_layers", heads: str = "num_attention_
 
 @dataclass(frozen=True)
 class Activation:
-    """A tower's activation, for which a file has one flag each."""
+    """A tower's activation function. A file has a flag for each possible one."""
 
     flags: Mapping[str, str]  # by the attribute's values. The first is that of a file with none.
     attribute: str = "hidden_act"
@@ -74,7 +74,7 @@ TANH_GELU = Activation({"gelu_pytorch_tanh": "use_gelu"})
 
 @dataclass(frozen=True)
 class RopeBase:
-    """The base of a tower's RoPE, which llama.cpp and the config's class both know by the family."""
+    """The base of a tower's RoPE, which is fixed for each family in both llama.cpp and transformers."""
 
     theta: float
 

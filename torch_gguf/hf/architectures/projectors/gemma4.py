@@ -76,7 +76,7 @@ _BOUND = Recoded(lambda stored: stored.squeeze(), lambda bound, c: bound.nan_to_
 
 
 def _clipped(linears: Mapping[str, Any]) -> dict[str, str | Layout]:
-    """Linear layers that may clip their input and their output."""
+    """Returns the table of linear layers that may have bounds to clip their input and output."""
     table: dict[str, str | Layout] = {f"{module}.linear": stem for module, stem in linears.items()}
     for bound in ("input_min", "input_max", "output_min", "output_max"):
         table |= {f"{module}.{bound}": stored_as(f"{stem}.{bound}", _BOUND) for module, stem in linears.items()}

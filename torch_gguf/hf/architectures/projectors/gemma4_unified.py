@@ -48,7 +48,7 @@ _AUDIO = Within(
 
 
 def _by_color(values: Tensor, config: Config) -> Tensor:
-    """transformers keeps the colors of a pixel together, and a file the pixels of a color."""
+    """Reorders a patch's values by color, as a file has them. transformers has them by pixel."""
     return values.view(-1, 3).T
 
 
@@ -65,7 +65,7 @@ _MODULES: Table = {
 
 
 def _as_unified(text: Config) -> dict[str, Any]:
-    """Their text model has a class of its own, which is Gemma 4's without experts and per-layer inputs."""
+    """Converts a Gemma 4 text config to that of the unified class, which has no experts or per-layer inputs."""
     if text.hidden_size_per_layer_input or text.enable_moe_block:
         raise ValueError("this projector is of another model, which has neither experts nor per-layer inputs")
     return {name: value for name, value in text.to_dict().items() if name not in ("model_type", "architectures")}

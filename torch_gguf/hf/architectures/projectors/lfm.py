@@ -18,7 +18,7 @@ _RESIZING = "vision.image_resize_algo"
 
 
 class _LastLayers(Setting):
-    """The first models read their tower before its end. Their files hold the later layers, and do not count them."""
+    """Drops the tower's layers after the one that the model reads, which early files hold but do not count."""
 
     def read(self, file: Contents, config: Config) -> None:
         layers = file.by_layer("v.blk").items()
@@ -37,7 +37,7 @@ def _lfm2_modules(config: Config) -> Table:
 
 
 def _tiles(name: str, default: int) -> Recorded:
-    """A file says that images are not split by allowing only one tile."""
+    """Describes a limit on the number of tiles. A file turns image splitting off by setting it to one."""
     return Recorded(f"vision.preproc_{name}", default, is_one=lambda images: images.get("do_image_splitting") is False)
 
 

@@ -56,7 +56,7 @@ def pixel_limits(least: int, most: int) -> dict[str, Any]:
 
 
 class _Windows:
-    """Which layers see the whole image. A file gives their period."""
+    """Which layers have full attention and not a window. A file gives their period."""
 
     _PERIOD = "vision.n_wa_pattern"
 

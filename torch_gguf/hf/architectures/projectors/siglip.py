@@ -41,7 +41,7 @@ def _patches_per_side(config: Config) -> int:
 
 
 class _Pooling:
-    """The tokens of an image. A file records how many patches along each side make one."""
+    """The number of tokens in an image. A file records how many patches along each side are pooled into one."""
 
     def read(self, file: Contents, config: Config) -> None:
         config.mm_tokens_per_image = (_patches_per_side(config) // file.positive(common.SCALE_FACTOR, int, 4)) ** 2
@@ -52,7 +52,7 @@ class _Pooling:
 
 
 def drop_pooling_head(model: Any) -> None:
-    """SigLIP may come with a head, whose output no text model reads."""
+    """Removes SigLIP's pooling head, whose output no text model reads."""
     if hasattr(model.model.vision_tower, "head"):
         del model.model.vision_tower.head
 

@@ -17,7 +17,7 @@ PIXEL_LIMITS = {"min_pixels": "shortest_edge", "max_pixels": "longest_edge"}  # 
 
 @dataclass(frozen=True)
 class Recorded:
-    """An argument of the image processor that a key holds."""
+    """An argument of the image processor, and the key that records it in a file."""
 
     key: str
     default: int | float
@@ -33,7 +33,7 @@ class Recorded:
         return values[spelled]
 
     def stored(self, name: str, images: Mapping[str, Any], own: Any) -> Any:
-        """The key's value for these settings. If they lack it, `own` is that of the model's file, if any."""
+        """Returns the key's value for a processor's settings, or if they lack it `own`, from the model's file."""
         if (value := 1 if self.is_one(images) else images.get(name)) is None and own is not None:
             return own
         value = type(self.default)(self.default if value is None else value)
@@ -44,7 +44,7 @@ class Recorded:
 
 @dataclass(frozen=True)
 class Preprocessing:
-    """How a family's stock processor is set up. Each function is of the model's config."""
+    """How to set up a family's stock processor. Its functions take the model's config."""
 
     processor: str  # classes in transformers
     image_processor: str
@@ -89,7 +89,7 @@ class Projector:
         return self.types["vision"]
 
     def joined(self, text: Architecture, config: Config) -> Architecture:
-        """The architecture of both files together."""
+        """Returns the architecture of the whole model: the text model's with this projector's."""
         inner = {
             self.text_path + name.removeprefix("model") if name.startswith("model.") else name: entry
             for name, entry in text.modules.items()
@@ -110,7 +110,7 @@ class Projector:
 
 
 class Within:
-    """Settings of a part of a config, such as `vision_config`. With a `sign`, only files with that tensor have it."""
+    """Applies settings to a nested config, such as `vision_config`. With a `sign`, only if that tensor exists."""
 
     def __init__(self, attribute: str, *settings: Setting, sign: str | None = None) -> None:
         self.attribute, self.settings, self.sign = attribute, settings, sign

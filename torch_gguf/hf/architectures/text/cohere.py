@@ -20,7 +20,7 @@ COHERE2 = Architecture("cohere2", "Cohere2ForCausalLM", (*_DENSE, *common.window
 
 
 class _NormalizedSoftmax(Setting):
-    """The class takes its softmax over the chosen experts alone, whatever `norm_topk_prob` says."""
+    """Marks softmax routing as normalized, which it is in the class whatever `norm_topk_prob` says."""
 
     def write(self, config: Config, file: Draft) -> None:
         file.keys["expert_weights_norm"] |= config.expert_selection_fn == "softmax"

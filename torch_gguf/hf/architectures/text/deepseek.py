@@ -85,7 +85,10 @@ class RopeThatScalesScores(Rope):
 
 
 class _KeysAndValues(Cut):
-    """`[heads, rank, key size]` and `[heads, value size, rank]`: the file's keys are transposed, head by head."""
+    """Joins the key and value projections of latent attention, which a file holds apart.
+
+    They are `[heads, rank, key size]` and `[heads, value size, rank]`: the keys are transposed, head by head.
+    """
 
     def runs(self, tensors: Sequence[Tensor]) -> Sequence[Tensor]:
         keys, values = tensors

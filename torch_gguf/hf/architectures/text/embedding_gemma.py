@@ -15,7 +15,7 @@ from torch_gguf.hf.architectures.transforms import Config
 
 
 class _WindowOnBothSides:
-    """A file gives the window's whole width. The config class takes that too, and keeps how far it reaches."""
+    """The window of bidirectional attention. A file has its whole width, and a config its reach each way."""
 
     def read(self, file: Contents, config: Config) -> None:
         common.WINDOW.read(file, config)
@@ -27,7 +27,7 @@ class _WindowOnBothSides:
 
 
 def _name_itself_model(model: Any) -> None:
-    """As in every other Gemma, `model.model` then gives the hidden states."""
+    """Makes `model.model` give the hidden states, as it does in every other Gemma."""
     vars(model)["model"] = model
 
 

@@ -14,7 +14,7 @@ _MULTIPLIERS = ("embedding", "lm_head", "key", "attention_in", "attention_out", 
 
 
 class _FoldedMultipliers(Setting):
-    """The class multiplies by constants in many places. `_scaled_weights` folds them into a file's matrices."""
+    """Sets the class's constant multipliers to one, since a file has them folded into its matrices."""
 
     def read(self, file: Contents, config: Config) -> None:
         for name in _MULTIPLIERS:
@@ -23,7 +23,7 @@ class _FoldedMultipliers(Setting):
 
 
 def _scaled_weights(c: Config) -> Table:
-    """The weights that a file holds times a multiplier. A model that came from a file has none."""
+    """Returns the table that folds the config's multipliers into the weights. A loaded model has none."""
     states = c.mamba_n_groups * c.mamba_d_state
     runs = zip(
         [c.mamba_n_heads * c.mamba_d_head] * 2 + [states] * 2 + [c.mamba_n_heads], c.ssm_multipliers, strict=True

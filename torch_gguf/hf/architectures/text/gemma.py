@@ -20,7 +20,7 @@ from torch_gguf.hf.architectures.transforms import Config
 
 
 def _query_scalar(layers_of_27b: int) -> Callable[[Config], int]:
-    """The number whose square root divides attention scores.
+    """Makes the rule for `query_pre_attn_scalar`, whose square root divides the attention scores.
 
     No key records it, and only the 27B models depart from the head size. llama.cpp too knows them by their depth.
     """

@@ -14,7 +14,7 @@ _SPARSITY, _SHARED = "activation_sparsity_scale", "attention.shared_kv_layers"
 
 
 class _Layers:
-    """Each layer's width and sparsity, and how many borrow their keys and values."""
+    """Each layer's MLP width and activation sparsity, and how many layers share an earlier one's KV cache."""
 
     def read(self, file: Contents, config: Config) -> None:
         config.intermediate_size = file.per_layer("feed_forward_length", config.num_hidden_layers)

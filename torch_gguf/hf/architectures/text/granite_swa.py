@@ -11,7 +11,7 @@ from torch_gguf.hf.architectures.transforms import Config
 
 
 class _RotatedLayers:
-    """The class has a base for each layer, and zero for one without RoPE. A file has one base, and a flag for each."""
+    """Which layers have RoPE. A file has a flag for each, and a config a base for each, or zero."""
 
     _PATTERN = "attention.rope_pattern"
 

@@ -11,7 +11,7 @@ from torch_gguf.hf.architectures.text import llama
 
 
 class _StretchedRope(Rope):
-    """The class's "dynamic" RoPE with an `alpha` only raises the base, and a file holds the result."""
+    """Writes "dynamic" RoPE with an `alpha` as plain RoPE with the larger base that it amounts to."""
 
     def write_own(self, parameters: dict[str, Any], file: Draft) -> dict[str, Any]:
         if parameters["rope_type"] != "dynamic" or not parameters.get("alpha"):

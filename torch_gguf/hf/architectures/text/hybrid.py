@@ -144,7 +144,7 @@ _WITHOUT_MAMBA = (
 
 @dataclass(frozen=True)
 class _OneMixerEach(LayersWithoutHeads):
-    """Each of Nemotron-H's layers is attention, Mamba or an MLP of this `kind`, whose width is the `attribute`."""
+    """Nemotron-H's layer types: attention, Mamba, or an MLP of this `kind` whose width is the `attribute`."""
 
     attribute: str
 

@@ -26,7 +26,7 @@ _OF_LAYERS_THAT_SHARE = (*(f"blk.{{}}.{stem}.weight" for stem in _INDEXER_NAMES.
 
 
 class _SharedIndexers(LayerPattern):
-    """Which layers pick keys, and which take those of the layer before."""
+    """Which layers have their own indexer for sparse attention, and which reuse the previous layer's choice."""
 
     def read(self, file: Contents, config: Config) -> None:
         super().read(file, config)
@@ -116,7 +116,7 @@ _BY_RATIO = {0: "sliding_attention", 4: "compressed_sparse_attention", 128: "hea
 
 
 class _CompressedLayers:
-    """How many tokens each layer folds into one key, and how many layers route a token by its id."""
+    """Each layer's KV compression ratio, and how many layers choose experts by a hash of the token's id."""
 
     _RATIOS, _HASHED = "attention.compress_ratios", "hash_layer_count"
 
@@ -138,7 +138,7 @@ class _CompressedLayers:
 
 
 class _TwoRopes(Rope):
-    """Layers that compress have their own base. Only they are scaled, and YaRN leaves a rotation's length alone."""
+    """DeepSeek V4's two RoPEs. Layers that compress have their own base, and YaRN with no attention factor."""
 
     _BASE = "attention.compress_rope_freq_base"
 

@@ -12,7 +12,7 @@ from torch_gguf.hf.architectures.transforms import Config
 
 
 def _period_and_offset(flags: list[bool], what: str) -> tuple[int, int]:
-    """The rule by which the class picks the flagged layers."""
+    """Expresses a flag for each layer as the period and the offset that the config takes."""
     first, second, *_ = [*(layer for layer, flag in enumerate(flags) if flag), len(flags), len(flags) + 1]
     period = max(second - first, first + 1) if sum(flags) > 1 else len(flags) + 1
     if flags != [layer % period == first for layer in range(len(flags))]:

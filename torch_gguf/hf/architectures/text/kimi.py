@@ -13,7 +13,7 @@ from torch_gguf.hf.architectures.transforms import NEGATIVE_EXPONENTIAL, Config,
 
 @dataclass(frozen=True)
 class DeltaOrLatent(deepseek.LatentHeads):
-    """A layer with no key-value head has a delta network. The others are of this `kind`."""
+    """The layer types: a delta network where the file has no key-value head, and this `kind` elsewhere."""
 
     kind: str
 

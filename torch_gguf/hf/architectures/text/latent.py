@@ -15,7 +15,7 @@ _GROWTH, _PERIOD = "attention.temperature_scale", "attention.temperature_length"
 
 
 class _RopeWithGrowingQueries(deepseek.RopeThatScalesScores):
-    """Queries grow with each original context that has passed."""
+    """Adds Llama 4's attention temperature, which grows each time that the original context has passed."""
 
     _BETA, _ORIGINAL = "llama_4_scaling_beta", "original_max_position_embeddings"
 

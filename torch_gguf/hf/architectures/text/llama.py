@@ -55,7 +55,7 @@ MINISTRAL = replace(
 
 
 class _Mistral3Rope(Rope):
-    """Its YaRN may leave a rotation's length alone, and its queries grow with each original context that has passed."""
+    """Mistral 3's RoPE: YaRN whose attention factor may be cancelled, and Llama 4's attention temperature."""
 
     _DAMPING, _GROWTH = "rope.scaling.yarn_log_multiplier", "attention.temperature_scale"
 

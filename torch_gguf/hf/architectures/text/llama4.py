@@ -11,7 +11,7 @@ _CHUNK = 8192
 
 
 class _Layers:
-    """Which layers have experts, and which attend to chunks. A window of zero says that none does."""
+    """Which layers have experts, and which have chunked attention. A window of zero means that none is chunked."""
 
     _STEP = "interleave_moe_layer_step"
 

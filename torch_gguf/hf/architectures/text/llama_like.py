@@ -49,7 +49,7 @@ GLM4 = Architecture(
 
 
 def _pairs_apart(rows: Tensor, config: Config) -> Tensor:
-    """Of each head's rotated rows, the first of every pair and then the second."""
+    """Reorders each head's rotary rows from interleaved pairs to two halves."""
     heads = rows.view(-1, head_size(config))
     rotated = int(heads.shape[1] * config.rope_parameters["partial_rotary_factor"])
     return torch.cat([heads[:, :rotated:2], heads[:, 1:rotated:2], heads[:, rotated:]], 1)

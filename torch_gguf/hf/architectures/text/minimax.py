@@ -31,7 +31,7 @@ MINIMAX_M2 = Architecture(
 
 
 class _IndexedLayers(LayerPattern):
-    """Without the key, the layers with experts are those with an indexer."""
+    """Which layers have sparse attention. If the file does not say, those with experts do."""
 
     def read(self, file: Contents, config: Config) -> None:
         super().read(file, config)

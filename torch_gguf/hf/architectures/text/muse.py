@@ -18,7 +18,7 @@ _QUERY_NORM, _KEY_NORM = "blk.{}.attn_q_norm.weight", "blk.{}.attn_k_norm.weight
 
 
 class _ScaleAsNorms:
-    """The norms of queries and keys have no weights. A file has some, to carry the one scale of the queries."""
+    """The scale of the queries, which a file holds as the weights of Q and K norms that have none in the class."""
 
     def read(self, file: Contents, config: Config) -> None:
         found = []

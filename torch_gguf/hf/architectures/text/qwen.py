@@ -83,7 +83,7 @@ QWEN3_SCORER = marked(
 
 
 def _text_side(name: str, architecture: Architecture) -> Architecture:
-    """A model for images. On text all the axes of its RoPE turn alike, which makes it the plain model."""
+    """Lets the file of a vision-language model load as the text model, which multimodal RoPE equals on text."""
     return replace(architecture, name=name, suits=only_from_files)
 
 
@@ -167,7 +167,7 @@ QWEN3_NEXT = Architecture(
 
 
 class _MultimodalRope(Rope):
-    """Multimodal RoPE. Sections of each head turn with an image's axes. On text they all turn alike."""
+    """Multimodal RoPE, in which sections of each head encode an image's time, height and width."""
 
     def read_own(self, file: Contents, parameters: dict[str, Any]) -> dict[str, Any]:
         sections = file.list_of("rope.dimension_sections", int, [])[:3]

@@ -23,7 +23,7 @@ _SIZES = (
 
 
 class _Indexer:
-    """How many tokens share a key of the indexer, which the file gives for each layer."""
+    """The indexer's compression ratio, which a file repeats for each layer."""
 
     def read(self, file: Contents, config: Config) -> None:
         ratios = file.per_layer(_RATIOS, config.num_hidden_layers)
@@ -41,7 +41,7 @@ class _Indexer:
 
 
 class _HashedNgrams:
-    """The class makes the hash's multipliers from a seed. A file holds the multipliers, so the config gets them too."""
+    """The settings of the hashed n-gram embeddings, with the multipliers that the class would draw from a seed."""
 
     def read(self, file: Contents, config: Config) -> None:
         config.ple_layer_ids = [layer + 1 for layer in file.list_of("ple.layers", int, [])]
@@ -83,7 +83,7 @@ class _HashedNgrams:
 
 
 def _set_hash(model: Any) -> None:
-    """Its constants are keys in a file, so they are no part of the state."""
+    """Fills the n-gram hash's buffers from the config, since a file holds them as keys and not as tensors."""
     config, text = model.config.get_text_config(), getattr(model.base_model, "language_model", model.base_model)
     for layer in config.ple_layer_ids:
         ngrams = text.layers[layer - 1].ple.ple_embedding

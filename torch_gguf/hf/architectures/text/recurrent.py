@@ -71,7 +71,7 @@ _COLUMN = Recoded(lambda stored: stored.flatten(), lambda weight, c: weight.view
 
 
 def mamba2_mixer(groups: str = "n_groups") -> Table:
-    """The names in a Mamba-2 mixer. `groups` is the config's attribute for their number."""
+    """Returns the table of a Mamba-2 mixer. `groups` names the config's attribute for the number of groups."""
     by_group = Recoded(lambda stored: stored.flatten(), lambda weight, c: weight.view(getattr(c, groups), -1))
     return {
         **_MIXER,

@@ -32,7 +32,10 @@ class _HeadsByLayerType:
 
 
 class _HalfRotated:
-    """Layers without a window rotate half of each head. No key says so, and the divisors are padded to a whole head."""
+    """Step's RoPE, which covers half of each head in layers without a window.
+
+    No key says so, and a file pads the frequencies' divisors to a whole head.
+    """
 
     def read(self, file: Contents, config: Config) -> None:
         file.require("rope.dimension_count", config.head_dim)

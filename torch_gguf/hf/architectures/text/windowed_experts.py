@@ -74,7 +74,7 @@ LAGUNA = Architecture(
 
 
 class _DoubledInWindows:
-    """Layers with a window have twice the key-value heads."""
+    """The number of key-value heads, of which layers with a sliding window have twice as many."""
 
     def read(self, file: Contents, config: Config) -> None:
         full, sliding = heads.by_layer_type(file, heads.KV_HEADS, config)
