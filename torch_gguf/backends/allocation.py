@@ -50,7 +50,7 @@ def new_gradient(like: Tensor, shape: Sequence[int], dtype: torch.dtype | None =
 
 @contextlib.contextmanager
 def recycling() -> Iterator[None]:
-    """For a loop whose outputs only our code sees. The largest take the pages of those that have been freed."""
+    """Lets large outputs reuse the pages of freed ones. It is for a loop whose outputs only our code sees."""
     former, scope.spare = scope.spare, []
     try:
         yield

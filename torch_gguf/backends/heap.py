@@ -53,7 +53,7 @@ def keep_activations() -> None:
 
 
 def make_room() -> None:
-    """For tensors that are too large for the heap's holes, and would come on top of them."""
+    """Returns the heap's free pages to the system, before tensors that are too large for its holes."""
     if _is_thrifty:
         trim()
 

@@ -36,7 +36,7 @@ def _decode(blocks: Tensor, format: Format, table: Tensor | None, dtype: torch.d
 
 @_compile
 def _decode_and_dot(x: Tensor, blocks: Tensor, format: Format, table: Tensor | None) -> Tensor:
-    """A multiply and sum, which Inductor fuses with the decoder; it would not fuse a matmul."""
+    """Multiplies and sums, which Inductor fuses with the decoder. It would not fuse a matmul."""
     weights = decode(blocks, format, table)
     return (weights * x.view(weights.shape[1:])).sum((2, 3))
 

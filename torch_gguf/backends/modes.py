@@ -22,5 +22,5 @@ def without_autocast(x: Tensor) -> contextlib.AbstractContextManager[Any]:
 
 
 def in_backward_pass() -> bool:
-    """True also while checkpointing repeats a layer."""
+    """Whether autograd is running a backward pass, which includes a layer that checkpointing repeats."""
     return _tracker.is_bw

@@ -149,7 +149,7 @@ def _runs_of_heads(query: Tensor, key: Tensor) -> list[slice]:
 def _attention_inputs(
     query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, sinks: Tensor | None
 ) -> tuple[Any, ...] | None:
-    """None if the keys or the values are too large for float16."""
+    """Converts attention's inputs for the kernel. None if the keys or the values are too large for float16."""
     if torch.float32 in (key.dtype, value.dtype):
         halves = [each.new_empty(each.shape, dtype=torch.float16) for each in (key, value)]
         try:
@@ -179,7 +179,7 @@ def cross_entropy_backward(grad: Tensor, logits: Tensor, labels: Tensor, ignored
 
 
 def causal_conv(x: Tensor, weight: Tensor, bias: Tensor | None, silu: bool, history: Tensor | None = None) -> Tensor:
-    """`history` is `[batch, channels, taps]`: the inputs before `x`, which become the last ones."""
+    """Runs a causal convolution. `history[batch, channels, taps]` has the inputs before `x`, and is updated."""
     batch, channels, tokens = x.shape
     out = new_output(x, (batch, tokens, channels))
     wide = (x.new_zeros((batch, channels, weight.shape[1])) if history is None else history).float().contiguous()
@@ -212,7 +212,7 @@ def delta_rule(
     state: Tensor | None,
     in_place: bool = False,
 ) -> tuple[Tensor, Tensor]:
-    """With `in_place`, a contiguous float32 `state` is overwritten, and is the second result."""
+    """Runs the gated delta rule. With `in_place`, a contiguous float32 `state` is overwritten and returned."""
     out, state, new_state = delta_rule_buffers(key, value, state, in_place)
     factors = as_floats(log_decay), as_floats(beta)
     run("delta_rule", out, new_state, with_rows(query), with_rows(key), with_rows(value), *factors, state)

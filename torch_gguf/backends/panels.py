@@ -30,7 +30,7 @@ def is_slow_on_cpu(dtype: torch.dtype) -> bool:
 
 
 def _for_matmul(x: Tensor) -> Tensor:
-    """A GPU multiplies 16-bit floats faster than float32, and most processors far slower."""
+    """Widens `x` to float32 on the CPU, since most processors multiply 16-bit floats far slower."""
     return x.to(torch.promote_types(x.dtype, torch.float32)) if x.is_cpu else x
 
 

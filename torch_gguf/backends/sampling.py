@@ -19,7 +19,7 @@ _MOST_TRITON_TOP_K = 1024  # One program ranks these. For more, or for no `top_k
 
 
 class State(NamedTuple):
-    """All are int64."""
+    """The tensors that sampling reads and updates at each token. All are int64."""
 
     next_ids: Tensor  # [batch, 1]: the last tokens, with 0 for one that failed
     sequences: Tensor  # [batch, capacity]: all tokens so far, and then -1

@@ -26,7 +26,7 @@ faults: dict[str, str] = {}  # the back ends with a kernel that has failed its p
 
 
 def give_up(name: str, fault: str) -> None:
-    """From now on, the next back end takes this one's place."""
+    """Marks a back end as faulty, so that the next one takes its place from now on."""
     faults[name] = fault
     _backend.cache_clear()
     _runs.cache_clear()

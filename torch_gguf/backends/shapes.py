@@ -32,7 +32,7 @@ def strides_as(x: Tensor, leading: Sequence[int]) -> tuple[int, ...]:
 
 
 def check_layers(x: Tensor, layers: Sequence[Layer], is_gated: bool) -> None:
-    """Layers that share an input come to a back end unchecked."""
+    """Checks the shapes of layers that share an input, which come to a back end unchecked."""
     for blocks, bias, format in layers:
         has_width = blocks.dim() == 2 and len(blocks) > 0 and format.columns(blocks.shape[1]) == x.shape[-1]
         takes_bias = bias is None or (bias.shape, bias.dtype, bias.device) == (blocks.shape[:1], x.dtype, x.device)

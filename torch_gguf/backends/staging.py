@@ -13,7 +13,7 @@ def suits_staging(source: Tensor, device: torch.device) -> bool:
 
 
 def to_device(source: Tensor, device: torch.device) -> Tensor:
-    """`source.to(device)`."""
+    """Copies a tensor to a device, through pinned buffers where that is faster."""
     if not suits_staging(source, device):
         return source.to(device)
     target = torch.empty_like(source, device=device)
@@ -23,7 +23,7 @@ def to_device(source: Tensor, device: torch.device) -> Tensor:
 
 
 def copy_in_chunks(target: Tensor, source: Tensor, stream: torch.cuda.Stream) -> None:
-    """torch's allocator hands a pinned buffer out again once its copy is done, so two of them take turns."""
+    """Copies through two pinned buffers in turn. torch's allocator reuses each once its copy is done."""
     chunks = (each.view(-1).view(torch.uint8).split(CHUNK_BYTES) for each in (target, source))
     for place, chunk in zip(*chunks, strict=True):
         pinned = chunk.pin_memory()  # while the last one is on the bus

@@ -35,7 +35,7 @@ class Sampling:
 
     @classmethod
     def over(cls, config: Any, **given: Any) -> "Sampling":
-        """The settings that are `given` and not None, and otherwise those that a generation config suggests."""
+        """Combines the settings that are `given` and not None with those that a generation config suggests."""
         names = "temperature", "top_p", "top_k", "min_p", "repetition_penalty"
         layers: tuple[dict[str, Any], ...] = (
             {"temperature": 1.0},
@@ -55,7 +55,7 @@ class Constraint(Protocol):
 
 
 class Logprob(NamedTuple):
-    """The model's own, before any bias, penalty or temperature."""
+    """A token's log probability under the model, before any bias, penalty or temperature."""
 
     token: int
     value: float

@@ -10,7 +10,10 @@ from torch_gguf.hf.tokenizer.prompting import Prompter
 
 
 class Conversation:
-    """The `images` go with the first message. The engine needs a prefix cache, or it reads all turns again."""
+    """A chat with one user. The `images` go with the first message.
+
+    The engine needs a prefix cache, or it reads all turns again.
+    """
 
     def __init__(self, engine: Engine, prompter: Prompter, images: Images | None, system: str | None) -> None:
         if not prompter.tokenizer.chat_template:

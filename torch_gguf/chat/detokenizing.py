@@ -25,12 +25,12 @@ class TextStream:
         self.has_stopped = False
 
     def add(self, token: int) -> str:
-        """The text that is now certain."""
+        """Takes a token, and returns the text that is now certain."""
         text = "" if token in self._hidden else self._decode(token)
         return self._before_stop(text) if text and self._stops else text
 
     def finish(self) -> str:
-        """What was held back, except the bytes of an unfinished character."""
+        """Returns the text that was held back, except the bytes of an unfinished character."""
         if self.has_stopped:
             return ""
         text = self._before_stop(self._backend.decode(self._undecoded, False).rstrip("\N{REPLACEMENT CHARACTER}"))

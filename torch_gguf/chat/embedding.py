@@ -15,7 +15,7 @@ _MEAN, _FIRST, _LAST, _RANK = 1, 2, 3, 4  # llama.cpp's pooling types
 
 @torch.no_grad()
 def embed(model: Any, ids: list[int], dimensions: int | None) -> Tensor:
-    """Of unit length. A file that names no pooling gets a decoder's last token, or an encoder's mean.
+    """Computes a normalized embedding. With no pooling named, a decoder gives its last token and an encoder its mean.
 
     Raises:
         ValueError: if the model gives no such embedding.

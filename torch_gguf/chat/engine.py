@@ -34,7 +34,7 @@ class _Sequence:
 
 
 class Engine:
-    """Any thread may `prepare` a job. One thread does the rest.
+    """Answers requests with continuous batching. Any thread may `prepare` a job, and one thread does the rest.
 
     Args:
         runner: of the model.
@@ -163,7 +163,7 @@ class Engine:
         return max(images_end, switch + 1 if len(sequence.job.ids) > switch else 0)
 
     def _keys(self, prompt: Prompt) -> list[int]:
-        """The tokens, with a negative checksum of the images in place of theirs."""
+        """Returns the prefix cache's keys: the tokens, with a negative checksum of the images in place of theirs."""
         if not prompt.media:
             return prompt.ids
         digest = hashlib.blake2b(digest_size=7)

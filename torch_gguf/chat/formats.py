@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 
 class Parameters(NamedTuple):
-    """For a family that does not write its arguments as JSON. In each form, KEY and VALUE stand for those."""
+    """How a family writes a call's arguments, if not as JSON. KEY and VALUE are placeholders."""
 
     text: str  # a string, as it is
     other: str  # any value, as JSON
@@ -19,7 +19,7 @@ class Parameters(NamedTuple):
 
 @dataclass(frozen=True)
 class Calls:
-    """A run of calls is `opening`, each `call` with `between` them, and `closing`.
+    """How a family writes tool calls: `opening`, each `call` with `between` them, and `closing`.
 
     Attributes:
         call: with NAME and ARGUMENTS in their places.
@@ -166,7 +166,7 @@ _MISTRAL_LIST = Calls(
 
 
 def _deepseek(text: str) -> str:
-    """Its markers have full-width bars, and SentencePiece's sign for a space."""
+    """Spells one of DeepSeek's markers, which have full-width bars and SentencePiece's sign for a space."""
     return text.replace("|", "\N{FULLWIDTH VERTICAL LINE}").replace("~", "\N{LOWER ONE EIGHTH BLOCK}")
 
 

@@ -13,7 +13,7 @@ _MOST_CHECKPOINTS = 5  # of one sequence: its first, and its last ones
 
 
 class Checkpoint(NamedTuple):
-    """What a sequence had at an earlier length."""
+    """A sequence's saved state at an earlier length, from which a prompt can go on."""
 
     cache: Any  # its recurrent states and windows, which cannot be cut back. None if it has neither.
     logits: Tensor | None = None  # at a prompt's end, so that the same prompt gets the same bits again

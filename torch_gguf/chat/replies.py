@@ -74,7 +74,7 @@ class ReplyParser:
                     yield from self._text("content", text + closing)
 
     def _text(self, kind: str, text: str) -> Iterator[Delta]:
-        """White space around the reasoning and the calls is dropped, so it waits for what follows it."""
+        """Emits text. White space around reasoning and calls is dropped, so it is held until more follows."""
         text = self._space + text
         if kind != self._kind and self._has_split:
             text = text.lstrip()
@@ -84,7 +84,7 @@ class ReplyParser:
             yield Delta(kind, text)
 
     def _read_calls(self, text: str) -> list[Call]:
-        """None of them if any is malformed."""
+        """Parses the tool calls in a text. Returns none of them if any is malformed."""
         assert self._calls is not None
         parser = response_parser({"calls": {**self._calls.field, "repeats": True}})
         try:

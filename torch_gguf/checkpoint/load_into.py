@@ -141,7 +141,7 @@ def _replacements(
 
 
 def _in_place_of(target: Tensor, tensor: Tensor, scale: Tensor | None, device: torch.device | str) -> Tensor:
-    """The file's tensor in the form of its target.
+    """Converts the file's tensor to the device and dtype of its target.
 
     A vector does not stay packed: a bias or a norm would be decoded for each use.
     """

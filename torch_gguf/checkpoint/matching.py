@@ -13,7 +13,7 @@ Matched = tuple[dict[str, Tensor], dict[str, Tensor]]  # tensors and per-tensor 
 
 
 def match(tensors: Mapping[str, Tensor], wanted: Mapping[str, Tensor]) -> Matched:
-    """The tensors in the shapes of the `wanted` ones, and their per-tensor scales. None may be left over."""
+    """Fits the tensors to the shapes of the `wanted` ones, and finds their scales. Raises if any is left over."""
     left, scales = dict(tensors), {}
     for name in wanted.keys() & tensors.keys():
         stem = name.removesuffix("weight")

@@ -55,7 +55,7 @@ def add_engine_arguments(parser: argparse.ArgumentParser) -> None:
 
 @contextlib.contextmanager
 def without_collection() -> Iterator[None]:
-    """Loading makes a million objects and next to no garbage. Each look for some would take a third of a second."""
+    """Pauses the garbage collector. Loading makes a million objects, and each pass takes a third of a second."""
     was_enabled = gc.isenabled()
     gc.disable()
     try:

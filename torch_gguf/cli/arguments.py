@@ -72,7 +72,7 @@ def number(kind: type, low: float, high: float = math.inf) -> Callable[[str], fl
 
 
 def size(text: str) -> int:
-    """In bytes."""
+    """Parses a size such as 500M, in bytes."""
     if not (found := re.fullmatch(r"(\d+(?:\.\d+)?)([KMG]?)B?", text.upper())):
         raise argparse.ArgumentTypeError("must be a size such as 500M or 4G")
     return int(float(found[1]) * {"": 1, "K": 10**3, "M": 10**6, "G": 10**9}[found[2]])

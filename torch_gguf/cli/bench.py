@@ -81,7 +81,7 @@ def rate(model: Any, test: Test, **options: Any) -> float:
 
 
 def take_turns(test: Test, ours: Sequence[Callable[[], float]], peer: Peer | None, runs: int) -> list[dict[str, Any]]:
-    """The median of each rate, and of its ratios to llama.cpp's. They take turns, as a machine's speed drifts."""
+    """Times ours and llama.cpp in turn, as a machine's speed drifts. Returns the median rates and ratios."""
     if peer:
         peer.rate(test)  # which finds its best setting
     turns = [[peer.rate(test, repeats=1) if peer else None, *(each() for each in ours)] for _ in range(runs)]
@@ -93,7 +93,7 @@ def take_turns(test: Test, ours: Sequence[Callable[[], float]], peer: Peer | Non
 
 
 def measure(model: Any, test: Test, peer: Peer | None, runs: int) -> dict[str, Any]:
-    """A test's figures, after runs that compile and record."""
+    """Times a test, after the runs that compile and record."""
     for _ in range(_GPU_WARM_UPS if model.device.type == "cuda" else 1):
         generate(model, test)
     return take_turns(test, [partial(rate, model, test)], peer, runs)[0]

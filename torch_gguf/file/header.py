@@ -174,7 +174,7 @@ class _Cursor:
         return self.string(MAX_NAME_BYTES, "bytes in a name")
 
     def strings(self, count: int) -> list[str]:
-        """`string` for each of a vocabulary's tokens, three times as fast for making no calls of its own."""
+        """Reads a vocabulary's tokens, three times as fast as calling `string` for each."""
         self.expect(count * _LENGTH.size)
         data, position, strings = self.data, self.position, []
         last, read_length = min(len(data), MAX_HEADER_BYTES) - _LENGTH.size, _LENGTH.unpack_from

@@ -142,7 +142,7 @@ def check_target(path: Path) -> None:
 
 
 def _mode_for(path: Path) -> int:
-    """As private as the old file from the start, yet writable."""
+    """Returns a new file's permissions: as private as the old file, yet writable."""
     return path.stat().st_mode | stat.S_IRUSR | stat.S_IWUSR if path.exists() else 0o666
 
 

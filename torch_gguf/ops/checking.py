@@ -43,7 +43,7 @@ NAMES = *FORMATS, *LAYERS, "sampling"
 
 
 def check(name: str, device: torch.device) -> str | None:
-    """What is wrong with one of `NAMES` on this device, or None."""
+    """Checks one of `NAMES` on a device. Returns what is wrong, or None."""
     known, error = set(selection.faults), largest_error(name, device)
     if failed := selection.faults.keys() - known:
         return selection.faults[failed.pop()]
@@ -51,7 +51,7 @@ def check(name: str, device: torch.device) -> str | None:
 
 
 def largest_error(name: str, device: torch.device) -> float:
-    """Of the results and the gradients, in the dtype that a model has there by default."""
+    """Measures the largest error of the results and the gradients, in the device's default dtype."""
     generator = torch.Generator().manual_seed(0)
     has_bfloat16 = device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
     dtype = torch.bfloat16 if has_bfloat16 else torch.float16 if device.type == "cuda" else torch.float32
@@ -70,7 +70,7 @@ def largest_error(name: str, device: torch.device) -> float:
 
 @contextlib.contextmanager
 def _unforced() -> Iterator[None]:
-    """float64 runs on the reference, unless another back end is forced."""
+    """Lifts the choice of a back end for a while, so that float64 runs on the reference."""
     forced = os.environ.pop(selection.VARIABLE, None)
     try:
         yield
@@ -94,7 +94,7 @@ def _run(operator: Callable[..., Any], arguments: tuple[Any, ...], on_reference:
 
 
 def _matmuls(format: Format, new: Random, generator: torch.Generator) -> Iterator[Case]:
-    """One token, a few, some dozens and a prompt each take another kernel."""
+    """Yields a format's cases: one token, a few, some dozens and a prompt, which each take another kernel."""
     drawn = torch.randint(256, (1 << 13, format.block_bytes), dtype=torch.uint8, generator=generator)
     largest = reference.dequantize(drawn, format, torch.float32).abs().amax(1)
     usable = drawn[(largest > 0.05) & (largest < 4)]

@@ -52,7 +52,7 @@ def _gradients(function: Callable[..., Any], inputs: list[Any], needed: list[boo
 
 
 def _as_saved(value: Tensor, dtype: torch.dtype) -> Tensor:
-    """A large float32 activation on the CPU in 16 bits, unless they cannot hold it."""
+    """Narrows a large float32 activation on the CPU to 16 bits for the backward pass, if they can hold it."""
     fewest = MANY_VALUES // 2 if dtype == torch.float16 else MANY_VALUES  # Attention would round its keys anyway.
     if type(value) is not Tensor or value.dtype != torch.float32 or value.numel() < fewest or not is_native(value):
         return value
@@ -168,7 +168,7 @@ def call_hadamard(x: Tensor, signs: Tensor | None, block: int, inverse: bool = F
 
 
 def runner(first: Tensor, *others: Tensor | None) -> Any:
-    """Where to call an operator on tensors that fit the kernels: past the dispatcher, if that has nothing to do."""
+    """Returns where to call an operator: `torch.ops`, or the kernels themselves if the dispatcher is not needed."""
     return torch.ops.torch_gguf if dispatch.is_needed(first, *others) else kernels(first)
 
 

@@ -36,7 +36,7 @@ def candidates(columns: int) -> list[Format]:
 def estimate_losses(
     read: Callable[[Tensor], Tensor], formats: Iterable[Format], curvature: Curvature, with_feedback: bool
 ) -> list[float]:
-    """The KL that each format would add, from a sample of the rows in which each is as likely as it is costly."""
+    """Estimates the KL that each format would add, from rows that are sampled in proportion to their cost."""
     columns = curvature.columns if curvature.columns.dim() == 2 else curvature.columns.sum(0)
     if not (total := columns.trace()):
         return [0.0 for _ in formats]
@@ -83,7 +83,7 @@ def _sampled_rows(read: Callable[[Tensor], Tensor], costs: Tensor) -> Tensor:
 
 
 def allocate(options: Mapping[str, list[Option]], size: int) -> dict[str, Format | PlainType]:
-    """One option for each name, in at most `size` bytes, which the smallest must fit.
+    """Chooses one option for each name, in at most `size` bytes, which the smallest must fit.
 
     It starts from those, and keeps taking the step that saves the most loss for each byte, among all that still fit.
     """

@@ -81,7 +81,7 @@ class _SignedGrid:
 
 
 def _merged(values: Tensor, width: int, run: int = 1, lowest: int = 0) -> Tensor:
-    """`width` bits of each value, from its bit `lowest`, as bytes. It undoes the decoders' `split`."""
+    """Packs `width` bits of each value, from its bit `lowest`, into bytes. It undoes the decoders' `split`."""
     fields = ((values >> lowest) & ((1 << width) - 1)).unflatten(-1, (-1, 8 // width, run))
     return join(fields.mT, width, 8 // width).flatten(-3)
 
@@ -181,7 +181,7 @@ def _fields(blocks: Tensor, format: Format) -> Block:
 
 
 def scales_and_offsets(blocks: Tensor, format: Format) -> tuple[Tensor, Tensor]:
-    """For each weight of `[rows, row_bytes]`, whose value is `scale * code - offset`."""
+    """Unpacks each weight's scale and offset from `[rows, row_bytes]`. Its value is `scale * code - offset`."""
     codes, scales, offsets = UNPACKERS[format.name](_fields(blocks, format))
     scales, offsets = (
         each.repeat_interleave(format.block_size // each.shape[-1], -1)

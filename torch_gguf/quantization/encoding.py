@@ -21,7 +21,7 @@ _Encoder = Callable[[Tensor, Format, Tensor | None], Tensor]
 
 @torch.no_grad()
 def encode(dense: Tensor, format: Format, importance: Tensor | None = None) -> Tensor:
-    """`[..., columns]` as uint8 `[..., row_bytes]` on the same device. Chunks are encoded on the CPU, as float32."""
+    """Quantizes `[..., columns]` to uint8 `[..., row_bytes]` on the same device, in float32 chunks on the CPU."""
     if dense.dim() == 0:
         raise ValueError("the values must have the shape [..., columns], not that of a scalar")
     if format.name in HALVES:

@@ -77,12 +77,12 @@ def eliminate_bands(rows: Tensor) -> Elimination:
 
 
 def _band_ends(rows: int) -> list[int]:
-    """The costliest rows come first, and gain most from feedback, so the bands grow."""
+    """Splits the rows into growing bands. The costliest come first, and gain most from feedback."""
     return sorted({rows * band**2 // _BANDS**2 for band in range(_BANDS + 1)})
 
 
 def encode_band(values: Tensor, format: Format, rounder: Rounder, columns: Elimination) -> tuple[Tensor, Tensor]:
-    """The blocks of some rows, and the values less those that the blocks hold."""
+    """Quantizes some rows with error feedback. Returns their blocks and their errors."""
     blocks = encode(values, format, columns.costs_by_index())
     scales, offsets = scales_and_offsets(blocks, format)
     symbols, errors = _round((values + offsets).T[columns.order], scales.T[columns.order], rounder, columns)

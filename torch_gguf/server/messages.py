@@ -95,7 +95,7 @@ def for_template(messages: list[Message], id_length: int | None) -> list[dict[st
 
 
 def _content(message: Message) -> str | list[dict[str, str]]:
-    """Neighbouring texts are joined, so that no control token can be spelled across them."""
+    """Converts a message's content, joining neighbouring texts so that no control token is spelled across them."""
     parts: list[dict[str, str]] = []
     for kind, run in itertools.groupby(message.content, lambda part: part.type):
         if kind == "text":

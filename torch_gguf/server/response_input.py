@@ -137,7 +137,7 @@ class ResponseBody(Conversing):
         )
 
     def _messages(self) -> list[Message]:
-        """The items of one answer make one message."""
+        """Converts the input items to chat messages. The items of one answer make one message."""
         messages = [] if self.instructions is None else [Message(role="system", content=self.instructions)]  # type: ignore[arg-type]
         for item in self.input:
             if isinstance(item, OutputItem):

@@ -27,7 +27,7 @@ class Update(NamedTuple):
 
 @dataclass
 class Turn:
-    """What is asked for. After `start`, iterating gives the answers as they come.
+    """One request for a chat answer. After `start`, iterating gives the answers as they come.
 
     Attributes:
         tool_choice: "auto", "none" or "required".
@@ -113,7 +113,7 @@ class Turn:
         return {} if self.tool_choice == "none" else tools
 
     def _variables(self, tokenizer: Any) -> dict[str, Any]:
-        """The effort goes to the template, under the names that it knows."""
+        """Returns the chat template's variables, with the reasoning effort under the names that it knows."""
         template, thinks = str(tokenizer.chat_template), self.effort != "none"
         variables: dict[str, Any] = {}
         if self.effort:

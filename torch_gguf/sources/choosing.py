@@ -15,7 +15,7 @@ _USUAL_TAGS = ("Q4_K_M", "Q8_0")  # in llama.cpp's order
 
 
 def match(names: list[str], wanted: str, place: str) -> str:
-    """The file that is called `wanted` in any letter case, or else is so in some folder."""
+    """Finds the file that is called `wanted`: exactly, else in any letter case, else in some folder."""
     for pattern in (re.escape(wanted), f"(?i){re.escape(wanted)}", f"(?i).*/{re.escape(wanted)}"):
         if matches := sorted(name for name in names if re.fullmatch(pattern, name)):
             if len(matches) > 1:
@@ -25,7 +25,7 @@ def match(names: list[str], wanted: str, place: str) -> str:
 
 
 def choose(names: Iterable[str], tag: str | None, subfolder: str | None, place: str, guesses: bool) -> str:
-    """The one model among `names` that `tag` names. If it `guesses`, it chooses without a tag as llama.cpp does."""
+    """Chooses the one model that `tag` names. If it `guesses`, it chooses without a tag as llama.cpp does."""
     folder = PurePosixPath((subfolder or "").lower())
     models = sorted(
         {
@@ -62,7 +62,7 @@ def _likeliest(models: list[str], tag: str | None) -> list[str]:
 
 
 def _tagged(models: list[str], tag: str) -> list[str]:
-    """Those whose name ends with the tag, or else holds it as a word. `Q6_K` is not `Q6_K_L`, nor `F16` `BF16`."""
+    """Keeps the names that end with the tag, or else hold it as a word. `Q6_K` is not `Q6_K_L`, nor `F16` `BF16`."""
     word = rf"(^|[-._/]){re.escape(tag)}"
     for pattern in (rf"{word}((-\d+-of-\d+)?\.gguf)?$", rf"{word}[-./]"):
         if matches := [model for model in models if re.search(pattern, model, re.IGNORECASE)]:

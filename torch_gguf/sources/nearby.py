@@ -48,7 +48,7 @@ class Surroundings:
 
 
 def _where_to_search(source: Source, model: Path, is_wanted: Callable[[str], bool]) -> tuple[Path, int]:
-    """A folder, and how deep. The model's own comes first. Shards often lie one folder below the other files."""
+    """Chooses a folder and a depth. The model's own comes first; shards often lie one below the other files."""
     if any(map(is_wanted, files_in(model.parent, depth=1))):
         return model.parent, 1
     if (named := Path(untagged(source)[0])).is_dir():

@@ -50,7 +50,7 @@ class Kernel:
         self._dispatch((across * threads, down), (threads, 1), arguments)
 
     def _dispatch(self, threads: tuple[int, int], group: tuple[int, int], arguments: Sequence[Any]) -> None:
-        """torch passes an int as a `long`, a float as a `float`, and a tuple of ints as a struct of `long`s."""
+        """Runs the kernel. torch passes an int as a `long`, a float as a `float`, and a tuple as a struct of longs."""
         errors_at = len(arguments) if self._reports_errors else None  # torch raises them when the host next waits
         try:
             self._function(*arguments, threads=threads, group_size=group, error_buf_idx=errors_at)

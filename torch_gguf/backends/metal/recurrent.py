@@ -11,7 +11,7 @@ _SIMD_GROUPS = 4
 
 
 def causal_conv(x: Tensor, weight: Tensor, bias: Tensor | None, silu: bool, history: Tensor | None = None) -> Tensor:
-    """`history` is `[batch, channels, taps]`: the inputs before `x`, which become the last ones."""
+    """Runs a causal convolution. `history[batch, channels, taps]` has the inputs before `x`, and is updated."""
     check_convolution(x, weight, bias, history, _MOST_TAPS)
     check_device(x, weight, bias, history)
     batch, channels, tokens = x.shape
@@ -42,7 +42,7 @@ def delta_rule(
     state: Tensor | None,
     in_place: bool = False,
 ) -> tuple[Tensor, Tensor]:
-    """With `in_place`, a contiguous float32 `state` is overwritten, and is the second result."""
+    """Runs the gated delta rule. With `in_place`, a contiguous float32 `state` is overwritten and returned."""
     check_delta_rule(query, key, value, log_decay, beta, state)
     check_device(query, key, value, log_decay, beta, state)
     (batch, tokens, heads, size), (key_heads, key_size) = value.shape, key.shape[2:]

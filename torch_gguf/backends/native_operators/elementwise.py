@@ -33,7 +33,7 @@ def pointwise(name: str, out: Tensor, *inputs: Any) -> list[Call]:
 
 
 def _scalar(name: str, value: float, beside: Sequence[Any], device: torch.device) -> Tensor:
-    """torch rounds a scalar to a 16-bit tensor's dtype, except as a factor."""
+    """Makes a tensor of a scalar operand. torch rounds it to a 16-bit tensor's dtype, except as a factor."""
     dtypes = [x.dtype for x in beside if isinstance(x, Tensor) and x.is_floating_point() and name not in ("mul", "div")]
     dtype = dtypes[0] if dtypes else torch.float32 if isinstance(value, float) else torch.int64
     return _constant(repr(value), value, dtype, device)
@@ -41,7 +41,7 @@ def _scalar(name: str, value: float, beside: Sequence[Any], device: torch.device
 
 @functools.lru_cache(1024)
 def _constant(spelling: str, value: float, dtype: torch.dtype, device: torch.device) -> Tensor:
-    """The spelling tells zeros of either sign apart."""
+    """Makes a cached constant. `spelling` is in the key, to tell zeros of either sign apart."""
     exact = torch.tensor(value, dtype=torch.float64 if isinstance(value, float) else None, device="cpu")
     return exact.to(device, dtype)
 
@@ -99,7 +99,7 @@ def _power(out: Tensor, x: Tensor, exponent: float) -> Calls:
 
 
 def _expm1(out: Tensor, x: Tensor) -> Calls:
-    """As `tanh(x / 2) * (exp(x) + 1)`, which keeps the digits of a small result."""
+    """Computes `expm1` as `tanh(x / 2) * (exp(x) + 1)`, which keeps the digits of a small result."""
     half, whole = x.new_empty((2, *x.shape), dtype=torch.float32)
     calls = pointwise("mul", half, x, 0.5) + pointwise("tanh", half, half)
     return calls + pointwise("exp", whole, x) + pointwise("add", whole, whole, 1.0) + pointwise("mul", out, half, whole)

@@ -59,7 +59,7 @@ def _centred(x: Tensor, dims: Sequence[int]) -> tuple[Tensor, Tensor, list[Call]
 
 
 def _layer_norm(outs: Any, x: Tensor, shape: Sequence[int], weight: Any, bias: Any, epsilon: float) -> Calls:
-    """Only a backward pass would read the second and third result."""
+    """Lowers a layer norm, without the mean and the deviation that only a backward pass would read."""
     require(len(shape) == 1 and x.dim() <= 4 and (weight is None or weight.is_contiguous()))
     wide, _, calls = _centred(x, [-1])
     calls.append(("rms_norm", wide, wide, weight, epsilon, 0.0))
@@ -117,7 +117,7 @@ def _added_matmul(out: Tensor, start: Tensor, a: Tensor, b: Tensor, beta: float 
 
 
 def _convolution(out: Tensor, x: Tensor, weight: Tensor, bias: Tensor | None, *settings: Any) -> Calls:
-    """Along one dimension, with each channel on its own."""
+    """Lowers a depthwise convolution in one dimension."""
     stride, padding, dilation, transposed, _, groups = settings
     require(x.dim() == 3 and groups == x.shape[1] == out.shape[1] and list(stride) == [1] and not transposed)
     padded, wide = x.new_empty((*x.shape[:2], x.shape[2] + 2 * padding[0])), torch.empty_like(out, dtype=torch.float32)
@@ -137,7 +137,7 @@ def _attention(
     attn_mask: Tensor | None = None,
     scale: float | None = None,
 ) -> Calls:
-    """Over 16-bit keys. Only a backward pass would read the second result."""
+    """Lowers attention over 16-bit keys, without the second result, which only a backward pass would read."""
     require(key.itemsize == 2 and not dropout_p and key.shape[:3] == value.shape[:3] and len(key) == len(query))
     require(all(x is None or x.stride(-1) == 1 for x in (outs[0], query, key, value, attn_mask)))
     require(attn_mask is None or attn_mask.shape[-1] == key.shape[2])

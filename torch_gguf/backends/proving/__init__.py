@@ -48,7 +48,7 @@ def proven_matmul(backend: str, function: Function) -> Function:
     name = function.__name__
 
     def fallback(*arguments: Any) -> Any:
-        """A back end without `linears` or `gated_linear` answers None, and the layers then run apart."""
+        """Runs the next back end. One without `linears` or `gated_linear` gives None, and the layers run apart."""
         theirs = getattr(selection.fallback_of(backend), name, None)
         return theirs and theirs(*arguments)
 
@@ -108,7 +108,7 @@ def _guarded(backend: str, function: Function, proof: Proof, fallback: Operation
 
 
 def _rehearsing(backend: str, function: Function, definition: Operation, state_at: int) -> Function:
-    """For an operation that may overwrite one argument, so that a proof has to be a rehearsal on a copy of that."""
+    """Wraps an operation that may overwrite one argument, so that its proof runs on a copy of that."""
 
     def on_copy(run: Operation) -> Operation:
         @functools.wraps(run)

@@ -16,7 +16,7 @@ def few(count: int) -> list[int]:
 
 
 def is_close(found: Any, expected: Any, scale: float = 0.0) -> bool:
-    """For tensors or sequences of them, where `expected` is finite. Errors count against at least `scale`."""
+    """Compares tensors, or sequences of them, where `expected` is finite. Errors count against at least `scale`."""
     for ours, theirs in zip(tree_leaves(found), tree_leaves(expected), strict=True):
         if ours is None and theirs is None:
             continue

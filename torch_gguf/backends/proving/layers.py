@@ -42,7 +42,7 @@ def on_first_tokens(function: Operation, definition: Operation, by_token: Collec
 
 
 def _first_row(x: Any) -> Any:
-    """Of a batch of states. Mamba's rates have no batch."""
+    """Takes the first row of a batch of states. Mamba's rates have no batch."""
     return x[:1] if x is not None and x.dim() == 4 else x
 
 
@@ -107,7 +107,7 @@ _DEFINITIONS: dict[str, Operation] = {  # where `reference_layers` has none, or 
 
 
 def _attends(out: Tensor, query: Tensor, key: Tensor, value: Tensor, mask: Any, sinks: Any, *settings: Any) -> bool:
-    """The last query of the first row, as a prompt's scores would fill the card."""
+    """Checks attention on the last query of the first row, as a prompt's scores would fill the card."""
     scale, softcap, causal = settings
     seen = slice(query.shape[2] if causal else None)
     mask = mask if mask is None else mask[(None,) * (4 - mask.dim())][:1, :, -1:, seen]
@@ -128,7 +128,7 @@ def _multiplies_halves(_: None, out: Tensor, x: Tensor, weights: Tensor, bias: A
 
 
 def _on_first_rows(name: str) -> Proof:
-    """For the loss, whose reference makes several copies of the logits."""
+    """Makes a proof on the first rows, for the loss, whose reference makes several copies of the logits."""
     proof = agrees_with(definition_of(name))
     return lambda *result_and_arguments: proof(*tree_map_only(Tensor, lambda x: x[:4], result_and_arguments))
 

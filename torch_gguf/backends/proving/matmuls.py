@@ -50,13 +50,13 @@ def gated_linear(out: Tensor | None, x: Tensor, gate: Layer, up: Layer, activati
 
 
 def linear_backward(out: Tensor, grad: Tensor, blocks: Tensor, format: Format, fast: bool) -> bool:
-    """The last block of each row."""
+    """Checks the gradient for the last block of each row."""
     found = _tokens(out[:, -format.block_size :]).to(out.dtype)
     return is_product(found, _tokens(grad), _decoded(blocks[:, -format.block_bytes :], format).T)
 
 
 def experts(out: Tensor, x: Tensor, blocks: Tensor, ids: Tensor, format: Format, fast: bool) -> bool:
-    """The first slot and the last."""
+    """Checks the first slot and the last."""
     return all(linear(out[i, i], x[i, i], blocks[int(ids[i, i])], None, format, fast) for i in (0, -1))
 
 

@@ -20,7 +20,7 @@ class Card(NamedTuple):
 
     @property
     def is_rdna(self) -> bool:
-        """Radeon's matrix units want each operand in two lanes, which doubles its registers."""
+        """Whether it is a Radeon, whose matrix units want each operand in two lanes, which doubles its registers."""
         return str(self.architecture).startswith(_RDNA)
 
     @property
@@ -30,7 +30,7 @@ class Card(NamedTuple):
 
     @property
     def float32_precision(self) -> str:
-        """For `tl.dot`. One TF32 product would keep only 10 bits of an operand, and ROCm has no three-product form."""
+        """The `input_precision` for `tl.dot`. Plain TF32 keeps only 10 bits, and ROCm has no three-product form."""
         return "ieee" if self.is_amd else "tf32x3"
 
     def has_tensor_cores(self, dtype: torch.dtype) -> bool:
@@ -45,7 +45,7 @@ STAND_IN = Card(90, multiprocessors=4)
 
 
 def card_of(device: torch.device) -> Card:
-    """Meta tensors, for which kernels are only compiled, count as the current GPU's."""
+    """Describes a device's GPU. Meta tensors, for which kernels are only compiled, count as the current GPU's."""
     if device.type == "meta" and torch.cuda.is_available():
         device = torch.device("cuda", torch.cuda.current_device())
     return _describe(device) if device.type == "cuda" else STAND_IN

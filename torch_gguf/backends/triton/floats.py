@@ -32,7 +32,7 @@ def dot(a: tl.tensor, b: tl.tensor, total: tl.tensor, PRECISION: tl.constexpr) -
 
 @triton.jit
 def sigmoid_argument(gate: tl.tensor, ACTIVATION: tl.constexpr) -> tl.tensor:
-    """Both activations are `gate * sigmoid(this)`."""
+    """Returns the `z` for which the activation is `gate * sigmoid(z)`."""
     return gate if ACTIVATION == "silu" else gate * (gate * gate * GELU_CUBIC + GELU_LINEAR)
 
 

@@ -25,7 +25,7 @@ WAVES = 4  # the programs for each multiprocessor, up to which sums are split
 def find_expert(
     tile: tl.tensor, bounds: tl.tensor, experts: tl.tensor, TOKENS: tl.constexpr, EXPERTS: tl.constexpr
 ) -> tl.tuple:
-    """Whose tile this is, and its range of sorted slots. A tile past the last expert's gets an empty range."""
+    """Finds a tile's expert and its range of sorted slots. A tile past the last expert's gets an empty range."""
     each = tl.arange(0, EXPERTS)
     start, end = tl.load(bounds + tl.minimum(each, experts)), tl.load(bounds + tl.minimum(each + 1, experts))
     tiles = tl.cdiv(end - start, TOKENS)
@@ -125,7 +125,7 @@ class Tile(NamedTuple):
 
 
 def choose_tile(card: Card, tokens: int, dtype: torch.dtype, routed: bool, backward: bool) -> Tile:
-    """Each width takes seconds to compile, so there are two."""
+    """Chooses among two widths in tokens. Each further one would take seconds to compile."""
     width = 64 if backward or tokens > 16 else 16
     if dtype == torch.float32:
         return Tile(min(width, 32), 64, 64, 4, 1)

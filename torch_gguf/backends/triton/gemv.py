@@ -116,7 +116,7 @@ def dot_rows(
 
 @triton.jit
 def start_of(tile: tl.tensor, SIZE: tl.constexpr, length: tl.tensor) -> tl.tensor:
-    """The last tile steps back and repeats some work, which spares every load a mask."""
+    """Returns a tile's start. The last tile steps back and repeats some work, which spares every load a mask."""
     return tl.maximum(tl.minimum(tile * SIZE, length - SIZE), 0).to(tl.int64)
 
 
@@ -201,7 +201,7 @@ def gemv_kernel(
 
 
 def run_ends(kinds: Sequence[Hashable]) -> tuple[int, ...]:
-    """See `RUN_ENDS`. A run of matrices that are alike shares one copy of the loop, which takes a second to compile."""
+    """Computes `RUN_ENDS`. Like matrices share one copy of the loop, which takes a second to compile."""
     ends: list[int] = []
     for _, run in itertools.groupby(kinds):
         length = len(list(run))

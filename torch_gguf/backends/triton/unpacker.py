@@ -79,7 +79,7 @@ def row_bytes(unpacker: Any, row_units: int) -> int:
 
 @triton.constexpr_function
 def item_of(constants: tuple[Any, ...], index: int) -> Any:
-    """In Triton 3.6, an item that a kernel takes out of a tuple is no longer a constant."""
+    """Takes a constant out of a tuple. In Triton 3.6, an item that a kernel takes itself is no longer a constant."""
     return constants[index]
 
 

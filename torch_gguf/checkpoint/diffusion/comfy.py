@@ -29,7 +29,7 @@ def in_original_shapes(tensors: Mapping[str, Tensor], metadata: Mapping[str, Any
 
 
 def without_prefix(tensors: Mapping[str, Tensor], wanted: Collection[str]) -> dict[str, Tensor]:
-    """The diffusion model of a whole checkpoint, which may also hold text encoders and a VAE."""
+    """Takes the diffusion model out of a whole checkpoint, which may also hold text encoders and a VAE."""
     inner = {name.removeprefix(PREFIX): tensor for name, tensor in tensors.items() if name.startswith(PREFIX)}
     return inner if inner and not any(name.startswith(PREFIX) for name in wanted) else dict(tensors)
 

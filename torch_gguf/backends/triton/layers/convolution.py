@@ -130,7 +130,7 @@ def _launch(
 
 
 def causal_conv(x: Tensor, weight: Tensor, bias: Tensor | None, silu: bool, history: Tensor | None = None) -> Tensor:
-    """`history` is `[batch, channels, taps]`: the inputs before `x`, which become the last ones."""
+    """Runs a causal convolution. `history[batch, channels, taps]` has the inputs before `x`, and is updated."""
     batch, channels, tokens = x.shape
     out, dense = x.new_empty((batch, tokens, channels)), history if history is None else history.contiguous()
     _launch(out, x, weight.contiguous(), bias if bias is None else bias.contiguous(), dense, silu=silu)

@@ -30,7 +30,7 @@ def gated_kernel(
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> None:
-    """The inputs are the gate and up. With the result's gradient as a third, the outputs are their gradients."""
+    """Computes `activation(gate) * up`, or given the result's gradient as a third input, their gradients."""
     row, column = tile_rows(count, ROWS), tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
     wait_for_inputs()
     values = []

@@ -21,7 +21,7 @@ def cross_entropy_kernel(
     classes: tl.tensor,
     COLUMNS: tl.constexpr,
 ) -> None:
-    """With `grad`, this is the backward pass."""
+    """Computes each row's loss, or with `grad` the gradient of its logits."""
     row = tl.program_id(0).to(tl.int64)
     logits += row * stride
     label = tl.load(labels + row)

@@ -102,7 +102,7 @@ def _plan(kernel: Any, x: Tensor, weight: Tensor | None, *settings: Any, **optio
 def _launch(
     out: Tensor, total: Tensor, x: Tensor, residual: Tensor, weight: Tensor | None, *numbers: float, adds: bool
 ) -> Launch:
-    """`residual` is laid out as `x`. Unless the kernel `adds`, it touches neither that nor `total`."""
+    """Plans the norm. `residual` is laid out as `x`, and only if the kernel `adds` does it use that or `total`."""
     return _plan(rms_norm_kernel, x, weight, int(adds), layout_of(x), overlaps=True)
 
 

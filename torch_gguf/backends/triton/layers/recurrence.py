@@ -88,7 +88,7 @@ def delta_rule(
     state: Tensor | None,
     in_place: bool = False,
 ) -> tuple[Tensor, Tensor]:
-    """With `in_place`, a contiguous float32 `state` is overwritten, and is the second result."""
+    """Runs the gated delta rule. With `in_place`, a contiguous float32 `state` is overwritten and returned."""
     out, state, new_state = delta_rule_buffers(key, value, state, in_place)
     _launch(out, new_state, *map(with_rows, (query, key, value)), log_decay.contiguous(), beta.contiguous(), state)
     return out, new_state

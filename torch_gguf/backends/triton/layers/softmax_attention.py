@@ -56,7 +56,7 @@ def store_rows(
     GROUP: tl.constexpr,
     SIZE: tl.constexpr,
 ) -> None:
-    """`out` points to the first row of one head of keys."""
+    """Stores a tile of results. `out` points to the first row of one head of keys."""
     at = ((row // GROUP).to(tl.int64) * (KEY_HEADS * GROUP) + row % GROUP) * SIZE + column
     tl.store(out + at, narrow(values, out.dtype.element_ty), column < SIZE)
 

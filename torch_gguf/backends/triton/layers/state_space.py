@@ -52,7 +52,7 @@ def tile_of(
 
 @triton.jit
 def rates_of(rates: tl.tensor, tile: Tile, RATES: tl.constexpr) -> tl.tensor:
-    """A head has one rate, or one for each entry."""
+    """Loads a tile's decay rates. A head has one, or one for each entry of its state."""
     entry = 0 if RATES == 1 else tl.minimum(tile.entry, RATES - 1)[None, :]
     return tl.load(rates + tile.head[:, None] * RATES + entry).to(tl.float32)
 
@@ -121,7 +121,7 @@ def scan_backward_kernel(
     CHANNELS: tl.constexpr,
     ENTRIES: tl.constexpr,
 ) -> None:
-    """`losses` and `gains` are what a channel reads and writes, times its gradient and the rates."""
+    """The scan's backward pass. `losses` and `gains` are what a channel reads and writes, times gradient and rate."""
     to_scaled, losses, gains, to_reads, to_writes, to_rates, to_first = outs
     tile = tile_of(tokens, HEADS, WIDTH, GROUPS, SIZE, CHANNELS, ENTRIES)
     rate, to_last = rates_of(rates, tile, RATES), tl.load(state_grad + tile.cell, tile.is_cell, 0.0).to(tl.float32)
