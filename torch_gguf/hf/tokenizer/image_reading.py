@@ -40,7 +40,7 @@ def _flattened(image: Any) -> Any:
         image = Image.fromarray(_in_8_bits(values))
         if clear is not None:
             image.putalpha(Image.fromarray(values != clear))
-    if not ({"A", "a"} & set(image.getbands()) or "transparency" in image.info) or image.mode == "LAB":
+    if not image.has_transparency_data:
         return image
     on_white, on_black = (
         Image.alpha_composite(Image.new("RGBA", image.size, ground), image.convert("RGBA")).convert("RGB")
