@@ -189,7 +189,8 @@ def test_a_division_by_zero_ends_a_replay():
 
 
 @pytest.mark.parametrize("name", ["curves", "steps", "roots", "powers", "limits", "flags", "choices"])
-def test_nan_infinity_and_extremes(isa, name):
+def test_nan_infinity_and_extremes(isa, monkeypatch, name):
+    monkeypatch.setattr(torch.backends.mkldnn, "enabled", False)  # With AVX-512, its GELU of infinity is NaN.
     assert not compare(CASES[name], SPECIAL.expand(3, -1).contiguous(), SPECIAL.flip(0).expand(3, -1)).left
 
 

@@ -89,7 +89,7 @@ def test_an_unquantized_file_generates_fast_and_stays_a_dense_model(tmp_path, mo
     their_error = relative_error(torch.stack(stock.generate(IDS, **options).logits), torch.stack(expected.logits))
 
     steps, widened = [], []
-    monkeypatch.setattr(Step, "_run", lambda step, run=Step._run: steps.append(run(step)))
+    monkeypatch.setattr(Step, "replay", lambda *args, run=Step.replay: steps.append(1) or run(*args))
     monkeypatch.setattr(Step, "replay_next", lambda *args, run=Step.replay_next: steps.append(run(*args)))
     monkeypatch.setattr(ops, "call_linear", lambda *args, call=ops.call_linear: widened.append(1) or call(*args))
     error = relative_error(torch.stack(model.generate(IDS, **options).logits), torch.stack(expected.logits))
