@@ -1,11 +1,13 @@
-"""Chains of small operators against torch, on a GPU or under an emulator."""
+"""Chains of small operators and merged launches against torch, on a GPU or under an emulator."""
 
 import pytest
 import torch
 import torch.nn.functional as F
 from helpers import gpu
 from helpers.gpu import DEVICE
+from helpers.support import relative_error
 
+from torch_gguf.backends import reference_layers, selection
 from torch_gguf.hf.decoding.cuda_graph import Pool
 from torch_gguf.hf.decoding.recorder import Recorder
 from torch_gguf.hf.decoding.tape import Tape
@@ -134,3 +136,44 @@ def test_a_wrong_chain_leaves_its_operators_to_torch(monkeypatch):
     with pytest.warns(match="some operators run in torch.*add, exp differs"):
         found, _ = replayed(lambda a, b, ids: a.add_(b).exp_(), recorded_on, inputs)
     assert_close(found, (inputs[0] + inputs[1]).exp())
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+@pytest.mark.parametrize(("heads", "key_heads", "size", "half"), [(16, 8, 128, 64), (3, 3, 96, 16), (5, 1, 256, 128)])
+def test_the_norms_of_queries_and_keys_join_their_rotation(heads, key_heads, size, half, dtype):
+    def new():
+        shapes = (1, 1, heads, 2 * size), (2, 1, 1, key_heads, size), (2, size), (2, 1, 1, 1, 2 * half)
+        tensors = [torch.randn(shape).to(DEVICE, dtype) for shape in (*shapes, (2, 1, key_heads, 4, size))]
+        return *tensors, torch.randint(3, (1,), device=DEVICE)
+
+    def attend(gated_query, states, gains, angles, caches, position, layers=None):
+        """The queries are strided, as beside Qwen3.5's gates."""
+        layers, slots = layers or selection.layer_kernels("triton"), position + 1
+        query = layers.rms_norm(gated_query[..., :size], gains[0], 1e-6, 1.0).transpose(1, 2)
+        key = layers.rms_norm(states[0], gains[1], 0.5, 0.0).transpose(1, 2)
+        if layers is reference_layers:
+            query, key = (layers.rotate(x, *angles, half, False) for x in (query, key))
+        else:
+            query, key = layers.rotate_each([query, key], *angles, half, False)
+        layers.store(list(caches), [key, states[1].transpose(1, 2)], slots)
+        return query, caches
+
+    found, entries = replayed(attend, new(), inputs := new())
+    assert max(map(relative_error, found, attend(*inputs, reference_layers))) < torch.finfo(dtype).eps * 2
+    assert len(entries) == 2
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+@pytest.mark.parametrize("width", [1152, 5376])
+def test_the_norms_on_both_sides_of_a_residual_sum_share_a_launch(width, dtype):
+    def new():
+        return [torch.randn(shape).to(DEVICE, dtype) for shape in ((1, 1, width), (1, 1, width), (2, width))]
+
+    def sandwich(x, residual, gains, layers=None):
+        layers = layers or selection.layer_kernels("triton")
+        total = residual + layers.rms_norm(x, gains[0], 0.5, 1.0)
+        return total, layers.rms_norm(total, gains[1], 1e-6, 0.0)
+
+    found, entries = replayed(sandwich, new(), inputs := new())
+    assert max(map(relative_error, found, sandwich(*inputs, reference_layers))) < torch.finfo(dtype).eps * 2
+    assert len(entries) == 1

@@ -14,8 +14,13 @@ pytest.importorskip("triton")
 from helpers import offline
 
 from torch_gguf.backends import triton as backend
+from torch_gguf.backends.native_operators import as_kernels
 from torch_gguf.backends.triton import layers
+from torch_gguf.backends.triton.layers import chain
+from torch_gguf.backends.triton.layers.norm import Norm
+from torch_gguf.backends.triton.layers.rotation import Rotation
 from torch_gguf.backends.triton.layers.softmax_attention import _suits_tensor_cores
+from torch_gguf.backends.triton.slots import sorted_slots
 
 if backend.INTERPRETED:
     pytest.skip("the interpreter compiles nothing", allow_module_level=True)
@@ -127,6 +132,27 @@ def rotate_and_store(dtype, tokens, size, half):
     layers.store([cache, cache], [key, key], torch.empty(tokens, dtype=torch.int64))
 
 
+def merged_launches(dtype, width, size):
+    x, heads = torch.empty(1, 1, width, dtype=dtype), torch.empty(1, 8, 1, size, dtype=dtype)
+    layers.add_and_normalize([Norm(x, x, width, x[0, 0], 1e-6, 1.0)], x, x, x, x, x[0, 0], 1e-6, 1.0)
+    norms, pair, angles = [Norm(heads, heads, size, heads[0, 0, 0], 1e-6, 0.0)] * 2, (heads, heads), heads[:, :1]
+    turn, slots = Rotation(size, size // 2, size, False, size // 2, 1), torch.empty(1, dtype=torch.int64)
+    layers.rotate_and_store(norms, pair, pair, angles, angles, pair, heads, slots, turn)
+
+
+def route(dtype, experts):
+    """A router's chain, and the kernels before and after its experts."""
+    logits, ids = torch.empty(1, experts, dtype=dtype), torch.empty(1, 8, dtype=torch.int64)
+    scores, weights = logits.float(), torch.empty(1, 8)
+    calls = as_kernels(torch.ops.aten._softmax.default, (logits, -1, False), {}, scores)
+    calls += as_kernels(torch.ops.aten.topk.default, (scores, 8), {}, (weights, ids))
+    calls += as_kernels(torch.ops.aten.gather.default, (scores, 1, ids), {}, weights)
+    calls += as_kernels(torch.ops.aten.div.Tensor, (weights, scores[:, :1]), {}, weights)
+    links = list(map(chain.as_link, calls))
+    chain.plan(links, is_parallel=False)(tuple(link.tensors for link in links))
+    sorted_slots(ids, experts), layers.mix(torch.empty(1, 8, 2048, dtype=dtype), weights)
+
+
 def hadamard(dtype, block):
     layers.hadamard(torch.empty(7, 4096, dtype=dtype), torch.empty(4096), block, False)
 
@@ -173,6 +199,10 @@ LAYERS = [
     (norm_and_gate, 1, 7, 8, 128),
     (rotate_and_store, 1, 128, 64),
     (rotate_and_store, 7, 256, 32),
+    (merged_launches, 1152, 256),
+    (merged_launches, 5376, 128),
+    (route, 128),
+    (route, 512),
     (hadamard, 32),
     (hadamard, 4096),
     (recur, 1),

@@ -114,10 +114,14 @@ def test_a_graph_decodes_the_original_models_logits(reference_data, simulated_gr
 
 @gpu.needs_triton
 @pytest.mark.skipif(DEVICE == "cuda", reason="only a simulated graph lists its launches")
-@pytest.mark.parametrize("prompt", [2, pytest.param(300, marks=pytest.mark.exhaustive)])
-def test_the_launches_of_a_llama_layer(tmp_path, simulated_graphs, prompt):
+@pytest.mark.parametrize(
+    ("family", "prompt"), [("llama", 2), ("gemma3", 2), pytest.param("llama", 300, marks=pytest.mark.exhaustive)]
+)
+def test_the_launches_of_a_layer(tmp_path, simulated_graphs, family, prompt):
+    """Gemma 3's four further norms take none of their own."""
     for layers in (1, 2):
-        model = load(family_file(tmp_path, "llama", num_hidden_layers=layers), "fast", torch.bfloat16)
+        kinds = {"layer_types": ["full_attention"] * layers} if family == "gemma3" else {}
+        model = load(family_file(tmp_path, family, num_hidden_layers=layers, **kinds), "fast", torch.bfloat16)
         generate(tg.compile(model), random_ids(1, prompt), tokens=4)
     one, two = (graph.launches() for graph in simulated_graphs)
     assert len(two) - len(one) == 8, two

@@ -22,9 +22,9 @@ def _load(program, instruction):
     (kind,), (outs, source), active = instruction.types, instruction.operands, program.active
     values = np.zeros((len(_each(outs)), len(active)), unsigned(kind))
     if "param" in instruction.modifiers:
-        index = int(source.strip("[]").rpartition("_")[2])
+        index = program.bits(source.strip("[]"), "b32")[active]
         # Triton adds two pointers to scratch memory, which our kernels have none of.
-        values[:] = np.uint64([*program.parameters, 0, 0][index]).astype(values.dtype)
+        values[:, active] = np.array([*program.parameters, 0, 0], np.uint64)[index].astype(values.dtype)
     else:
         memory, width = _space(program, instruction)
         found = memory.read(program.threads[active], program.address(source, width)[active], values[:, 0].nbytes)

@@ -17,6 +17,8 @@ def _literal(text, threads, dtype):
     """A number, or the address of a symbol. Shared memory starts at 0, and nothing reads an assertion's text."""
     if re.fullmatch(r"global_smem|assert\w+", text):
         number = 0
+    elif parameter := re.fullmatch(r"\w+_param_(\d+)", text):  # A parameter's address is its index.
+        number = int(parameter[1])
     elif text[0] == "%":  # a register that has not been written, which is NaN
         if "." in text:
             raise KeyError(text)

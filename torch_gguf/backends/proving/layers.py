@@ -78,6 +78,17 @@ def _causal_conv(x: Tensor, weight: Tensor, bias: Tensor | None, silu: bool, his
     return reference.causal_conv(joined, weight, bias, silu)[..., -x.shape[-1] :]
 
 
+def _after_norms(definition: Operation) -> Operation:
+    """Extends a definition with a first argument: the norms that a merged launch runs before its own work."""
+
+    def merged(norms: Sequence[Any], *arguments: Any) -> None:
+        for norm in norms:
+            norm.out.copy_(reference.rms_norm(norm.x, norm.weight, norm.epsilon, norm.offset))
+        definition(*arguments)
+
+    return merged
+
+
 def _add_and_normalize(out: Tensor, total: Tensor, x: Tensor, residual: Tensor, *settings: Any) -> None:
     out.copy_(reference.rms_norm(total.copy_(x + residual), *settings))
 
@@ -101,8 +112,8 @@ _DEFINITIONS: dict[str, Operation] = {  # where `reference_layers` has none, or 
     "half_linear": _half_linear,
     "causal_conv": _causal_conv,
     "delta_rule": lambda *arguments: reference.delta_rule(*arguments[:6]),
-    "add_and_normalize": _add_and_normalize,
-    "rotate_and_store": _rotate_and_store,
+    "add_and_normalize": _after_norms(_add_and_normalize),
+    "rotate_and_store": _after_norms(_rotate_and_store),
 }
 
 
@@ -133,6 +144,16 @@ def _on_first_rows(name: str) -> Proof:
     return lambda *result_and_arguments: proof(*tree_map_only(Tensor, lambda x: x[:4], result_and_arguments))
 
 
+def _with_norms(proof: Proof) -> Proof:
+    """Extends a proof as `_after_norms` does a definition."""
+
+    def merged(result: None, norms: Sequence[Any], *arguments: Any) -> bool:
+        expected = [reference.rms_norm(norm.x, norm.weight, norm.epsilon, norm.offset) for norm in norms]
+        return is_close([norm.out for norm in norms], expected) and proof(result, *arguments)
+
+    return merged
+
+
 def _adds_and_normalizes(_: None, out: Tensor, total: Tensor, x: Tensor, residual: Tensor, *settings: Any) -> bool:
     return is_close((total, out), (x + residual, reference.rms_norm(total, *settings)))
 
@@ -149,8 +170,8 @@ PROOFS: dict[str, Proof] = {  # where `agrees_with` would cost too much, or the 
     "half_linear": _multiplies_halves,
     "cross_entropy": _on_first_rows("cross_entropy"),
     "cross_entropy_backward": _on_first_rows("cross_entropy_backward"),
-    "add_and_normalize": _adds_and_normalizes,
-    "rotate_and_store": _rotates_and_stores,
+    "add_and_normalize": _with_norms(_adds_and_normalizes),
+    "rotate_and_store": _with_norms(_rotates_and_stores),
 }
 BY_TOKEN = {"scan": (0, 1, 3, 4), "scan_backward": (0, 2, 3, 5, 6), "delta_rule_backward": (0, 2, 3, 4, 5, 6)}
 STATE_AT = {"causal_conv": 4, "delta_rule": 5}  # the argument that each of these may overwrite

@@ -43,7 +43,7 @@ scan = _proven(state_space.scan)
 scan_backward = _proven(state_space.scan_backward)
 cross_entropy = _proven(loss.cross_entropy)
 cross_entropy_backward = _proven(loss.cross_entropy_backward)
-# A replayed step merges two launches into each of these.
+# A replayed step merges several launches into each of these.
 add_and_normalize = _proven(norm.add_and_normalize)
 rotate_and_store = _proven(kv_cache.rotate_and_store)
 

@@ -1,4 +1,4 @@
-"""Writes keys and values to their cache in one launch, which may also rotate the queries and the keys."""
+"""Writes keys and values to their cache in one launch, which may also normalize and rotate the queries and keys."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -10,6 +10,7 @@ from torch import Tensor
 from torch_gguf.backends.shapes import check_fit, with_rows
 from torch_gguf.backends.triton.floats import narrow
 from torch_gguf.backends.triton.launch import Launch, next_power_of_2, planned
+from torch_gguf.backends.triton.layers.norm import Norm, normalize_first
 from torch_gguf.backends.triton.layers.rotation import Rotation, rotate_rows
 from torch_gguf.backends.triton.layers.rows import layout_of, row_at, tile_for, tile_rows, veiled
 from torch_gguf.backends.triton.overlap import wait_for_inputs
@@ -59,6 +60,7 @@ def rotate_and_store_kernel(
     caches: tl.tuple,
     values: tl.tensor,
     slots: tl.tensor,
+    norms: tl.tuple,  # None, or the `Norm` whose output each input is
     counts: tl.tuple,
     layouts: tl.tuple,
     cache_layouts: tl.tuple,
@@ -74,8 +76,12 @@ def rotate_and_store_kernel(
     wait_for_inputs()
     if tl.program_id(0) * ROWS < count:
         if part == 0:
+            if norms is not None:
+                normalize_first(norms[0], row, ROTATION.width, COLUMNS)
             rotate_rows((outs[0] + first,), inputs[0], cos, sin, row, layouts[:3], ROTATION)
         elif part == 1:
+            if norms is not None:
+                normalize_first(norms[1], row, ROTATION.width, COLUMNS)
             cached = slots_of(caches[0], row, slots, cache_layouts[0])
             rotate_rows((outs[1] + first, cached), inputs[1], cos, sin, row, layouts[3:], ROTATION)
         else:
@@ -115,10 +121,11 @@ def _launch_with_rotation(
     caches: tuple[Tensor, Tensor],
     values: Tensor,
     slots: Tensor | None,
+    norms: tuple[Any, ...] | None,
     *,
     rotation: Rotation,
 ) -> Launch:
-    """For tensors that have passed the checks of the two launches that this one replaces."""
+    """For tensors that have passed the checks of the launches that this one replaces."""
     tile = tile_for(rotation.width, most_columns=next_power_of_2(rotation.width))
     return Launch(
         rotate_and_store_kernel,
@@ -132,9 +139,9 @@ def _launch_with_rotation(
     )
 
 
-def rotate_and_store(*arguments: Any) -> None:
-    """Takes the arguments of `rotate_and_store_kernel` up to the slots, and then the `Rotation`."""
-    _launch_with_rotation(*arguments[:-1], rotation=arguments[-1])
+def rotate_and_store(norms: Sequence[Norm], *arguments: Any) -> None:
+    """Takes both inputs' norms or none, the arguments of the kernel up to the slots, and the `Rotation`."""
+    _launch_with_rotation(*arguments[:-1], tuple(map(tuple, norms)) or None, rotation=arguments[-1])
 
 
 def store(caches: Sequence[Tensor], states: Sequence[Tensor], slots: Tensor | None) -> None:

@@ -1,6 +1,7 @@
-"""RMS norm, alone or after a residual sum, and the gradient of its input."""
+"""RMS norm: alone, after a residual sum or on both sides of one, and the gradient of its input."""
 
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import triton
 import triton.language as tl
@@ -18,8 +19,8 @@ def load_gain(weight: tl.tensor, offset: tl.tensor, column: tl.tensor, WIDTH: tl
     return 1.0 if weight is None else offset + tl.load(weight + column, column < WIDTH, 0.0).to(tl.float32)
 
 
-@triton.jit(do_not_specialize=["count", "adds"])
-def rms_norm_kernel(
+@triton.jit
+def normalize_rows(
     out: tl.tensor,
     total: tl.tensor,
     x: tl.tensor,
@@ -27,18 +28,13 @@ def rms_norm_kernel(
     weight: tl.tensor,
     epsilon: tl.tensor,
     offset: tl.tensor,
-    count: tl.tensor,
     adds: tl.tensor,  # 1 to normalize `x + residual`, and to store that sum in `total`
-    layout: tl.tuple,
     WIDTH: tl.constexpr,
-    ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> None:
+    """Normalizes some rows. The first four arguments are columns of pointers to their starts."""
     DTYPE: tl.constexpr = out.dtype.element_ty
-    row = tile_rows(count, ROWS)
-    x, residual, first = row_at(x, row, layout), row_at(residual, row, layout), row.to(tl.int64) * WIDTH
-    wait_for_inputs()
-    squares, parts = tl.zeros((ROWS, COLUMNS), tl.float32), []
+    squares, parts = tl.zeros((x.shape[0], COLUMNS), tl.float32), []
     for start in tl.static_range(0, WIDTH, COLUMNS):
         column = start + tl.arange(0, COLUMNS)[None, :]
         values = tl.load(x + column, column < WIDTH, 0.0)
@@ -50,8 +46,52 @@ def rms_norm_kernel(
     for i in tl.static_range(len(parts)):
         values, gain = parts[i]
         column = i * COLUMNS + tl.arange(0, COLUMNS)[None, :]
-        tl.store(total + first + column, values, column < WIDTH * adds)
-        tl.store(out + first + column, narrow(values.to(tl.float32) * scale * gain, DTYPE), column < WIDTH)
+        tl.store(total + column, values, column < WIDTH * adds)
+        tl.store(out + column, narrow(values.to(tl.float32) * scale * gain, DTYPE), column < WIDTH)
+
+
+@triton.jit
+def normalize_first(norm: tl.tuple, row: tl.tensor, WIDTH: tl.constexpr, COLUMNS: tl.constexpr) -> None:
+    """Runs a `Norm` on these rows inside another kernel, whose program may then read them."""
+    out, x = norm[0] + row.to(tl.int64) * WIDTH, norm[1] + row.to(tl.int64) * norm[2]
+    normalize_rows(out, out, x, x, norm[3], norm[4], norm[5], 0, WIDTH, COLUMNS)
+    tl.debug_barrier()
+
+
+class Norm(NamedTuple):
+    """The arguments of a norm that another kernel runs on its input, which saves a launch."""
+
+    out: Tensor
+    x: Tensor
+    row_stride: int  # of `x`
+    weight: Tensor
+    epsilon: float
+    offset: float
+
+
+@triton.jit(do_not_specialize=["count", "adds"])
+def rms_norm_kernel(
+    out: tl.tensor,
+    total: tl.tensor,
+    x: tl.tensor,
+    residual: tl.tensor,
+    weight: tl.tensor,
+    epsilon: tl.tensor,
+    offset: tl.tensor,
+    earlier: tl.tuple,  # None, or the `Norm` whose output is `x` or `residual`
+    count: tl.tensor,
+    adds: tl.tensor,
+    layout: tl.tuple,
+    WIDTH: tl.constexpr,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+) -> None:
+    row = tile_rows(count, ROWS)
+    x, residual, first = row_at(x, row, layout), row_at(residual, row, layout), row.to(tl.int64) * WIDTH
+    wait_for_inputs()
+    if earlier is not None:
+        normalize_first(earlier, row, WIDTH, COLUMNS)
+    normalize_rows(out + first, total + first, x, residual, weight, epsilon, offset, adds, WIDTH, COLUMNS)
 
 
 @triton.jit(do_not_specialize=["count"])
@@ -100,7 +140,7 @@ def _plan(kernel: Any, x: Tensor, weight: Tensor | None, *settings: Any, **optio
 
 @planned
 def _launch(
-    out: Tensor, total: Tensor, x: Tensor, residual: Tensor, weight: Tensor | None, *numbers: float, adds: bool
+    out: Tensor, total: Tensor, x: Tensor, residual: Tensor, weight: Tensor | None, *others: Any, adds: bool
 ) -> Launch:
     """Plans the norm. `residual` is laid out as `x`, and only if the kernel `adds` does it use that or `total`."""
     return _plan(rms_norm_kernel, x, weight, int(adds), layout_of(x), overlaps=True)
@@ -113,13 +153,18 @@ def _launch_backward(out: Tensor, grad: Tensor, x: Tensor, weight: Tensor | None
 
 def rms_norm(x: Tensor, weight: Tensor | None, epsilon: float, offset: float) -> Tensor:
     out, x, weight = x.new_empty(x.shape), with_rows(x), weight if weight is None else with_rows(weight)
-    _launch(out, out, x, x, weight, float(epsilon), float(offset), adds=False)
+    _launch(out, out, x, x, weight, float(epsilon), float(offset), None, adds=False)
     return out
 
 
-def add_and_normalize(out: Tensor, total: Tensor, x: Tensor, residual: Tensor, *settings: Any) -> None:
-    """Writes `x + residual` to `total`, and its `rms_norm` to `out`. All four are laid out alike."""
-    _launch(out, total, x, residual, *settings, adds=True)
+def add_and_normalize(
+    norms: Sequence[Norm], out: Tensor, total: Tensor, x: Tensor, residual: Tensor, *settings: Any
+) -> None:
+    """Writes `x + residual` to `total`, and its `rms_norm` to `out`. All four are laid out alike.
+
+    `norms` may hold one norm, which first writes one of the two terms.
+    """
+    _launch(out, total, x, residual, *settings, tuple(*norms) or None, adds=True)
 
 
 def rms_norm_backward(grad: Tensor, x: Tensor, weight: Tensor | None, epsilon: float, offset: float) -> tuple[Tensor]:
