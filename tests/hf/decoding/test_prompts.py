@@ -59,7 +59,7 @@ def test_each_family_reads_prompts_of_one_width_as_it_would_unpadded(tmp_path, s
         assert_like_eager(model, ids_of(length))
 
 
-@pytest.mark.parametrize("family", ["llama", "gemma3", "qwen3_moe"])
+@pytest.mark.parametrize("family", ["llama", "gemma3", "qwen3_moe", "gemma4", "muse_glimmer"])
 def test_a_new_length_calls_no_layer_and_captures_nothing(
     tmp_path, same_addresses, simulated_graphs, eager_calls, family
 ):

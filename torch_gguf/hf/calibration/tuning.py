@@ -1,8 +1,8 @@
 """Distills the original into a quantized model, through what a file stores as floats: scales, norms and biases.
 
 The codes stay as they are, as in mlx-lm's DWQ, and a row's scales change together. Tens of thousands of tokens cannot
-tell a finer gradient from noise: learning each block's scale or the codes made SmolLM2-135M's Q2_0 worse, and even an
-unquantized update of rank 32 gained under 1%.
+tell a finer gradient from noise: in short trials on SmolLM2-135M's Q2_0, learning each block's scale or the codes lost,
+and even an unquantized update of rank 32 gained under 1%.
 """
 
 import functools

@@ -40,7 +40,7 @@ def padded_inputs(model: Any, arguments: Mapping[str, Any]) -> dict[str, Tensor]
     others = (value for name, value in arguments.items() if name not in _KNOWN)
     if not (width and ids.numel() and arguments.get("use_cache") and arguments.get("return_dict")):
         return None
-    if any(value is not None and value is not False for value in others):
+    if not all(value is None or value is False or (type(value) is dict and not value) for value in others):
         return None
     if any(getattr(model.config.get_text_config(), name, False) for name in _SHOWING_TOKENS):
         return None

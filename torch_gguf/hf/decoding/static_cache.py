@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from transformers import cache_utils
 from transformers.cache_utils import CacheLayerMixin, DynamicCache, EncoderDecoderCache
 
 from torch_gguf.hf.decoding.recorder import Unrecordable
@@ -26,6 +27,7 @@ from torch_gguf.hf.fused.stock import code_of
 
 _STATE_METHODS = "update_conv_state", "update_recurrent_state", "update_compressed_states"
 _OF_KEYS = {*OWN_ATTRIBUTES, "cumulative_length", "_sliding_window_tensor"}  # attributes that are no state
+_UNUSED_LAYER = getattr(cache_utils, "DummyLayer", None)  # as for Gemma 4's shared keys, in newer transformers
 _PATCHED = "its cache has been patched"
 _END, _MEMORY = operator.attrgetter("end"), operator.attrgetter("memory")
 
@@ -89,7 +91,8 @@ class StaticView:
     @property
     def takes_padding(self) -> bool:
         """Whether the cache is unused, and could forget a prompt's last tokens. A recurrent state could not."""
-        return bool(self.layers) and not self._stateful and not any(layer.is_initialized for layer in self.layers)
+        has_state = any(type(layer) is not _UNUSED_LAYER for layer in self._stateful)
+        return bool(self.layers) and not has_state and not any(layer.is_initialized for layer in self.layers)
 
     def prepare(self, count: int) -> Hashable:
         """Makes room for `count` tokens, and lists the cache's `tensors`. Returns a key for the matching recording."""
