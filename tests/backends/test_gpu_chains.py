@@ -177,3 +177,18 @@ def test_the_norms_on_both_sides_of_a_residual_sum_share_a_launch(width, dtype):
     found, entries = replayed(sandwich, new(), inputs := new())
     assert max(map(relative_error, found, sandwich(*inputs, reference_layers))) < torch.finfo(dtype).eps * 2
     assert len(entries) == 1
+
+
+def test_values_that_a_norm_writes_are_stored_by_a_later_launch():
+    def new():
+        tensors = [torch.randn(shape, device=DEVICE) for shape in ((2, 1, 2, 1, 64), (64,), (2, 1, 2, 4, 64))]
+        return *tensors, torch.randint(3, (1,), device=DEVICE)
+
+    def attend(states, gain, caches, position):
+        layers, slots, angles = selection.layer_kernels("triton"), position + 1, gain[None, None, None]
+        query, key = (layers.rms_norm(x, gain, 1e-6, 0.0) for x in states)
+        layers.store(list(caches), [layers.rotate_each([query, key], angles, angles, 32, False)[1], key], slots)
+        return caches
+
+    found, entries = replayed(attend, new(), inputs := new())
+    assert torch.equal(found, attend(*inputs)) and len(entries) == 5

@@ -84,9 +84,10 @@ def _rotate_and_store(rotation: Any, store: tuple[Any, ...], earlier: list[Any])
     (launch, outs, *inputs), (_, caches, (keys, values), slots) = rotation, store
     if len(outs) != 2 or not _is_same(outs[1], keys) or keys.shape != values.shape:
         return None
-    if any(values.untyped_storage() is out.untyped_storage() for out in outs):
-        return None
     norms, arguments = _norms_of(inputs[0], earlier), (outs, *inputs, caches, values, slots, launch.settings[-1])
+    # Other programs copy the values, and could read them before they are written.
+    if any(values.untyped_storage() is out.untyped_storage() for out in (*outs, *(norm.out for norm in norms))):
+        return None
     return 1 + len(norms), functools.partial(rotate_and_store, norms, *arguments)
 
 
