@@ -20,7 +20,7 @@ else()
   set(avx2_flags -mavx2 -mfma -mf16c)
   set(avx2_vnni_flags ${avx2_flags} -mavxvnni)
   set(avx512_vnni_flags ${avx2_flags} -mavx512f -mavx512dq -mavx512bw -mavx512vl -mavx512vnni)
-  set(avx512_flags ${avx512_vnni_flags} -mavx512vbmi)
+  set(avx512_flags ${avx512_vnni_flags} -mavx512vbmi -mgfni)
   if(NOT APPLE) # every Apple processor has the dot product, and the compiler assumes it
     set(neon_flags -march=armv8.2-a+dotprod)
   endif()

@@ -54,6 +54,8 @@ uint64_t saved_registers() {
 }
 #endif
 
+constexpr unsigned kGfni = 1u << 8;  // in ecx of leaf 7
+
 bool has_all(uint64_t bits, uint64_t wanted) { return (bits & wanted) == wanted; }
 
 bool has_avx2() {
@@ -77,12 +79,12 @@ bool has_avx512_vnni() {
 
 bool has_avx512() {
   constexpr unsigned kVbmi = 1u << 1;
-  return has_avx512_vnni() && has_all(cpuid(7).ecx, kVbmi);
+  return has_avx512_vnni() && has_all(cpuid(7).ecx, kVbmi | kGfni);
 }
 
 // Zen 4 is of the same family, 19h, and has GFNI.
 bool is_zen3() {
-  constexpr unsigned kAmd = 0x68747541, kFamilyBits = 0x0ff00f00, kFamily19h = 0x00a00f00, kGfni = 1u << 8;  // "Auth"
+  constexpr unsigned kAmd = 0x68747541, kFamilyBits = 0x0ff00f00, kFamily19h = 0x00a00f00;  // "Auth"
   return cpuid(0).ebx == kAmd && (cpuid(1).eax & kFamilyBits) == kFamily19h && !has_all(cpuid(7).ecx, kGfni);
 }
 

@@ -17,8 +17,8 @@ extern const LayerKernels layer_kernels;
 namespace tg::TG_ISA {
 
 template <class F>
-void multiply(const Tile& tile, const Strip* x, int tokens, float* out) {
-  if (tokens > kFewTokens) return multiply_many<for_panels(F::coding)>(unpacker<F>, tile, x, tokens, out);
+void multiply(const Tile& tile, const Strip* x, int tokens, float* out, const Destination& destination) {
+  if (tokens > kFewTokens) return multiply_many<for_panels(F::coding)>(unpacker<F>, tile, x, tokens, out, destination);
   multiply_few<F>(tile, x, tokens, out);
 }
 

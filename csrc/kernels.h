@@ -76,6 +76,12 @@ struct Gradient {
   int64_t token_bytes;
 };
 
+// Where the caller will write a tile's results, `bytes` for each token. A long matmul prefetches that memory.
+struct Destination {
+  const char* first = nullptr;
+  int64_t bytes = 0, token_stride = 0;
+};
+
 struct Geometry {
   const char* name;
   int block_size;
@@ -93,7 +99,7 @@ struct Kernels {
   // From `x[strips]` to `out[kTileRows]`.
   void (*multiply_one)(const Streams& streams, const Strip* x, float* out);
   // From `x[strips][tokens]`, of two tokens or more, to `out[tokens][kTileRows]`.
-  void (*multiply)(const Tile& tile, const Strip* x, int tokens, float* out);
+  void (*multiply)(const Tile& tile, const Strip* x, int tokens, float* out, const Destination& destination);
   // From `x[tokens][columns]` to `out[tokens][kTileRows]`.
   void (*multiply_exact)(const Tile& tile, const float* x, int tokens, float* out);
   // Adds `grad @ tile`, for the columns of one strip, to `sums`. It rounds `grad` to int8.

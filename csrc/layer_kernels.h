@@ -33,6 +33,7 @@ struct AttentionTile {
   int key_size, value_size;
   float scale, softcap;  // a cap of zero is none
   // For each row: its largest score, the sum of its weights `exp(score - largest)`, and the values summed with them.
+  // There is room for as many rows as the kernel's largest tile has.
   float* largest;
   float* total;
   float* sums;     // [rows][value_size]

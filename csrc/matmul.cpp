@@ -228,7 +228,10 @@ struct Matmul {
     for (int token = 0; token < std::min(batch.tokens, kTokensAhead); ++token)
       claim_output(part, batch, token, row, rows);
     if (input.fast) {
-      part.kernels.multiply(tile, reinterpret_cast<const Strip*>(x), batch.tokens, sums);
+      const int64_t item = size_of(input.dtype);
+      const int64_t bytes = order ? 0 : rows * item;  // An expert's tokens do not lie evenly apart.
+      const Destination destination{output_at(part, batch, 0, row), bytes, weights.rows * item};
+      part.kernels.multiply(tile, reinterpret_cast<const Strip*>(x), batch.tokens, sums, destination);
     } else {
       part.kernels.multiply_exact(tile, reinterpret_cast<const float*>(x), batch.tokens, sums);
     }

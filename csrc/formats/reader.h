@@ -132,11 +132,24 @@ TG_INLINE Quad bytes(Reader<F, First> in, Offset) {
       in.strip, in.first, [](int group) { return within_strip<F>(group, Offset{}(within_block<F>(group))); });
 }
 
+template <class Value>
+constexpr bool is_shared_by_pairs(Value value) {
+  for (int group = 0; group < kGroups; group += 2) {
+    if (value(group) != value(group + 1)) return false;
+  }
+  return true;
+}
+
 // The Width bits at `bit` of each of sixteen consecutive bytes, moved to bit To.
 template <int Width, int To = 0, class F, class First, class Offset, class Bit>
 TG_INLINE Quad plane(Reader<F, First> in, Offset offset, Bit bit) {
-  constexpr int kFrom = shared_by_lanes(First{}, [](int group) { return Bit{}(within_block<F>(group)); });
+  constexpr auto kBitOf = [](int group) { return Bit{}(within_block<F>(group)); };
+  constexpr int kFrom = shared_by_lanes(First{}, kBitOf);
   const Quad packed = bytes(in, offset);
+#if defined(TG_ISA_avx512)
+  if constexpr (is_shared_by_pairs(kBitOf))
+    return quad_of([&](auto step) { return select_field<Width, To>(packed[step], kBitOf); });
+#endif
   const Words from = constant(in, bit);
   return quad_of([&](auto step) {
     if constexpr (kFrom >= To)

@@ -9,16 +9,27 @@ namespace tg::TG_ISA {
 // The kPanelQueries rows of a tile from `first_row`, and their running softmax.
 class Queries {
  public:
-  // `memory` holds a panel for each element of a key and of a value.
-  void start(const AttentionTile& tile, int first_row, QueryPanel* memory, float* row) {
+  // `memory` holds a panel for each element of a key and of a value, and `scratch` kLanes queries and 3 floats more.
+  void start(const AttentionTile& tile, int first_row, QueryPanel* memory, float* scratch) {
     first_row_ = first_row, rows_ = at_most(tile.rows - first_row, kPanelQueries);
     queries_ = memory, sums_ = memory + tile.key_size;
-    std::memset(static_cast<void*>(memory), 0, (tile.key_size + tile.value_size) * sizeof(QueryPanel));
-    for (int lane = 0; lane < rows_; ++lane) {
-      to_floats(tile.queries[first_row + lane].data, tile.queries[first_row + lane].dtype, tile.key_size, row);
-      for (int i = 0; i < tile.key_size; ++i) lane_of(queries_[i], lane) = row[i] * tile.scale;
+    const Row* rows = tile.queries + first_row;
+    for (int row = 0; row < rows_; ++row) prefetch_on(rows[row].data, tile.key_size * item_size(rows[row].dtype));
+    std::memset(static_cast<void*>(sums_), 0, tile.value_size * sizeof(QueryPanel));
+    for (int v = 0; v < kQueryVectors; ++v) {
+      for (int lane = 0, row = v * kLanes; lane < kLanes; ++lane, ++row) {
+        const Row query = rows[at_most(row, rows_ - 1)];  // Nobody reads the results of the spare lanes.
+        to_floats(query.data, query.dtype, tile.key_size, scratch + lane * tile.key_size);
+      }
+      for (int i = 0; i < tile.key_size; i += 4) {
+        const Quad quad = load_transposed(scratch + i, tile.key_size * sizeof(float));
+        TG_UNROLL
+        for (int j = 0; j < 4; ++j) {
+          if (i + j < tile.key_size) queries_[i + j][v] = as_floats(quad[j]) * tile.scale;
+        }
+      }
+      largest_[v] = kLowestScore, total_[v] = 0.0f;
     }
-    for (int v = 0; v < kQueryVectors; ++v) largest_[v] = kLowestScore, total_[v] = 0.0f;
   }
 
   // Takes in `count` keys and values from `first` on, which have been widened to float32.
@@ -40,10 +51,17 @@ class Queries {
   }
 
   void finish(const AttentionTile& tile) {
-    for (int lane = 0; lane < rows_; ++lane) {
-      const int row = first_row_ + lane;
-      tile.largest[row] = lane_of(largest_, lane), tile.total[row] = lane_of(total_, lane);
-      for (int i = 0; i < tile.value_size; ++i) tile.sums[row * tile.value_size + i] = lane_of(sums_[i], lane);
+    const int size = tile.value_size, in_quads = size / 4 * 4;
+    for (int v = 0; v * kLanes < rows_; ++v) {
+      const int row = first_row_ + v * kLanes;
+      store(tile.largest + row, largest_[v]), store(tile.total + row, total_[v]);
+      for (int i = 0; i < in_quads; i += 4) {
+        const Quad quad = quad_of([&](auto j) { return as_words(sums_[i + j][v]); });
+        store_transposed(tile.sums + row * size + i, quad, size * sizeof(float));
+      }
+    }
+    for (int i = in_quads; i < size; ++i) {
+      for (int lane = 0; lane < rows_; ++lane) tile.sums[(first_row_ + lane) * size + i] = lane_of(sums_[i], lane);
     }
   }
 
@@ -67,10 +85,8 @@ inline void attend_many(const AttentionTile& tile) {
       const char* value = tile.values.data + (first + i) * tile.value_stride;
       to_floats(key, tile.keys.dtype, tile.key_size, keys + i * tile.key_size);
       to_floats(value, tile.values.dtype, tile.value_size, values + i * tile.value_size);
-      for (int line = 0; line < 2 * tile.key_size; line += kCacheLine)
-        prefetch_to_l2(ahead(key, kManyQueryKeys * tile.key_stride + line));
-      for (int line = 0; line < 2 * tile.value_size; line += kCacheLine)
-        prefetch_to_l2(ahead(value, kManyQueryKeys * tile.value_stride + line));
+      prefetch_on(ahead(key, kManyQueryKeys * tile.key_stride), 2 * tile.key_size);
+      prefetch_on(ahead(value, kManyQueryKeys * tile.value_stride), 2 * tile.value_size);
     }
     for (int i = 0; i < count; ++i) panels[i].meet(tile, first, block, keys, values);
   }

@@ -116,7 +116,8 @@ constexpr int kPanelTokens = kTileTokens;
 #endif
 
 template <Coding coding>
-TG_NOINLINE void multiply_many(const Unpacker& format, const Tile& tile, const Strip* x, int tokens, float* out) {
+TG_NOINLINE void multiply_many(const Unpacker& format, const Tile& tile, const Strip* x, int tokens, float* out,
+                               const Destination& destination) {
   const int64_t strips = divide_up(tile.columns, kStripSize);
   Lookahead lookahead(tile, strips * divide_up(tile.rows, kPanelRows) * (kTileVectors + tokens / kPanelTokens));
   std::memset(out, 0, sizeof(float) * tokens * kTileRows);
@@ -133,10 +134,13 @@ TG_NOINLINE void multiply_many(const Unpacker& format, const Tile& tile, const S
         lookahead.advance();
         transpose_into<coding.has_offset>(panel, vector, unpacked);
       }
+      const bool fetches_destination = strip == strips - 1 && first_row == 0;
       int token = 0;
       const auto take = [&](auto count) TG_INLINE_LAMBDA {
         for (; token + count <= tokens; token += count) {
           if (count == kPanelTokens) lookahead.advance();
+          for (int t = token; fetches_destination && t < token + count; ++t)
+            prefetch_on(ahead(destination.first, t * destination.token_stride), destination.bytes);
           multiply_panel<coding, decltype(count)::value>(panel, groups, x + token, out + token * kTileRows + first_row);
         }
       };

@@ -8,14 +8,6 @@ namespace tg::TG_ISA {
 // In all streams together. A Zen 5 reads fastest with 8 KB, and a Zen 3 with 4.
 constexpr int kPrefetchDistance = kLanes == 16 ? 8192 : 4096;
 
-// Prefetches `size` bytes, and returns where they end.
-template <bool ToL1 = false>
-TG_INLINE const void* prefetch_on(const void* from, int64_t size) {
-  for (int64_t line = 0; line < size; line += kCacheLine)
-    ToL1 ? prefetch(ahead(from, line)) : prefetch_to_l2(ahead(from, line));
-  return ahead(from, size);
-}
-
 // The vectors of groups whose products are summed before they are scaled, since they share their scales.
 template <class F>
 constexpr int kJoined = kEvenThenOdd && F::coding.scale_span > kGroupSize ? 2 : 1;

@@ -1,4 +1,4 @@
-// The vector layer for AVX-512 with VNNI. One vector covers a whole strip. `avx512` also has VBMI's byte permutes, as
+// The vector layer for AVX-512 with VNNI. One vector covers a whole strip. `avx512` also has VBMI and GFNI, as
 // Ice Lake, Zen 4 and later do; `avx512_vnni` does without them, for Cascade Lake.
 #pragma once
 
@@ -97,6 +97,17 @@ TG_INLINE Words spread(Words a) {
   return Words(_mm512_multishift_epi64_epi8(load_words(&starts).v, a.v)) & field_mask(Width, To);
 }
 
+// Moves each byte's Width bits at `from(lane)` to bit To, and clears the rest, in one instruction. That multiplies by a
+// matrix of bits for each two lanes, which must therefore agree in `from`.
+template <int Width, int To, class From>
+TG_INLINE Words select_field(Words a, From) {
+  static constexpr auto matrices = tabulate<uint8_t, 64>([](int i) {
+    const int bit = 7 - i % 8 - To;  // A matrix's last row makes the lowest bit.
+    return bit >= 0 && bit < Width ? 1 << (From{}(i / 8 * 2) + bit) : 0;
+  });
+  return _mm512_gf2p8affine_epi64_epi8(a.v, load_words(&matrices).v, 0);
+}
+
 // A tree of 128-entry permutes, for indices that are split into their `low` and `high` bytes.
 template <int Count>
 TG_INLINE __m512i lookup_bytes(const uint8_t* table, __m512i low, __m512i high) {
@@ -158,6 +169,23 @@ TG_INLINE Floats maximum(Floats a, Floats b) { return _mm512_max_ps(a.v, b.v); }
 TG_INLINE Mask operator<(Floats a, Floats b) { return _mm512_cmp_ps_mask(a.v, b.v, _CMP_LT_OQ); }
 TG_INLINE Floats blend(Mask mask, Floats yes, Floats no) { return _mm512_mask_blend_ps(mask, no.v, yes.v); }
 TG_INLINE float sum_lanes(Floats a) { return _mm512_reduce_add_ps(a.v); }
+// Adds in the order of `sum_lanes`: a vector's halves, their halves, and so on.
+TG_INLINE Floats sum_lanes_of_each(const Floats* vectors) {
+  const auto even_and_odd = [](Floats a, Floats b) {
+    return Floats(_mm512_shuffle_f32x4(a.v, b.v, 0x88)) + _mm512_shuffle_f32x4(a.v, b.v, 0xdd);
+  };
+  const auto low_and_high = [](Floats a, Floats b) {
+    return Floats(_mm512_shuffle_f32x4(a.v, b.v, 0x44)) + _mm512_shuffle_f32x4(a.v, b.v, 0xee);
+  };
+  Quad segments;
+  TG_UNROLL
+  for (int i = 0; i < 4; ++i) {
+    segments[i] =
+        as_words(even_and_odd(low_and_high(vectors[i], vectors[i + 4]), low_and_high(vectors[i + 8], vectors[i + 12])));
+  }
+  const Quad lanes = transpose(segments);
+  return (as_floats(lanes[0]) + as_floats(lanes[2])) + (as_floats(lanes[1]) + as_floats(lanes[3]));
+}
 TG_INLINE Floats from_float16(Words a) { return _mm512_cvtph_ps(_mm512_cvtepi32_epi16(a.v)); }
 TG_INLINE Floats load_float16(const void* from) { return _mm512_cvtph_ps(load_256(from)); }
 TG_INLINE Floats repeat_float16(const void* from) { return _mm512_cvtph_ps(_mm256_set1_epi16(read<int16_t>(from))); }

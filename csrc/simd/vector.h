@@ -29,7 +29,7 @@ TG_INLINE Quad lookup(const Table& table, Quad q) {
 TG_INLINE Floats load_floats(const void* from) { return as_floats(load_words(from)); }
 TG_INLINE void store(void* to, Floats values) { store(to, as_words(values)); }
 
-#if !defined(TG_ISA_avx2) && !defined(TG_ISA_avx2_vnni)
+#if defined(TG_ISA_neon) || defined(TG_ISA_scalar)
 // Lane n is `sum_lanes(vectors[n])`.
 TG_INLINE Floats sum_lanes_of_each(const Floats* vectors) {
   float sums[kLanes];
@@ -50,6 +50,13 @@ constexpr int widest_alike([[maybe_unused]] int largest) {
 // An address `distance` bytes on, which need not lie in any object.
 TG_INLINE const void* ahead(const void* from, int64_t distance) {
   return reinterpret_cast<const void*>(reinterpret_cast<uintptr_t>(from) + distance);
+}
+
+// Prefetches `size` bytes.
+template <bool ToL1 = false>
+TG_INLINE void prefetch_on(const void* from, int64_t size) {
+  for (int64_t line = 0; line < size; line += kCacheLine)
+    ToL1 ? prefetch(ahead(from, line)) : prefetch_to_l2(ahead(from, line));
 }
 
 }  // namespace tg::TG_ISA

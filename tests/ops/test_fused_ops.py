@@ -76,6 +76,8 @@ def test_rotate(isa, dtype, size, half):
         (2, 2, 1, 5, 6, 3),
         (6, 2, 45, 330, 40, 72),
         (2, 2, 70, 70, 16, 16),
+        (4, 2, 37, 50, 7, 5),
+        (2, 1, 20, 20, 2, 3),
     ],
 )
 def test_attention(isa, dtype, heads, key_heads, queries, keys, key_size, value_size):
