@@ -216,6 +216,7 @@ struct Matmul {
     const int64_t first = row / count, apart = divided / count;
     const int rows = static_cast<int>(std::min<int64_t>(part.tile_rows, all - row)) / count;
     const Tile tile = part.tiles.at(start + first, rows);
+    for (int stream = 0; stream < count; ++stream) claim_output(part, batch, 0, first + stream * apart, rows);
     part.kernels.multiply_one({tile, count, apart * tile.row_bytes}, reinterpret_cast<const Strip*>(x), sums);
     for (int stream = 0; stream < count; ++stream)
       write(part, batch, first + stream * apart, rows, sums + stream * rows);
