@@ -14,6 +14,7 @@ import torch_gguf as tg
 from torch_gguf.hf.calibration import compensation, corpus, fisher, openings, sampling, tuning
 from torch_gguf.hf.calibration.divergence import divergences
 from torch_gguf.hf.calibration.matmul_hooks import hooked_matmuls, matrices_of
+from torch_gguf.hf.calibration.squares import add_square
 from torch_gguf.hf.calibration.statistics import Statistics
 from torch_gguf.hf.export import calibrated
 from torch_gguf.hf.loading.pipeline import open_in_float32
@@ -77,7 +78,8 @@ def test_the_chunks_are_spread_over_a_long_text_and_tuning_gets_others(save):
     text = " ".join(map(str, range(9000)))
     excerpts = corpus.excerpts(model.config, tokenizer, text)
     first, second = (corpus.corpus(model, tokenizer, own, turn) for turn, own in enumerate(excerpts))
-    assert (first.shape, second.shape) == ((20, 64), (60, 64)) and len(torch.cat([first, second]).unique(dim=0)) == 80
+    assert (first.shape, second.shape) == ((20, 64), (150, 64))
+    assert len(torch.cat([first, second]).unique(dim=0)) == 170
     places = [text.find(each) for each in tokenizer.batch_decode(first) if each in text]
     assert len(places) == 13 and max(places) > 0.9 * len(text)
 
@@ -108,6 +110,17 @@ def test_a_chance_outlier_is_tempered_and_an_attention_sink_is_not(save):
     assert float(columns.trace()) == pytest.approx((3 * 400 + 97) / 100)
 
 
+def test_the_statistics_of_values_count_the_errors_that_tokens_share(tmp_path):
+    """Against the gradient of the stock model's weight, over a whole chunk."""
+    original, ids = family_model("llama").requires_grad_(), random_ids(1, 32)
+    model = exact(family_file(tmp_path, "llama")).requires_grad_(False)
+    fisher.collect(model, ids, statistics := Statistics(tmp_path / "statistics", "", None), tmp_path)
+    logits = original(ids).logits
+    logits.backward(fisher._probe(logits.detach(), seed=0))
+    gradient = original.model.layers[0].self_attn.v_proj.weight.grad
+    assert relative_error(statistics.get("blk.0.attn_v.weight").columns, gradient.T @ gradient / 32) < 0.05
+
+
 @pytest.mark.parametrize("family", ["llama", "gpt2", "gemma2", "qwen3_5", "mixtral"])
 def test_the_statistics_are_those_of_plain_backpropagation(tmp_path, family):
     """Against the gradients of the stock model's weights, for one token, where their square is the exact product."""
@@ -129,6 +142,19 @@ def test_the_statistics_are_those_of_plain_backpropagation(tmp_path, family):
             else:
                 assert relative_error(columns, stacked.T @ stacked) < 0.05
             assert relative_error(rows, stacked @ stacked.T if rows.dim() == 2 else stacked.square().sum(1)) < 0.05
+
+
+@pytest.mark.parametrize("size", [1e-10, 1, 1e10])
+def test_wide_sums_are_near_the_exact_ones_and_positive_semidefinite(size):
+    torch.manual_seed(0)
+    x, sums = (torch.randn(64, 1100) + 30 * torch.randn(1100)) * torch.logspace(-3, 3, 1100), torch.zeros(1100, 1100)
+    x[5] *= 1000  # an attention sink
+    x[:, 7] = 0
+    add_square(sums, kept := x * size)
+    assert torch.equal(kept, x * size) and not sums[7].any()
+    norms = (x * size).double().norm(dim=0).clamp_min(1e-30)
+    found, expected = (each.double() / norms / norms[:, None] for each in (sums, kept.double().T @ kept.double()))
+    assert (found - expected).tril().abs().max() < 1 / 254 and torch.linalg.eigvalsh(found).min() > -1e-4
 
 
 def test_the_probe_has_the_covariance_of_the_labels():
@@ -248,7 +274,7 @@ def test_statistics_are_reused_and_only_for_their_model_and_text(save, tmp_path,
     "module, step, calls",
     [
         (fisher, "_through_a_layer", 24),
-        (calibrated, "_with_feedback", 9),
+        (calibrated, "_with_admm", 9),
         (compensation, "_corrected", 1),
         (tuning, "_backpropagate", 17),
     ],

@@ -97,3 +97,12 @@ def test_the_ridge_follows_the_noise_from_any_start(start):
     (clean, low), (_, high) = fit(x @ planted.T), fit(x @ planted.T + 6 * noise)
     assert relative_error(clean, planted) < 0.02 and low == -5 and -1 <= high <= 1
     assert fit(torch.stack([x[0], -x[1]]) @ planted.T)[0] is None
+
+
+def test_a_few_noisy_tokens_spoil_the_fit_less_than_in_least_squares():
+    torch.manual_seed(0)
+    x, planted = torch.randn(2, 2000, 64), torch.randn(16, 64) / 8
+    errors = x @ planted.T + torch.randn(2, 2000, 16) * torch.where(torch.rand(2, 2000, 1) < 0.05, 10, 0.5)
+    ours, _ = best_fit(*(sums_of([pair]) for pair in zip(x, errors, strict=True)), torch.eye(16), 0)
+    plain = torch.linalg.lstsq(x[0], errors[0]).solution.T
+    assert relative_error(ours, planted) < 0.5 * relative_error(plain, planted)

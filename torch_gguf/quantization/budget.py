@@ -2,7 +2,7 @@
 
 import functools
 import heapq
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import NamedTuple
 
 import torch
@@ -10,10 +10,11 @@ from torch import Tensor
 
 from torch_gguf import ops
 from torch_gguf.formats import FORMATS, Format, PlainType
+from torch_gguf.quantization.admm import STEPS, Springs, encode_band
 from torch_gguf.quantization.codes import rounder_for
-from torch_gguf.quantization.curvature import COLUMN_SHRINKAGE, Curvature, eliminate_in_runs, regularized
+from torch_gguf.quantization.curvature import COLUMN_SHRINKAGE, ROW_SHRINKAGE, Curvature, regularized
 from torch_gguf.quantization.encoding import encode
-from torch_gguf.quantization.feedback import eliminate_bands, encode_band
+from torch_gguf.quantization.feedback import eliminate
 
 # The ternary and 4-bit float formats are for models that were trained in them.
 _CANDIDATES = (
@@ -21,6 +22,7 @@ _CANDIDATES = (
     *("Q4_0", "Q4_K", "Q4_1", "Q5_0", "Q5_K", "Q5_1", "Q6_K", "Q8_0"),
 )
 _SAMPLED_ROWS = 64
+_ROW_GAIN = 0.25  # the part of what rows could make up for each other that they do, on a logarithmic scale
 
 
 class Option(NamedTuple):
@@ -34,27 +36,34 @@ def candidates(columns: int) -> list[Format]:
 
 
 def estimate_losses(
-    read: Callable[[Tensor], Tensor], formats: Iterable[Format], curvature: Curvature, with_feedback: bool
+    read: Callable[[Tensor], Tensor], formats: Iterable[Format], curvature: Curvature, with_admm: bool
 ) -> list[float]:
     """Estimates the KL that each format would add, from rows that are sampled in proportion to their cost."""
     columns = curvature.columns if curvature.columns.dim() == 2 else curvature.columns.sum(0)
     if not (total := columns.trace()):
         return [0.0 for _ in formats]
     row_costs = curvature.row_weights()
-    if with_feedback and curvature.rows.dim() == 2:
-        row_costs = eliminate_bands(curvature.rows).costs_by_index()
-    values = _sampled_rows(read, row_costs)
-    damped = regularized(columns, COLUMN_SHRINKAGE) if with_feedback else columns
-    in_runs = functools.cache(functools.partial(eliminate_in_runs, damped))
+    if with_admm and curvature.rows.dim() == 2:
+        matrix, unit, _, sequential = regularized(curvature.rows, ROW_SHRINKAGE)
+        row_costs = unit * sequential**_ROW_GAIN * matrix.diagonal() ** (1 - _ROW_GAIN)
+    losses = (_losses_with_admm if with_admm else _plain_losses)(_sampled_rows(read, row_costs), formats, columns)
+    return [float(loss / _SAMPLED_ROWS * row_costs.sum() / total / 2) for loss in losses]
 
-    def row_losses(format: Format) -> Tensor:
-        if not with_feedback:
-            error = values - ops.dequantize(encode(values, format, columns.diagonal()), format.name, torch.float32)
-            return error.square() @ columns.diagonal()
-        rounder, (order, feedback, costs) = rounder_for(format, values.device), in_runs(1)
-        return (encode_band(values, format, rounder, in_runs(rounder.run))[1][:, order] @ feedback.T).square() @ costs
 
-    return [float(row_losses(format).mean() * row_costs.sum() / total / 2) for format in formats]
+def _plain_losses(values: Tensor, formats: Iterable[Format], columns: Tensor) -> Iterator[Tensor]:
+    for format in formats:
+        errors = values - ops.dequantize(encode(values, format, columns.diagonal()), format.name, torch.float32)
+        yield (errors.square() @ columns.diagonal()).sum()
+
+
+def _losses_with_admm(values: Tensor, formats: Iterable[Format], columns: Tensor) -> Iterator[Tensor]:
+    springs = Springs(factor := regularized(columns, COLUMN_SHRINKAGE))
+    in_runs = functools.cache(functools.partial(eliminate, factor.matrix))
+    for format in formats:
+        elimination = in_runs(rounder_for(format, values.device).run)
+        blocks = encode_band(values, format, springs, None, elimination, STEPS["high"])
+        errors = values - ops.dequantize(blocks, format.name, torch.float32)
+        yield (errors @ factor.matrix - errors * springs.units.square()).mul_(errors).sum() * factor.unit
 
 
 def input_losses(read: Callable[[Tensor], Tensor], formats: Iterable[Format], curvature: Curvature) -> list[float]:

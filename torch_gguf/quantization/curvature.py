@@ -1,6 +1,5 @@
-"""How much a matrix's rounding errors cost, to second order, and the factors that error feedback needs of that."""
+"""How much a matrix's rounding errors cost, to second order."""
 
-from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
@@ -34,50 +33,40 @@ class Curvature(NamedTuple):
         return Curvature(self.columns.to(device), self.rows.to(device))
 
 
-class Elimination(NamedTuple):
-    """A matrix as `(I + A) D (I + A)^T`, where `A` is upper triangular and `D` block diagonal, in some order."""
+class Factor(NamedTuple):
+    """A curvature's columns or rows, made positive definite. It is in units of a typical entry of the diagonal."""
 
-    order: Tensor  # the indices, the costliest first
-    feedback: Tensor  # `A^T`: row `i` says how much of each earlier error is added to value `i`
-    costs: Tensor  # the diagonal of `D`: what an error costs once the later values have made up for it
+    matrix: Tensor
+    unit: float
+    # What each value's squared error costs once others have made up for it:
+    least_costs: Tensor  # all others
+    sequential_costs: Tensor  # those that cost less. Their product is about the determinant.
 
-    def costs_by_index(self) -> Tensor:
-        return self.costs[self.order.argsort()]
 
-
-def regularized(matrix: Tensor, shrinkage: float) -> Tensor:
-    """A positive definite copy of a measured matrix, which relies less on its correlations.
+def regularized(measured: Tensor, shrinkage: float) -> Factor:
+    """Adds to a measured matrix's diagonal, so that the rounding relies less on its correlations.
 
     A value's conditional variance is what the others do not predict of it. Unlike the diagonal, it is not inflated by
-    the few huge directions that many models have, so feedback can still cancel errors along those.
+    the few huge directions that many models have, so errors along those are still cancelled.
     """
-    diagonal = matrix.diagonal()
+    diagonal = measured.diagonal()
     seen = diagonal[diagonal > 0]
-    typical = seen.median() if len(seen) else 1.0
-    damped = matrix / typical
-    damped.diagonal().mul_(1 + _JITTER).add_(_DAMPING + _OUTLIER_DAMPING * diagonal.mean() / typical)
-    precisions = torch.cholesky_inverse(torch.linalg.cholesky(damped)).diagonal()
-    damped.diagonal().add_(shrinkage / precisions)
-    return damped.mul_(typical)
+    unit = float(seen.median()) if len(seen) else 1.0
+    matrix = measured / unit
+    matrix.diagonal().mul_(1 + _JITTER).add_(_DAMPING + _OUTLIER_DAMPING * diagonal.mean() / unit)
+    order = diagonal.argsort(stable=True)
+    cholesky, places = cholesky_in_place(permuted(matrix, order)), order.argsort()
+    pivots = cholesky.diagonal().square()[places]
+    variances = 1 / torch.cholesky_inverse(cholesky, out=cholesky).diagonal()[places]
+    matrix.diagonal().add_(variances, alpha=shrinkage)
+    return Factor(matrix, unit, (1 + shrinkage) * variances, pivots + shrinkage * variances)
 
 
-def eliminate(matrix: Tensor, sizes: Sequence[int], run: int = 1) -> Elimination:
-    """Factors a `regularized` matrix, for values that are rounded in steps of `sizes`. Each `run` stays together."""
-    diagonal = matrix.diagonal()
-    starts = diagonal.view(-1, run).sum(1).argsort(descending=True, stable=True) * run
-    order = (starts[:, None] + torch.arange(run, device=matrix.device)).flatten()
-    backward, typical = order.flip(0), diagonal.median()
-    factor = torch.linalg.cholesky(matrix[backward[:, None], backward].div_(typical)).flip(0, 1).T.contiguous()
-    costs = factor.diagonal().square()
-    if len(sizes) == len(matrix):
-        return Elimination(order, factor.div_(factor.diagonal().clone()[:, None]), costs * typical)
-    start = 0
-    for rows in factor.split(list(sizes)):
-        own = slice(start, start := start + len(rows))
-        costs[own] = rows[:, own].square().sum(0)
-        rows.copy_(torch.linalg.solve_triangular(rows[:, own], rows, upper=False))
-    return Elimination(order, factor, costs * typical)
+def permuted(matrix: Tensor, order: Tensor) -> Tensor:
+    """A copy with rows and columns in that order."""
+    return matrix.index_select(0, order).index_select(1, order)
 
 
-def eliminate_in_runs(matrix: Tensor, run: int) -> Elimination:
-    return eliminate(matrix, [run] * (len(matrix) // run), run)
+def cholesky_in_place(matrix: Tensor) -> Tensor:
+    """Overwrites a symmetric matrix with its lower Cholesky factor. An 8B model's widest takes 0.8 GB."""
+    return torch.linalg.cholesky(matrix.T, out=matrix.T)  # Transposed, it has LAPACK's layout.

@@ -19,8 +19,8 @@ from torch_gguf.hf.calibration.layer_pair import Layer, LayerPair, by_token
 from torch_gguf.hf.calibration.matmul_hooks import Matrix, all_matrices_of, layers_of, matrices_of
 from torch_gguf.hf.calibration.regression import best_fit
 from torch_gguf.hf.calibration.storage import load_tensors, save_tensors
+from torch_gguf.quantization.admm import STEPS, encode_with_admm
 from torch_gguf.quantization.curvature import Curvature
-from torch_gguf.quantization.feedback import encode_with_feedback
 
 # Writers: the matrices whose output most models add to the hidden states. They can take errors out of those.
 _WRITERS = ("ffn_down", "ffn_down_shexp", "attn_output", "ssm_out")
@@ -141,10 +141,10 @@ def _corrected(
 
     blocks = {}
     for matrix, (values, curvature) in zip(group, measured, strict=True):
-        weight = curvature.columns.diagonal().median() / typical  # These tokens count as much as the measured ones.
+        weight = 2 * curvature.columns.diagonal().median() / typical  # These tokens are more than the measured ones.
         curvature.columns.add_(fitted.inputs, alpha=float(weight))
         aim = values + (fit if is_writer else values @ fit)
-        encoded = encode_with_feedback(aim.__getitem__, len(aim), matrix.weight.format, curvature, polishes=True)
+        encoded = encode_with_admm(aim.__getitem__, len(aim), matrix.weight.format, curvature, STEPS["max"])
         blocks[matrix.name] = encoded if matrix.rows is None else encoded[matrix.rows.argsort()]
     return {"ridge": torch.tensor(ridge)} | (blocks if _helps(pair, group, blocks, judge.metric) else {})
 

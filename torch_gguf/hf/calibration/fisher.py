@@ -14,6 +14,7 @@ from tqdm.auto import tqdm
 
 from torch_gguf.hf.calibration.layer_calls import Call, hidden_output, recording, run_up_to
 from torch_gguf.hf.calibration.matmul_hooks import Matrix, hooked_matmuls, layers_of, matrices_of
+from torch_gguf.hf.calibration.squares import add_product, add_square
 from torch_gguf.hf.calibration.statistics import Statistics
 from torch_gguf.hf.calibration.storage import load_tensors, save_tensors
 from torch_gguf.quantization.curvature import Curvature
@@ -21,7 +22,6 @@ from torch_gguf.quantization.curvature import Curvature
 # Feedback between rows pays most in narrow outputs, and its sums grow with the square of the width.
 _WIDEST_OUTPUT = 6144
 _MASSIVE = 10  # times the median norm
-_PANEL = 192  # rows of a symmetric product that are computed at once, each only up to the diagonal
 _SLICE = 2**19  # values of a vocabulary's width that are worked on at once, and so stay in the cache
 
 
@@ -139,19 +139,24 @@ class _Sums:
         lengths = torch.linalg.vector_norm(x, dim=1, keepdim=True) if x.is_floating_point() else torch.ones_like(sizes)
         weights = (roots := sizes * lengths).square().flatten()
         totals = self._totals.setdefault(matrix.name, columns.new_zeros(columns.shape[:-2]))
-        totals += weights.sum() if experts is None or not totals.dim() else experts.bincount(weights, len(totals))
         of_inputs, of_gradients = ((a / b).where(roots != 0, 0) for a, b in [(sizes, lengths), (lengths, sizes)])
         if not x.is_floating_point():  # An embedding's row is its output, so the gradient takes the input's place.
             add_square(columns, grad * of_gradients.sqrt())
             rows.index_add_(0, x, weights)
+            totals += weights.sum()
             return
-        inputs = x * (of_inputs * _for_sinks(roots, lengths, experts is None)).sqrt()
-        if experts is not None and columns.dim() == 3:
-            self._counts[matrix.name] = experts.bincount(minlength=len(columns)) + self._counts.get(matrix.name, 0)
-            for expert in experts.unique().tolist():
-                add_square(columns[expert], inputs[experts == expert])
+        if matrix.name.endswith(".attn_v.weight"):
+            totals += _add_pairs_of_tokens(columns, x, grad, weights.sum())
         else:
-            add_square(columns, inputs)
+            inputs = x * (of_inputs * _for_sinks(roots, lengths, experts is None)).sqrt()
+            if experts is not None and columns.dim() == 3:
+                self._counts[matrix.name] = experts.bincount(minlength=len(columns)) + self._counts.get(matrix.name, 0)
+                totals += experts.bincount(weights, len(totals))
+                for expert in experts.unique().tolist():
+                    add_square(columns[expert], inputs[experts == expert])
+            else:
+                totals += weights.sum()
+                add_square(columns, inputs)
         if experts is not None:
             rows.view(-1, grad.shape[1]).index_add_(0, experts, (grad * lengths).square_())
         elif rows.dim() == 2:
@@ -176,6 +181,17 @@ class _Sums:
         return sums
 
 
+def _add_pairs_of_tokens(columns: Tensor, x: Tensor, grad: Tensor, weight: Tensor) -> Tensor:
+    """Adds the square of a chunk's whole gradient, over the root of its tokens' `weight`. Returns its own weight.
+
+    It serves attention's `V`. Attention averages values, so errors that many tokens share make up half of their cost,
+    and a sum over single tokens misses those.
+    """
+    paired = (grad @ grad.T) @ x
+    add_product(columns, x, paired * weight.rsqrt().nan_to_num(posinf=0))
+    return (x * paired).sum()
+
+
 def _for_sinks(roots: Tensor, lengths: Tensor, is_in_order: bool) -> Tensor:
     """Factors that give attention sinks their true weight back: a chunk's first token, and those with massive inputs.
 
@@ -189,9 +205,9 @@ def _for_sinks(roots: Tensor, lengths: Tensor, is_in_order: bool) -> Tensor:
 
 
 def has_row_feedback(name: str, rows: int) -> bool:
-    """Whether the correlations between a matrix's rows are measured."""
+    """Whether the correlations between a matrix's rows are measured. Using a gate's would save under 1% of its loss."""
     is_table = name in ("token_embd.weight", "output.weight")
-    return not is_table and rows <= _WIDEST_OUTPUT
+    return not is_table and not name.endswith(".ffn_gate.weight") and rows <= _WIDEST_OUTPUT
 
 
 def _zeros(matrix: Matrix, like: Tensor) -> Curvature:
@@ -207,10 +223,3 @@ def _distrust(sums: Tensor, counts: Tensor) -> None:
     """Fades the correlations of an expert that had few tokens for its width, since those are mostly chance."""
     diagonal = sums.diagonal(0, 1, 2).clone()
     sums.mul_((counts / (counts + sums.shape[-1])).view(-1, 1, 1)).diagonal(0, 1, 2).copy_(diagonal)
-
-
-def add_square(sums: Tensor, x: Tensor) -> None:
-    """Adds `x.T @ x` to `sums`, of which only the lower triangle is then right."""
-    for start in range(0, len(sums), _PANEL):
-        end = start + _PANEL
-        sums[start:end, :end].addmm_(x[:, start:end].T, x[:, :end])

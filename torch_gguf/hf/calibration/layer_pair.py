@@ -12,7 +12,7 @@ from torch_gguf.hf.calibration.layer_calls import Call, stopping_at
 from torch_gguf.hf.calibration.matmul_hooks import Matrix
 from torch_gguf.hf.calibration.regression import Sums, sums_of
 
-_HELD_OUT = 12  # One chunk in so many only judges the corrections.
+_HELD_OUT = 20  # One chunk in so many only judges the corrections.
 
 
 class Layer(NamedTuple):

@@ -7,11 +7,12 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from torch_gguf.hf.calibration.fisher import add_square
+from torch_gguf.hf.calibration.squares import add_square
 
 # Ridges are powers of this, as shares of the inputs' variances.
 _RIDGE_BASE = 2.5
 _POWERS = range(-5, 6)
+_CAUTION = 0.5  # is added to the best power. Other kinds of text want a stronger ridge than the held-out tokens do.
 
 
 class Sums(NamedTuple):
@@ -22,9 +23,15 @@ class Sums(NamedTuple):
 
 
 def sums_of(samples: Iterable[tuple[Tensor, Tensor]]) -> Sums:
-    """Takes pairs of inputs `[tokens, columns]` and errors `[tokens, rows]`."""
+    """Takes pairs of inputs `[tokens, columns]` and errors `[tokens, rows]`.
+
+    A token counts less the larger its error is, as in robust regression, since most of that is noise.
+    """
     sums = None
     for x, error in samples:
+        squares = error.square().sum(1, keepdim=True)
+        roots = (squares / squares.mean()).nan_to_num_(1).add_(0.1).pow_(-0.25)
+        x, error = x * roots, error * roots
         sums = sums or Sums(x.new_zeros(x.shape[1], x.shape[1]), x.new_zeros(error.shape[1], x.shape[1]))
         add_square(sums.inputs, x)
         sums.products.addmm_(error.T, x)
@@ -39,22 +46,20 @@ def best_fit(fitted: Sums, judged: Sums, metric: Tensor, power: int) -> tuple[Te
     An error `e` costs `e @ metric @ e`. The search goes uphill from the ridge `_RIDGE_BASE ** power`.
     """
     variances = (fitted.inputs.diagonal() + fitted.inputs.diagonal().median()) / 2
-    most, best = 0.0, None
 
-    @functools.cache
-    def gain(power: int) -> float:
-        nonlocal most, best
+    def fit(power: float) -> Tensor | None:
         damped = fitted.inputs.clone()
         damped.diagonal().add_(variances, alpha=_RIDGE_BASE**power)
         factor, failed = torch.linalg.cholesky_ex(damped)
-        fit = torch.cholesky_solve(fitted.products.T, factor).T
-        found = (metric @ fit).mul_(2 * judged.products - fit @ judged.inputs).sum()
-        if failed or not found.isfinite():
+        return None if failed else torch.cholesky_solve(fitted.products.T, factor).T
+
+    @functools.cache
+    def gain(power: int) -> float:
+        if (found := fit(power)) is None:
             return -torch.inf
-        if found > most:
-            most, best = float(found), fit
-        return float(found)
+        total = (metric @ found).mul_(2 * judged.products - found @ judged.inputs).sum()
+        return float(total) if total.isfinite() else -torch.inf
 
     while (uphill := max((each for each in (power, power - 1, power + 1) if each in _POWERS), key=gain)) != power:
         power = uphill
-    return best, power
+    return fit(power + _CAUTION) if gain(power) > 0 else None, power

@@ -101,7 +101,8 @@ def _read(path: Path, name: str) -> Curvature:
 
 
 def _lower(size: int, device: torch.device) -> Tensor:
-    return torch.ones(size, size, dtype=torch.bool, device=device).tril_()
+    numbers = torch.arange(size, device=device)
+    return numbers[:, None] >= numbers
 
 
 def _triangle(sums: Tensor) -> Tensor:
@@ -111,8 +112,6 @@ def _triangle(sums: Tensor) -> Tensor:
 
 
 def _symmetric(triangle: Tensor) -> Tensor:
-    size = math.isqrt(2 * triangle.shape[-1])
-    lower = triangle.new_zeros(*triangle.shape[:-1], size, size).masked_scatter_(
-        _lower(size, triangle.device), triangle
-    )
-    return lower.add_(lower.tril(-1).mT)
+    mask = _lower(math.isqrt(2 * triangle.shape[-1]), triangle.device)
+    lower = triangle.new_empty(*triangle.shape[:-1], *mask.shape).masked_scatter_(mask, triangle)
+    return lower.where(mask, lower.mT)

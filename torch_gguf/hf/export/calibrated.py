@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 from tqdm.auto import tqdm
 
+from torch_gguf.backends import heap
 from torch_gguf.file.header import align, alignment_of, stored_bytes
 from torch_gguf.formats import Format, PlainType
 from torch_gguf.hf.architectures.aliases import as_saved
@@ -29,10 +30,10 @@ from torch_gguf.hf.export.tensors import Source, sources_of
 from torch_gguf.hf.export.writing import Plan, all_rows, nearest, row_reader
 from torch_gguf.hf.loading.pipeline import open_in_float32
 from torch_gguf.hf.tokenizer import read_tokenizer
+from torch_gguf.quantization.admm import STEPS, encode_with_admm
 from torch_gguf.quantization.budget import Option, allocate, candidates, estimate_losses, input_losses
 from torch_gguf.quantization.codes import can_recode
 from torch_gguf.quantization.curvature import Curvature
-from torch_gguf.quantization.feedback import encode_with_feedback
 from torch_gguf.quantization.presets import fitting_format, is_quantizable
 
 _NOTABLE_KL = 0.002  # A smaller gain is no reason to depart from a preset.
@@ -71,6 +72,7 @@ class Calibration:
         self._is_resumed = self._is_kept = False
 
     def __enter__(self) -> "Calibration":
+        heap.keep_activations()
         return self
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
@@ -167,7 +169,7 @@ class Calibration:
         # The job knows the model only by its Q8_0 copy, in which two small updates look alike.
         if (kept := self._in_job(f"{name}.{format.name}.{_digest_of_rows(source)}")).exists():
             return load_tensors(kept)["blocks"]
-        save_tensors(kept, {"blocks": (blocks := _with_feedback(source, format, curvature))})
+        save_tensors(kept, {"blocks": (blocks := _with_admm(source, format, curvature))})
         return blocks
 
     def _refined(self, plan: Plan) -> Mapping[str, Source]:
@@ -216,14 +218,13 @@ def _format_of_copy(name: str, source: Source) -> Format | PlainType:
     return fitting if isinstance(fitting, Format) else source.format
 
 
-def _with_feedback(source: Source, format: Format, curvature: Curvature) -> Tensor:
+def _with_admm(source: Source, format: Format, curvature: Curvature) -> Tensor:
     read, (*experts, rows, _) = row_reader(source), source.shape
+    encode = functools.partial(encode_with_admm, format=format, steps=STEPS["high"])
     if curvature.columns.dim() == 2:
-        blocks = encode_with_feedback(read, source.shape[:-1].numel(), format, curvature)
+        blocks = encode(read, source.shape[:-1].numel(), curvature=curvature)
     else:
         own = map(Curvature, curvature.columns, curvature.rows.view(-1, rows))
         readers = (lambda numbers, first=expert * rows: read(first + numbers) for expert in range(*experts))
-        blocks = torch.cat(
-            [encode_with_feedback(each, rows, format, its) for each, its in zip(readers, own, strict=True)]
-        )
+        blocks = torch.cat([encode(each, rows, curvature=its) for each, its in zip(readers, own, strict=True)])
     return blocks.view(*experts, rows, -1)

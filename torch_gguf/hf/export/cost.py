@@ -18,6 +18,7 @@ from torch_gguf.hf.architectures.table import generalize
 from torch_gguf.hf.calibration.corpus import CONTEXT, token_count
 from torch_gguf.hf.calibration.fisher import has_row_feedback
 from torch_gguf.hf.export.writing import Plan
+from torch_gguf.quantization.admm import STEPS
 from torch_gguf.quantization.presets import matrices_among
 
 _COARSE_BITS = 4  # for each weight. With more, tuning gains nothing over the layers' corrections.
@@ -26,7 +27,7 @@ _LONG_SECONDS = 60
 _MEASURING, _CORRECTING, _TUNING = 5.3, 7.5, 8.5  # for one weight and one token
 _SUMMING = 0.9  # for one entry of a curvature and one token
 _FACTORING = 4.0  # times the cube of a curvature's width
-_ENCODING, _FEEDING_BACK = 18_000, 9  # for one weight, and for each other weight in its row
+_ENCODING, _MOVING = 900, 0.4  # for one weight in one step of ADMM, and for each other weight that it acts on
 _PROGRAM_BYTES = 0.75e9  # torch, transformers and the allocator's slack
 _SAMPLING_BYTES = 0.4e9
 
@@ -68,21 +69,22 @@ def estimate(plan: Plan, config: Any, effort: str | None, size: int | None = Non
     recorded = 2 * states * config.num_hidden_layers  # bytes, of all layers' hidden states
 
     factoring = _FACTORING * sum(width**3 for own in widths.values() for width in own)
-    work = rounding = factoring + sum(each.numel() * (_ENCODING + _FEEDING_BACK * each[-1]) for each in shapes.values())
-    memory, disk = 16.0 * widest**2, 1.07 * weights  # The disk holds a Q8_0 copy throughout,
+    coupled = {name: own[: 1 if len(shapes[name]) > 2 else 2] for name, own in widths.items()}
+    step = sum(shapes[name].numel() * (_ENCODING + _MOVING * sum(own)) for name, own in coupled.items())
+    feedback = sum(shape.numel() * (4 * _ENCODING + shape[-1]) for shape in shapes.values())
+    work = factoring + feedback + STEPS["high"] * step
+    whole = max((math.prod(own) for own in coupled.values() if len(own) > 1), default=0)  # weights rounded at once
+    memory = max(16.0 * widest**2, 9 * widest**2 + 36 * whole)
+    disk = 1.07 * weights  # It holds a Q8_0 copy throughout,
     passing = 2.0 * result  # and this much at one time or another.
     if not is_measured:
-        work += _MEASURING * tokens * active + _SUMMING * tokens * sum(
-            width**2 for name, own in widths.items() for width in own[: 1 if len(shapes[name]) > 2 else 2]
-        )
+        work += tokens * (_MEASURING * active + _SUMMING * sum(width**2 for own in coupled.values() for width in own))
         memory = max(memory, _SAMPLING_BYTES, 8 * max(entries.values(), default=0) + 8 * states + 12 * logits)
         disk, passing = disk + 2 * entries.total(), max(passing, recorded)
     if effort == "max":
         growth = 1 + fresh / tokens
         is_tuned = 8 * size < _COARSE_BITS * weights if size else is_coarse(plan)
-        work += rounding + 3 * _FACTORING * config.num_hidden_layers * widest**3
-        polished = (each for name, each in shapes.items() if len(each) == 2 and has_row_feedback(name, each[0]))
-        work += sum(each.numel() * (_ENCODING + _FEEDING_BACK * sum(each)) for each in polished)
+        work += factoring + feedback + STEPS["max"] * step + 4 * _FACTORING * config.num_hidden_layers * widest**3
         work += (_CORRECTING * (tokens + fresh) + _TUNING * is_tuned * fresh) * active
         memory = max(
             memory, _SAMPLING_BYTES, 4 * growth * states + 28 * widest**2, (weights / 8 + 20 * logits) * is_tuned

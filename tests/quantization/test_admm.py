@@ -1,4 +1,4 @@
-"""Rounding and packing apart, error feedback, and the size budget."""
+"""Rounding and packing apart, errors that cancel each other, and the size budget."""
 
 import itertools
 
@@ -9,20 +9,11 @@ import torch
 import torch_gguf as tg
 from torch_gguf import ops
 from torch_gguf.formats import FORMATS
-from torch_gguf.quantization import refitting
+from torch_gguf.quantization.admm import STEPS, Springs, encode_with_admm
 from torch_gguf.quantization.budget import Option, allocate, estimate_losses
 from torch_gguf.quantization.codes import can_recode, rounder_for, scales_and_offsets, set_symbols
-from torch_gguf.quantization.curvature import (
-    COLUMN_SHRINKAGE,
-    ROW_SHRINKAGE,
-    Curvature,
-    eliminate,
-    eliminate_in_runs,
-    regularized,
-)
-from torch_gguf.quantization.feedback import encode_band, encode_with_feedback
-from torch_gguf.quantization.polishing import polish
-from torch_gguf.quantization.refitting import Coupling, coupling_of, refit
+from torch_gguf.quantization.curvature import COLUMN_SHRINKAGE, ROW_SHRINKAGE, Curvature, regularized
+from torch_gguf.quantization.feedback import eliminate, recode
 
 each_format = pytest.mark.parametrize("format", [*filter(can_recode, FORMATS.values())], ids=lambda format: format.name)
 
@@ -49,8 +40,8 @@ def cost(error, curvature):
     return float((rows @ error @ curvature.columns @ error.T).trace() / curvature.columns.trace() / 2)
 
 
-def with_feedback(weight, format, curvature, polishes=False):
-    return decoded(encode_with_feedback(weight.__getitem__, len(weight), format, curvature, polishes), format)
+def rounded(weight, format, curvature, effort="high"):
+    return decoded(encode_with_admm(weight.__getitem__, len(weight), format, curvature, STEPS[effort]), format)
 
 
 @each_format
@@ -58,90 +49,93 @@ def test_new_codes_are_packed_under_the_old_scales(format):
     blocks, rounder = tg.quantize(torch.randn(5, 512), format).blocks, rounder_for(format, torch.device("cpu"))
     scales, offsets = scales_and_offsets(blocks, format)
     steps = ((torch.randn(5, 512) + offsets) / scales).nan_to_num(0, 0, 0).T.contiguous()
-    rounded = (rounder(run, torch.rand(rounder.run) + 0.1) for run in steps.split(rounder.run))
-    codes, symbols = (torch.cat(each).T for each in zip(*rounded, strict=True))
+    runs = (rounder(run, torch.rand(rounder.run) + 0.1) for run in steps.split(rounder.run))
+    codes, symbols = (torch.cat(each).T for each in zip(*runs, strict=True))
     set_symbols(blocks, format, symbols)
     torch.testing.assert_close(decoded(blocks, format), scales * codes - offsets, rtol=1e-6, atol=1e-6)
 
 
 @each_format
-def test_with_nothing_to_feed_back_it_rounds_as_well_as_the_encoder(format):
+def test_without_correlations_it_rounds_as_well_as_the_encoder(format):
     weight = torch.randn(16, 256)
-    ours = with_feedback(weight, format, Curvature(torch.eye(256), torch.ones(16)))
+    ours = rounded(weight, format, Curvature(torch.eye(256), torch.ones(16)))
     assert (ours - weight).norm() < 1.04 * (tg.quantize(weight, format).dequantize() - weight).norm()
 
 
 @each_format
-def test_feedback_lowers_the_cost_along_rows_and_then_between_them(format):
+def test_errors_cancel_along_rows_and_then_between_them(format):
     weight, curvature = torch.randn(64, 256), Curvature(correlated(256), correlated(64))
     results = [
         tg.quantize(weight, format, curvature.columns.diagonal()).dequantize(),
-        with_feedback(weight, format, curvature._replace(rows=curvature.rows.diagonal())),
-        with_feedback(weight, format, curvature),
+        rounded(weight, format, curvature._replace(rows=curvature.rows.diagonal())),
+        rounded(weight, format, curvature),
     ]
     plain, along, both = (cost(result - weight, curvature) for result in results)
     assert along < 0.9 * plain and both < 0.95 * along
 
 
 @pytest.mark.parametrize(
-    "name, count", [("Q2_0", 8), ("Q4_0", 19), ("Q4_1", 8), ("Q2_K", 8), ("Q4_K", 8), ("IQ3_XXS", 8), ("IQ4_NL", 19)]
+    "name, count", [("Q2_0", 8), ("Q4_0", 19), ("Q4_1", 8), ("Q2_K", 2), ("Q4_K", 2), ("IQ3_XXS", 2), ("IQ4_NL", 19)]
 )
-def test_refitting_lowers_the_cost_of_rows_and_raises_none(name, count):
-    format, rounder = FORMATS[name], rounder_for(FORMATS[name], torch.device("cpu"))
-    width = format.block_size * count
-    weight, damped = torch.randn(32, width), regularized(correlated(width), COLUMN_SHRINKAGE)
-    columns = eliminate_in_runs(damped, rounder.run)
-    first, errors = encode_band(weight, format, rounder, columns)
-    second, errors = refit(weight, first, errors, format, coupling_of(damped.clone(), columns.costs_by_index()))
-    torch.testing.assert_close(errors, weight - decoded(second, format))
-    before, after = ((error @ damped * error).sum(1) for error in (weight - decoded(first, format), errors))
-    assert after.sum() < 0.98 * before.sum() and (after <= 1.0001 * before).all()
+def test_admm_beats_error_feedback_alone_and_gains_from_more_steps(name, count):
+    format = FORMATS[name]
+    weight = torch.randn(64, width := format.block_size * count)
+    curvature = Curvature(correlated(width, 0), torch.ones(64))
+    factor = regularized(curvature.columns, COLUMN_SHRINKAGE)
+    blocks = tg.quantize(weight, format, factor.sequential_costs).blocks
+    recode(weight, blocks, format, eliminate(factor.matrix, rounder_for(format, weight.device).run))
+    results = [decoded(blocks, format), *(rounded(weight, format, curvature, effort) for effort in ("high", "max"))]
+    alone, high, best = (cost(result - weight, curvature._replace(columns=factor.matrix)) for result in results)
+    assert best < high < 0.95 * alone
 
 
-@pytest.mark.parametrize("name, count", [("Q2_0", 16), ("Q4_0", 19), ("Q4_K", 6), ("IQ3_XXS", 6), ("IQ4_NL", 19)])
-def test_polishing_lowers_the_cost_of_a_matrix(name, count):
-    width = FORMATS[name].block_size * count
-    weight, curvature = torch.randn(100, width), Curvature(correlated(width, 0), correlated(100, 0))
-    before, after = (cost(with_feedback(weight, FORMATS[name], curvature, on) - weight, curvature) for on in (0, 1))
-    assert after < 0.97 * before
+@pytest.mark.parametrize("size, tolerance", [(96, 0.005), (100, 1e-4)])  # in eight bits, and in float32
+def test_springs_move_errors_to_where_they_cost_least(size, tolerance):
+    factor = regularized(correlated(size), COLUMN_SHRINKAGE)
+    matrix, springs, before = factor.matrix.clone(), Springs(factor), torch.randn(40, size)
+    after = springs(before * springs.units) / springs.units
+    stiffness = springs.units.square()
+    expected = torch.linalg.solve(matrix + stiffness.diag(), (before * stiffness).T).T
+    assert (after - expected).norm() < tolerance * before.norm()
 
 
-def test_polishing_that_diverges_changes_nothing():
-    weight, format, size = torch.randn(5, 64), FORMATS["Q2_0"], 1e4
-    rows, columns = (Coupling(torch.eye(n), size * (1 - torch.eye(n)), torch.ones(n)) for n in weight.shape)
-    blocks = tg.quantize(weight, format).blocks
-    assert torch.equal(polish(weight, blocks, format, rows, columns), blocks)
+def test_a_factors_costs_are_conditional_variances():
+    measured = correlated(32, 0)
+    matrix, unit, least, sequential = regularized(measured, 0)
+    torch.testing.assert_close(matrix.triu(1) * unit, measured.triu(1))
+    torch.testing.assert_close(least, 1 / matrix.inverse().diagonal())
+    torch.testing.assert_close(sequential.log().sum(), matrix.logdet())
+    order, _, costs = eliminate(matrix, 1)
+    torch.testing.assert_close(sequential[order], costs)
 
 
-def test_the_coupling_is_that_of_the_curvature_in_series_with_springs():
-    columns, costs = regularized(correlated(32), COLUMN_SHRINKAGE), torch.rand(32) + 0.5
-    softened = (columns.double().inverse() + (1 / (refitting._STIFFNESS * costs)).diag()).inverse().float()
-    _, shares, importance = coupling_of(columns.clone(), costs)
-    found = (shares + torch.eye(32)) * importance[:, None]
-    torch.testing.assert_close(found * columns.diagonal().median(), softened, rtol=1e-3, atol=1e-4)
-
-
-@pytest.mark.parametrize("sizes, run", [([1] * 16, 1), ([4] * 4, 4), ([1, 3, 12], 1)])
-def test_the_factors_give_the_matrix_back(sizes, run):
+@pytest.mark.parametrize("run", [1, 4])
+def test_the_factors_give_the_matrix_back(run):
     matrix = correlated(16).double()
-    order, feedback, costs = eliminate(matrix, sizes, run)
+    order, feedback, costs = eliminate(matrix, run)
     middle = feedback.inverse().T @ matrix[order][:, order] @ feedback.inverse()
-    torch.testing.assert_close(middle, middle * torch.block_diag(*(torch.ones(size, size) for size in sizes)))
+    torch.testing.assert_close(middle, middle * torch.block_diag(*[torch.ones(run, run)] * (16 // run)))
     torch.testing.assert_close(middle.diagonal(), costs)
+
+
+@pytest.mark.parametrize("name", ["Q1_0", "TQ2_0", "Q8_0", "MXFP4"])
+def test_weights_that_the_format_holds_are_kept(name):
+    weight = tg.quantize(torch.randn(32, 256), name).dequantize()
+    assert torch.equal(rounded(weight, FORMATS[name], Curvature(correlated(256), correlated(32))), weight)
 
 
 def test_chance_correlations_cost_little_and_a_huge_direction_is_still_cancelled():
     weight, format, huge = torch.randn(64, 256), FORMATS["Q4_0"], torch.randn(256)
     x = torch.randn(512, 256) + 3 * huge  # All other correlations in so few samples are chance.
-    error = with_feedback(weight, format, Curvature(x.T @ x, torch.ones(64))) - weight
+    error = rounded(weight, format, Curvature(x.T @ x, torch.ones(64))) - weight
     plain = tg.quantize(weight, format).dequantize() - weight
     assert error.norm() < 1.2 * plain.norm() and (error @ huge).norm() < 0.15 * (plain @ huge).norm()
 
 
 @pytest.mark.parametrize("name", ["Q4_0", "Q2_K", "IQ2_XS"])
 @pytest.mark.parametrize("kind", ["zeros", "one token", "dead inputs", "huge", "tiny"])
-@pytest.mark.parametrize("polishes", [False, True])
-def test_a_singular_curvature_gives_sound_weights(name, kind, polishes):
+@pytest.mark.parametrize("effort", STEPS)
+def test_a_singular_curvature_gives_sound_weights(name, kind, effort):
     def singular(size):
         x = torch.randn(1 if kind == "one token" else 40, size) * {"zeros": 0, "tiny": 1e-15}.get(kind, 1)
         x[:, : size * 3 // 4] *= kind != "dead inputs"
@@ -150,20 +144,21 @@ def test_a_singular_curvature_gives_sound_weights(name, kind, polishes):
 
     weight = torch.randn(32, 256)
     weight[3] = 0
-    ours = with_feedback(weight, FORMATS[name], Curvature(singular(256), singular(32)), polishes)
+    ours = rounded(weight, FORMATS[name], Curvature(singular(256), singular(32)), effort)
     assert (ours - weight).norm() < 2 * (tg.quantize(weight, name).dequantize() - weight).norm()
 
 
 @pytest.mark.parametrize("feedback", [False, True])
 def test_the_estimates_are_near_the_costs(feedback):
     weight, curvature = torch.randn(128, 256), Curvature(correlated(256), correlated(128))
-    damped = Curvature(*map(regularized, curvature, (COLUMN_SHRINKAGE, ROW_SHRINKAGE)))
+    factors = map(regularized, curvature, (COLUMN_SHRINKAGE, ROW_SHRINKAGE))
+    damped = Curvature(*(factor.matrix * factor.unit for factor in factors))
     formats = [FORMATS[name] for name in ("Q3_K", "Q4_0", "Q6_K")]
     for format, estimate in zip(
         formats, estimate_losses(weight.__getitem__, formats, curvature, feedback), strict=True
     ):
         plain = tg.quantize(weight, format, curvature.columns.diagonal()).dequantize()
-        error = (with_feedback(weight, format, curvature) if feedback else plain) - weight
+        error = (rounded(weight, format, curvature) if feedback else plain) - weight
         expected = cost(error, damped) * float(damped.columns.trace() / curvature.columns.trace())
         assert estimate == pytest.approx(expected if feedback else cost(error, curvature), rel=0.2)
 
