@@ -12,6 +12,7 @@ from helpers.support import relative_error
 
 import torch_gguf as tg
 from torch_gguf.hf.calibration import compensation, corpus, fisher, openings, sampling, tuning
+from torch_gguf.hf.calibration.curvature_sums import CurvatureSums
 from torch_gguf.hf.calibration.divergence import divergences
 from torch_gguf.hf.calibration.matmul_hooks import hooked_matmuls, matrices_of
 from torch_gguf.hf.calibration.squares import add_square
@@ -100,7 +101,7 @@ def test_the_samples_are_of_every_kind_and_follow_their_openings(save, chats):
 
 def test_a_chance_outlier_is_tempered_and_an_attention_sink_is_not(save):
     matrix = next(each for each in matrices_of(open_in_float32(save())) if "attn_output" in each.name)
-    x, grad, sums = torch.eye(128)[[0, 1, 2, *[3] * 97]], torch.eye(64)[[0] * 100], fisher._Sums(100)
+    x, grad, sums = torch.eye(128)[[0, 1, 2, *[3] * 97]], torch.eye(64)[[0] * 100], CurvatureSums(100)
     x[1] *= 20
     grad[:3:2] *= 20
     sums.add(matrix, x, grad, None)

@@ -15,13 +15,12 @@ from torch_gguf.hf.calibration.storage import load_tensors, save_tensors
 CONTEXT = 512
 _SAMPLE = 128  # tokens. Short samples are more varied than long ones, and faster, since more of them share a batch.
 # For turn 0, on which the statistics are taken, and turn 1, which the highest effort adds. The sums over inputs are
-# matrices a few times as wide as the model, and need more samples than that. Turn 1's regressions need far more: twice
-# the tokens make them gain half as much again.
+# matrices a few times as wide as the model, and need more samples than that. Turn 1's regressions gain from far more.
 _TOKENS_PER_WIDTH = 20, 150
 _MOST_TOKENS = 2**15
 # In turn 1, a model narrower than this may take more, up to so many times. Its hidden states fill no more memory.
 _WIDE, _MOST_TIMES = 4096, 3
-# Error feedback moves errors to wherever the chunks show no input. The model's own are of every kind, unlike a text.
+# The rounding moves errors to wherever the chunks show no input. The model's own are of every kind, unlike a text.
 _SHARE_OF_TEXT = 2 / 3
 
 

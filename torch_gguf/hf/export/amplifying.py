@@ -1,6 +1,6 @@
-"""Checks that error feedback has kept a tuning, and enlarges the update until it does.
+"""Checks that calibrated rounding has kept a tuning, and enlarges the update until it does.
 
-Feedback moves a weight only once the errors before it add up to half a step. So of a very small update it keeps a
+A weight moves only once the errors that it makes up for come to half a step. So of a very small update there stays a
 part, which is nearest in KL, and yet forgets what was taught.
 """
 

@@ -16,7 +16,7 @@ from torch_gguf.file.header import stored_bytes
 from torch_gguf.hf.architectures.settings import Settings
 from torch_gguf.hf.architectures.table import generalize
 from torch_gguf.hf.calibration.corpus import CONTEXT, token_count
-from torch_gguf.hf.calibration.fisher import has_row_feedback
+from torch_gguf.hf.calibration.curvature_sums import has_row_correlations
 from torch_gguf.hf.export.writing import Plan
 from torch_gguf.quantization.admm import STEPS
 from torch_gguf.quantization.presets import matrices_among
@@ -108,7 +108,7 @@ def _curvature_widths(name: str, shape: torch.Size) -> list[int]:
     """The width of each square matrix that is measured for a tensor."""
     if len(shape) > 2:
         return [shape[-1]] * (shape[0] if "down" in name else 1)
-    return [shape[1], *[shape[0]] * has_row_feedback(name, shape[0])]
+    return [shape[1], *[shape[0]] * has_row_correlations(name, shape[0])]
 
 
 def _active_weights(plan: Plan, shapes: dict[str, torch.Size]) -> float:
