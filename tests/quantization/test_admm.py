@@ -124,6 +124,13 @@ def test_weights_that_the_format_holds_are_kept(name):
     assert torch.equal(rounded(weight, FORMATS[name], Curvature(correlated(256), correlated(32))), weight)
 
 
+def test_huge_directions_between_rows_are_cancelled():
+    weight, format, huge = torch.randn(256, 256), FORMATS["Q4_K"], torch.randn(256, 12)
+    curvature = Curvature(correlated(256, 0), torch.eye(256) + 10 * huge @ huge.T)
+    alone = rounded(weight, format, curvature._replace(rows=curvature.rows.diagonal()))
+    assert cost(rounded(weight, format, curvature) - weight, curvature) < 0.35 * cost(alone - weight, curvature)
+
+
 def test_chance_correlations_cost_little_and_a_huge_direction_is_still_cancelled():
     weight, format, huge = torch.randn(64, 256), FORMATS["Q4_0"], torch.randn(256)
     x = torch.randn(512, 256) + 3 * huge  # All other correlations in so few samples are chance.
@@ -148,9 +155,9 @@ def test_a_singular_curvature_gives_sound_weights(name, kind, effort):
     assert (ours - weight).norm() < 2 * (tg.quantize(weight, name).dequantize() - weight).norm()
 
 
-@pytest.mark.parametrize("feedback", [False, True])
-def test_the_estimates_are_near_the_costs(feedback):
-    weight, curvature = torch.randn(128, 256), Curvature(correlated(256), correlated(128))
+@pytest.mark.parametrize("feedback, steepness", [(False, 4), (True, 4), (True, 0)])
+def test_the_estimates_are_near_the_costs(feedback, steepness):
+    weight, curvature = torch.randn(128, 256), Curvature(correlated(256), correlated(128, steepness))
     factors = map(regularized, curvature, (COLUMN_SHRINKAGE, ROW_SHRINKAGE))
     damped = Curvature(*(factor.matrix * factor.unit for factor in factors))
     formats = [FORMATS[name] for name in ("Q3_K", "Q4_0", "Q6_K")]

@@ -24,7 +24,7 @@ from torch_gguf.quantization.curvature import (
     regularized,
 )
 from torch_gguf.quantization.encoding import encode
-from torch_gguf.quantization.feedback import Elimination, eliminate, recode
+from torch_gguf.quantization.feedback import Elimination, eliminate, encode_in_bands, recode
 
 STEPS = {"high": 14, "max": 48}  # for each effort. The latter saves about 2% more of the loss.
 
@@ -37,6 +37,7 @@ _FIRST_HEAT, _STEERING = 0.9, 0.38
 _FIRST_INERTIA, _LEAST_INERTIA, _MOST_INERTIA = 0.05, -0.2, 0.8
 _FORGETTING = 0.4  # times the inertia, is the share of what an encoding missed that is dropped
 
+_STEEP = 4  # ADMM between rows did better than bands up to 6, and lost by half or more from 10.
 _REACH = 1.25  # of a target, over the largest value of its row. A row of zeros then stays one.
 _BAND_WEIGHTS = 2**22  # the most that are rounded at once, where rows do not depend on each other
 _Q8_0 = FORMATS["Q8_0"]
@@ -80,12 +81,22 @@ def encode_with_admm(
     columns = Springs(factor := regularized(curvature.columns, COLUMN_SHRINKAGE))
     elimination = eliminate(factor.matrix, rounder_for(format, device).run)
     del factor
-    rows = Springs(regularized(curvature.rows, ROW_SHRINKAGE)) if curvature.rows.dim() == 2 else None
 
-    blocks = torch.empty(count, format.row_bytes(width), dtype=torch.uint8, device=device)
-    for band in torch.arange(count, device=device).split(count if rows else max(1, _BAND_WEIGHTS // width)):
-        blocks[band] = encode_band(read(band), format, columns, rows, elimination, steps)
-    return blocks
+    def pack(values: Tensor, rows: Springs | None = None) -> Tensor:
+        return encode_band(values, format, columns, rows, elimination, steps)
+
+    numbers = torch.arange(count, device=device)
+    if curvature.rows.dim() == 1:
+        return torch.cat([pack(read(band)) for band in numbers.split(max(1, _BAND_WEIGHTS // width))])
+    factor = regularized(curvature.rows, ROW_SHRINKAGE)
+    if is_steep(factor):
+        return encode_in_bands(read(numbers), format, eliminate(factor.matrix, 1), pack)
+    return pack(read(numbers), Springs(factor))
+
+
+def is_steep(rows: Factor) -> bool:
+    """Whether a few directions hold most of the cost, as in pythia's keys. Bands of rows cancel those best."""
+    return bool(rows.matrix.trace() > _STEEP * rows.sequential_costs.sum())
 
 
 def encode_band(

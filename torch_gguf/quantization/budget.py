@@ -10,7 +10,7 @@ from torch import Tensor
 
 from torch_gguf import ops
 from torch_gguf.formats import FORMATS, Format, PlainType
-from torch_gguf.quantization.admm import STEPS, Springs, encode_band
+from torch_gguf.quantization.admm import STEPS, Springs, encode_band, is_steep
 from torch_gguf.quantization.codes import rounder_for
 from torch_gguf.quantization.curvature import COLUMN_SHRINKAGE, ROW_SHRINKAGE, Curvature, regularized
 from torch_gguf.quantization.encoding import encode
@@ -22,7 +22,8 @@ _CANDIDATES = (
     *("Q4_0", "Q4_K", "Q4_1", "Q5_0", "Q5_K", "Q5_1", "Q6_K", "Q8_0"),
 )
 _SAMPLED_ROWS = 64
-_ROW_GAIN = 0.25  # the part of what rows could make up for each other that they do, on a logarithmic scale
+# The part of what rows could make up for each other that they do, on a logarithmic scale.
+_GAIN_OF_ADMM, _GAIN_OF_BANDS = 0.25, 0.75
 
 
 class Option(NamedTuple):
@@ -44,8 +45,9 @@ def estimate_losses(
         return [0.0 for _ in formats]
     row_costs = curvature.row_weights()
     if with_admm and curvature.rows.dim() == 2:
-        matrix, unit, _, sequential = regularized(curvature.rows, ROW_SHRINKAGE)
-        row_costs = unit * sequential**_ROW_GAIN * matrix.diagonal() ** (1 - _ROW_GAIN)
+        rows = regularized(curvature.rows, ROW_SHRINKAGE)
+        gain = _GAIN_OF_BANDS if is_steep(rows) else _GAIN_OF_ADMM
+        row_costs = rows.unit * rows.sequential_costs**gain * rows.matrix.diagonal() ** (1 - gain)
     losses = (_losses_with_admm if with_admm else _plain_losses)(_sampled_rows(read, row_costs), formats, columns)
     return [float(loss / _SAMPLED_ROWS * row_costs.sum() / total / 2) for loss in losses]
 

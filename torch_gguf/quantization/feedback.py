@@ -1,18 +1,24 @@
 """Rounding with error feedback: the values that are still to be rounded make up for the errors of the others.
 
 This is GPTQ (Frantar et al., 2022), in the form of LDLQ. It chooses codes, under scales that are already fitted.
+The same can be done from row to row, as in YAQA (Tseng et al., 2025), but between a few bands of rows.
 """
 
+import itertools
+from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from torch_gguf import ops
 from torch_gguf.formats import Format
 from torch_gguf.quantization.codes import Rounder, rounder_for, scales_and_offsets, set_symbols
 from torch_gguf.quantization.curvature import cholesky_in_place, permuted
 
 _PANEL = 64  # columns whose errors reach the later ones in one matmul
+_BANDS = 4  # Ten gain 1% more, in twice the time.
+_LARGEST_SHIFT = 0.5  # of a row, as a share of its norm. Its scales grow with it, and so would the next rows' shifts.
 
 
 class Elimination(NamedTuple):
@@ -44,6 +50,18 @@ def recode(values: Tensor, blocks: Tensor, format: Format, columns: Elimination)
     rounder = rounder_for(format, values.device)
     symbols = _round((values + offsets).T[columns.order], scales.T[columns.order], rounder, columns)
     set_symbols(blocks, format, symbols[columns.order.argsort()].T)
+
+
+def encode_in_bands(values: Tensor, format: Format, rows: Elimination, encode: Callable[[Tensor], Tensor]) -> Tensor:
+    """Packs growing bands of rows with `encode`, the costliest first. Each is moved by the errors of those before."""
+    blocks, errors = [], torch.empty_like(values)
+    for start, end in itertools.pairwise(sorted({len(values) * band**2 // _BANDS**2 for band in range(_BANDS + 1)})):
+        own, feedback = values[rows.order[start:end]], rows.feedback[start:end]
+        shift = torch.linalg.solve_triangular(feedback[:, start:end], feedback[:, :start] @ errors[:start], upper=False)
+        room = _LARGEST_SHIFT * own.norm(dim=1, keepdim=True) / shift.norm(dim=1, keepdim=True)
+        blocks.append(encode(own + shift * room.nan_to_num().clamp(max=1)))
+        errors[start:end] = own - ops.dequantize(blocks[-1], format.name, torch.float32)
+    return torch.cat(blocks)[rows.order.argsort()]
 
 
 def _round(values: Tensor, scales: Tensor, rounder: Rounder, columns: Elimination) -> Tensor:

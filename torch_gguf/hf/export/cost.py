@@ -25,9 +25,9 @@ _COARSE_BITS = 4  # for each weight. With more, tuning gains nothing over the la
 _LONG_SECONDS = 60
 # Work is counted in the float32 multiply-adds that would take as long. The figures fit SmolLM2 and distilgpt2 on AVX2.
 _MEASURING, _CORRECTING, _TUNING = 5.3, 7.5, 8.5  # for one weight and one token
-_SUMMING = 0.9  # for one entry of a curvature and one token
+_SUMMING = 0.6  # for one entry of a curvature and one token
 _FACTORING = 4.0  # times the cube of a curvature's width
-_ENCODING, _MOVING = 900, 0.4  # for one weight in one step of ADMM, and for each other weight that it acts on
+_ENCODING, _MOVING = 900, 0.7  # for one weight in one step of ADMM, and for each multiply-add in eight bits
 _PROGRAM_BYTES = 0.75e9  # torch, transformers and the allocator's slack
 _SAMPLING_BYTES = 0.4e9
 
@@ -70,7 +70,8 @@ def estimate(plan: Plan, config: Any, effort: str | None, size: int | None = Non
 
     factoring = _FACTORING * sum(width**3 for own in widths.values() for width in own)
     coupled = {name: own[: 1 if len(shapes[name]) > 2 else 2] for name, own in widths.items()}
-    step = sum(shapes[name].numel() * (_ENCODING + _MOVING * sum(own)) for name, own in coupled.items())
+    depths = {name: own[0] if len(own) == 1 else sum(own) + min(own) for name, own in coupled.items()}
+    step = sum(shape.numel() * (_ENCODING + _MOVING * depths[name]) for name, shape in shapes.items())
     feedback = sum(shape.numel() * (4 * _ENCODING + shape[-1]) for shape in shapes.values())
     work = factoring + feedback + STEPS["high"] * step
     whole = max((math.prod(own) for own in coupled.values() if len(own) > 1), default=0)  # weights rounded at once
@@ -85,10 +86,9 @@ def estimate(plan: Plan, config: Any, effort: str | None, size: int | None = Non
         growth = 1 + fresh / tokens
         is_tuned = 8 * size < _COARSE_BITS * weights if size else is_coarse(plan)
         work += factoring + feedback + STEPS["max"] * step + 4 * _FACTORING * config.num_hidden_layers * widest**3
+        tuning = (weights / 8 + 20 * logits) * is_tuned  # bytes
         work += (_CORRECTING * (tokens + fresh) + _TUNING * is_tuned * fresh) * active
-        memory = max(
-            memory, _SAMPLING_BYTES, 4 * growth * states + 28 * widest**2, (weights / 8 + 20 * logits) * is_tuned
-        )
+        memory = max(memory, 4 * growth * states + max(_SAMPLING_BYTES, 28 * widest**2, tuning))
         memory += result if is_tuned else result / 4
         passing = sum(stored_bytes(each.format, tuple(each.shape)) for each in plan.sources.values())
         passing += 2.3 * result + max(result, growth * recorded)
