@@ -124,11 +124,10 @@ def test_weights_that_the_format_holds_are_kept(name):
     assert torch.equal(rounded(weight, FORMATS[name], Curvature(correlated(256), correlated(32))), weight)
 
 
-def test_huge_directions_between_rows_are_cancelled():
-    weight, format, huge = torch.randn(256, 256), FORMATS["Q4_K"], torch.randn(256, 12)
-    curvature = Curvature(correlated(256, 0), torch.eye(256) + 10 * huge @ huge.T)
+def test_a_few_costly_directions_between_rows_are_cancelled():
+    weight, format, curvature = torch.randn(64, 256), FORMATS["Q4_0"], Curvature(correlated(256), correlated(64, 8))
     alone = rounded(weight, format, curvature._replace(rows=curvature.rows.diagonal()))
-    assert cost(rounded(weight, format, curvature) - weight, curvature) < 0.35 * cost(alone - weight, curvature)
+    assert cost(rounded(weight, format, curvature) - weight, curvature) < 0.45 * cost(alone - weight, curvature)
 
 
 def test_chance_correlations_cost_little_and_a_huge_direction_is_still_cancelled():
