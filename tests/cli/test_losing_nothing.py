@@ -81,7 +81,7 @@ def test_an_interrupted_calibration_outlives_other_runs(command, inputs, tmp_pat
     quick = "convert", inputs / "model.gguf", tmp_path / "out.gguf", "--preset", "Q4_0"
     high = *quick, "--effort", "high", "--calibration", inputs / "text.txt"
     with monkeypatch.context() as patch:
-        patch.setattr(calibrated, "_with_feedback", interrupt)
+        patch.setattr(calibrated, "_with_admm", interrupt)
         command(*high, status=130)
     work = contents(tmp_path / ".out.gguf.work")
     monkeypatch.setattr(fisher, "collect", None)

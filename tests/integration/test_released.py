@@ -91,7 +91,7 @@ def test_stored_statistics_serve_as_new_ones_do(reference_data, tmp_path, monkey
     def used(name, *left_out):
         """The curvatures that error feedback is given."""
         folder = shutil.copytree(release / "statistics", tmp_path / name, ignore=shutil.ignore_patterns(*left_out))
-        with mock.patch.object(calibrated, "_with_feedback", wraps=calibrated._with_feedback) as rounding:
+        with mock.patch.object(calibrated, "_with_admm", wraps=calibrated._with_admm) as rounding:
             tg.save_model(model, tmp_path / f"{name}.gguf", preset="Q4_0", effort="high", statistics=folder)
         return [call.args[2] for call in rounding.call_args_list]
 
