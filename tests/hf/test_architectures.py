@@ -1,10 +1,12 @@
 """Every family against its original model: as llama.cpp converts it today, as it used to, and as we write it."""
 
 import copy
+import logging
 import os
 import pickle
 import warnings
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
@@ -62,6 +64,16 @@ def test_we_write_what_llama_cpp_does(zoo, tmp_path):
 @pytest.mark.parametrize("dtype", [pytest.param(torch.float32, marks=pytest.mark.exhaustive), torch.bfloat16])
 def test_loading_and_saving_gives_the_same_file(zoo, tmp_path, dtype):
     assert tg.save_model(exact(zoo, dtype=dtype), tmp_path / "copy.gguf").read_bytes() == zoo.read_bytes()
+
+
+@pytest.mark.parametrize("family", ["llama", "gpt2"])
+def test_loading_logs_no_warning(tmp_path, family, caplog):
+    path = family_file(tmp_path, family)
+    logging.Logger.warning_once.cache_clear()
+    caplog.clear()
+    with mock.patch.object(logging.getLogger("transformers"), "propagate", True):
+        tg.from_pretrained(path)
+    assert [record.getMessage() for record in caplog.records] == []
 
 
 def test_every_class_has_a_family():

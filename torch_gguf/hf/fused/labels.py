@@ -52,7 +52,8 @@ def stop_watching(model: nn.Module) -> None:
 
 
 def _has_our_loss(model: Any) -> bool:
-    return type(getattr(model, "loss_function", None)) is CausalLoss
+    # Asking a model without a type of loss, such as GPT-2, for its function makes transformers warn.
+    return getattr(model, "loss_type", None) is not None and type(model.loss_function) is CausalLoss
 
 
 class BeforeLabels(PickledByKey):
