@@ -67,7 +67,7 @@ def negate_results(monkeypatch):
 
 @pytest.mark.parametrize("name", ["Q4_K", *checking.LAYERS])
 def test_right_kernels_pass_and_a_wrong_one_is_replaced(negate_results, name):
-    if gpu.BACKEND == "metal" and name in ("cross-entropy", "selective scan"):
+    if gpu.BACKEND == "metal" and name in ("cross-entropy", "selective scan", "sum of experts"):
         pytest.skip("torch's own operators run")
     assert checking.check(name, torch.device(DEVICE)) is None
     negate_results()

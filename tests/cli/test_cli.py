@@ -16,7 +16,7 @@ from helpers.models import TEXTS, byte_level_tokenizer, edited, exact, peer, ran
 from helpers.support import random_blocks, relative_error
 
 import torch_gguf as tg
-from torch_gguf.backends import native_layers
+from torch_gguf.backends import low_rank, native_layers
 from torch_gguf.cli import main
 from torch_gguf.errors import printable
 from torch_gguf.formats import FORMATS
@@ -313,12 +313,13 @@ def test_info(command):
 
 
 def test_info_checks_every_kernel_and_names_a_wrong_one(command, monkeypatch, capsys):
-    count = len(checking.NAMES)
+    count = len(checking.names_for(torch.device("cpu")))
     assert count >= 35 and f"{count} of {count} formats and fused operators are right" in command("info", "--check").out
     monkeypatch.setitem(native_layers.ACTIVATIONS, "silu", native_layers.ACTIVATIONS["gelu_tanh"])
-    monkeypatch.setattr(checking, "NAMES", ("Q4_0", "gated activation"))
+    monkeypatch.setattr(low_rank, "run", lambda name, out, *inputs: out.zero_())
+    monkeypatch.setattr(checking, "names_for", lambda device: ("Q4_0", "gated activation", "LoRA"))
     assert main(["info", "--check"]) == 1
-    assert "gated activation: it differs" in capsys.readouterr().out
+    assert re.findall(r"(\w[\w ]*): it differs", capsys.readouterr().out) == ["gated activation", "LoRA"]
 
 
 def test_bench_takes_turns_with_llama_bench(command, path, tmp_path):

@@ -38,12 +38,11 @@ def device_name(device: torch.device) -> str:
 
 
 def _passes(device: str) -> bool:
-    faults = {}
-    for name in tqdm(checking.NAMES, f"checking {device}", leave=False, disable=None):
+    faults, names = {}, checking.names_for(torch.device(device))
+    for name in tqdm(names, f"checking {device}", leave=False, disable=None):
         if fault := checking.check(name, torch.device(device)):
             faults[name] = fault
-    count = len(checking.NAMES)
-    print(f"{device:<14}{count - len(faults)} of {count} formats and fused operators are right")
+    print(f"{device:<14}{len(names) - len(faults)} of {len(names)} formats and fused operators are right")
     for name, fault in faults.items():
         print(f"{'':<14}{name}: {fault}")
     return not faults

@@ -6,8 +6,8 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
-from torch_gguf.nn.expert_sums import mixed
 from torch_gguf.nn.recomputing import Piece, recomputed, rows_in_piece
+from torch_gguf.ops.expert_sums import mixed
 
 # From `x[tokens, width]`, `ids[tokens, slots]` and an adapter's factors to `[tokens, slots, width]`.
 Experts = Callable[[Tensor, Tensor, Sequence[Tensor]], Tensor]

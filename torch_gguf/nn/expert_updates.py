@@ -11,8 +11,8 @@ from torch_gguf.backends import low_rank
 from torch_gguf.backends.modes import is_autocast
 from torch_gguf.backends.panels import by_expert
 from torch_gguf.backends.selection import is_native
-from torch_gguf.nn.expert_sums import with_values
 from torch_gguf.ops.dispatch import is_traced, is_transformed
+from torch_gguf.ops.expert_sums import with_values
 from torch_gguf.tensor.matmul import expert_linear
 
 _FEW_SLOTS = 8  # for each expert. More repay a copy of the factors, and a matmul for each.

@@ -21,9 +21,9 @@ from torch_gguf.internals.of_torch import (
 from torch_gguf.internals.of_transformers import gate_of
 from torch_gguf.nn.assembled import held_values, hold, scaled_matmul, set_held_values, summarize_weight
 from torch_gguf.nn.expert_pieces import mix_in_pieces
-from torch_gguf.nn.expert_sums import mixed
 from torch_gguf.nn.expert_updates import Update, terms
 from torch_gguf.nn.recomputing import is_worth_recomputing
+from torch_gguf.ops.expert_sums import mixed
 from torch_gguf.pickling import PickledByKey
 from torch_gguf.tensor.fallback import DeferredView
 

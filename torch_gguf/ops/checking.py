@@ -9,10 +9,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torch_gguf.backends import extension, reference, sampling, selection
+from torch_gguf.backends import extension, low_rank, reference, sampling, selection
 from torch_gguf.formats import FORMATS, Format
 from torch_gguf.internals.of_torch import tree_leaves, tree_map_only
-from torch_gguf.ops import layers, matmul
+from torch_gguf.ops import expert_sums, layers, matmul
 
 TOLERANCE = 0.025  # of the result's norm. `fast` may round a gradient by 2%.
 
@@ -38,12 +38,17 @@ LAYERS: dict[str, Callable[[Random], list[Case]]] = {
         (layers.scan, (new(1, 5, 4, 8), new(1, 5, 4).abs(), -new(4, 1).abs(), *new(2, 1, 5, 2, 16), new(1, 4, 8, 16)))
     ],
     "cross-entropy": lambda new: [(layers.cross_entropy, (new(3, 500), torch.tensor([7, -100, 499]), -100))],
+    "sum of experts": lambda new: [(expert_sums.mixed, (new(3, 4, 200), new(3, 4)))],
 }
-NAMES = *FORMATS, *LAYERS, "sampling"
+
+
+def names_for(device: torch.device) -> tuple[str, ...]:
+    """What can be checked on a device. Only the CPU has kernels for LoRA."""
+    return *FORMATS, *LAYERS, "sampling", *["LoRA"] * (device.type == "cpu")
 
 
 def check(name: str, device: torch.device) -> str | None:
-    """Checks one of `NAMES` on a device. Returns what is wrong, or None."""
+    """Checks one of `names_for` a device. Returns what is wrong, or None."""
     known, error = set(selection.faults), largest_error(name, device)
     if failed := selection.faults.keys() - known:
         return selection.faults[failed.pop()]
@@ -60,7 +65,8 @@ def largest_error(name: str, device: torch.device) -> float:
         return torch.randn(shape, generator=generator).to(dtype)
 
     errors = []
-    cases = _matmuls(FORMATS[name], new, generator) if name in FORMATS else LAYERS.get(name, _samplings)(new)
+    operators = LAYERS | {"sampling": _samplings, "LoRA": _thin_matmuls}
+    cases = _matmuls(FORMATS[name], new, generator) if name in FORMATS else operators[name](new)
     for operator, arguments in cases:
         found = _run(operator, tree_map_only(Tensor, lambda x: x.to(device), arguments))
         expected = _run(operator, tree_map_only(Tensor, _widened, arguments), on_reference=True)
@@ -87,7 +93,7 @@ def _run(operator: Callable[..., Any], arguments: tuple[Any, ...], on_reference:
     rest = [torch.float64 if on_reference and isinstance(each, torch.dtype) else each for each in arguments[1:]]
     with _unforced() if on_reference else contextlib.nullcontext():
         results = tree_leaves(operator(first, *rest))
-        if first.requires_grad:
+        if results[0].requires_grad:
             grad = torch.arange(results[0].numel()).sin().view(results[0].shape).to(results[0])
             results += torch.autograd.grad(results[0], first, grad)
     return [result.detach() for result in results]
@@ -103,6 +109,16 @@ def _matmuls(format: Format, new: Random, generator: torch.Generator) -> Iterato
     for tokens in (1, 7, 40, 130):
         yield matmul.linear, (new(tokens, 512), stack[0], None, format.name, True)
     yield matmul.experts, (new(1, 2, 512), stack, torch.tensor([[1, 0]]), format.name, True)
+
+
+def _thin_matmuls(new: Random) -> list[Case]:
+    @torch.no_grad()
+    def products(x: Tensor, a: Tensor, b: Tensor) -> list[Tensor]:
+        inner, out = low_rank.shrink(x, a, 0.5), x.new_zeros(len(x), len(b))
+        low_rank.expand(out, inner, b)
+        return [inner, out, low_rank.outer(inner, x)]
+
+    return [(products, (new(tokens, 208), new(8, 208), new(48, 8))) for tokens in (1, 70)]
 
 
 def _samplings(new: Random) -> list[Case]:

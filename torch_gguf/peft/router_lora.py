@@ -10,8 +10,8 @@ from torch import Tensor, nn
 
 from torch_gguf.backends import low_rank
 from torch_gguf.backends.modes import is_autocast
-from torch_gguf.nn.expert_sums import are_plain_float32, with_values
 from torch_gguf.ops.dispatch import is_traced
+from torch_gguf.ops.expert_sums import are_plain_float32, with_values
 from torch_gguf.peft.factors import factors_of
 from torch_gguf.tensor.deferred import Deferred
 
