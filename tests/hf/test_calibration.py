@@ -15,7 +15,7 @@ from torch_gguf.hf.calibration import compensation, corpus, fisher, openings, sa
 from torch_gguf.hf.calibration.curvature_sums import CurvatureSums
 from torch_gguf.hf.calibration.divergence import divergences
 from torch_gguf.hf.calibration.matmul_hooks import hooked_matmuls, matrices_of
-from torch_gguf.hf.calibration.squares import add_square
+from torch_gguf.hf.calibration.squares import add_gradient, add_square
 from torch_gguf.hf.calibration.statistics import Statistics
 from torch_gguf.hf.export import calibrated
 from torch_gguf.hf.loading.pipeline import open_in_float32
@@ -156,6 +156,14 @@ def test_wide_sums_are_near_the_exact_ones_and_positive_semidefinite(size):
     norms = (x * size).double().norm(dim=0).clamp_min(1e-30)
     found, expected = (each.double() / norms / norms[:, None] for each in (sums, kept.double().T @ kept.double()))
     assert (found - expected).tril().abs().max() < 1 / 254 and torch.linalg.eigvalsh(found).min() > -1e-4
+
+
+@pytest.mark.parametrize("tokens, width", [(64, 1100), (63, 1100), (64, 96)])
+def test_a_weights_gradient_is_near_the_exact_one_in_every_column(tokens, width):
+    torch.manual_seed(0)
+    grad, x = 1e-8 * torch.randn(tokens, 40), torch.randn(tokens, width) * torch.logspace(-6, 6, width)
+    add_gradient(sums := (expected := grad.T @ x).clone(), grad, x)
+    assert ((sums - 2 * expected).norm(dim=0) / expected.norm(dim=0)).max() < 0.02
 
 
 def test_the_probe_has_the_covariance_of_the_labels():

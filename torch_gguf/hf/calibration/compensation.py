@@ -1,25 +1,27 @@
 """Has each matrix of a quantized model make up for the errors of all that comes before it.
 
-In the order in which they run, the matrices are fed the quantized model's inputs and aim at the original's outputs, as
-in GPTAQ and Qronos. Each is moved by a ridge regression of its error on its inputs, and is quantized again.
+Each layer is fed the quantized model's hidden states and aims at the original's, as in GPTAQ and Qronos. Its matrices
+start from their original values. In the order in which they run, they are trained and then rounded. The last one's
+output is added to the hidden states, so a ridge regression finds its best values.
 """
 
 import contextlib
 import functools
 from collections.abc import Callable, Collection
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 from tqdm.auto import tqdm
 
+from torch_gguf.hf.calibration.descent import descend
 from torch_gguf.hf.calibration.layer_calls import Call, hidden_output, recording, run_up_to
-from torch_gguf.hf.calibration.layer_pair import Layer, LayerPair, by_token
-from torch_gguf.hf.calibration.matmul_hooks import Matrix, all_matrices_of, layers_of, matrices_of
-from torch_gguf.hf.calibration.regression import best_fit
+from torch_gguf.hf.calibration.layer_pair import LayerPair, by_token
+from torch_gguf.hf.calibration.matmul_hooks import Matrix, layers_of, matrices_of
+from torch_gguf.hf.calibration.regression import best_fit, sums_of
 from torch_gguf.hf.calibration.storage import load_tensors, save_tensors
-from torch_gguf.quantization.admm import STEPS, encode_with_admm
+from torch_gguf.hf.calibration.unrounded import Unrounded
 from torch_gguf.quantization.curvature import Curvature
 
 # Writers: the matrices whose output most models add to the hidden states. They can take errors out of those.
@@ -29,62 +31,60 @@ _WRITERS = ("ffn_down", "ffn_down_shexp", "attn_output", "ssm_out")
 Originals = Callable[[str], tuple[Tensor, Curvature | None]]
 
 
-class _Judge(NamedTuple):
-    last: Matrix  # of the layer's writers
-    metric: Tensor  # An error `e` in the layer's output costs `e @ metric @ e`.
-
-
 @torch.no_grad()
 def compensate(
     student: Any, teacher: Any, chunks: Tensor, names: Collection[str], originals: Originals, folder: Path
 ) -> float:
-    """Changes some of the matrices `names` in place, and returns the share of layers whose last writer changed.
+    """Changes some of the matrices `names` in place, and returns the share of layers that changed.
 
     It resumes from what an interrupted run left in `folder`.
     """
     folder.mkdir(exist_ok=True)
-    layers, teachers, states = layers_of(student), layers_of(teacher), list[Tensor]()
+    layers, states = layers_of(student), list[Tensor]()
     matrices = [each for each in matrices_of(student) if each.name in names and each.attribute == "weight"]
     if not any(map(_is_writer, matrices)):
         return 0.0
     calls = []
     for index, ids in enumerate(tqdm(chunks, desc="Recording", unit=" chunks", disable=None)):
-        calls.append(_record(teacher, ids, folder / f"states-{index}"))
+        calls.append(_record(teacher, ids, folder / f"aims-{index}"))
         run_up_to(student, layers[calls[0][0].number], ids, states.append)
 
-    twins = {each.name: each.module for each in all_matrices_of(teacher)}
-    ridges, helped = dict[str, int](), 0  # Each kind of matrix starts from the last layer's ridge.
+    helped = 0
     for place, own in enumerate(tqdm(list(zip(*calls, strict=True)), "Correcting", unit=" layers", disable=None)):
-        before, after = (functools.partial(_recorded, folder, str(each)) for each in (place, place + 1))
-        pair = LayerPair(Layer(layers, list(own), states.__getitem__), Layer(teachers, list(own), before), after, twins)
+        pair = LayerPair(layers, list(own), states, functools.partial(_recorded, folder, str(place)))
         groups = _groups(pair, matrices, chunks.shape[1])
-        helped += _correct_layer(pair, groups, originals, ridges, folder)
-        corrected = {matrix.name for group in groups for matrix in group}  # Some models run a layer twice.
-        matrices = [matrix for matrix in matrices if matrix.name not in corrected]
+        if not (kept := folder / f"layer-{place}").exists():
+            save_tensors(kept, _corrected(pair, groups, originals))
+        found, used = load_tensors(kept), {matrix.name for group in groups for matrix in group}
+        for matrix in matrices:
+            if matrix.name in found:
+                matrix.weight.blocks.copy_(found[matrix.name])
+        helped += bool(found)
+        matrices = [matrix for matrix in matrices if matrix.name not in used]  # Some models run a layer twice.
         for index in range(len(chunks)):
-            states[index] = pair.student.output(index).cpu()
-    for path in folder.glob("states-*"):
+            states[index] = pair.output(index).cpu()
+    for path in folder.glob("aims-*"):
         path.unlink()
     return helped / len(layers)
 
 
 def _record(model: Any, ids: Tensor, path: Path) -> list[Call]:
-    """Saves a chunk's hidden states before the first layer and after each, and returns the layers' calls."""
+    """Saves a chunk's hidden states after each layer, and returns the layers' calls."""
     layers, outputs = layers_of(model), list[Tensor]()
 
     def keep(layer: nn.Module, args: Any, out: Any) -> None:
         outputs.append(hidden_output(out).to("cpu", torch.bfloat16, copy=True))
 
-    with contextlib.ExitStack() as hooks, recording(layers) as (calls, inputs):
+    with contextlib.ExitStack() as hooks, recording(layers) as (calls, _):
         for layer in layers:
             hooks.enter_context(layer.register_forward_hook(keep))
         model.base_model(ids[None].to(model.device), use_cache=False)
-    save_tensors(path, {str(place): state for place, state in enumerate([inputs[0], *outputs])})
+    save_tensors(path, {str(place): state for place, state in enumerate(outputs)})
     return calls
 
 
 def _recorded(folder: Path, key: str, chunk: int) -> Tensor:
-    return load_tensors(folder / f"states-{chunk}", key)[key].float()
+    return load_tensors(folder / f"aims-{chunk}", key)[key].float()
 
 
 def _groups(pair: LayerPair, matrices: list[Matrix], tokens: int) -> list[list[Matrix]]:
@@ -93,88 +93,60 @@ def _groups(pair: LayerPair, matrices: list[Matrix], tokens: int) -> list[list[M
     with contextlib.ExitStack() as hooks:
         for matrix in matrices:
             hooks.enter_context(matrix.module.register_forward_pre_hook(lambda _, x, m=matrix: uses.append((m, x[0]))))
-        out = by_token(pair.student.output(0))
+        out = by_token(pair.output(0))
     names, groups = [matrix.name for matrix, _ in uses], dict[Any, list[Matrix]]()
     for matrix, x in uses:
         is_plain = x.is_floating_point() and names.count(matrix.name) == 1 and len(out) == len(by_token(x)) == tokens
         fits = not _is_writer(matrix) or (matrix.rows is None and len(matrix.weight.blocks) == out.shape[1])
         if is_plain and fits:
             groups.setdefault(matrix.name if _is_writer(matrix) else id(x), []).append(matrix)
-    return [group for group in groups.values() if any(matrix.name in pair.twins for matrix in group)]
+    return list(groups.values())
 
 
-def _correct_layer(
-    pair: LayerPair, groups: list[list[Matrix]], originals: Originals, ridges: dict[str, int], folder: Path
-) -> bool:
-    """Corrects each group in turn, and returns whether the last writer changed. `ridges` follows the search."""
-    last = next((group[0] for group in reversed(groups) if _is_writer(group[0])), None)
-    if last is None or (curvature := originals(last.name)[1]) is None:
-        return False
-    judge, changed = _Judge(last, _metric(curvature).to(last.weight.blocks.device)), set[str]()
-    del curvature
-    for group in groups:
-        if not (kept := folder / group[0].name).exists():
-            save_tensors(kept, _corrected(pair, group, judge, originals, ridges.get(_kind(group[0]), 0)))
-        found = load_tensors(kept)
-        ridges[_kind(group[0])] = int(found["ridge"])
-        _set_blocks(group, found)
-        changed.update(found)
-    return last.name in changed
+def _corrected(pair: LayerPair, groups: list[list[Matrix]], originals: Originals) -> dict[str, Tensor]:
+    """New blocks for the layer's matrices up to its last writer, or none if they are worse on the held-out chunks."""
+    measured = [found for group in groups if (found := _measured(group, originals, pair.calls[0].device))]
+    while measured and not _is_writer(measured[-1][0].matrix):
+        measured.pop()
+    if not measured:
+        return {}
+    *earlier, (last,) = measured
+    rows, every = last.curvature.rows, [each for group in measured for each in group]
+    metric = rows if rows.dim() == 2 else rows.diag()  # An error `e` in the layer's output costs `e @ metric @ e`.
+    before, blocks = pair.held_out_loss(metric), {}
+    with contextlib.ExitStack() as stack:
+        for each in every:
+            stack.enter_context(each)
+        for group in earlier:
+            inputs = descend(pair, group, metric, sum(each.values.numel() for each in every))
+            blocks |= {each.matrix.name: each.round(inputs) for each in group}
+        blocks[last.matrix.name] = last.round(_regress(pair, last, metric))
+        return blocks if pair.held_out_loss(metric) < before else {}
 
 
-def _corrected(
-    pair: LayerPair, group: list[Matrix], judge: _Judge, originals: Originals, ridge: int
-) -> dict[str, Tensor]:
-    """The best "ridge", and each matrix's new blocks if they lower the layer's error on the held-out chunks."""
-    device, is_writer = judge.metric.device, _is_writer(group[0])
-    found = [originals(matrix.name) for matrix in group]
-    measured = [(values.to(device), curvature.to(device)) for values, curvature in found if curvature is not None]
-    if len(measured) < len(group):
-        return {"ridge": torch.tensor(ridge)}
-
-    (first, its_curvature), is_last = measured[0], group[0] is judge.last
-    sums = pair.sums_for_output if is_last else pair.sums_for_states if is_writer else pair.sums_for_input
-    fitted, judged = (sums(group, first, chunks) for chunks in pair.split())
-    fit, ridge = best_fit(fitted, judged, _metric(its_curvature) if is_writer else _input_metric(measured), ridge)
-    if fit is None or not (typical := fitted.inputs.diagonal().median()) > 0:
-        return {"ridge": torch.tensor(ridge)}
-
-    blocks = {}
-    for matrix, (values, curvature) in zip(group, measured, strict=True):
-        weight = 2 * curvature.columns.diagonal().median() / typical  # These tokens are more than the measured ones.
-        curvature.columns.add_(fitted.inputs, alpha=float(weight))
-        aim = values + (fit if is_writer else values @ fit)
-        encoded = encode_with_admm(aim.__getitem__, len(aim), matrix.weight.format, curvature, STEPS["max"])
-        blocks[matrix.name] = encoded if matrix.rows is None else encoded[matrix.rows.argsort()]
-    return {"ridge": torch.tensor(ridge)} | (blocks if _helps(pair, group, blocks, judge.metric) else {})
+def _measured(group: list[Matrix], originals: Originals, device: torch.device) -> list[Unrounded]:
+    """The original values of those matrices that have a curvature, on the device where their layer runs."""
+    found = ((matrix, *originals(matrix.name)) for matrix in group)
+    return [Unrounded(matrix, values.to(device), its.to(device)) for matrix, values, its in found if its is not None]
 
 
-def _helps(pair: LayerPair, group: list[Matrix], blocks: dict[str, Tensor], metric: Tensor) -> bool:
-    old, before = {matrix.name: matrix.weight.blocks.clone() for matrix in group}, pair.held_out_loss(metric)
-    _set_blocks(group, blocks)
-    after = pair.held_out_loss(metric)
-    _set_blocks(group, old)
-    return after < before
+def _regress(pair: LayerPair, writer: Unrounded, metric: Tensor) -> Tensor:
+    """Moves a writer to cancel the layer's error, and returns the sum of `x x^T` over its inputs."""
+    seen = list[Tensor]()
 
+    def sample(chunk: int) -> tuple[Tensor, Tensor]:
+        error, norms = pair.error(chunk)
+        return by_token(seen.pop()) / norms, error
 
-def _set_blocks(group: list[Matrix], blocks: dict[str, Tensor]) -> None:
-    for matrix in group:
-        if matrix.name in blocks:
-            matrix.weight.blocks.copy_(blocks[matrix.name])
-
-
-def _metric(curvature: Curvature) -> Tensor:
-    return curvature.rows if curvature.rows.dim() == 2 else curvature.rows.diag()
-
-
-def _input_metric(group: list[tuple[Tensor, Curvature]]) -> Tensor:
-    """What an error in the input of these matrices costs."""
-    return torch.stack([values.T * curvature.row_weights() @ values for values, curvature in group]).sum(0)
-
-
-def _kind(matrix: Matrix) -> str:
-    return matrix.name.split(".")[-2]
+    with writer.matrix.module.register_forward_pre_hook(lambda module, args: seen.append(args[0])):
+        fitted, judged = (sums_of(map(sample, chunks)) for chunks in pair.split())
+    if (fit := best_fit(fitted, judged, metric)) is not None:
+        values, before = writer.values, pair.held_out_loss(metric)
+        writer.set(values + fit)
+        if not pair.held_out_loss(metric) < before:  # as where a norm follows the writer
+            writer.set(values)
+    return fitted.inputs
 
 
 def _is_writer(matrix: Matrix) -> bool:
-    return _kind(matrix) in _WRITERS
+    return matrix.name.split(".")[-2] in _WRITERS

@@ -13,9 +13,11 @@ from torch_gguf.hf.calibration.statistics import Statistics
 from torch_gguf.hf.calibration.storage import load_tensors, save_tensors
 
 CONTEXT = 512
-_SAMPLE = 128  # tokens. Short samples are more varied than long ones, and faster, since more of them share a batch.
-# For turn 0, on which the statistics are taken, and turn 1, which the highest effort adds. The sums over inputs are
-# matrices a few times as wide as the model, and need more samples than that. Turn 1's regressions gain from far more.
+# The statistics are taken on turn 0, and the highest effort adds turn 1. Turn 0 has few tokens, so its samples must be
+# short to be of every kind. Long ones are more like real text.
+_SAMPLE_TOKENS = 128, 256
+# The sums over inputs are matrices a few times as wide as the model, and need more tokens than that. Turn 1's
+# corrections gain from far more.
 _TOKENS_PER_WIDTH = 20, 150
 _MOST_TOKENS = 2**15
 # In turn 1, a model narrower than this may take more, up to so many times. Its hidden states fill no more memory.
@@ -64,7 +66,7 @@ def corpus(model: Any, tokenizer: Any, own: list[list[int]], turn: int) -> Tenso
     """Returns `[chunks, context]` ids: a text's `own` chunks, filled up with the model's samples."""
     config = model.config.get_text_config()
     count, context = chunk_count(config, turn), _context(config)
-    chunks, length = [*own[:count], *[[]] * (count - len(own))], min(_SAMPLE, context)
+    chunks, length = [*own[:count], *[[]] * (count - len(own))], min(_SAMPLE_TOKENS[turn], context)
     lacking = [math.ceil((context - len(chunk)) / length) for chunk in chunks]
     with torch.random.fork_rng():
         torch.manual_seed(turn)

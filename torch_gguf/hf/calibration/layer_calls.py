@@ -38,13 +38,6 @@ def recording(layers: list[nn.Module]) -> Iterator[tuple[list[Call], list[Tensor
 
 def run_up_to(model: Any, layer: nn.Module, ids: Tensor, take: Callable[[Tensor], object]) -> None:
     """Runs the model on a chunk until it reaches `layer`, and gives `take` that layer's input."""
-    with stopping_at(layer, take):
-        model(ids[None].to(model.device), use_cache=False)
-
-
-@contextlib.contextmanager
-def stopping_at(module: nn.Module, take: Callable[[Tensor], object]) -> Iterator[None]:
-    """Ends the block when `module` is called, after giving `take` its input."""
 
     class Reached(Exception):
         pass
@@ -53,8 +46,8 @@ def stopping_at(module: nn.Module, take: Callable[[Tensor], object]) -> Iterator
         take(_split(args, kwargs)[0])
         raise Reached
 
-    with module.register_forward_pre_hook(stop, with_kwargs=True), contextlib.suppress(Reached):
-        yield
+    with layer.register_forward_pre_hook(stop, with_kwargs=True), contextlib.suppress(Reached):
+        model(ids[None].to(model.device), use_cache=False)
 
 
 def hidden_output(out: Any) -> Tensor:

@@ -41,11 +41,6 @@ Observer = Callable[[Matrix, Tensor, Tensor, Tensor | None], None]
 
 def matrices_of(model: Any) -> list[Matrix]:
     """The packed weights of a loaded model that a module multiplies by, or looks rows up in."""
-    return [matrix for matrix in all_matrices_of(model) if isinstance(matrix.weight, GGUFTensor)]
-
-
-def all_matrices_of(model: Any) -> list[Matrix]:
-    """Those of `matrices_of`, and the dense ones. A dense module that joins several has the first one's name."""
     found, config, head = [], model.config.get_text_config(), model.get_output_embeddings()
     layouts = plan(as_saved(model)[0], model.config, source_file_of(model).names).layouts
     for parameter, layout in layouts.items():
@@ -65,7 +60,7 @@ def all_matrices_of(model: Any) -> list[Matrix]:
     is_tied, head = held_weight(head) is held_weight(model.get_input_embeddings()), getattr(head, "parts", [head])[0]
     if is_tied and not any(matrix.module is head for matrix in found):
         found.append(Matrix("token_embd.weight", head))
-    return found
+    return [matrix for matrix in found if isinstance(matrix.weight, GGUFTensor)]
 
 
 def layers_of(module: nn.Module) -> list[nn.Module]:

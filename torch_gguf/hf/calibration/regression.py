@@ -7,11 +7,11 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from torch_gguf.hf.calibration.squares import add_square
+from torch_gguf.hf.calibration.squares import add_gradient, add_square, symmetrized
 
 # Ridges are powers of this, as shares of the inputs' variances.
 _RIDGE_BASE = 2.5
-_POWERS = range(-5, 6)
+_POWERS, _USUAL_POWER = range(-5, 6), -1
 _CAUTION = 0.5  # is added to the best power. Other kinds of text want a stronger ridge than the held-out tokens do.
 
 
@@ -23,27 +23,28 @@ class Sums(NamedTuple):
 
 
 def sums_of(samples: Iterable[tuple[Tensor, Tensor]]) -> Sums:
-    """Takes pairs of inputs `[tokens, columns]` and errors `[tokens, rows]`.
-
-    A token counts less the larger its error is, as in robust regression, since most of that is noise.
-    """
+    """Takes pairs of inputs `[tokens, columns]` and errors `[tokens, rows]`."""
     sums = None
     for x, error in samples:
-        squares = error.square().sum(1, keepdim=True)
-        roots = (squares / squares.mean()).nan_to_num_(1).add_(0.1).pow_(-0.25)
+        roots = robust_weights(error).sqrt_()
         x, error = x * roots, error * roots
         sums = sums or Sums(x.new_zeros(x.shape[1], x.shape[1]), x.new_zeros(error.shape[1], x.shape[1]))
         add_square(sums.inputs, x)
-        sums.products.addmm_(error.T, x)
+        add_gradient(sums.products, error, x)
     assert sums is not None
-    sums.inputs.tril_().add_(sums.inputs.tril(-1).T)
-    return sums
+    return Sums(symmetrized(sums.inputs), sums.products)
 
 
-def best_fit(fitted: Sums, judged: Sums, metric: Tensor, power: int) -> tuple[Tensor | None, int]:
-    """The map from inputs to errors that gains most on the `judged` tokens, or None if none gains, and its ridge.
+def robust_weights(errors: Tensor) -> Tensor:
+    """A weight for each token, which falls as its error grows, since most of a large error is noise."""
+    squares = errors.square().sum(1, keepdim=True)
+    return (squares / squares.mean()).nan_to_num_(1).add_(0.1).rsqrt_()
 
-    An error `e` costs `e @ metric @ e`. The search goes uphill from the ridge `_RIDGE_BASE ** power`.
+
+def best_fit(fitted: Sums, judged: Sums, metric: Tensor) -> Tensor | None:
+    """The map from inputs to errors that gains most on the `judged` tokens, or None if none gains.
+
+    An error `e` costs `e @ metric @ e`. The search goes uphill from the usual ridge.
     """
     variances = (fitted.inputs.diagonal() + fitted.inputs.diagonal().median()) / 2
 
@@ -60,6 +61,7 @@ def best_fit(fitted: Sums, judged: Sums, metric: Tensor, power: int) -> tuple[Te
         total = (metric @ found).mul_(2 * judged.products - found @ judged.inputs).sum()
         return float(total) if total.isfinite() else -torch.inf
 
+    power = _USUAL_POWER
     while (uphill := max((each for each in (power, power - 1, power + 1) if each in _POWERS), key=gain)) != power:
         power = uphill
-    return fit(power + _CAUTION) if gain(power) > 0 else None, power
+    return fit(power + _CAUTION) if gain(power) > 0 else None

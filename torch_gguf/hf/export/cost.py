@@ -24,7 +24,7 @@ from torch_gguf.quantization.presets import matrices_among
 _COARSE_BITS = 4  # for each weight. With more, tuning gains nothing over the layers' corrections.
 _LONG_SECONDS = 60
 # Work is counted in the float32 multiply-adds that would take as long. The figures fit SmolLM2 and distilgpt2 on AVX2.
-_MEASURING, _CORRECTING, _TUNING = 5.3, 7.5, 8.5  # for one weight and one token
+_MEASURING, _CORRECTING, _TUNING = 5.3, 11, 8.5  # for one weight and one token
 _SUMMING = 0.6  # for one entry of a curvature and one token
 _FACTORING = 4.0  # times the cube of a curvature's width
 _ENCODING, _MOVING = 900, 0.7  # for one weight in one step of ADMM, and for each multiply-add in eight bits
@@ -60,9 +60,10 @@ def estimate(plan: Plan, config: Any, effort: str | None, size: int | None = Non
     shapes = {name: plan.sources[name].shape for name in matrices_among(plan.shapes())}
     weights, result = sum(shape.numel() for shape in shapes.values()), size or plan.size()
     widths = {name: _curvature_widths(name, shape) for name, shape in shapes.items()}
-    entries = Counter[int | None]()  # of each layer's curvatures
+    entries, unrounded = Counter[int | None](), Counter[int | None]()  # of each layer's curvatures, and its weights
     for name, own in widths.items():
-        entries[generalize(name)[1]] += sum(width**2 for width in own)
+        entries[layer := generalize(name)[1]] += sum(width**2 for width in own)
+        unrounded[layer] += shapes[name].numel() * (layer is not None and len(shapes[name]) == 2)
     tokens, fresh = token_count(config, 0), token_count(config, 1)
     active, widest = _active_weights(plan, shapes), max((max(own) for own in widths.values()), default=0)
     states, logits = tokens * config.hidden_size, CONTEXT * config.vocab_size
@@ -88,7 +89,8 @@ def estimate(plan: Plan, config: Any, effort: str | None, size: int | None = Non
         work += factoring + feedback + STEPS["max"] * step + 4 * _FACTORING * config.num_hidden_layers * widest**3
         tuning = (weights / 8 + 20 * logits) * is_tuned  # bytes
         work += (_CORRECTING * (tokens + fresh) + _TUNING * is_tuned * fresh) * active
-        memory = max(memory, 4 * growth * states + max(_SAMPLING_BYTES, 28 * widest**2, tuning))
+        correcting = 28 * widest**2 + 6 * max(unrounded.values(), default=0)
+        memory = max(memory, 4 * growth * states + max(_SAMPLING_BYTES, correcting, tuning))
         memory += result if is_tuned else result / 4
         passing = sum(stored_bytes(each.format, tuple(each.shape)) for each in plan.sources.values())
         passing += 2.3 * result + max(result, growth * recorded)
