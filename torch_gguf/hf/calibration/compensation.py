@@ -113,7 +113,7 @@ def _corrected(pair: LayerPair, groups: list[list[Matrix]], originals: Originals
     *earlier, (last,) = measured
     rows, every = last.curvature.rows, [each for group in measured for each in group]
     metric = rows if rows.dim() == 2 else rows.diag()  # An error `e` in the layer's output costs `e @ metric @ e`.
-    before, blocks = pair.held_out_loss(metric), {}
+    before, blocks = pair.held_out_loss(metric), dict[str, Tensor]()
     with contextlib.ExitStack() as stack:
         for each in every:
             stack.enter_context(each)

@@ -63,7 +63,7 @@ def descend(pair: LayerPair, matrices: list[Unrounded], metric: Tensor, total: i
     batches = torch.tensor(pair.split()[0]).split(_BATCH)
     with hooked_matmuls([each.matrix for each in matrices], observe):
         for done, batch in enumerate(batches):
-            loss = sum(_backpropagate(pair, chunk, metric) for chunk in batch.tolist())
+            loss = torch.stack([_backpropagate(pair, chunk, metric) for chunk in batch.tolist()]).sum()
             for learner in learners.values():
                 learner.step(loss * _RATE * (1 - done / len(batches)) * learner.gradient.numel() / total)
     return symmetrized(inputs)
